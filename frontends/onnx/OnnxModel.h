@@ -1,0 +1,102 @@
+// An ONNX file, opened once and imported once for each bucket.
+#pragma once
+
+#include "ir/Ops.h"
+#include "support/Error.h"
+#include "support/TensorSpec.h"
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace neb {
+
+/// An axis has a fixed size or a symbol. One that the file leaves blank is `<tensor>.<index>`.
+struct OnnxAxis {
+  std::optional<int64_t> size;
+  std::string symbol;
+};
+
+/// An input or output as the file declares it. The IR computes every float type as f32.
+struct OnnxPort {
+  std::string name;
+  DType dtype = DType::F32;
+  /// Inputs always declare their axes; outputs may not, and then this is empty.
+  std::vector<OnnxAxis> shape;
+};
+
+/// An initializer that is stored outside the IR, as a `neb.variable` of the same name.
+struct OnnxVariable {
+  std::string name;
+  /// The type in the IR, which is also that of the streamed bytes.
+  TensorSpec spec;
+  /// Whether it trains; if not, it is a buffer.
+  bool isWeight = false;
+  /// The row of an embedding that gets no gradient.
+  std::optional<int64_t> paddingRow;
+};
+
+/// A weight that `Identity` nodes give other names. Exporters write this both for real ties and
+/// for weights that merely started equal, so only the user can say which it is.
+struct SharedInitializer {
+  std::string name;
+  std::vector<std::string> aliases;
+};
+
+struct OnnxImportOptions {
+  /// The size of each symbolic axis of the inputs.
+  std::map<std::string, int64_t> axisSizes;
+  /// Whether `Dropout` nodes in training mode drop anything. If one does, the graph gets the input
+  /// `row_keys`, with one key for each index of the first input's first axis.
+  bool dropout = true;
+  /// The outputs to import; all if empty. Nodes that none of them needs are skipped.
+  std::vector<std::string> outputs;
+  /// Inputs to replace with constants.
+  std::map<std::string, mlir::DenseElementsAttr> boundInputs;
+};
+
+class OnnxModel {
+public:
+  using ByteSink = std::function<Status(std::span<const std::byte>)>;
+
+  /// Reads the graph and leaves the weights in their files. A `.textproto` file is read as
+  /// Protobuf's text format.
+  static Result<OnnxModel> open(const std::filesystem::path &path);
+
+  OnnxModel(OnnxModel &&) noexcept;
+  OnnxModel &operator=(OnnxModel &&) noexcept;
+  ~OnnxModel();
+
+  const std::vector<OnnxPort> &inputs() const;
+  const std::vector<OnnxPort> &outputs() const;
+  const std::vector<OnnxVariable> &variables() const;
+
+  /// Shared initializers are tied until they are split. Nebula's own exports report none.
+  const std::vector<SharedInitializer> &sharedInitializers() const;
+  /// Makes each alias a weight of its own that starts with the same values. Call it before
+  /// `declareVariables`.
+  void splitSharedInitializers();
+
+  /// Adds a `neb.variable` to `module` for each of `variables()`.
+  void declareVariables(mlir::ModuleOp module) const;
+
+  /// Appends a graph to `module`, whose variables must be declared.
+  Result<GraphOp> importGraph(mlir::ModuleOp module, llvm::StringRef name,
+                              const OnnxImportOptions &options) const;
+
+  /// Gives `sink` the bytes of the variable `name`, in order and in pieces of a few megabytes.
+  Status streamVariable(const std::string &name, const ByteSink &sink) const;
+
+private:
+  struct Contents;
+  explicit OnnxModel(std::unique_ptr<Contents> contents);
+
+  std::unique_ptr<Contents> contents;
+};
+
+} // namespace neb
