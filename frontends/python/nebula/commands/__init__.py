@@ -1,0 +1,28 @@
+"""One module per subcommand.
+
+A module's docstring is its help; it has `configure(parser)` and `run(arguments)`. It imports
+heavy libraries only inside functions, so that every other command starts quickly.
+"""
+
+import argparse
+from pathlib import Path
+
+from nebula import job
+
+NAMES: tuple[str, ...] = ()
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("job", type=Path, metavar="JOB", help="the job file")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help="override a key of the job, such as train.steps=10 (repeatable)",
+    )
+
+
+def load_job(arguments: argparse.Namespace) -> job.Job:
+    return job.load(arguments.job, arguments.overrides)

@@ -1,0 +1,67 @@
+"""Messages and progress. All of it goes to stderr, which leaves stdout to a command's result."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+# Markup is off because messages quote the user's labels and file names.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    console.print(message)
+
+
+def warn(message: str) -> None:
+    console.print(Text.assemble(("warning: ", "bold yellow"), message))
+
+
+def error(message: str) -> None:
+    console.print(Text.assemble(("error: ", "bold red"), message))
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """Announces work of unknown length: a spinner on a terminal, otherwise one line."""
+    if console.is_terminal:
+        with console.status(Text(description)):
+            yield
+    else:
+        say(description)
+        yield
+
+
+@contextmanager
+def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
+    """Announces countable work, and yields a function that takes each further amount done."""
+    if not console.is_terminal:
+        say(description)
+        yield lambda amount: None
+        return
+    label = TextColumn("{task.description}", markup=False)
+    columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    if seconds < 59.5:
+        return f"{seconds:.3g} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {seconds} s"
+    return f"{minutes // 60} h {minutes % 60} min"

@@ -1,0 +1,91 @@
+"""Finds a Hugging Face model's files, in a folder or on the hub, without importing PyTorch."""
+
+import fnmatch
+from collections.abc import Sequence
+from pathlib import Path
+
+from nebula import cache
+from nebula.errors import InputError
+from nebula.job import Job
+
+_DESCRIPTION_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tiktoken")
+# In order of preference.
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+
+
+def is_huggingface(job: Job) -> bool:
+    return not job.model.source.lower().endswith(".onnx")
+
+
+def description_folder(job: Job) -> Path:
+    """A folder with the model's configuration and tokenizer; no weights are downloaded."""
+    folder = _fetch(job, _DESCRIPTION_FILES)
+    if not (folder / "config.json").is_file():
+        raise job.error(
+            "model.source",
+            f'"{job.model.source}" has no config.json; '
+            "give a folder that `save_pretrained` wrote, a hub name or an .onnx file",
+        )
+    return folder
+
+
+def description_digest(folder: Path) -> str:
+    """Identifies a model's configuration and tokenizer by their content."""
+    return _digest(_matching(folder, _DESCRIPTION_FILES))
+
+
+def fetch_weights(job: Job) -> str:
+    """Puts the weights beside the description, and identifies them by their content."""
+    for pattern in _WEIGHT_FILES:
+        if files := _matching(_fetch(job, [pattern]), [pattern]):
+            return _digest(files)
+    raise job.error(
+        "model.source",
+        f'"{job.model.source}" has no model.safetensors or pytorch_model.bin; '
+        'to train from random weights set init = "random"',
+    )
+
+
+def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    return [file for file in files if any(fnmatch.fnmatch(file.name, p) for p in patterns)]
+
+
+def _digest(files: Sequence[Path]) -> str:
+    return cache.digest({file.name: cache.file_digest(file) for file in files})
+
+
+def _fetch(job: Job, patterns: Sequence[str]) -> Path:
+    source = Path(job.model.source)
+    if not source.is_absolute():
+        return _download(job, patterns)
+    if not source.is_dir():
+        raise job.error("model.source", f"there is no model folder {source}")
+    if job.model.revision:
+        raise job.error("model.revision", f"revision is for hub models, but {source} is a folder")
+    return source
+
+
+def _download(job: Job, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            job.model.source,
+            revision=job.model.revision,
+            allow_patterns=list(patterns),
+            ignore_patterns=["*/*"],
+        )
+    except (OSError, ValueError) as failure:
+        raise _not_fetched(job, failure) from failure
+    return Path(str(folder))
+
+
+def _not_fetched(job: Job, failure: Exception) -> InputError:
+    cause = str(failure).strip().partition("\n")[0]
+    revision = f" at revision {job.model.revision}" if job.model.revision else ""
+    return job.error(
+        "model.source",
+        f'"{job.model.source}" is no folder beside the job, and the Hugging Face hub did not give '
+        f"it{revision} ({cause}); check the name, or run `hf auth login` for a gated model",
+    )

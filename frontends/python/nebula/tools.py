@@ -1,0 +1,33 @@
+"""Finds and runs the C++ tools."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from nebula import console
+from nebula.errors import NebulaError, from_status
+
+
+def find(name: str) -> Path:
+    """Looks in NEBULA_BIN_DIR, then beside this interpreter, then on PATH."""
+    folders = [os.environ.get("NEBULA_BIN_DIR"), str(Path(sys.executable).parent)]
+    search = os.pathsep.join(filter(None, [*folders, os.environ.get("PATH")]))
+    if found := shutil.which(name, path=search):
+        return Path(found)
+    raise NebulaError(f"cannot find {name}; run `tools/dev build`, or set NEBULA_BIN_DIR")
+
+
+def run(name: str, *arguments: str | Path) -> str:
+    """Returns a tool's stdout. Its notes are shown, and its failure becomes ours."""
+    result = subprocess.run(
+        [find(name), *arguments], capture_output=True, text=True, errors="replace", check=False
+    )
+    message = result.stderr.strip()
+    if result.returncode != 0:
+        message = message.removeprefix("error: ") or f"{name} ended with {result.returncode}"
+        raise from_status(result.returncode, message)
+    if message:
+        console.say(message)
+    return result.stdout
