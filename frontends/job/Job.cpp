@@ -1,0 +1,62 @@
+#include "frontends/job/Job.h"
+
+#include "frontends/job/Sections.h"
+#include "support/Names.h"
+
+#include <fmt/format.h>
+
+namespace neb::job {
+namespace {
+
+void readTables(Table root, const std::filesystem::path &folder, Job &job) {
+  for (std::string_view name : {"model", "data"})
+    if (const Json *value = root.raw(name); value && value->is_array())
+      root.fail(name, fmt::format("this release trains one model on one data set; write a single "
+                                  "[{0}] table in place of [[{0}]]",
+                                  name));
+  job.model = readModel(root.table("model"), folder);
+  job.train = readTraining(root.table("train"));
+  readTopology(root, job);
+  job.data = readData(root.table("data"), folder, job);
+  job.partition = readPartition(root.table("partition"), job);
+}
+
+} // namespace
+
+void refuseIfPresent(Table &table, std::string_view name, std::string_view feature) {
+  if (table.raw(name))
+    table.fail(name, fmt::format("this release has no {}; remove {}", feature, table.keyOf(name)));
+}
+
+std::string Job::where(std::string_view key) const { return locate(locations, key); }
+
+Result<CloudId> Job::findCloud(std::string_view name) const {
+  std::vector<std::string> names;
+  for (const Cloud &cloud : clouds) {
+    if (cloud.name == name)
+      return names.size();
+    names.push_back(cloud.name);
+  }
+  std::string hint = suggestNearest(name, names);
+  if (hint.empty())
+    hint = fmt::format("; the job's clouds are {}", fmt::join(names, ", "));
+  return badInput("names cloud \"{}\"{}", name, hint);
+}
+
+Result<Job> readJob(const std::filesystem::path &file, std::span<const std::string> overrides) {
+  NEB_ASSIGN(Document document, loadDocument(file, overrides));
+  Job job;
+  Reading reading{document};
+  readTables(Table(reading), std::filesystem::absolute(file).parent_path(), job);
+  if (reading.firstUnknownKey)
+    return tl::unexpected(*reading.firstUnknownKey);
+  if (reading.firstError)
+    return tl::unexpected(*reading.firstError);
+
+  job.locations = document.locations;
+  reading.resolved["locations"] = job.locations;
+  job.json = reading.resolved.dump(2, ' ', false, Json::error_handler_t::replace);
+  return job;
+}
+
+} // namespace neb::job

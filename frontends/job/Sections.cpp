@@ -1,0 +1,281 @@
+// The [model], [data] and [train] tables.
+#include "frontends/job/Sections.h"
+
+#include <glob.h>
+
+#include <cstdlib>
+
+namespace neb::job {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// In the order of the values of `model.task`.
+enum class Task {
+  Classification,
+  Regression,
+  TokenClassification,
+  QuestionAnswering,
+  MaskedLm,
+  CausalLm,
+  Seq2Seq
+};
+
+/// Leaves `..` alone, since it means something else after a symbolic link.
+fs::path resolvePath(const fs::path &folder, const std::string &text) {
+  const char *home = std::getenv("HOME");
+  fs::path joined =
+      text.starts_with("~/") && home ? fs::path(home) / text.substr(2) : folder / text;
+  fs::path resolved;
+  for (const fs::path &part : joined)
+    if (part != "." && !part.empty())
+      resolved /= part;
+  return resolved;
+}
+
+bool exists(const fs::path &path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+/// Reads a key that holds a hub name or a path. Returns the path, or nothing for a hub name.
+fs::path readSource(Table &table, std::string_view name, const fs::path &folder) {
+  std::optional<std::string> source = table.text(name);
+  if (!source)
+    return {};
+  fs::path path = resolvePath(folder, *source);
+  bool isPath = source->ends_with(".onnx") || source->find_first_of("./~") == 0;
+  if (!isPath && !job::exists(path))
+    return {};
+  table.record(name, path.string());
+  return path;
+}
+
+void readObjective(Table &table, Model &model) {
+  std::optional<size_t> task =
+      table.choice("task", {"classification", "regression", "token-classification",
+                            "question-answering", "masked-lm", "causal-lm", "seq2seq"});
+  std::optional<std::string> loss = table.text("loss");
+  constexpr std::string_view kOutputPrefix = "output:";
+  if (task && loss) {
+    table.fail("loss", "model.task already sets the loss; give either task or loss");
+  } else if (task) {
+    model.loss = Task(*task) == Task::Regression ? Loss::MeanSquaredError : Loss::CrossEntropy;
+    model.shiftsLabels = Task(*task) == Task::CausalLm;
+    model.keepsLogits = Task(*task) == Task::QuestionAnswering;
+  } else if (model.onnxFile.empty()) {
+    table.fail(loss ? "loss" : "task",
+               "a Hugging Face model needs model.task, such as task = \"classification\"; "
+               "model.loss is for .onnx files");
+  } else if (!loss) {
+    table.fail("loss", "say what to minimise: model.loss is \"cross_entropy\", \"mse\" or "
+                       "\"output:NAME\"");
+  } else if (loss->starts_with(kOutputPrefix) && *loss != kOutputPrefix) {
+    model.loss = Loss::GraphOutput;
+    model.lossOutput = loss->substr(kOutputPrefix.size());
+  } else if (table.choice("loss", {"cross_entropy", "mse", "output:NAME"}) == 1U) {
+    model.loss = Loss::MeanSquaredError;
+  }
+}
+
+Lora readLora(Table table) {
+  Lora lora;
+  lora.rank = table.integerOr("rank", 8, 1, 1 << 16);
+  lora.alpha = table.numberOr("alpha", 8, kPositive);
+  lora.dropout = table.numberOr("dropout", 0, kBelowOne);
+  lora.targets = table.texts("targets");
+  lora.alsoTrain = table.texts("also_train");
+  return lora;
+}
+
+std::string escapeGlob(const std::string &text) {
+  std::string escaped;
+  for (char letter : text) {
+    if (std::string_view("*?[\\").find(letter) != std::string_view::npos)
+      escaped += '\\';
+    escaped += letter;
+  }
+  return escaped;
+}
+
+/// A pattern that matches nothing stays as it is: the files may be in another cloud.
+std::vector<fs::path> expandGlob(const fs::path &folder, const std::string &pattern) {
+  fs::path literal = resolvePath(folder, pattern);
+  if (job::exists(literal))
+    return {literal};
+  glob_t matches{};
+  std::vector<fs::path> files{literal};
+  if (glob(resolvePath(escapeGlob(folder), pattern).c_str(), 0, nullptr, &matches) == 0)
+    files.assign(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
+  globfree(&matches);
+  return files;
+}
+
+std::vector<fs::path> readFiles(Table &table, std::string_view name, const fs::path &folder) {
+  std::vector<fs::path> files;
+  for (const std::string &pattern : table.texts(name))
+    std::ranges::move(expandGlob(folder, pattern), std::back_inserter(files));
+  table.record(name, std::vector<std::string>(files.begin(), files.end()));
+  return files;
+}
+
+/// The keys that say how text becomes tensors. Python picks their defaults by task and tokenizer.
+void checkTextKeys(Table &table, const Data &data) {
+  if (table.texts("text").size() > 2)
+    table.reject("text", "one column, or two for a pair");
+  table.text("label");
+  table.texts("label_names");
+  table.integer("max_length", 2);
+  table.integer("max_target_length", 2);
+  table.integer("stride", 0);
+  table.text("prefix");
+  table.number("mask_probability", kFraction);
+  table.text("encoding");
+  for (std::string_view list : {"text", "label_names"})
+    if (!table.has(list))
+      table.record(list, nullptr);
+  if (!data.isTensors())
+    return;
+  for (std::string_view name : {"text", "label", "max_length", "max_target_length", "stride",
+                                "prefix", "mask_probability", "encoding"})
+    if (table.has(name))
+      table.fail(name, fmt::format("{} is for text, but data.train holds tensors; remove it",
+                                   table.keyOf(name)));
+}
+
+void checkFiles(Table &table, const Data &data) {
+  if (data.train.empty() && data.prepared.empty())
+    table.fail("train", "the job needs data.train, the file or files to train on");
+  if (!data.eval.empty() && data.evalFraction)
+    table.fail("eval_fraction", "give either data.eval or data.eval_fraction, not both");
+  for (auto [name, files] : {std::pair{"train", &data.train}, {"eval", &data.eval}})
+    for (const fs::path &file : *files)
+      if (!data.train.empty() && (file.extension() == ".safetensors") != data.isTensors())
+        table.fail(name, fmt::format("the data mixes text and tensors ({} and {}); use one kind",
+                                     data.train[0].filename().string(), file.filename().string()));
+}
+
+void readBuckets(Table &table, Data &data) {
+  const Json *value = table.raw("buckets");
+  if (!value || *value == "auto")
+    table.record("buckets", "auto");
+  else if (value->is_array())
+    data.bucketLengths = table.integers("buckets", 1);
+  else if (value->is_number_integer())
+    data.bucketCount = table.integer("buckets", 1, 64);
+  else
+    table.reject("buckets", "\"auto\", a number of buckets or a list of lengths");
+}
+
+void readOptimizer(Table &table, Training &train) {
+  train.optimizer = table.choiceOrFirst<Optimizer>("optimizer", {"adamw", "sgd"});
+  train.weightDecay = table.numberOr("weight_decay", 0, kNonNegative);
+  train.momentum = table.numberOr("momentum", 0, kBelowOne);
+  train.epsilon = table.numberOr("eps", 1e-8, kPositive);
+
+  Json betas = {0.9, 0.999};
+  auto isBeta = [](const Json &beta) { return beta.is_number() && kBelowOne.contains(beta); };
+  if (const Json *given = table.raw("betas")) {
+    if (given->is_array() && given->size() == 2 && std::ranges::all_of(*given, isBeta))
+      betas = *given;
+    else
+      table.reject("betas", "two numbers of at least 0 and below 1");
+  }
+  table.record("betas", betas);
+  train.beta1 = betas[0];
+  train.beta2 = betas[1];
+
+  bool isSgd = train.optimizer == Optimizer::Sgd;
+  if (!isSgd && train.momentum != 0)
+    table.fail("momentum", "train.momentum is for optimizer = \"sgd\"; adamw takes betas");
+  for (std::string_view name : {"betas", "eps"})
+    if (isSgd && table.has(name))
+      table.fail(name, fmt::format("train.{} is for optimizer = \"adamw\"; remove it", name));
+}
+
+void readBatching(Table &table, Training &train) {
+  train.batchSize = table.integerOr("batch_size", 32, 1, 1 << 24);
+  const Json *count = table.raw("micro_batches");
+  if (!count || *count == "auto")
+    table.record("micro_batches", "auto");
+  else if (count->is_number_integer() && *count >= 1 && *count <= train.batchSize)
+    train.microBatches = count->get<int64_t>();
+  else
+    table.reject(
+        "micro_batches",
+        fmt::format("\"auto\" or a whole number from 1 to batch_size ({})", train.batchSize));
+}
+
+} // namespace
+
+Model readModel(Table table, const fs::path &folder) {
+  Model model;
+  if (!table.has("source"))
+    table.fail("source", "the job needs model.source: a hub name, a Hugging Face folder or an "
+                         ".onnx file");
+  if (fs::path path = readSource(table, "source", folder); path.extension() == ".onnx")
+    model.onnxFile = path;
+  readObjective(table, model);
+  readSource(table, "tokenizer", folder);
+
+  if (table.text("revision") && !model.onnxFile.empty())
+    table.fail("revision", "model.revision is for hub models, not .onnx files; remove it");
+  bool isRandom = table.choiceOrFirst<bool>("init", {"pretrained", "random"});
+  if (isRandom && !model.onnxFile.empty())
+    table.fail("init", "an .onnx file does not say how to draw its weights; export an untrained "
+                       "model and remove model.init");
+
+  model.freeze = table.texts("freeze");
+  if (table.raw("lora"))
+    model.lora = readLora(table.table("lora"));
+  if (std::optional<size_t> choice = table.choice("shared_initializers", {"tie", "split"}))
+    model.sharedInitializers = SharedInitializers(*choice);
+  refuseIfPresent(table, "low_rank_split", "low-rank split");
+  return model;
+}
+
+Data readData(Table table, const fs::path &folder, const Job &job) {
+  Data data;
+  data.train = readFiles(table, "train", folder);
+  data.eval = readFiles(table, "eval", folder);
+  data.evalFraction = table.number("eval_fraction", kFraction);
+  if (std::optional<std::string> prepared = table.text("prepared")) {
+    data.prepared = resolvePath(folder, *prepared);
+    table.record("prepared", data.prepared.string());
+  }
+  checkFiles(table, data);
+  checkTextKeys(table, data);
+  readBuckets(table, data);
+
+  std::string firstCloud = job.clouds.empty() ? "" : job.clouds[0].name;
+  data.owner = resolveCloud(table, "cloud", table.textOr("cloud", firstCloud), job);
+  for (const std::string &name : table.texts("share_with"))
+    data.sharedWith.push_back(resolveCloud(table, "share_with", name, job));
+  return data;
+}
+
+Training readTraining(Table table) {
+  Training train;
+  train.steps = table.integer("steps", 1);
+  train.epochs = table.number("epochs", {.most = 1e9, .excludesLeast = true});
+  if (train.steps && train.epochs)
+    table.fail("epochs", "give either train.steps or train.epochs, not both");
+  if (!train.steps && !train.epochs)
+    train.epochs = table.numberOr("epochs", 1, kPositive);
+  readBatching(table, train);
+  readOptimizer(table, train);
+  train.learningRate = table.numberOr("learning_rate", 5e-5, kNonNegative);
+  train.schedule = table.choiceOrFirst<Schedule>("lr_schedule", {"linear", "constant", "cosine"});
+  train.warmupSteps = table.integerOr("warmup_steps", 0, 0);
+  train.clipNorm = table.numberOr("clip_norm", 1, kNonNegative);
+  if (table.choiceOrFirst<bool>("precision", {"fp32", "bf16"}))
+    table.fail("precision", "this release has no bf16 arithmetic; use precision = \"fp32\"");
+  train.dropout = table.flag("dropout", true);
+  train.shuffle = table.flag("shuffle", true);
+  train.seed = table.integerOr("seed", 0, 0, std::numeric_limits<int64_t>::max());
+  train.checkpointEvery = table.integerOr("checkpoint_every", 100, 0);
+  train.evalEvery = table.integerOr("eval_every", 0, 0);
+  return train;
+}
+
+} // namespace neb::job

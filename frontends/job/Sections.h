@@ -1,0 +1,27 @@
+// The readers of a job's tables. Each reports its faults through its `Table`.
+#pragma once
+
+#include "frontends/job/Job.h"
+#include "frontends/job/Table.h"
+
+namespace neb::job {
+
+/// `folder` is where relative paths start.
+Model readModel(Table table, const std::filesystem::path &folder);
+/// `job` has its clouds.
+Data readData(Table table, const std::filesystem::path &folder, const Job &job);
+Training readTraining(Table table);
+
+/// Fills in `job.clouds` and `job.links`.
+void readTopology(Table &root, Job &job);
+/// `job` has its clouds and links.
+Partition readPartition(Table table, const Job &job);
+
+/// Looks up the cloud that the key `name` gives as `cloudName`.
+CloudId resolveCloud(Table &table, std::string_view name, const std::string &cloudName,
+                     const Job &job);
+
+/// Refuses the key `name` if it is present, as part of a `feature` that this release lacks.
+void refuseIfPresent(Table &table, std::string_view name, std::string_view feature);
+
+} // namespace neb::job

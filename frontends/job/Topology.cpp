@@ -1,0 +1,176 @@
+// The [[cloud]], [[link]] and [partition] tables.
+#include "frontends/job/Sections.h"
+
+#include <charconv>
+
+namespace neb::job {
+namespace {
+
+/// A cloud's name becomes a folder's name and a part of `--set cloud.NAME.KEY`.
+bool isCloudName(std::string_view name) {
+  auto isPlain = [](unsigned char c) { return std::isalnum(c) || c == '_' || c == '-'; };
+  return !name.empty() && name.size() <= 64 && name[0] != '-' && std::ranges::all_of(name, isPlain);
+}
+
+bool isAddress(std::string_view address) {
+  size_t colon = address.rfind(':');
+  if (colon == 0 || colon == std::string_view::npos)
+    return false;
+  std::string_view host = address.substr(0, colon);
+  bool isBracketed = host.starts_with('[') && host.ends_with(']');
+  uint16_t port = 0;
+  auto [end, error] = std::from_chars(address.begin() + colon + 1, address.end(), port);
+  return error == std::errc() && end == address.end() && port > 0 &&
+         host.find_first_of(isBracketed ? "/ " : "/ :") == std::string_view::npos;
+}
+
+/// Reads a quantity such as "50ms" with one of the parsers of support/Units.h.
+template <typename T>
+std::optional<T> readQuantity(Table &table, std::string_view name,
+                              std::optional<T> (*parse)(std::string_view),
+                              std::string_view expected) {
+  const Json *value = table.raw(name);
+  if (!value)
+    return std::nullopt;
+  std::optional<T> quantity = parse(value->is_string() ? value->get<std::string>() : "");
+  if (!quantity)
+    table.reject(name, expected);
+  return quantity;
+}
+
+Cloud readCloud(Table table, const Job &job) {
+  Cloud cloud;
+  cloud.name = table.text("name").value_or("");
+  if (!table.has("name"))
+    table.fail("name", fmt::format("cloud {} needs a name", job.clouds.size()));
+  else if (!isCloudName(cloud.name))
+    table.reject("name", "made of letters, digits, _ and -");
+  else if (job.findCloud(cloud.name))
+    table.fail("name", fmt::format("two clouds are named \"{}\"; rename one", cloud.name));
+
+  cloud.device = table.textOr("device", "cpu");
+  if (table.choice("device", {"cpu", "reference", "cuda", "npu"}) >= 2U)
+    table.fail("device",
+               fmt::format("this release has no {} backend; use device = \"cpu\"", cloud.device));
+  cloud.threads = table.integer("threads", 1, 4096);
+  cloud.target = table.textOr("target", "native");
+
+  cloud.address = table.text("address").value_or("");
+  if (!cloud.address.empty() && !isAddress(cloud.address))
+    table.reject("address", "HOST:PORT with a port from 1 to 65535, such as \"10.0.0.2:7400\"");
+  cloud.memoryBytes = readQuantity(table, "memory", parseBytes, "a size such as \"16GiB\"");
+  if (cloud.memoryBytes)
+    table.record("memory", *cloud.memoryBytes);
+
+  for (std::string_view name : {"devices", "replicas"})
+    if (table.integerOr(name, 1, 1) > 1)
+      table.fail(name, fmt::format("this release runs each cloud as one process on one device; "
+                                   "remove {}, or list more clouds",
+                                   table.keyOf(name)));
+  refuseIfPresent(table, "arch", "GPU backend to choose an architecture for");
+  return cloud;
+}
+
+std::optional<std::string> readCodec(Table &table, std::string_view name) {
+  std::string text = table.textOr(name, "auto");
+  if (text == "auto")
+    return std::nullopt;
+  return text;
+}
+
+bool areLinked(const Job &job, CloudId a, CloudId b) {
+  return std::ranges::any_of(job.links, [&](const Link &link) {
+    return std::minmax(link.first, link.second) == std::minmax(a, b);
+  });
+}
+
+void readEnds(Table &table, const Job &job, Link &link) {
+  std::vector<std::string> ends = table.texts("between");
+  auto fail = [&](const std::string &fault) {
+    table.fail("between", fmt::format("link {} {}", job.links.size(), fault));
+  };
+  if (ends.size() != 2)
+    return fail("needs its two clouds, as in between = [\"home\", \"rented\"]");
+  Result<CloudId> first = job.findCloud(ends[0]);
+  Result<CloudId> second = job.findCloud(ends[1]);
+  if (!first || !second)
+    return fail((first ? second : first).error().message);
+  if (*first == *second)
+    return fail(fmt::format("joins cloud \"{}\" to itself; name two clouds", ends[0]));
+  if (areLinked(job, *first, *second))
+    return fail(fmt::format("joins \"{}\" and \"{}\" a second time; one link carries both "
+                            "directions",
+                            ends[0], ends[1]));
+  link.first = *first;
+  link.second = *second;
+}
+
+Link readLink(Table table, const Job &job) {
+  Link link;
+  readEnds(table, job, link);
+  link.bandwidth = readQuantity(table, "bandwidth", parseBandwidth, "a rate such as \"10Mbit/s\"");
+  if (link.bandwidth)
+    table.record("bandwidth", link.bandwidth->bitsPerSecond);
+  link.roundTrip = readQuantity(table, "rtt", parseSeconds, "a time such as \"50ms\"");
+  if (link.roundTrip)
+    table.record("rtt", link.roundTrip->count());
+  link.forward = readCodec(table, "forward");
+  link.backward = readCodec(table, "backward");
+  return link;
+}
+
+void checkConnected(Table &root, const Job &job) {
+  std::vector<CloudId> reached{0};
+  for (size_t next = 0; next < reached.size(); ++next)
+    for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
+      if (std::ranges::count(reached, cloud) == 0 && areLinked(job, reached[next], cloud))
+        reached.push_back(cloud);
+  for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
+    if (std::ranges::count(reached, cloud) == 0)
+      return root.fail(fmt::format("cloud.{}", cloud),
+                       fmt::format("no path of links joins cloud \"{1}\" to \"{0}\"; add a "
+                                   "[[link]] with between = [\"{0}\", \"{1}\"]",
+                                   job.clouds[0].name, job.clouds[cloud].name));
+}
+
+} // namespace
+
+CloudId resolveCloud(Table &table, std::string_view name, const std::string &cloudName,
+                     const Job &job) {
+  Result<CloudId> cloud = job.findCloud(cloudName);
+  if (!cloud)
+    table.fail(name, fmt::format("{} {}", table.keyOf(name), cloud.error().message));
+  return cloud.value_or(0);
+}
+
+void readTopology(Table &root, Job &job) {
+  for (size_t index = 0, count = root.entries("cloud"); index < count; ++index)
+    job.clouds.push_back(readCloud(root.entry("cloud", index), job));
+  if (job.clouds.empty())
+    root.fail("cloud", "the list of clouds is empty; remove it to train in one local cloud");
+  for (size_t index = 0, count = root.entries("link"); index < count; ++index)
+    job.links.push_back(readLink(root.entry("link", index), job));
+  checkConnected(root, job);
+}
+
+Partition readPartition(Table table, const Job &job) {
+  Partition partition;
+  for (const std::string &name : table.texts("clouds")) {
+    CloudId cloud = resolveCloud(table, "clouds", name, job);
+    if (!partition.route.empty() && partition.route.back() == cloud)
+      table.fail("clouds", fmt::format("partition.clouds names \"{}\" twice in a row; each "
+                                       "segment is in another cloud than the one before",
+                                       name));
+    partition.route.push_back(cloud);
+  }
+  partition.cuts = table.texts("cuts");
+  if (!partition.route.empty() && !partition.cuts.empty() &&
+      partition.cuts.size() + 1 != partition.route.size())
+    table.fail("cuts", fmt::format("partition.clouds lists {} segments, which takes {} cuts, but "
+                                   "partition.cuts has {}",
+                                   partition.route.size(), partition.route.size() - 1,
+                                   partition.cuts.size()));
+  return partition;
+}
+
+} // namespace neb::job
