@@ -1,0 +1,1 @@
+configure_file(nebula.in ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/nebula @ONLY)
