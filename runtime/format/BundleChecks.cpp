@@ -1,0 +1,214 @@
+#include "runtime/format/BundleFile.h"
+#include "runtime/format/Limits.h"
+#include "runtime/format/Names.h"
+#include "runtime/format/Settings.h"
+#include "support/Safetensors.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+namespace neb {
+namespace {
+
+using proto::Graph;
+
+Status checkType(const proto::TensorType &type) {
+  if (!proto::DType_IsValid(type.dtype()) || size_t(type.shape_size()) > kMaxRank)
+    return badInput("a tensor has an unknown type or more than {} dimensions", kMaxRank);
+  if (checkedBytes(toSpec(type)).value_or(SIZE_MAX) > kMaxTensorBytes)
+    return badInput("a tensor {} exceeds the limit of {} bytes", describe(toSpec(type)),
+                    kMaxTensorBytes);
+  return {};
+}
+
+bool joins(const proto::Link &link, CloudId a, CloudId b) {
+  return std::minmax({link.first(), link.second()}) == std::minmax({a, b});
+}
+
+Status checkClouds(const proto::Bundle &bundle) {
+  size_t count = bundle.clouds_size();
+  if (count > kMaxClouds)
+    return badInput("has {} clouds, and the limit is {}", count, kMaxClouds);
+  if (bundle.cloud() >= count || bundle.data().owner() >= count)
+    return badInput("its cloud or the data's owner is not among its {} clouds", count);
+
+  std::vector<size_t> component(count);
+  std::ranges::generate(component, [next = size_t{0}]() mutable { return next++; });
+  std::set<std::pair<CloudId, CloudId>> seen;
+  for (const proto::Link &link : bundle.links()) {
+    if (link.first() >= count || link.second() >= count || link.first() == link.second() ||
+        !seen.insert(std::minmax({link.first(), link.second()})).second)
+      return badInput("a link between clouds {} and {} is repeated or impossible", link.first(),
+                      link.second());
+    for (double figure : {link.bits_per_second(), link.rtt_seconds()})
+      if (!std::isfinite(figure) || figure < 0)
+        return badInput("a link has a bandwidth or round trip of {}", figure);
+    std::ranges::replace(component, size_t{component[link.first()]},
+                         size_t{component[link.second()]});
+  }
+  for (size_t cloud = 1; cloud < count; ++cloud)
+    if (component[cloud] != component[0])
+      return badInput(R"(no links lead from cloud "{}" to cloud "{}"; add a [[link]])",
+                      bundle.clouds(0).name(), bundle.clouds(int(cloud)).name());
+  return {};
+}
+
+Status checkVariables(const proto::Bundle &bundle) {
+  std::set<std::string_view> names;
+  for (const proto::Variable &variable : bundle.variables()) {
+    NEB_TRY(checkType(variable.type()));
+    if (!proto::Variable::Kind_IsValid(variable.kind()) || !names.insert(variable.name()).second)
+      return badInput("variable \"{}\" is repeated or of an unknown kind", variable.name());
+  }
+  return {};
+}
+
+/// Walks one graph in the order in which its values come to be.
+class GraphChecker {
+public:
+  GraphChecker(const proto::Bundle &bundle, const Graph &graph)
+      : bundle(bundle), graph(graph), sources(graph.values_size(), Source::None) {}
+
+  Status check() {
+    if (!Graph::Kind_IsValid(graph.kind()) || (graph.kind() != Graph::UPDATE && graph.rows() == 0))
+      return badInput("is of an unknown kind or has no rows");
+    for (const proto::TensorType &type : graph.values())
+      NEB_TRY(checkType(type));
+    for (const proto::Input &input : graph.inputs())
+      NEB_TRY(checkInput(input));
+    for (const proto::Transfer &receive : graph.receives())
+      NEB_TRY(define(receive.value(), Source::Receive));
+    for (const proto::Stage &stage : graph.stages())
+      NEB_TRY(checkStage(stage));
+    for (const proto::Transfer &send : graph.sends())
+      if (sourceOf(send.value()) != Source::Stage)
+        return badInput("transfer {} sends what is no stage's result", send.id());
+    for (const proto::Output &output : graph.outputs())
+      NEB_TRY(checkOutput(output));
+    NEB_TRY(checkTransfers(graph.receives()));
+    return checkTransfers(graph.sends());
+  }
+
+private:
+  enum class Source { None, Input, Receive, Stage };
+
+  Source sourceOf(uint32_t value) const {
+    return value < sources.size() ? sources[value] : Source::None;
+  }
+  TensorSpec specOf(uint32_t value) const { return toSpec(graph.values(int(value))); }
+  bool isScalar(uint32_t value) const { return specOf(value) == TensorSpec{DType::F32, {}}; }
+  bool isPerRow(uint32_t value) const {
+    TensorSpec spec = specOf(value);
+    return !spec.shape.empty() && spec.shape[0] == graph.rows();
+  }
+
+  Status define(uint32_t value, Source source) {
+    if (value >= sources.size() || sources[value] != Source::None)
+      return badInput("value {} is unknown or has two sources", value);
+    sources[value] = source;
+    return {};
+  }
+
+  bool suits(const proto::Input &input) const {
+    const std::string &name = input.name();
+    if (graph.kind() == Graph::UPDATE)
+      return isScalar(input.value()) &&
+             (name == kLearningRateInput || name == kClipNormInput || name == kStepInput);
+    if (bundle.cloud() != bundle.data().owner())
+      return false;
+    if (name == kRowWeightsInput || name == kRowKeysInput)
+      return specOf(input.value()) ==
+             TensorSpec{name == kRowKeysInput ? DType::I32 : DType::F32, {graph.rows()}};
+    return isPerRow(input.value());
+  }
+
+  Status checkInput(const proto::Input &input) {
+    NEB_TRY(define(input.value(), Source::Input));
+    if (!suits(input))
+      return badInput("this cloud cannot supply an input \"{}\" of type {}", input.name(),
+                      describe(specOf(input.value())));
+    return {};
+  }
+
+  Status checkStage(const proto::Stage &stage) {
+    if (!stageNames.insert(stage.name()).second)
+      return badInput("two stages are named \"{}\"", stage.name());
+    for (uint32_t operand : stage.operands())
+      if (sourceOf(operand) == Source::None)
+        return badInput("stage \"{}\" takes value {} before it exists", stage.name(), operand);
+    for (uint32_t result : stage.results())
+      NEB_TRY(define(result, Source::Stage));
+    for (uint32_t variable : stage.variables())
+      if (variable >= size_t(bundle.variables_size()))
+        return badInput("stage \"{}\" uses the unknown variable {}", stage.name(), variable);
+    return {};
+  }
+
+  Status checkOutput(const proto::Output &output) const {
+    Source source = sourceOf(output.value());
+    if (source != Source::Stage && source != Source::Receive)
+      return badInput("output \"{}\" is neither computed nor received", output.name());
+    bool perRow = graph.kind() == Graph::EVAL && !isSummedOutput(output.name());
+    if (perRow ? !isPerRow(output.value()) : !isScalar(output.value()))
+      return badInput("output \"{}\" cannot have type {}", output.name(),
+                      describe(specOf(output.value())));
+    return {};
+  }
+
+  Status checkTransfers(const google::protobuf::RepeatedPtrField<proto::Transfer> &transfers) {
+    std::map<CloudId, size_t> bytes;
+    for (const proto::Transfer &transfer : transfers) {
+      auto carries = [&](const proto::Link &link) {
+        return joins(link, bundle.cloud(), transfer.peer());
+      };
+      if (!transferIds.insert(transfer.id()).second ||
+          std::ranges::none_of(bundle.links(), carries))
+        return badInput("transfer {} is repeated or crosses no link", transfer.id());
+      if ((bytes[transfer.peer()] += specOf(transfer.value()).bytes()) > kMaxTransferBytes)
+        return badInput("one micro-batch moves more than {} bytes over a link; use more "
+                        "micro-batches or another cut",
+                        kMaxTransferBytes);
+    }
+    return {};
+  }
+
+  const proto::Bundle &bundle;
+  const Graph &graph;
+  std::vector<Source> sources;
+  std::set<std::string_view> stageNames;
+  std::set<uint32_t> transferIds;
+};
+
+Status checkGraphs(const proto::Bundle &bundle) {
+  std::map<int, int> kinds;
+  for (int index = 0; const Graph &graph : bundle.graphs()) {
+    if (Status status = GraphChecker(bundle, graph).check(); !status)
+      return badInput("graph {}: {}", index, status.error().message);
+    ++kinds[graph.kind()];
+    ++index;
+  }
+  if (kinds[Graph::TRAIN] == 0 || kinds[Graph::UPDATE] != 1)
+    return badInput("needs a train graph and exactly one update graph");
+  if (bundle.data().has_eval() && kinds[Graph::EVAL] == 0)
+    return badInput("has evaluation data and no graph for it");
+  return {};
+}
+
+} // namespace
+
+Status checkBundle(const proto::Bundle &bundle) {
+  if (bundle.in_flight() == 0 || bundle.in_flight() > kMaxInFlight)
+    return badInput("in_flight must be from 1 to {}, not {}", kMaxInFlight, bundle.in_flight());
+  if (bundle.data().batch_size() == 0 || bundle.data().train().rows() == 0)
+    return badInput("has no batch size or no training rows");
+  RunSettings settings;
+  for (const auto &[key, text] : bundle.settings())
+    NEB_TRY(setRunSetting(settings, key, text));
+  NEB_TRY(checkClouds(bundle));
+  NEB_TRY(checkVariables(bundle));
+  return checkGraphs(bundle);
+}
+
+} // namespace neb

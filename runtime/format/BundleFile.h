@@ -1,0 +1,33 @@
+// A bundle's folder, and the checked reading and writing of its bundle.pb.
+#pragma once
+
+#include "runtime/format/Bundle.pb.h"
+#include "support/Error.h"
+#include "support/TensorSpec.h"
+
+#include <filesystem>
+
+namespace neb {
+
+constexpr const char *kBundleFile = "bundle.pb";
+constexpr const char *kBundleWeightsFile = "weights.safetensors";
+constexpr const char *kBundleProgramFolder = "program";
+constexpr const char *kBundleDataFolder = "data";
+
+/// A position in `Bundle.clouds`.
+using CloudId = uint32_t;
+
+TensorSpec toSpec(const proto::TensorType &type);
+proto::TensorType toProto(const TensorSpec &spec);
+
+/// Sets the version and the checksums of the weights and the program, which must be in `folder`
+/// already, checks the bundle and writes bundle.pb.
+Status writeBundle(const std::filesystem::path &folder, proto::Bundle bundle);
+
+/// Reads bundle.pb, and checks it and the files that it has checksums for.
+Result<proto::Bundle> readBundle(const std::filesystem::path &folder);
+
+/// Checks every index, size and rule of Bundle.proto, so that the engine need not.
+Status checkBundle(const proto::Bundle &bundle);
+
+} // namespace neb

@@ -1,0 +1,28 @@
+// The graph inputs and outputs that mean something to the runtime.
+#pragma once
+
+#include <string_view>
+
+namespace neb {
+
+constexpr std::string_view kLabelsInput = "labels";
+constexpr std::string_view kRowWeightsInput = "row_weights";
+constexpr std::string_view kRowKeysInput = "row_keys";
+
+constexpr std::string_view kLearningRateInput = "learning_rate";
+constexpr std::string_view kClipNormInput = "clip_norm";
+constexpr std::string_view kStepInput = "step";
+
+constexpr std::string_view kLossOutput = "loss";
+constexpr std::string_view kGradientNormOutput = "gradient_norm";
+
+constexpr std::string_view kLossSumOutput = "loss_sum";
+constexpr std::string_view kTargetsOutput = "targets";
+constexpr std::string_view kCorrectOutput = "correct";
+
+/// Whether an evaluation sums this output over micro-batches. The others are per row.
+constexpr bool isSummedOutput(std::string_view name) {
+  return name == kLossSumOutput || name == kTargetsOutput || name == kCorrectOutput;
+}
+
+} // namespace neb

@@ -1,0 +1,13 @@
+// The versions of what the runtime stores and sends. Raise one when a reader of the old form would
+// misread the new.
+#pragma once
+
+#include <cstdint>
+
+namespace neb {
+
+constexpr uint32_t kBundleVersion = 1;
+constexpr uint32_t kWireVersion = 1;
+constexpr uint32_t kRunFolderVersion = 1;
+
+} // namespace neb
