@@ -3,8 +3,10 @@
 
 #include "support/Error.h"
 
+#include <chrono>
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -31,7 +33,8 @@ struct StageBindings {
   std::span<const DeviceAddress> variables; ///< In the order of `StageOp::getVariables`.
 };
 
-/// One device with one cloud's stages loaded. One thread at a time calls it.
+/// One device with one cloud's stages loaded. One thread at a time calls it, but for this: while a
+/// checkpoint is written, a second thread downloads variables that no running stage changes.
 class Device {
 public:
   virtual ~Device() = default;
@@ -45,9 +48,15 @@ public:
   virtual Status run(size_t entry, const StageBindings &bindings) = 0;
 };
 
+/// Told of each op or fused kernel, on the thread that called `Device::run`.
+using OpObserver =
+    std::function<void(std::string_view name, std::chrono::steady_clock::time_point start,
+                       std::chrono::steady_clock::time_point end)>;
+
 struct DeviceOptions {
   std::filesystem::path programFolder; ///< What the backend's compiler half wrote.
   int threads = 0;                     ///< 0 takes every core.
+  OpObserver observeOp;                ///< Set only for a profile.
 };
 
 /// Opens the backend that a job calls `kind`, such as "cpu". `backends/` defines this.
