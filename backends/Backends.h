@@ -1,0 +1,32 @@
+// The compiler halves of the backends, by the name that a job gives its `device`. The runtime
+// halves are behind `openDevice` (runtime/device/Device.h).
+#pragma once
+
+#include "ir/Ops.h"
+#include "support/Error.h"
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace neb {
+
+/// What a cloud says of its hardware.
+struct DeviceTarget {
+  std::string device = "cpu";
+  std::string target; ///< The instruction set to build for. Empty means that of this machine.
+};
+
+struct CompiledProgram {
+  uint64_t scratchBytes = 0; ///< What the device allocates for itself, whichever stage runs.
+};
+
+/// Fails, naming the choices, unless a backend builds for `target`.
+Status checkTarget(const DeviceTarget &target);
+
+/// Compiles one cloud's stages, which it leaves unchanged, into `programFolder`. `stages[i]`
+/// becomes entry `i` of the device that opens the folder.
+Result<CompiledProgram> compileStages(const DeviceTarget &target, llvm::ArrayRef<StageOp> stages,
+                                      const std::filesystem::path &programFolder);
+
+} // namespace neb
