@@ -1,0 +1,45 @@
+// The agreement between the two halves of the CPU backend. Program.proto holds the rest of it.
+#pragma once
+
+#include "backends/cpu/Program.pb.h"
+
+#include <cstddef>
+#include <cstdint>
+
+namespace neb::cpu {
+
+constexpr uint32_t kProgramVersion = 1;
+constexpr const char *kProgramFile = "program.pb";
+constexpr const char *kLibraryFile = "kernels.so";
+
+/// Every generated kernel has this signature. It computes the first `columns` elements of the rows
+/// from `rowBegin` to `rowEnd`. Sizes and strides come at run time, so buckets share kernels.
+using KernelFunction = void (*)(std::byte *const *operands, const int64_t *parameters,
+                                int64_t rowBegin, int64_t rowEnd, int64_t columns,
+                                std::byte *temporaries);
+
+/// A multiple of every target's lanes.
+constexpr int64_t kWidestVector = 16;
+
+/// Attention holds the scores of this many queries at a time, in each thread.
+constexpr int64_t kQueriesPerTile = 64;
+static_assert(kQueriesPerTile % kWidestVector == 0, "causal tiles must end on whole vectors");
+
+constexpr int64_t divideUp(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+constexpr int64_t roundUp(int64_t count, int64_t unit) { return divideUp(count, unit) * unit; }
+
+/// The floats that one task's share of one column sum takes.
+inline int64_t partialSumSize(const format::Kernel &kernel) {
+  return roundUp(kernel.columns(), kWidestVector);
+}
+
+inline int64_t taskCount(const format::Kernel &kernel) {
+  return divideUp(kernel.rows(), kernel.rows_per_task());
+}
+
+/// A thread's memory holds two score tiles of this size, and then the kernel's temporaries.
+inline int64_t tileBytes(const format::Attention &attention) {
+  return kQueriesPerTile * attention.keys() * static_cast<int64_t>(sizeof(float));
+}
+
+} // namespace neb::cpu
