@@ -1,0 +1,1 @@
+neb_library(NebReference MLIR SOURCES Interpreter.cpp LINK NebSemantics)

@@ -1,0 +1,15 @@
+set(LLVM_TARGET_DEFINITIONS Ops.td)
+set(includes EXTRA_INCLUDES ${PROJECT_SOURCE_DIR} ${MLIR_INCLUDE_DIRS})
+tablegen(MLIR Dialect.h.inc -gen-dialect-decls -dialect=neb ${includes})
+tablegen(MLIR Dialect.cpp.inc -gen-dialect-defs -dialect=neb ${includes})
+tablegen(MLIR Enums.h.inc -gen-enum-decls ${includes})
+tablegen(MLIR Enums.cpp.inc -gen-enum-defs ${includes})
+tablegen(MLIR Ops.h.inc -gen-op-decls ${includes})
+tablegen(MLIR Ops.cpp.inc -gen-op-defs ${includes})
+add_public_tablegen_target(NebIRGenerated)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+neb_library(NebIR MLIR SOURCES ${sources} LINK NebSupport)
+add_dependencies(NebIR NebIRGenerated)
+
+add_subdirectory(semantics)

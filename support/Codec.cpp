@@ -1,0 +1,85 @@
+#include "support/Codec.h"
+
+#include "support/Names.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <vector>
+
+namespace neb {
+namespace {
+
+/// Indexed by `NumberFormat`.
+constexpr std::array<std::string_view, 4> kFormatNames = {"none", "fp16", "bf16", "int8"};
+
+/// `name(argument)`, or a bare `name`.
+struct Call {
+  std::string_view name;
+  std::optional<std::string_view> argument;
+};
+
+Result<Call> splitCall(std::string_view text) {
+  size_t open = text.find('(');
+  if (open == std::string_view::npos)
+    return Call{text, std::nullopt};
+  if (!text.ends_with(')'))
+    return badInput("codec \"{}\" lacks its closing parenthesis", text);
+  return Call{text.substr(0, open), text.substr(open + 1, text.size() - open - 2)};
+}
+
+Result<double> parseRatio(const Call &call) {
+  std::string_view text = call.argument.value_or("");
+  double ratio = 0;
+  auto [end, error] = std::from_chars(text.begin(), text.end(), ratio);
+  if (error != std::errc() || end != text.end() || !(ratio > 0 && ratio <= 1))
+    return badInput("{0} takes the share to keep, above 0 and at most 1, as in {0}(0.6)",
+                    call.name);
+  return ratio;
+}
+
+tl::unexpected<Error> unknownCodec(std::string_view name) {
+  std::vector<std::string> known(kFormatNames.begin(), kFormatNames.end());
+  known.insert(known.end(), {"svd", "auto"});
+  std::string list;
+  for (const std::string &each : known)
+    list += (list.empty() ? "" : ", ") + each;
+  return badInput("unknown codec \"{}\" (there are {}){}", name, list, suggestNearest(name, known));
+}
+
+} // namespace
+
+Result<Codec> Codec::parse(std::string_view text) {
+  std::string compact(text);
+  std::erase(compact, ' ');
+  if (compact == "auto")
+    return Codec{.automatic = true};
+
+  Codec codec;
+  NEB_ASSIGN(Call call, splitCall(compact));
+  if (const auto *found = std::ranges::find(kFormatNames, call.name); found != kFormatNames.end()) {
+    codec.format = static_cast<NumberFormat>(found - kFormatNames.begin());
+    if (!call.argument)
+      return codec;
+    NEB_ASSIGN(call, splitCall(*call.argument));
+    if (call.name != "svd")
+      return badInput("in codec \"{}\", only svd can stand inside {}, as in {}(svd(0.6))", text,
+                      *found, *found);
+  }
+  if (call.name != "svd")
+    return unknownCodec(call.name);
+  NEB_ASSIGN(codec.svdRatio, parseRatio(call));
+  return codec;
+}
+
+std::string Codec::str() const {
+  if (automatic)
+    return "auto";
+  std::string_view name = kFormatNames[static_cast<size_t>(format)];
+  if (!svdRatio)
+    return std::string(name);
+  std::string inner = fmt::format("svd({})", *svdRatio);
+  return format == NumberFormat::Fp32 ? inner : fmt::format("{}({})", name, inner);
+}
+
+} // namespace neb
