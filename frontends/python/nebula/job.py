@@ -19,6 +19,7 @@ class Model:
     task: str | None = None
     loss: str | None = None
     revision: str | None = None
+    tokenizer: str | None = None
     init: str | None = None
     lora: Mapping[str, Any] | None = None
 
@@ -31,7 +32,13 @@ class Data:
     prepared: Path | None = None
     text: Sequence[str] | None = None
     label: str | None = None
+    label_names: Sequence[str] | None = None
     max_length: int | None = None
+    max_target_length: int | None = None
+    stride: int | None = None
+    prefix: str | None = None
+    mask_probability: float | None = None
+    encoding: str | None = None
     cloud: str | None = None
 
 

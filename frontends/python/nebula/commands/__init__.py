@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nebula import job
 
-NAMES: tuple[str, ...] = ()
+NAMES: tuple[str, ...] = ("prepare", "eval", "predict")
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,33 @@
+"""Score a trained model on a job's evaluation data.
+
+The model runs in transformers or ONNX Runtime, as it would in use. To score it on other data,
+add --set data.eval=FILE.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from nebula import commands
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    commands.add_job_arguments(parser)
+    parser.add_argument(
+        "model",
+        type=Path,
+        metavar="MODEL",
+        help="the folder that `nebula train` wrote, a Hugging Face folder or an .onnx file",
+    )
+    parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from nebula.tasks.trained import evaluate
+
+    scores = evaluate(commands.load_job(arguments), arguments.model)
+    if arguments.json:
+        print(json.dumps(scores))
+        return
+    for name, value in scores.items():
+        print(f"{name:<12} {value:.4f}")

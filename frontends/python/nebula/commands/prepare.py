@@ -1,0 +1,31 @@
+"""Turn a job's data files into tensors, where the data lives.
+
+DATA/manifest.json then holds counts, lengths, class names and hashes but no text. It is all that
+`nebula compile --data` needs, so the tensors can stay in their owner's cloud.
+"""
+
+import argparse
+from pathlib import Path
+
+from nebula import commands, console
+from nebula.errors import InputError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    commands.add_job_arguments(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="DATA", help="a new folder")
+    parser.add_argument("--cloud", metavar="NAME", help="prepare the data that this cloud owns")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from nebula.data.tokenizer import hide_pytorch
+    from nebula.tasks.preparation import prepare
+
+    job = commands.load_job(arguments)
+    if arguments.cloud not in (None, job.data.cloud):
+        raise InputError(
+            f'{job.path}: cloud "{arguments.cloud}" owns no data; the owner is "{job.data.cloud}"'
+        )
+    hide_pytorch()
+    prepare(job, arguments.out)
+    console.say(f"Prepared {arguments.out}")

@@ -1,0 +1,177 @@
+"""Runs an exported model: a Hugging Face folder by transformers, an ONNX file by ONNX Runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nebula.data.tokenizer import Inputs, Tokenizer
+from nebula.errors import InputError, NebulaError
+from nebula.tasks.seq2seq import decoder_start
+from nebula.tasks.task import Decoding, Task
+
+# A language model's logits take 200 kB or more for each token.
+_BATCH_TOKENS = 1024
+_ONNX_TYPES = {"float": "float32", "double": "float64"}
+
+Batch = dict[str, NDArray[Any]]
+
+
+class _Engine(ABC):
+    def __init__(self, pad_id: int) -> None:
+        self._pad_id = pad_id
+
+    @abstractmethod
+    def run(self, batch: Batch) -> NDArray[Any]: ...
+
+    def logits(self, rows: Sequence[Inputs]) -> Iterator[NDArray[Any]]:
+        start = 0
+        while start < len(rows):
+            end, width = start + 1, _width(rows[start])
+            while end < len(rows):
+                width = max(width, _width(rows[end]))
+                if width * (end + 1 - start) > _BATCH_TOKENS:
+                    break
+                end += 1
+            yield from self.run(self._pad(rows[start:end]))
+            start = end
+
+    def _pad(self, rows: Sequence[Inputs]) -> Batch:
+        batch = {}
+        for name in rows[0]:
+            width = max(len(row[name]) for row in rows)
+            batch[name] = np.full((len(rows), width), self._padding(name), np.int64)
+            for padded, row in zip(batch[name], rows, strict=True):
+                padded[: len(row[name])] = row[name]
+        return batch
+
+    def _padding(self, name: str) -> int:
+        return self._pad_id if name.endswith("input_ids") else 0
+
+
+def _width(row: Inputs) -> int:
+    return max(map(len, row.values()))
+
+
+class TransformersEngine(_Engine):
+    def __init__(self, folder: Path, task: Task, tokenizer: Tokenizer, head: Mapping[str, Any]):
+        import torch
+        import transformers
+
+        super().__init__(tokenizer.pad_id)
+        transformers.logging.disable_progress_bar()
+        self._task = task
+        try:
+            model, report = getattr(transformers, task.auto_class).from_pretrained(
+                folder, dtype=torch.float32, output_loading_info=True, **head
+            )
+        except (OSError, ValueError, RuntimeError) as failure:
+            cause = str(failure).strip().partition("\n")[0]
+            raise InputError(f"{folder}: cannot load this for the job's task ({cause})") from None
+        if (missing := sorted(report["missing_keys"])) and not head:
+            raise InputError(
+                f"{folder}: the model has no {missing[0]}, so it was not trained for the job's "
+                "task; give the folder that `nebula train` wrote"
+            )
+        self._model = model.eval()
+
+    def run(self, batch: Batch) -> NDArray[Any]:
+        import torch
+
+        with torch.inference_mode():
+            inputs = {name: torch.from_numpy(array) for name, array in batch.items()}
+            return self._task.logits(self._model, inputs).numpy()
+
+    def generate(self, rows: Sequence[Inputs], decoding: Decoding) -> list[list[int]]:
+        import torch
+
+        inputs = {name: torch.from_numpy(array) for name, array in self._pad(rows).items()}
+        sampling = {"temperature": decoding.temperature} if decoding.temperature else {}
+        output = self._model.generate(
+            **inputs,
+            max_new_tokens=decoding.max_new_tokens,
+            num_beams=decoding.beams,
+            do_sample=bool(sampling),
+            pad_token_id=self._pad_id,
+            **sampling,
+        )
+        given = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        return output[:, given:].tolist()
+
+
+class OnnxEngine(_Engine):
+    def __init__(self, path: Path, tokenizer: Tokenizer | None, output: str | None = None) -> None:
+        try:
+            import onnxruntime
+        except ImportError:
+            raise NebulaError("running an ONNX model needs `pip install onnxruntime`") from None
+
+        super().__init__(tokenizer.pad_id if tokenizer else 0)
+        self._path = path
+        self._tokenizer = tokenizer
+        try:
+            self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        except Exception as failure:  # its errors have no common base of their own
+            raise InputError(f"{path}: ONNX Runtime cannot load this ({failure})") from None
+        self._inputs = self._session.get_inputs()
+        self._output = output or self._session.get_outputs()[0].name
+
+    @property
+    def input_names(self) -> list[str]:
+        return [graph_input.name for graph_input in self._inputs]
+
+    def run(self, batch: Batch) -> NDArray[Any]:
+        """A graph with a fixed batch size gets that many rows at a time, filled with copies."""
+        rows = len(next(iter(batch.values())))
+        fixed = [i.shape[0] for i in self._inputs if i.shape and isinstance(i.shape[0], int)]
+        size = fixed[0] if fixed else rows
+        outputs = []
+        for start in range(0, rows, size):
+            chosen = np.minimum(np.arange(start, start + size), rows - 1)
+            feed = {i.name: self._fit(batch, i)[chosen] for i in self._inputs}
+            try:
+                (output,) = self._session.run([self._output], feed)
+            except Exception as failure:
+                raise InputError(
+                    f"{self._path}: the model fails on this data ({failure})"
+                ) from None
+            outputs.append(np.atleast_1d(output)[: rows - start])
+        return np.concatenate(outputs)
+
+    def _fit(self, batch: Batch, graph_input: Any) -> NDArray[Any]:
+        if graph_input.name not in batch:
+            raise InputError(f'{self._path}: the data has nothing for input "{graph_input.name}"')
+        element = graph_input.type.removeprefix("tensor(").removesuffix(")")
+        array = batch[graph_input.name].astype(_ONNX_TYPES.get(element, element))
+        width = graph_input.shape[1] if len(graph_input.shape) == array.ndim == 2 else None
+        if self._tokenizer and isinstance(width, int) and width > array.shape[1]:
+            margins = ((0, 0), (0, width - array.shape[1]))
+            return np.pad(array, margins, constant_values=self._padding(graph_input.name))
+        return array
+
+    def generate(self, rows: Sequence[Inputs], decoding: Decoding) -> list[list[int]]:
+        """A training graph has no cache of keys and values, so each token runs all of it."""
+        if decoding.beams > 1:
+            raise InputError(f"{self._path}: --beams needs a Hugging Face model, not an ONNX file")
+        return [list(self._continue(row, decoding)) for row in rows]
+
+    def _continue(self, row: Inputs, decoding: Decoding) -> Iterator[int]:
+        assert self._tokenizer and decoding.max_new_tokens
+        row = {name: list(values) for name, values in row.items()}
+        growing = "decoder_input_ids" if "decoder_input_ids" in self.input_names else "input_ids"
+        if growing not in row:
+            row[growing] = [decoder_start(self._tokenizer)]
+        generator = np.random.default_rng()
+        for _ in range(decoding.max_new_tokens):
+            logits = next(self.logits([row]))[len(row[growing]) - 1]
+            # The largest of logits plus Gumbel noise is a sample of their softmax.
+            token = int((logits + generator.gumbel(0, decoding.temperature, logits.shape)).argmax())
+            yield token
+            if token == self._tokenizer.eos_id:
+                return
+            row[growing].append(token)
+            if growing == "input_ids":
+                row["attention_mask"].append(1)

@@ -1,0 +1,108 @@
+"""The usual scores, as fractions of one. Each follows the definition that its docstring names."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[Any]:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def ratio(numerator: float, denominator: float) -> float:
+    return float(numerator / denominator) if denominator else 0.0
+
+
+def class_scores(labels: NDArray[Any], predicted: NDArray[Any], classes: int) -> dict[str, float]:
+    """As in scikit-learn. Of two classes, the second is the positive one."""
+    labels, predicted = labels.astype(np.int64), predicted.astype(np.int64)
+    true, said, hits = (
+        np.bincount(values, minlength=classes).astype(np.float64)
+        for values in (labels, predicted, labels[labels == predicted])
+    )
+    f1 = 2 * hits / np.maximum(true + said, 1)
+    rows = float(len(labels))
+    spread = float(np.sqrt((rows**2 - said @ said) * (rows**2 - true @ true)))
+    return {
+        "accuracy": ratio(hits.sum(), rows),
+        **({"f1": float(f1[1])} if classes == 2 else {}),
+        "macro_f1": float(f1[true + said > 0].mean()),
+        "matthews": ratio(hits.sum() * rows - true @ said, spread),
+    }
+
+
+def regression_scores(labels: NDArray[Any], predicted: NDArray[Any]) -> dict[str, float]:
+    """A correlation with a constant is given as zero."""
+    labels, predicted = labels.astype(np.float64).ravel(), predicted.astype(np.float64).ravel()
+    return {
+        "rmse": float(np.sqrt(np.mean((labels - predicted) ** 2))),
+        "pearson": _correlation(labels, predicted),
+        "spearman": _correlation(_ranks(labels), _ranks(predicted)),
+    }
+
+
+def _correlation(first: NDArray[Any], second: NDArray[Any]) -> float:
+    first, second = first - first.mean(), second - second.mean()
+    return ratio(first @ second, np.sqrt((first @ first) * (second @ second)))
+
+
+def _ranks(values: NDArray[Any]) -> NDArray[Any]:
+    """Equal values share the mean of their ranks."""
+    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[group]
+
+
+def marks_entities(tags: Sequence[str]) -> bool:
+    return all(tag == "O" or re.match("[BIESLU]-.", tag) for tag in tags)
+
+
+def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Kind, first word and end of each entity, read from IOB, IOBES or BILOU as conlleval does."""
+    found: list[tuple[str, int, int]] = []
+    open_kind = None
+    for position, tag in enumerate(tags):
+        mark, _, kind = tag.partition("-")
+        if mark in "IEL" and kind == open_kind:
+            found[-1] = (kind, found[-1][1], position + 1)
+        elif kind:
+            found.append((kind, position, position + 1))
+        open_kind = kind if mark in "BI" else None
+    return found
+
+
+def entity_scores(true: Sequence[Sequence[str]], said: Sequence[Sequence[str]]) -> dict[str, float]:
+    """An entity counts only with its exact kind and extent, as in CoNLL 2003."""
+    wanted, found = (
+        {(row, entity) for row, tags in enumerate(rows) for entity in entities(tags)}
+        for rows in (true, said)
+    )
+    hits = len(wanted & found)
+    return {
+        "precision": ratio(hits, len(found)),
+        "recall": ratio(hits, len(wanted)),
+        "f1": ratio(2 * hits, len(wanted) + len(found)),
+    }
+
+
+def answer_scores(answer: str, references: Sequence[str]) -> tuple[float, float]:
+    """Exact match and word F1 against the nearest reference, as in SQuAD 2.0's script."""
+    said = _answer_words(answer)
+    choices = [words for words in map(_answer_words, references) if words] or [[]]
+
+    def f1(words: list[str]) -> float:
+        shared = (Counter(said) & Counter(words)).total()
+        return 1.0 if said == words else ratio(2 * shared, len(said) + len(words))
+
+    return float(said in choices), max(map(f1, choices))
+
+
+def _answer_words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split()

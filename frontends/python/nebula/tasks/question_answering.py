@@ -1,0 +1,187 @@
+"""Extractive question answering: the answer is a span of the passage.
+
+A long passage becomes several rows whose windows overlap. A row's two labels are the positions of
+the answer's first and last token, or both 0 if the window does not hold the whole answer.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nebula.data.columns import Columns, Row
+from nebula.data.manifest import Manifest
+from nebula.data.records import Cell, quote
+from nebula.data.tally import Event
+from nebula.data.tokenizer import Tokenizer, Tokens
+from nebula.data.writer import TensorLayout
+from nebula.tasks import metrics
+from nebula.tasks.task import Decoding, Example, Model, Scores, Setup, Task, batches
+
+# BERT's values for SQuAD, which the field has kept.
+_MAX_QUESTION_TOKENS = 64
+_MAX_ANSWER_TOKENS = 30
+_PADDING_LOGIT = -1e4  # vanishes in a softmax, and fits a half-precision float
+_QUESTION, _PASSAGE = 0, 1
+
+
+@dataclass(frozen=True)
+class _Span:
+    score: float  # the start and end logits, summed
+    start: int  # in characters
+    end: int
+
+
+class QuestionAnswering(Task):
+    auto_class = "AutoModelForQuestionAnswering"
+    usual_columns = tuple(
+        Columns(("question", passage), label)
+        for label in ("answers", "answer", "answer_text")
+        for passage in ("context", "passage", "paragraph", "text")
+    )
+    options = frozenset({"label", "stride"})
+    default_length = 384
+    keeps_logits = True
+
+    def _logits(self, outputs: Any, inputs: Mapping[str, Any]) -> Any:
+        """[batch, 2, sequence]: the classes of this softmax are positions.
+
+        Padding is masked out of it. Otherwise a row's loss would depend on its bucket's length.
+        """
+        import torch
+
+        logits = torch.stack([outputs.start_logits, outputs.end_logits], dim=1)
+        return logits.masked_fill(inputs["attention_mask"].unsqueeze(1) == 0, _PADDING_LOGIT)
+
+    def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
+        return {**super().layouts(tokenizer), "labels": TensorLayout()}
+
+    def is_empty(self, row: Row) -> bool:
+        return any(cell.is_empty() for cell in row.text)
+
+    def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
+        for batch in batches(rows):
+            for row, windows in zip(batch, _windows(batch, setup), strict=True):
+                passage = row.text[_PASSAGE].text()
+                answers = _answers(row.label)
+                span = _locate(row.label, passage, *answers[0]) if answers else None
+                question = {"passage": passage, "answers": [text for text, _ in answers]}
+                for number, window in enumerate(windows):
+                    reference = _reference(window) | (question if number == 0 else {})
+                    yield Example({**window.inputs, "labels": _labels(window, span)}, reference)
+
+    def prediction_scores(self, data: Manifest, predictions: NDArray[Any]) -> Scores:
+        windows = data.references()
+        firsts = [row for row, window in enumerate(windows) if "passage" in window]
+        may_abstain = any(not windows[row]["answers"] for row in firsts)
+        scores = []
+        for first, end in itertools.pairwise([*firsts, len(windows)]):
+            span, no_answer = _best_span(windows[first:end], predictions[first:end])
+            abstains = may_abstain and no_answer > span.score
+            answer = "" if abstains else windows[first]["passage"][span.start : span.end]
+            scores.append(metrics.answer_scores(answer, windows[first]["answers"]))
+        exact_match, f1 = np.mean(scores, axis=0)
+        return {"exact_match": float(exact_match), "f1": float(f1)}
+
+    def predict(
+        self, rows: Sequence[Row], model: Model, setup: Setup, decoding: Decoding
+    ) -> Iterator[dict[str, Any]]:
+        windows = _windows(rows, setup)
+        logits = model.logits([window.inputs for window in itertools.chain(*windows)])
+        for row, parts in zip(rows, windows, strict=True):
+            references = [_reference(window) for window in parts]
+            span, no_answer = _best_span(references, [next(logits) for _ in parts])
+            answer = row.text[_PASSAGE].text()[span.start : span.end]
+            margin = span.score - no_answer if answer else None
+            yield {"answer": answer, "start": span.start, "end": span.end, "margin": margin}
+
+
+def _windows(rows: Sequence[Row], setup: Setup) -> list[list[Tokens]]:
+    length = setup.max_length
+    stride = length // 3 if setup.job.data.stride is None else setup.job.data.stride
+    if stride >= length:
+        raise setup.job.error(
+            "data.stride",
+            f"stride is the overlap of two windows, so it must be under max_length ({length})",
+        )
+    question_limit = min(_MAX_QUESTION_TOKENS, (length - setup.tokenizer.special_count(2)) // 2)
+    questions = [row.text[_QUESTION].text().strip() for row in rows]
+    passages = [row.text[_PASSAGE].text() for row in rows]
+    result = []
+    for row, tokens in zip(rows, setup.tokenizer.tokens(questions, passages), strict=True):
+        if excess := set(tokens.positions(_QUESTION)[question_limit:]):
+            tokens = tokens.select([i for i in range(len(tokens)) if i not in excess])
+            setup.tally.count(Event.QUESTION_TRUNCATED, row.place)
+        result.append(list(tokens.windows(_PASSAGE, length, stride)))
+        if len(result[-1]) > 1:
+            setup.tally.count(Event.WINDOWED, row.place)
+    return result
+
+
+def _answers(cell: Cell) -> list[tuple[str, Any]]:
+    """Text and start of each answer, from SQuAD's form, that of `datasets`, or a plain text."""
+    value = cell.structure()
+    if isinstance(value, dict) and isinstance(value.get("text"), list):
+        starts = value.get("answer_start")
+        pairs = itertools.zip_longest(value["text"], starts if isinstance(starts, list) else ())
+        value = [{"text": text, "answer_start": start} for text, start in pairs]
+    answers = []
+    for item in value if isinstance(value, list) else [value]:
+        fields = item if isinstance(item, dict) and "text" in item else {"text": item}
+        if (text := cell.holding(fields["text"]).text()).strip():
+            answers.append((text, fields.get("answer_start")))
+    return answers
+
+
+def _locate(cell: Cell, passage: str, text: str, start: Any) -> tuple[int, int]:
+    """The answer's characters, without surrounding spaces.
+
+    Starts are often a little off, as after line ends were converted, so the nearest match counts.
+    """
+    answer = text.strip()
+    matches = [passage.find(answer)]
+    while matches[-1] >= 0:
+        matches.append(passage.find(answer, matches[-1] + 1))
+    if len(matches) == 1:
+        raise cell.error(
+            f"has the answer {quote(text)}, which is not in the passage; copy it letter for letter"
+        )
+    stated = start + text.find(answer) if isinstance(start, int) else 0
+    found = min(matches[:-1], key=lambda match: abs(match - stated))
+    return found, found + len(answer)
+
+
+def _labels(window: Tokens, span: tuple[int, int] | None) -> list[int]:
+    inside, offsets = window.positions(_PASSAGE), window.offsets
+    if span and inside and offsets[inside[0]][0] <= span[0] and span[1] <= offsets[inside[-1]][1]:
+        covered = [i for i in inside if offsets[i][1] > span[0] and offsets[i][0] < span[1]]
+        if covered:
+            return [covered[0], covered[-1]]
+    return [0, 0]
+
+
+def _reference(window: Tokens) -> dict[str, Any]:
+    inside = window.positions(_PASSAGE)
+    return {"first": min(inside, default=0), "offsets": [window.offsets[i] for i in inside]}
+
+
+def _best_span(windows: Sequence[Mapping[str, Any]], logits: Iterable[Any]) -> tuple[_Span, float]:
+    """The likeliest span of all of a question's windows, and the score of giving no answer."""
+    best, no_answer = _Span(-np.inf, 0, 0), np.inf
+    for window, (starts, ends) in zip(windows, logits, strict=True):
+        no_answer = min(no_answer, float(starts[0] + ends[0]))
+        offsets = window["offsets"]
+        if not offsets:
+            continue
+        inside = slice(window["first"], window["first"] + len(offsets))
+        positions = np.arange(len(offsets))
+        extent = positions - positions[:, None]
+        allowed = (extent >= 0) & (extent < _MAX_ANSWER_TOKENS)
+        scores = np.where(allowed, starts[inside, None] + ends[inside], -np.inf)
+        first, last = divmod(int(scores.argmax()), len(offsets))
+        if scores[first, last] > best.score:
+            best = _Span(float(scores[first, last]), offsets[first][0], offsets[last][1])
+    return best, no_answer

@@ -1,0 +1,121 @@
+"""Classification and regression: one label for a text, or for a pair of texts."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nebula.data.columns import Columns, Row
+from nebula.data.manifest import Manifest
+from nebula.data.records import Cell
+from nebula.data.tally import Event
+from nebula.data.tokenizer import Inputs, Tokenizer
+from nebula.data.writer import TensorLayout
+from nebula.tasks import metrics
+from nebula.tasks.task import TEXT_COLUMNS, Decoding, Example, Model, Scores, Setup, Task, batches
+
+_PAIRS = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("text", "text_pair"),
+    ("query", "passage"),
+)
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
+
+
+def _usual_columns(*labels: str) -> list[Columns]:
+    texts = (*_PAIRS, *((name,) for name in TEXT_COLUMNS))
+    return [Columns(text, label) for label in labels for text in texts]
+
+
+class _SentenceTask(Task):
+    auto_class = "AutoModelForSequenceClassification"
+
+    def model_config(self, manifest: Manifest) -> dict[str, Any]:
+        # A decoder classifies from its last token, which it finds by the padding after it.
+        return {**super().model_config(manifest), "pad_token_id": manifest.preparation["pad_id"]}
+
+    def _inputs(self, rows: Sequence[Row], setup: Setup) -> Iterator[Inputs]:
+        texts = ([cell.text() for cell in row.text] for row in rows)
+        first, *second = map(list, zip(*texts, strict=True))
+        columns = [[setup.prefix + text for text in first], *second]
+        for row, (inputs, cut) in zip(
+            rows, setup.tokenizer.encode(columns, setup.max_length), strict=True
+        ):
+            if cut:
+                setup.tally.count(Event.TRUNCATED, row.place)
+            yield inputs
+
+    def _labelled(self, rows: Iterable[Row], setup: Setup) -> Iterator[tuple[Row, Inputs]]:
+        for batch in batches(rows):
+            yield from zip(batch, self._inputs(batch, setup), strict=True)
+
+
+class Classification(_SentenceTask):
+    usual_columns = _usual_columns(
+        "label", "labels", "class", "category", "sentiment", "target", "gold_label", "is_duplicate"
+    )
+    options = frozenset({"label", "label_names", "prefix"})
+
+    def model_config(self, manifest: Manifest) -> dict[str, Any]:
+        return {**super().model_config(manifest), "problem_type": "single_label_classification"}
+
+    def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
+        return {**super().layouts(tokenizer), "labels": TensorLayout()}
+
+    def class_cells(self, row: Row) -> Sequence[Cell]:
+        return [row.label]
+
+    def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
+        for row, inputs in self._labelled(rows, setup):
+            yield Example({**inputs, "labels": setup.classes.index(row.label)})
+
+    def prediction_scores(self, data: Manifest, predictions: NDArray[Any]) -> Scores:
+        labels = data.tensor("eval", "labels")
+        return metrics.class_scores(labels, predictions, len(data.label_names or ()))
+
+    def predict(
+        self, rows: Sequence[Row], model: Model, setup: Setup, decoding: Decoding
+    ) -> Iterator[dict[str, Any]]:
+        for logits in model.logits(list(self._inputs(rows, setup))):
+            best = int(logits.argmax())
+            yield {
+                "label": setup.classes.names[best],
+                "score": float(metrics.softmax(logits)[best]),
+            }
+
+
+class Regression(_SentenceTask):
+    usual_columns = _usual_columns("label", "labels", "score", "target", "rating", "value")
+    options = frozenset({"label", "prefix"})
+    keeps_logits = True
+
+    def model_config(self, manifest: Manifest) -> dict[str, Any]:
+        return {**super().model_config(manifest), "num_labels": 1, "problem_type": "regression"}
+
+    def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
+        return {**super().layouts(tokenizer), "labels": TensorLayout(real=True)}
+
+    def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
+        total = 0.0
+        for row, inputs in self._labelled(rows, setup):
+            value = row.label.number()
+            if _TOTAL.fullmatch(row.text[0].text()) and math.isclose(value, total, rel_tol=1e-3):
+                raise row.place.error("this row is the total of those above; remove it")
+            total += value
+            yield Example({**inputs, "labels": [value]})
+
+    def prediction_scores(self, data: Manifest, predictions: NDArray[Any]) -> Scores:
+        return metrics.regression_scores(data.tensor("eval", "labels"), predictions)
+
+    def predict(
+        self, rows: Sequence[Row], model: Model, setup: Setup, decoding: Decoding
+    ) -> Iterator[dict[str, Any]]:
+        for logits in model.logits(list(self._inputs(rows, setup))):
+            yield {"value": logits.item()}

@@ -1,0 +1,124 @@
+"""Text to text with an encoder and a decoder, as in translation and summarization."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nebula import console
+from nebula.data.columns import Columns, Row
+from nebula.data.manifest import Manifest
+from nebula.data.tally import Event
+from nebula.data.tokenizer import Inputs, Tokenizer
+from nebula.data.writer import IGNORED, TensorLayout
+from nebula.tasks.task import Decoding, Example, Model, Scores, Setup, Task, batches, perplexity
+
+_GENERATION_ROWS = 32
+
+
+class Seq2Seq(Task):
+    auto_class = "AutoModelForSeq2SeqLM"
+    usual_columns = tuple(
+        Columns((source,), target)
+        for source, target in (
+            ("source", "target"),
+            ("src", "tgt"),
+            ("input", "output"),
+            ("input", "target"),
+            ("input_text", "target_text"),
+            ("prompt", "completion"),
+            ("question", "answer"),
+            ("article", "highlights"),
+            ("document", "summary"),
+            ("dialogue", "summary"),
+            ("text", "summary"),
+            ("text", "target"),
+        )
+    )
+    options = frozenset({"label", "max_target_length", "prefix"})
+    generates = True
+
+    def graph_inputs(self, manifest: Manifest) -> dict[str, tuple[str, str]]:
+        # The decoder needs no mask: it looks only to the left, and padding is on the right.
+        return {**super().graph_inputs(manifest), "decoder_input_ids": ("batch", "target_sequence")}
+
+    def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
+        return {
+            "input_ids": TensorLayout("sequence", tokenizer.pad_id),
+            "attention_mask": TensorLayout("sequence"),
+            "decoder_input_ids": TensorLayout("target_sequence", tokenizer.pad_id),
+            "labels": TensorLayout("target_sequence", IGNORED),
+        }
+
+    def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
+        start = decoder_start(setup.tokenizer)
+        for batch in batches(rows):
+            texts = [row.label.text() for row in batch]
+            targets = setup.tokenizer.encode([texts], _target_length(setup), target=True)
+            for row, inputs, (target, cut) in zip(
+                batch, _sources(batch, setup), targets, strict=True
+            ):
+                if row.label.is_empty():
+                    raise row.label.error("is empty; give the row a target text, or remove it")
+                if cut:
+                    setup.tally.count(Event.TARGET_TRUNCATED, row.place)
+                labels = target["input_ids"]
+                tensors = {**inputs, "decoder_input_ids": [start, *labels[:-1]], "labels": labels}
+                yield Example(tensors, row.label.text())
+
+    def loss_scores(self, loss: float) -> Scores:
+        return perplexity(loss)
+
+    def generation_scores(self, data: Manifest, model: Model, setup: Setup) -> Scores:
+        import sacrebleu
+
+        ids, lengths = data.tensor("eval", "input_ids"), data.tensor("eval", "lengths.sequence")
+        references = data.references()
+        # Rows of like length finish together, and corpus scores do not depend on order.
+        order = lengths.argsort(kind="stable").tolist()
+        outputs: list[str] = []
+        with console.progress("Generating text for BLEU", len(order)) as advance:
+            for batch in batches(order, _GENERATION_ROWS):
+                sources = [ids[row, : lengths[row]].tolist() for row in batch]
+                inputs = [{"input_ids": s, "attention_mask": [1] * len(s)} for s in sources]
+                outputs += _generate(inputs, model, setup, Decoding())
+                advance(len(batch))
+        ordered = [[references[row] for row in order]]
+        return {
+            "bleu": sacrebleu.corpus_bleu(outputs, ordered).score,
+            "chrf": sacrebleu.corpus_chrf(outputs, ordered).score,
+        }
+
+    def predict(
+        self, rows: Sequence[Row], model: Model, setup: Setup, decoding: Decoding
+    ) -> Iterator[dict[str, Any]]:
+        for batch in batches(_sources(rows, setup), _GENERATION_ROWS):
+            yield from ({"text": text} for text in _generate(batch, model, setup, decoding))
+
+
+def decoder_start(tokenizer: Tokenizer) -> int:
+    start = getattr(tokenizer.config, "decoder_start_token_id", None)
+    if start is None:
+        raise tokenizer.error(
+            "seq2seq needs an encoder-decoder model with a decoder_start_token_id, such as T5; "
+            "for a decoder alone use the task causal-lm"
+        )
+    return int(start)
+
+
+def _target_length(setup: Setup) -> int:
+    return setup.job.data.max_target_length or setup.max_length
+
+
+def _sources(rows: Sequence[Row], setup: Setup) -> Iterator[Inputs]:
+    texts = [setup.prefix + row.text[0].text() for row in rows]
+    for row, (inputs, cut) in zip(
+        rows, setup.tokenizer.encode([texts], setup.max_length), strict=True
+    ):
+        if cut:
+            setup.tally.count(Event.TRUNCATED, row.place)
+        yield {name: inputs[name] for name in ("input_ids", "attention_mask")}
+
+
+def _generate(rows: Sequence[Inputs], model: Model, setup: Setup, decoding: Decoding) -> list[str]:
+    decoding = replace(decoding, max_new_tokens=decoding.max_new_tokens or _target_length(setup))
+    return [setup.tokenizer.decode(ids).strip() for ids in model.generate(rows, decoding)]
