@@ -76,22 +76,15 @@ std::string writeSchedule(const RunSettings &settings) {
 }
 
 bool readPeerTimeout(RunSettings &settings, std::string_view text) {
-  constexpr std::pair<std::string_view, double> kUnits[] = {
-      {"s", 1}, {"min", 60}, {"h", 3600}, {"d", 86400}};
-  for (auto [unit, seconds] : kUnits) {
-    if (!text.ends_with(unit))
-      continue;
-    std::optional value = parseNumber<double>(text.substr(0, text.size() - unit.size()));
-    if (!value || !(*value > 0) || !std::isfinite(*value * seconds))
-      return false;
-    settings.peerTimeout = *value * seconds;
-    return true;
-  }
-  return false;
+  std::optional<Seconds> time = parseSeconds(text);
+  if (!time || time->count() <= 0)
+    return false;
+  settings.peerTimeout = *time;
+  return true;
 }
 
 std::string writePeerTimeout(const RunSettings &settings) {
-  return fmt::format("{}s", settings.peerTimeout);
+  return fmt::format("{}s", settings.peerTimeout.count());
 }
 
 constexpr std::array kSettings = {
@@ -103,7 +96,7 @@ constexpr std::array kSettings = {
     count<&RunSettings::checkpointEvery, 0>("checkpoint_every"),
     count<&RunSettings::keepCheckpoints, 0>("keep_checkpoints"),
     count<&RunSettings::evalEvery, 0>("eval_every"),
-    Setting{"peer_timeout", R"(a time such as "90s", "10min", "24h" or "7d")", readPeerTimeout,
+    Setting{"peer_timeout", R"(a time such as "90s", "10min" or "24h")", readPeerTimeout,
             writePeerTimeout},
 };
 

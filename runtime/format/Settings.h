@@ -3,6 +3,7 @@
 #pragma once
 
 #include "support/Error.h"
+#include "support/Units.h"
 
 #include <cstdint>
 #include <map>
@@ -24,7 +25,7 @@ struct RunSettings {
   int64_t checkpointEvery = 100; ///< 0 saves only at the end and on a stop.
   int64_t keepCheckpoints = 2;   ///< 0 keeps all.
   int64_t evalEvery = 0;         ///< 0 evaluates only at the end.
-  double peerTimeout = 86400;    ///< Seconds to wait for a missing cloud; written as "24h".
+  Seconds peerTimeout{86400};    ///< How long to wait for a missing cloud.
 
   /// The rate of step `step` (from 1), as `transformers`' schedules with warm-up give it.
   double learningRateAt(int64_t step) const;

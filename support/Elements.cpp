@@ -1,0 +1,101 @@
+#include "support/Elements.h"
+
+#include <algorithm>
+#include <cassert>
+#include <cmath>
+#include <cstring>
+
+namespace neb {
+namespace {
+
+/// An IEEE-style float of 16 bits, `Mantissa` of them after the point.
+template <int Mantissa>
+class ShortFloat {
+public:
+  ShortFloat() = default;
+  explicit ShortFloat(double value)
+      : bits((std::signbit(value) ? kSign : 0) | encode(std::abs(value))) {}
+
+  explicit operator double() const {
+    int field = (bits & kInfinity) >> Mantissa, fraction = bits & (kOne - 1);
+    double size =
+        std::ldexp(field == 0 ? fraction : fraction + kOne, std::max(field, 1) - kBias - Mantissa);
+    if ((bits & kInfinity) == kInfinity)
+      size = fraction == 0 ? INFINITY : NAN;
+    return bits & kSign ? -size : size;
+  }
+
+private:
+  static constexpr int kSign = 0x8000;
+  static constexpr int kOne = 1 << Mantissa;
+  static constexpr int kInfinity = kSign - kOne;
+  static constexpr int kBias = (1 << (14 - Mantissa)) - 1;
+
+  static int encode(double size) {
+    if (!std::isfinite(size))
+      return std::isnan(size) ? kInfinity | kOne / 2 : kInfinity;
+    int exponent = std::max(std::ilogb(size), 1 - kBias);
+    // A significand that rounds up to two carries into the exponent's field.
+    int significand = int(std::nearbyint(std::ldexp(size, Mantissa - exponent)));
+    return std::min(((exponent + kBias - 1) << Mantissa) + significand, kInfinity);
+  }
+
+  uint16_t bits = 0;
+};
+
+struct Flag {
+  Flag() = default;
+  explicit Flag(int64_t value) : byte(value != 0) {}
+  explicit operator int64_t() const { return byte != 0; }
+  uint8_t byte = 0;
+};
+
+/// Calls `visitor` with an element of `dtype`, and the widest type of its family.
+template <typename Visitor>
+void withType(DType dtype, Visitor visitor) {
+  switch (dtype) {
+  case DType::Bool:
+    return visitor(Flag(), int64_t());
+  case DType::U8:
+    return visitor(uint8_t(), int64_t());
+  case DType::I8:
+    return visitor(int8_t(), int64_t());
+  case DType::I16:
+    return visitor(int16_t(), int64_t());
+  case DType::I32:
+    return visitor(int32_t(), int64_t());
+  case DType::I64:
+    return visitor(int64_t(), int64_t());
+  case DType::F16:
+    return visitor(ShortFloat<10>(), double());
+  case DType::BF16:
+    return visitor(ShortFloat<7>(), double());
+  case DType::F32:
+    return visitor(float(), double());
+  case DType::F64:
+    return visitor(double(), double());
+  }
+}
+
+} // namespace
+
+void convertElements(DType from, std::span<const std::byte> source, DType to,
+                     std::span<std::byte> target) {
+  size_t count = source.size() / byteWidth(from);
+  assert((isFloat(to) || !isFloat(from)) && count * byteWidth(to) <= target.size());
+  if (from == to && to != DType::Bool) {
+    std::ranges::copy(source, target.begin());
+    return;
+  }
+  withType(from, [&]<typename From, typename WideFrom>(From element, WideFrom) {
+    withType(to, [&]<typename To, typename WideTo>(To, WideTo) {
+      for (size_t i = 0; i < count; ++i) {
+        std::memcpy(&element, &source[i * sizeof(From)], sizeof(From));
+        To converted = To(WideTo(WideFrom(element)));
+        std::memcpy(&target[i * sizeof(To)], &converted, sizeof(To));
+      }
+    });
+  });
+}
+
+} // namespace neb
