@@ -26,6 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except NebulaError as failure:
         console.error(str(failure))
         return failure.status
+    except ModuleNotFoundError as failure:
+        console.error(
+            f"this job needs the Python package {failure.name}; run `tools/dev build`, "
+            "or install nebula with the extra [huggingface]"
+        )
+        return Status.FAILURE
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as failure:

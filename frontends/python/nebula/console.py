@@ -56,6 +56,10 @@ def format_bytes(count: float) -> str:
     return f"{count:.3g} TB"
 
 
+def format_bandwidth(bits_per_second: float) -> str:
+    return format_bytes(bits_per_second).replace("B", "bit/s")
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.3g} ms"

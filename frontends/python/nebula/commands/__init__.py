@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nebula import job
 
-NAMES: tuple[str, ...] = ("prepare", "eval", "predict")
+NAMES = ("train", "plan", "prepare", "compile", "export", "eval", "predict")
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,15 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         dest="overrides",
         metavar="KEY=VALUE",
         help="override a key of the job, such as train.steps=10 (repeatable)",
+    )
+
+
+def add_data_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data",
+        type=Path,
+        metavar="DATA",
+        help="a folder from `nebula prepare`, or one with only its manifest.json",
     )
 
 

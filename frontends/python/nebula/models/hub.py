@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
 
-from nebula import cache
+from nebula import cache, console
 from nebula.errors import InputError
 from nebula.job import Job
 
@@ -68,7 +68,13 @@ def _fetch(job: Job, patterns: Sequence[str]) -> Path:
 
 def _download(job: Job, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
+    # Only weights take long enough to deserve a bar.
+    if console.console.is_interactive and patterns != _DESCRIPTION_FILES:
+        enable_progress_bars()
+    else:
+        disable_progress_bars()
     try:
         folder = snapshot_download(
             job.model.source,

@@ -1,0 +1,28 @@
+"""Prepare, compile, run and export a job on this machine.
+
+Each cloud is a process on loopback, whatever the job's addresses say, and each link is slowed as
+the job states. Ctrl-C saves and stops; the same command resumes.
+
+example:
+  nebula train job.toml --out runs/first --set train.steps=100
+"""
+
+import argparse
+from pathlib import Path
+
+from nebula import commands
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    commands.add_job_arguments(parser)
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="for metrics, checkpoints and model/"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from nebula.inputs import Inputs
+    from nebula.training import session
+    from nebula.training.folder import TrainingFolder
+
+    session.train(Inputs(commands.load_job(arguments)), TrainingFolder(arguments.out))

@@ -1,0 +1,68 @@
+"""A Hugging Face model: exported to ONNX once, and written back without PyTorch."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from nebula import cache, console, processes
+from nebula.data.manifest import Manifest
+from nebula.job import Job
+from nebula.models import hub, tensor_layout
+from nebula.models.source import GRAPH_FILE, WEIGHTS_FILE, Weights, check_fits, copy_tokenizer
+from nebula.tasks import task_of
+
+# Raise this when the same model would export differently, so that caches are not reused.
+_REVISION = 1
+
+
+class HuggingFaceModel:
+    def __init__(self, job: Job, manifest: Manifest) -> None:
+        task = task_of(job)
+        source = hub.description_folder(job)
+        key = [
+            _REVISION,
+            hub.description_digest(source),
+            None if job.model.init == "random" else hub.fetch_weights(job),
+            job.model.task,
+            job.train.seed,
+            task.model_config(manifest),
+            task.graph_inputs(manifest),
+        ]
+        self._folder = cache.entry("models", key, lambda out: _export(job, manifest, source, out))
+
+    @property
+    def graph(self) -> Path:
+        return self._folder / GRAPH_FILE
+
+    def digest(self) -> str:
+        return self._folder.name
+
+    def write(self, trained: Weights, out: Path) -> None:
+        """Patches a copy of the starting weights, so only one tensor is in memory at a time."""
+        for file in self._folder.iterdir():
+            if file != self.graph:
+                shutil.copyfile(file, out / file.name)
+        extents = tensor_layout.extents(out / WEIGHTS_FILE)
+        with (out / WEIGHTS_FILE).open("r+b") as stream:
+            for name, values in trained.items():
+                check_fits(name, values, extents[name].shape if name in extents else None)
+                stream.seek(extents[name].offset)
+                stream.write(values.astype("<f4", copy=False).tobytes())
+
+
+def _export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
+    with console.working(f"Exporting {job.model.source} to ONNX"):
+        if sys.modules.get("torch"):
+            _export_with_pytorch(job, manifest, source, out)
+        else:
+            # Imported here, PyTorch would hold its memory for as long as training lasts.
+            processes.call_isolated(_export_with_pytorch, job, manifest, source, out)
+    copy_tokenizer(source, out)
+    if (generation := source / "generation_config.json").is_file():
+        shutil.copyfile(generation, out / generation.name)
+
+
+def _export_with_pytorch(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
+    from nebula.models import pytorch_loading
+
+    pytorch_loading.export(job, manifest, source, out)

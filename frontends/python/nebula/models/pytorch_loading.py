@@ -1,0 +1,84 @@
+"""Builds the PyTorch model that a job starts from, and exports it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from nebula.data.manifest import Manifest
+from nebula.errors import InputError
+from nebula.job import Job
+from nebula.models import pytorch_export
+from nebula.tasks import task_of
+
+# Both of PyTorch's exporters lose the dropout inside fused attention.
+_OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager"}
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    model: Any
+    fresh: Sequence[str]  # Names of weights that the source lacks.
+
+
+def export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
+    """Fills `out` with the job's starting model, as a Hugging Face folder with an ONNX graph."""
+    task = task_of(job)
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        loaded = _load(job, task.auto_class, task.model_config(manifest), source)
+    except Exception as failure:  # transformers has no exception type of its own.
+        cause = str(failure).strip().partition("\n")[0]
+        raise job.error(
+            "model.source", f'cannot load "{job.model.source}" for {job.model.task}: {cause}'
+        ) from failure
+    model = loaded.model
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(out)
+
+    signature = pytorch_export.Signature(task.graph_inputs(manifest), task.logits)
+    try:
+        pytorch_export.export(model, signature, out, _describe(loaded))
+    except InputError as failure:
+        raise job.error("model.source", str(failure)) from failure
+
+
+def _load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) -> _Loaded:
+    auto_class = getattr(transformers, class_name)
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
+    torch.manual_seed(job.train.seed)
+    if job.model.init == "random":
+        return _Loaded(auto_class.from_config(config, trust_remote_code=False, **_OPTIONS), [])
+
+    model, report = auto_class.from_pretrained(
+        source,
+        config=config,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        **_OPTIONS,
+    )
+    resized = {name for name, *_ in report["mismatched_keys"]}
+    if in_body := sorted(resized - set(_head_weights(model))):
+        raise ValueError(f"the shape of {in_body[0]} in the weights does not fit config.json")
+    weights = dict(model.named_parameters()).keys()
+    fresh = sorted((resized | set(report["missing_keys"])) & weights)
+    if 2 * len(fresh) > len(weights):
+        raise ValueError(f"its files lack most weights of {type(model).__name__}, as {fresh[0]}")
+    return _Loaded(model, fresh)
+
+
+def _head_weights(model: Any) -> list[str]:
+    """The weights that the task's class adds to the family's base model."""
+    body = {id(weight) for weight in model.base_model.parameters()}
+    return [name for name, weight in model.named_parameters() if id(weight) not in body]
+
+
+def _describe(loaded: _Loaded) -> dict[str, Any]:
+    return {
+        "nebula.fresh_weights": loaded.fresh,
+        "nebula.head_weights": _head_weights(loaded.model),
+    }

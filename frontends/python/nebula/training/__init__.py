@@ -1,0 +1,1 @@
+"""Runs every cloud of a job on this machine, and joins what they write."""
