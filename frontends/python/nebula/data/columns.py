@@ -1,17 +1,19 @@
 """Finds the columns that hold a task's text and label, and reads rows of them."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from nebula.data.readers import read_table
-from nebula.data.records import Cell, Place, Record, column_key, quote, quote_all
+from nebula.data.records import Cell, Place, Record, column_key, parse_number, quote, quote_all
 from nebula.errors import InputError
 from nebula.job import Job
 
 _BOOKKEEPING = re.compile(r"id|idx|index|uid|guid|.*[_ ]id|unnamed: \d+|__index_level_\d+__")
+_TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -65,50 +67,53 @@ class RowReader:
 
     def rows(self, paths: Sequence[Path]) -> Iterator[Row]:
         for path in paths:
-            table = read_table(path, self._job.data.encoding, self._wanted)
-            columns = self.found[path] = self._choose(path, table.columns)
-            keys = {name: column_key(name) for name in columns.names}
-            empty = True
-            for record in table.records:
-                empty = False
-                cells = [_cell(record, name, keys[name]) for name in columns.names]
-                label = cells.pop() if columns.label else Cell(record.place, "", None)
-                yield Row(record.place, tuple(cells), label, table.prose)
-            if empty:
-                raise InputError(f"{path}: the file has no rows")
+            yield from self._file_rows(path)
 
-    def _choose(self, path: Path, present: Sequence[str]) -> Columns:
-        keys = {column_key(name) for name in present}
-        named = self._job.data
+    def _file_rows(self, path: Path) -> Iterator[Row]:
+        table = read_table(path, self._job.data.encoding, self._wanted)
+        if (first := next(table.records, None)) is None:
+            raise InputError(f"{path}: the file has no rows")
+        columns = self.found[path] = self._choose(table.columns, first)
+        keys = {name: column_key(name) for name in columns.names}
+        for record in itertools.chain([first], table.records):
+            cells = [_cell(record, name, keys[name]) for name in columns.names]
+            label = cells.pop() if columns.label else Cell(record.place, "", None)
+            row = Row(record.place, tuple(cells), label, table.prose)
+            yield row
+        if _TOTAL.fullmatch(str(row.text[0].value)) and _is_number(row.label.value):
+            raise row.place.error("the last row is a total of those above; remove it")
+
+    def _choose(self, present: Sequence[str], first: Record) -> Columns:
+        path, named = first.place.path, self._job.data
         for name in named.text or ():
             self._require("data.text", name, path, present)
         if named.label and self._labelled:
             self._require("data.label", named.label, path, present)
-
-        def fits(choice: Columns) -> bool:
+        keys = {column_key(name) for name in present}
+        for choice in (*self._choices, *self._by_elimination(present, first)):
             needed = {column_key(name) for name in choice.names}
-            return len(needed) == len(choice.names) and needed <= keys
-
-        # A usual name wins. Failing that, the only column left over must be the text.
-        labels = {choice.label for choice in self._choices} | {named.label}
-        taken = {column_key(label) for label in labels if label}
-        left = [name for name in present if column_key(name) not in taken]
-        left = [name for name in left if not _BOOKKEEPING.fullmatch(column_key(name))]
-        only = [
-            Columns((left[0],), choice.label)
-            for choice in self._choices
-            if len(left) == len(choice.text) == 1 and not named.text
-        ]
-        for choice in (*self._choices, *only):
-            if fits(choice):
+            if len(needed) == len(choice.names) and needed <= keys:
                 return choice
-        example = self._choices[-1]
-        needed = "text and label" if example.label else "text"
+        parts = "text and label" if self._choices[-1].label else "text"
         raise InputError(
-            f"{path}: cannot tell which columns hold the {needed}; the file has "
+            f"{path}: cannot tell which columns hold the {parts}; the file has "
             f"{quote_all(present)}. Name them under [data] in {self._job.path}, and check that "
             "the file has a header row"
         )
+
+    def _by_elimination(self, present: Sequence[str], first: Record) -> list[Columns]:
+        """If one column is neither a label, an id nor a number, it must be the text."""
+        labels = {column_key(choice.label) for choice in self._choices if choice.label}
+        left = [
+            name
+            for name in present
+            if (key := column_key(name)) not in labels
+            and not _BOOKKEEPING.fullmatch(key)
+            and not _is_number(first.fields.get(key))
+        ]
+        if len(left) != 1 or self._job.data.text:
+            return []
+        return [Columns((left[0],), c.label) for c in self._choices if len(c.text) == 1]
 
     def _require(self, key: str, name: str, path: Path, present: Sequence[str]) -> None:
         spellings = {column_key(column): column for column in present}
@@ -119,6 +124,10 @@ class RowReader:
         raise self._job.error(
             key, f"{path} has no column {quote(name)}; {hint}its columns are {quote_all(present)}"
         )
+
+
+def _is_number(value: object) -> bool:
+    return parse_number(str(value)) is not None
 
 
 def _cell(record: Record, name: str, key: str) -> Cell:

@@ -57,11 +57,13 @@ def _find_header(file: TextFile, usual_separator: str, wanted: Set[str]) -> _For
     if not candidates:
         raise InputError(f"{file.path}: the file is empty")
 
-    def wanted_names(candidate: _Format) -> int:
-        return len(wanted & {column_key(name) for name in candidate.header})
+    def merit(candidate: _Format) -> tuple[int, bool]:
+        # A title may be a wanted word too, but it stands alone.
+        names = {column_key(name) for name in candidate.header} - {""}
+        return len(wanted & names), len(names) > 1
 
-    best = max(candidates, key=wanted_names)
-    if wanted_names(best):
+    best = max(candidates, key=merit)
+    if merit(best)[0]:
         return best
     return max(candidates[: len(separators)], key=lambda candidate: len(candidate.header))
 
@@ -77,17 +79,23 @@ def _tabs_are_quoted(file: TextFile, layout: _Format) -> bool:
     Spreadsheets and pandas quote a field that holds a quote, tab or line break. In GLUE and the
     like a quote is an ordinary character, and honouring it would merge rows without an error.
     """
-    stray_quotes = needed_quotes = False
+    open_ended = doubled = needed = bare = False
     for number, line in enumerate(_from_header(file, layout)):
         cells = line.rstrip("\n").split("\t")
         if line.strip() and len(cells) != len(layout.header):
             return _reads_cleanly(file, layout)
-        for cell in cells:
+        for cell in (cell for cell in cells if '"' in cell):
             if match := _QUOTED_FIELD.fullmatch(cell):
-                needed_quotes |= number == 0 or '"' in match[1] or "," in match[1]
+                doubled |= '"' in match[1]
+                needed |= number == 0 or "," in match[1]
+            elif cell.startswith('"') or cell.endswith('"'):
+                open_ended = True
             else:
-                stray_quotes |= '"' in cell
-    return needed_quotes and not stray_quotes
+                bare = True
+    if bare:
+        return False
+    # An open-ended field is part of a quoted one only in a file that plainly escapes its quotes.
+    return doubled and _reads_cleanly(file, layout) if open_ended else doubled or needed
 
 
 def _reads_cleanly(file: TextFile, layout: _Format) -> bool:

@@ -56,9 +56,23 @@ def render_with_replies(cell: Cell, tokenizer: Tokenizer) -> tuple[str, list[ran
         before = render(cell, turns[:i], tokenizer, reply_next=True)
         through = render(cell, turns[: i + 1], tokenizer, reply_next=False)
         if not (text.startswith(through) and through.startswith(before)):
-            raise cell.error(
-                "cannot be split into turns, because the model's chat template rewrites earlier "
-                "ones; give each reply a row of its own, as prompt and completion"
-            )
+            return text, _find_replies(cell, turns, text, tokenizer)
         spans.append(range(len(before), len(through)))
     return text, spans
+
+
+def _find_replies(cell: Cell, turns: list[Message], text: str, tokenizer: Tokenizer) -> list[range]:
+    """For templates that write a turn differently once others follow it, as reasoning models do."""
+    spans, end = [], 0
+    for turn in turns:
+        content = turn["content"].strip()
+        if (start := text.find(content, end)) < 0:
+            raise cell.error(
+                "has a message that the model's chat template rewrites, so its replies cannot be "
+                "found; give each reply a row of its own, as prompt and completion"
+            )
+        end = start + len(content)
+        if turn["role"] == "assistant":
+            mark = tokenizer.hf.eos_token or ""
+            spans.append(range(start, end + len(mark) * text.startswith(mark, end)))
+    return spans

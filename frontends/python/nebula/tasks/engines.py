@@ -57,11 +57,11 @@ def _width(row: Inputs) -> int:
 
 
 class TransformersEngine(_Engine):
-    def __init__(self, folder: Path, task: Task, tokenizer: Tokenizer, head: Mapping[str, Any]):
+    def __init__(self, folder: Path, task: Task, pad_id: int, head: Mapping[str, Any]) -> None:
         import torch
         import transformers
 
-        super().__init__(tokenizer.pad_id)
+        super().__init__(pad_id)
         transformers.logging.disable_progress_bar()
         self._task = task
         try:
@@ -82,7 +82,7 @@ class TransformersEngine(_Engine):
         import torch
 
         with torch.inference_mode():
-            inputs = {name: torch.from_numpy(array) for name, array in batch.items()}
+            inputs = {name: torch.from_numpy(array).long() for name, array in batch.items()}
             return self._task.logits(self._model, inputs).numpy()
 
     def generate(self, rows: Sequence[Inputs], decoding: Decoding) -> list[list[int]]:
@@ -103,7 +103,7 @@ class TransformersEngine(_Engine):
 
 
 class OnnxEngine(_Engine):
-    def __init__(self, path: Path, tokenizer: Tokenizer | None, output: str | None = None) -> None:
+    def __init__(self, path: Path, tokenizer: Tokenizer | None) -> None:
         try:
             import onnxruntime
         except ImportError:
@@ -117,7 +117,7 @@ class OnnxEngine(_Engine):
         except Exception as failure:  # its errors have no common base of their own
             raise InputError(f"{path}: ONNX Runtime cannot load this ({failure})") from None
         self._inputs = self._session.get_inputs()
-        self._output = output or self._session.get_outputs()[0].name
+        self._output = self._session.get_outputs()[0].name
 
     @property
     def input_names(self) -> list[str]:

@@ -5,6 +5,7 @@ the answer's first and last token, or both 0 if the window does not hold the who
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -140,18 +141,20 @@ def _locate(cell: Cell, passage: str, text: str, start: Any) -> tuple[int, int]:
     """The answer's characters, without surrounding spaces.
 
     Starts are often a little off, as after line ends were converted, so the nearest match counts.
+    Without a start, the first match that is not part of a longer word does.
     """
     answer = text.strip()
-    matches = [passage.find(answer)]
-    while matches[-1] >= 0:
-        matches.append(passage.find(answer, matches[-1] + 1))
-    if len(matches) == 1:
+    matches = [found.start() for found in re.finditer(f"(?={re.escape(answer)})", passage)]
+    if not matches:
         raise cell.error(
             f"has the answer {quote(text)}, which is not in the passage; copy it letter for letter"
         )
-    stated = start + text.find(answer) if isinstance(start, int) else 0
-    found = min(matches[:-1], key=lambda match: abs(match - stated))
-    return found, found + len(answer)
+    if isinstance(start, int):
+        first = min(matches, key=lambda match: abs(match - start - text.find(answer)))
+    else:
+        whole = re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", passage)
+        first = whole.start() if whole else matches[0]
+    return first, first + len(answer)
 
 
 def _labels(window: Tokens, span: tuple[int, int] | None) -> list[int]:

@@ -1,7 +1,5 @@
 """Classification and regression: one label for a text, or for a pair of texts."""
 
-import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -26,7 +24,6 @@ _PAIRS = (
     ("text", "text_pair"),
     ("query", "passage"),
 )
-_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 
 
 def _usual_columns(*labels: str) -> list[Columns]:
@@ -39,7 +36,8 @@ class _SentenceTask(Task):
 
     def model_config(self, manifest: Manifest) -> dict[str, Any]:
         # A decoder classifies from its last token, which it finds by the padding after it.
-        return {**super().model_config(manifest), "pad_token_id": manifest.preparation["pad_id"]}
+        pad_id = manifest.preparation.get("pad_id")
+        return super().model_config(manifest) | ({} if pad_id is None else {"pad_token_id": pad_id})
 
     def _inputs(self, rows: Sequence[Row], setup: Setup) -> Iterator[Inputs]:
         texts = ([cell.text() for cell in row.text] for row in rows)
@@ -103,13 +101,8 @@ class Regression(_SentenceTask):
         return {**super().layouts(tokenizer), "labels": TensorLayout(real=True)}
 
     def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
-        total = 0.0
         for row, inputs in self._labelled(rows, setup):
-            value = row.label.number()
-            if _TOTAL.fullmatch(row.text[0].text()) and math.isclose(value, total, rel_tol=1e-3):
-                raise row.place.error("this row is the total of those above; remove it")
-            total += value
-            yield Example({**inputs, "labels": [value]})
+            yield Example({**inputs, "labels": [row.label.number()]})
 
     def prediction_scores(self, data: Manifest, predictions: NDArray[Any]) -> Scores:
         return metrics.regression_scores(data.tensor("eval", "labels"), predictions)

@@ -76,8 +76,13 @@ class Task(ABC):
 
     def model_config(self, manifest: Manifest) -> dict[str, Any]:
         """Arguments for `from_pretrained` that fit the head to the data."""
-        if manifest.label_names is None:
+        if "label_names" not in self.options:
             return {}
+        if manifest.label_names is None:  # tensor files number their classes
+            top = max(
+                split["tensors"]["labels"].get("max", 0) for split in manifest.splits.values()
+            )
+            return {"num_labels": max(2, top + 1)}
         names = manifest.label_names
         return {
             "num_labels": len(names),

@@ -41,7 +41,7 @@ def load_trained(job: Job, path: Path) -> tuple[Model, Setup]:
     with console.working(f"Loading {path}"):
         if path.is_file():
             return OnnxEngine(path, tokenizer), setup
-        return TransformersEngine(path, task, tokenizer, head), setup
+        return TransformersEngine(path, task, tokenizer.pad_id, head), setup
 
 
 def evaluate(job: Job, path: Path) -> dict[str, Any]:
@@ -106,23 +106,27 @@ def _chunks(data: Manifest) -> Iterator[tuple[list[dict[str, list[int]]], NDArra
 
 
 def _evaluate_tensors(job: Job, path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise job.error("data.train", "`nebula eval` takes tensor files only for an ONNX model")
     if (job.model.loss or "").startswith("output:"):
         raise job.error(
             "model.loss", "`nebula eval` needs a task, cross_entropy or mse; see summary.json"
         )
-    data, model, totals = preparation.prepare_cached(job), OnnxEngine(path, None), _Totals.of(job)
-    names = [name for name in model.input_names if name in data.tensor_names]
+    data, totals = preparation.prepare_cached(job), _Totals.of(job)
+    model: OnnxEngine | TransformersEngine
+    if path.is_file():
+        model = OnnxEngine(path, None)
+        names = [name for name in model.input_names if name in data.tensor_names]
+    else:
+        task = task_of(job)
+        head = {} if (path / "config.json").is_file() else task.model_config(data)
+        model, names = TransformersEngine(path, task, 0, head), list(task.graph_inputs(data))
     rows, size = data.splits["eval"]["rows"], job.train.batch_size
     with console.progress("Evaluating", rows) as advance:
         for start in range(0, rows, size):
-            batch = {
-                n: data.tensor("eval", n, slice(start, start + size)) for n in [*names, "labels"]
-            }
-            for logits, labels in zip(model.run(batch), batch["labels"], strict=True):
+            chosen = slice(start, start + size)
+            outputs = model.run({name: data.tensor("eval", name, chosen) for name in names})
+            for logits, labels in zip(outputs, data.tensor("eval", "labels", chosen), strict=True):
                 totals.add(logits, labels)
-            advance(len(batch["labels"]))
+            advance(len(outputs))
     return scores.complete(job, data, totals.means(), None)
 
 
