@@ -1,6 +1,9 @@
 find_package(tomlplusplus REQUIRED)
 
-neb_library(NebJob SOURCES Document.cpp Job.cpp Sections.cpp Table.cpp Topology.cpp
-  LINK NebSupport tomlplusplus::tomlplusplus)
-# Reading a job takes no time, and optimising its JSON templates takes long.
-target_compile_options(NebJob PRIVATE -O0)
+set(readers Document.cpp Job.cpp Manifest.cpp Sections.cpp Table.cpp Topology.cpp)
+neb_library(NebJob SOURCES ${readers} Batching.cpp DataChecks.cpp TensorData.cpp
+  LINK NebSettings tomlplusplus::tomlplusplus)
+# The readers take no time to run, and their JSON templates take long to optimise.
+set_source_files_properties(${readers} PROPERTIES COMPILE_OPTIONS -O0)
+
+neb_library(NebJobModule MLIR SOURCES JobModule.cpp LINK NebJob NebIR)

@@ -5,6 +5,8 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
 namespace neb::job {
 namespace {
 
@@ -21,7 +23,32 @@ void readTables(Table root, const std::filesystem::path &folder, Job &job) {
   job.partition = readPartition(root.table("partition"), job);
 }
 
+Json withoutRunTimeValues(Json resolved) {
+  for (const std::string &key : runSettingKeys())
+    resolved["train"].erase(key);
+  resolved["train"].erase("epochs");
+  for (Json &cloud : resolved["cloud"]) {
+    cloud.erase("address");
+    cloud.erase("public_key");
+  }
+  return resolved;
+}
+
+std::string print(const Json &json) {
+  return json.dump(2, ' ', false, Json::error_handler_t::replace);
+}
+
 } // namespace
+
+RunSettings Training::settingsFor(int64_t rows) const {
+  RunSettings result = settings;
+  if (epochs) {
+    int64_t stepsPerEpoch = (rows + batchSize - 1) / batchSize;
+    result.steps =
+        std::llround(std::clamp<double>(*epochs * stepsPerEpoch, 1, Table::kLargestCount));
+  }
+  return result;
+}
 
 void refuseIfPresent(Table &table, std::string_view name, std::string_view feature) {
   if (table.raw(name))
@@ -54,8 +81,9 @@ Result<Job> readJob(const std::filesystem::path &file, std::span<const std::stri
     return tl::unexpected(*reading.firstError);
 
   job.locations = document.locations;
+  job.compiledJson = print(withoutRunTimeValues(reading.resolved));
   reading.resolved["locations"] = job.locations;
-  job.json = reading.resolved.dump(2, ' ', false, Json::error_handler_t::replace);
+  job.json = print(reading.resolved);
   return job;
 }
 

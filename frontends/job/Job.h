@@ -4,6 +4,8 @@
 // here too, and reach the `nebula` command through `Job::json`.
 #pragma once
 
+#include "runtime/format/Settings.h"
+#include "support/Codec.h"
 #include "support/Error.h"
 #include "support/Units.h"
 
@@ -21,7 +23,6 @@ using CloudId = size_t;
 
 enum class Loss { CrossEntropy, MeanSquaredError, GraphOutput };
 enum class Optimizer { AdamW, Sgd };
-enum class Schedule { Linear, Constant, Cosine };
 enum class SharedInitializers { Tie, Split };
 
 struct Lora {
@@ -65,27 +66,24 @@ struct Data {
 };
 
 struct Training {
-  /// Exactly one of the two is set.
-  std::optional<int64_t> steps;
+  /// What `neb-run --set` can change. With `epochs`, see `settingsFor`.
+  RunSettings settings;
   std::optional<double> epochs;
   int64_t batchSize = 0;
   /// Unset for `auto`.
   std::optional<int64_t> microBatches;
   Optimizer optimizer = Optimizer::AdamW;
-  double learningRate = 0;
-  Schedule schedule = Schedule::Linear;
-  int64_t warmupSteps = 0;
   double weightDecay = 0;
   double momentum = 0;
   double beta1 = 0;
   double beta2 = 0;
   double epsilon = 0;
-  double clipNorm = 0;
   bool dropout = true;
   bool shuffle = true;
   uint64_t seed = 0;
-  int64_t checkpointEvery = 0;
-  int64_t evalEvery = 0;
+
+  /// The settings, with epochs counted as steps over `rows` training rows.
+  RunSettings settingsFor(int64_t rows) const;
 };
 
 struct Partition {
@@ -102,7 +100,10 @@ struct Cloud {
   std::optional<int64_t> threads;
   /// Empty for a cloud that only dials out.
   std::string address;
+  /// Empty if the compiler issues the cloud's key.
+  std::string publicKey;
   std::optional<int64_t> memoryBytes;
+  /// Empty for the machine that compiles.
   std::string target;
 };
 
@@ -111,9 +112,8 @@ struct Link {
   CloudId second = 0;
   std::optional<Bandwidth> bandwidth;
   std::optional<Seconds> roundTrip;
-  /// Unset for `auto`.
-  std::optional<std::string> forward;
-  std::optional<std::string> backward;
+  Codec forward;
+  Codec backward;
 };
 
 struct Job {
@@ -127,12 +127,19 @@ struct Job {
   std::map<std::string, std::string, std::less<>> locations;
   /// Every key with its default filled in, and `locations`.
   std::string json;
+  /// The same without what may change after compiling: settings, addresses, keys and locations.
+  std::string compiledJson;
 
   /// The place to blame for `key`, such as `job.toml:12` for `train.steps`.
   std::string where(std::string_view key) const;
   /// On failure the message says `names cloud "x"`, for the caller to add a subject to.
   Result<CloudId> findCloud(std::string_view name) const;
 };
+
+/// `error`, with a place in the job before its message.
+inline tl::unexpected<Error> blame(std::string_view place, const Error &error) {
+  return tl::unexpected(Error{error.status, fmt::format("{}: {}", place, error.message)});
+}
 
 /// Reads and checks a job. `overrides` are the values of `--set`. Opens no model or data file.
 Result<Job> readJob(const std::filesystem::path &file, std::span<const std::string> overrides);

@@ -193,6 +193,32 @@ void readOptimizer(Table &table, Training &train) {
       table.fail(name, fmt::format("train.{} is for optimizer = \"adamw\"; remove it", name));
 }
 
+/// The runtime parses these itself, so that a job file and `neb-run --set` take the same values.
+RunSettings readSettings(Table &table) {
+  RunSettings settings{.learningRate = 5e-5};
+  for (const std::string &key : runSettingKeys()) {
+    const Json *value = table.raw(key);
+    if (!value)
+      continue;
+    std::string text = value->is_string() ? value->get<std::string>() : value->dump();
+    if (Status set = setRunSetting(settings, key, text); !set)
+      table.fail(key, set.error().message);
+  }
+  for (const auto &[key, text] : settingsAsText(settings))
+    table.record(key, Json::accept(text) ? Json::parse(text) : Json(text));
+  return settings;
+}
+
+void readEpochs(Table &table, Training &train) {
+  train.epochs = table.number("epochs", kPositive);
+  if (table.has("steps") && train.epochs)
+    table.fail("epochs", "give either train.steps or train.epochs, not both");
+  if (table.has("steps"))
+    return;
+  train.epochs = table.numberOr("epochs", 1, kPositive);
+  table.record("steps", nullptr);
+}
+
 void readBatching(Table &table, Training &train) {
   train.batchSize = table.integerOr("batch_size", 32, 1, 1 << 24);
   const Json *count = table.raw("micro_batches");
@@ -256,25 +282,15 @@ Data readData(Table table, const fs::path &folder, const Job &job) {
 
 Training readTraining(Table table) {
   Training train;
-  train.steps = table.integer("steps", 1);
-  train.epochs = table.number("epochs", {.most = 1e9, .excludesLeast = true});
-  if (train.steps && train.epochs)
-    table.fail("epochs", "give either train.steps or train.epochs, not both");
-  if (!train.steps && !train.epochs)
-    train.epochs = table.numberOr("epochs", 1, kPositive);
+  train.settings = readSettings(table);
+  readEpochs(table, train);
   readBatching(table, train);
   readOptimizer(table, train);
-  train.learningRate = table.numberOr("learning_rate", 5e-5, kNonNegative);
-  train.schedule = table.choiceOrFirst<Schedule>("lr_schedule", {"linear", "constant", "cosine"});
-  train.warmupSteps = table.integerOr("warmup_steps", 0, 0);
-  train.clipNorm = table.numberOr("clip_norm", 1, kNonNegative);
   if (table.choiceOrFirst<bool>("precision", {"fp32", "bf16"}))
     table.fail("precision", "this release has no bf16 arithmetic; use precision = \"fp32\"");
   train.dropout = table.flag("dropout", true);
   train.shuffle = table.flag("shuffle", true);
   train.seed = table.integerOr("seed", 0, 0, std::numeric_limits<int64_t>::max());
-  train.checkpointEvery = table.integerOr("checkpoint_every", 100, 0);
-  train.evalEvery = table.integerOr("eval_every", 0, 0);
   return train;
 }
 

@@ -1,7 +1,6 @@
 // The [[cloud]], [[link]] and [partition] tables.
 #include "frontends/job/Sections.h"
-
-#include <charconv>
+#include "runtime/format/Keys.h"
 
 namespace neb::job {
 namespace {
@@ -10,18 +9,6 @@ namespace {
 bool isCloudName(std::string_view name) {
   auto isPlain = [](unsigned char c) { return std::isalnum(c) || c == '_' || c == '-'; };
   return !name.empty() && name.size() <= 64 && name[0] != '-' && std::ranges::all_of(name, isPlain);
-}
-
-bool isAddress(std::string_view address) {
-  size_t colon = address.rfind(':');
-  if (colon == 0 || colon == std::string_view::npos)
-    return false;
-  std::string_view host = address.substr(0, colon);
-  bool isBracketed = host.starts_with('[') && host.ends_with(']');
-  uint16_t port = 0;
-  auto [end, error] = std::from_chars(address.begin() + colon + 1, address.end(), port);
-  return error == std::errc() && end == address.end() && port > 0 &&
-         host.find_first_of(isBracketed ? "/ " : "/ :") == std::string_view::npos;
 }
 
 /// Reads a quantity such as "50ms" with one of the parsers of support/Units.h.
@@ -53,11 +40,18 @@ Cloud readCloud(Table table, const Job &job) {
     table.fail("device",
                fmt::format("this release has no {} backend; use device = \"cpu\"", cloud.device));
   cloud.threads = table.integer("threads", 1, 4096);
-  cloud.target = table.textOr("target", "native");
+  if (std::string target = table.textOr("target", "native"); target != "native")
+    cloud.target = target;
 
   cloud.address = table.text("address").value_or("");
-  if (!cloud.address.empty() && !isAddress(cloud.address))
-    table.reject("address", "HOST:PORT with a port from 1 to 65535, such as \"10.0.0.2:7400\"");
+  if (Result<Address> address = parseAddress(cloud.address); !address && !cloud.address.empty())
+    table.fail("address", address.error().message);
+  cloud.publicKey = table.text("public_key").value_or("");
+  if (!cloud.publicKey.empty() && !isPublicKeyText(cloud.publicKey))
+    table.reject("public_key", "what `nebula keygen` printed: ed25519: and 64 hexadecimal digits");
+  else if (!cloud.publicKey.empty() &&
+           std::ranges::count(job.clouds, cloud.publicKey, &Cloud::publicKey) > 0)
+    table.fail("public_key", "two clouds have this public_key; make a key for each");
   cloud.memoryBytes = readQuantity(table, "memory", parseBytes, "a size such as \"16GiB\"");
   if (cloud.memoryBytes)
     table.record("memory", *cloud.memoryBytes);
@@ -71,11 +65,11 @@ Cloud readCloud(Table table, const Job &job) {
   return cloud;
 }
 
-std::optional<std::string> readCodec(Table &table, std::string_view name) {
-  std::string text = table.textOr(name, "auto");
-  if (text == "auto")
-    return std::nullopt;
-  return text;
+Codec readCodec(Table &table, std::string_view name) {
+  Result<Codec> codec = Codec::parse(table.textOr(name, "auto"));
+  if (!codec)
+    table.fail(name, fmt::format("{}: {}", table.keyOf(name), codec.error().message));
+  return codec.value_or(Codec());
 }
 
 bool areLinked(const Job &job, CloudId a, CloudId b) {

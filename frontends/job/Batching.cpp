@@ -1,0 +1,312 @@
+#include "frontends/job/Batching.h"
+
+#include "support/Random.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <set>
+
+namespace neb::job {
+namespace {
+
+/// Each micro-batch reads every weight and adds to every gradient, whatever its size. That takes
+/// about as long as the arithmetic of this many tokens.
+constexpr double kOverheadTokens = 48;
+/// Beyond these, a micro-batch runs no faster for each token and only takes more memory.
+constexpr double kMostMeanTokens = 512;
+constexpr double kMostPeakTokens = 2048;
+/// A slow link lengthens the pipeline by about this many micro-batches.
+constexpr double kSlowLinkDepth = 1.5;
+
+/// Each bucket costs compile time, so `auto` takes few and only those that pay.
+constexpr size_t kAutoBucketCount = 9;
+constexpr double kAutoLeastGain = 0.015;
+constexpr int64_t kLengthMultiple = 4;
+constexpr int64_t kMostCandidateLengths = 256;
+constexpr int64_t kSampledRows = 1 << 14;
+
+int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// A symbolic axis, other than the rows', with the lengths that the data has along it.
+struct DataAxis {
+  std::string symbol;
+  /// Batches of training rows' lengths, each sorted longest first as the runtime sorts it.
+  std::vector<std::vector<int64_t>> batches;
+  /// The longest row of each split that may be cut.
+  int64_t longest = 0;
+  /// The lengths of splits that may not.
+  std::set<int64_t> exact;
+  bool varies = false;
+
+  /// How often the longest row of a micro-batch has each length.
+  Histogram needs(int64_t rows) const {
+    Histogram counts;
+    for (const std::vector<int64_t> &batch : batches)
+      for (size_t first = 0; first < batch.size(); first += rows)
+        ++counts[batch[first]];
+    return counts;
+  }
+};
+
+/// Draws from a fixed stream, so that every compilation of a job makes the same choice.
+std::vector<std::vector<int64_t>> sampleBatches(const Histogram &lengths, int64_t batchSize) {
+  std::map<int64_t, int64_t> lengthBelowRank;
+  int64_t rows = 0;
+  for (auto [length, count] : lengths)
+    lengthBelowRank.emplace(rows += count, std::max<int64_t>(length, 1));
+  std::vector<std::vector<int64_t>> batches(divideUp(kSampledRows, batchSize));
+  uint32_t counter = 0;
+  for (std::vector<int64_t> &batch : batches) {
+    for (int64_t row = 0; row < batchSize; ++row)
+      batch.push_back(lengthBelowRank.upper_bound(deriveKey(0, counter++) % rows)->second);
+    std::ranges::sort(batch, std::greater());
+  }
+  return batches;
+}
+
+DataAxis describeAxis(const ModelInput &input, size_t index, const Manifest &data,
+                      int64_t batchSize) {
+  DataAxis axis{.symbol = input.shape[index].symbol};
+  for (const Split *split : data.splits()) {
+    int64_t size = split->tensors.at(input.name).spec.shape[index];
+    auto lengths = split->lengths.find(axis.symbol);
+    bool varies = lengths != split->lengths.end();
+    if (varies)
+      axis.longest = std::max({axis.longest, lengths->second.rbegin()->first, int64_t{1}});
+    else
+      axis.exact.insert(size);
+    if (split == &data.train) {
+      axis.varies = varies;
+      axis.batches = sampleBatches(varies ? lengths->second : Histogram{{size, 1}}, batchSize);
+    }
+  }
+  return axis;
+}
+
+std::vector<DataAxis> describeAxes(std::span<const ModelInput> inputs, const Manifest &data,
+                                   int64_t batchSize) {
+  std::set<std::string> seen;
+  for (const ModelInput &input : inputs)
+    seen.insert(input.shape[0].symbol);
+  std::vector<DataAxis> axes;
+  for (const ModelInput &input : inputs)
+    for (size_t index = 1; index < input.shape.size(); ++index)
+      if (!input.shape[index].size && seen.insert(input.shape[index].symbol).second)
+        axes.push_back(describeAxis(input, index, data, batchSize));
+  return axes;
+}
+
+double meanOf(const Histogram &histogram) {
+  double sum = 0;
+  double count = 0;
+  for (auto [length, times] : histogram) {
+    sum += static_cast<double>(length) * times;
+    count += times;
+  }
+  return sum / count;
+}
+
+/// The tokens in a row of the longest input: its second axis, unless that holds its features.
+struct RowTokens {
+  double mean = 1;
+  double peak = 1;
+};
+
+RowTokens countTokens(std::span<const ModelInput> inputs, std::span<const DataAxis> axes,
+                      int64_t rows) {
+  RowTokens tokens;
+  for (const ModelInput &input : inputs) {
+    if (input.shape.size() < (isFloat(input.dtype) ? 3 : 2))
+      continue;
+    auto axis = std::ranges::find(axes, input.shape[1].symbol, &DataAxis::symbol);
+    Histogram needs =
+        axis == axes.end() ? Histogram{{input.shape[1].size.value_or(1), 1}} : axis->needs(rows);
+    tokens.mean = std::max(tokens.mean, meanOf(needs));
+    tokens.peak = std::max<double>(tokens.peak, needs.rbegin()->first);
+  }
+  return tokens;
+}
+
+/// Small micro-batches waste less on padding and on filling the pipeline, and more on overhead.
+int64_t fastestRows(const Job &job, std::span<const ModelInput> inputs,
+                    std::span<const DataAxis> axes, int64_t batchSize) {
+  bool isSlow = std::ranges::any_of(
+      job.links, [](const Link &link) { return link.bandwidth || link.roundTrip; });
+  double depth = static_cast<double>(job.clouds.size() - 1) + (isSlow ? kSlowLinkDepth : 0);
+  int64_t best = 1;
+  double bestTime = std::numeric_limits<double>::infinity();
+  for (int64_t rows = 1; rows <= batchSize && rows <= kMostMeanTokens; ++rows) {
+    int64_t count = divideUp(batchSize, rows);
+    if (rows != divideUp(batchSize, count))
+      continue;
+    RowTokens tokens = countTokens(inputs, axes, rows);
+    if (rows * tokens.mean > kMostMeanTokens || rows * tokens.peak > kMostPeakTokens)
+      break;
+    double time = (count + depth) * (rows * tokens.mean + kOverheadTokens);
+    if (time < bestTime) {
+      best = rows;
+      bestTime = time;
+    }
+  }
+  return best;
+}
+
+std::optional<int64_t> fixedRows(std::span<const ModelInput> inputs) {
+  for (const ModelInput &input : inputs)
+    if (input.shape[0].size)
+      return input.shape[0].size;
+  return std::nullopt;
+}
+
+/// A graph that computes its own loss cannot leave filler rows out of it, so each short
+/// micro-batch that can occur needs a bucket of exactly its rows.
+std::set<int64_t> rowCounts(const Job &job, const Manifest &data, int64_t rows) {
+  std::set<int64_t> counts{rows};
+  if (job.model.loss != Loss::GraphOutput)
+    return counts;
+  for (const Split *split : data.splits()) {
+    counts.insert(std::min(job.train.batchSize, split->rows) % rows);
+    counts.insert(split->rows % job.train.batchSize % rows);
+  }
+  counts.erase(0);
+  return counts;
+}
+
+Result<std::set<int64_t>> axisLengths(const Job &job, const DataAxis &axis, const Histogram &needs,
+                                      size_t varyingAxes) {
+  std::set<int64_t> lengths = axis.exact;
+  if (axis.longest == 0)
+    return lengths;
+  lengths.insert(axis.longest);
+  if (!axis.varies)
+    return lengths;
+  if (const std::vector<int64_t> &given = job.data.bucketLengths; !given.empty()) {
+    int64_t largest = std::ranges::max(given);
+    if (largest < axis.longest)
+      return badInput("{}: the largest of data.buckets is {}, but a row has length {} along "
+                      "\"{}\"; add a bucket that holds it",
+                      job.where("data.buckets"), largest, axis.longest, axis.symbol);
+    std::ranges::copy_if(given, std::inserter(lengths, lengths.end()),
+                         [&](int64_t length) { return length < axis.longest; });
+    return lengths;
+  }
+  // Every combination of lengths is a bucket, so the axes share the count as factors.
+  double total = job.data.bucketCount.value_or(kAutoBucketCount);
+  auto count = static_cast<size_t>(std::pow(total + 0.5, 1.0 / varyingAxes));
+  for (int64_t length :
+       chooseLengths(needs, axis.longest, count, job.data.bucketCount ? 0 : kAutoLeastGain))
+    lengths.insert(length);
+  return lengths;
+}
+
+/// Replaces each bucket by one for each of `lengths` along the axis `symbol`.
+std::vector<Bucket> multiplyBuckets(const std::vector<Bucket> &buckets, const std::string &symbol,
+                                    const std::set<int64_t> &lengths, const Histogram &needs) {
+  Histogram uses;
+  double total = 0;
+  for (auto [need, count] : needs) {
+    uses[*lengths.lower_bound(need)] += count;
+    total += count;
+  }
+  std::vector<Bucket> product;
+  for (const Bucket &bucket : buckets) {
+    for (int64_t length : lengths) {
+      Bucket &added = product.emplace_back(bucket);
+      added.axes[symbol] = length;
+      added.share *= uses[length] / total;
+    }
+  }
+  return product;
+}
+
+Result<int64_t> chooseRows(const Job &job, std::span<const ModelInput> inputs,
+                           std::span<const DataAxis> axes, int64_t batchSize) {
+  std::optional<int64_t> fixed = fixedRows(inputs);
+  std::optional<int64_t> asked = job.train.microBatches;
+  if (fixed && asked && *asked != divideUp(job.train.batchSize, *fixed))
+    return badInput("{}: the model takes exactly {} rows at a time, so a batch of {} is {} "
+                    "micro-batches, not {}; remove train.micro_batches, or export the model with "
+                    "a dynamic batch axis",
+                    job.where("train.micro_batches"), *fixed, job.train.batchSize,
+                    divideUp(job.train.batchSize, *fixed), *asked);
+  if (fixed)
+    return *fixed;
+  return asked ? divideUp(batchSize, *asked) : fastestRows(job, inputs, axes, batchSize);
+}
+
+} // namespace
+
+std::vector<int64_t> chooseLengths(const Histogram &needs, int64_t longest, size_t count,
+                                   double leastGain) {
+  int64_t step = kLengthMultiple * divideUp(longest, kLengthMultiple * kMostCandidateLengths);
+  Histogram rounded{{0, 0}, {longest, 0}};
+  for (auto [need, times] : needs)
+    rounded[std::min(longest, step * divideUp(need, step))] += times;
+  std::vector<int64_t> lengths;
+  std::vector<double> covered;
+  for (auto [length, times] : rounded) {
+    lengths.push_back(length);
+    covered.push_back((covered.empty() ? 0 : covered.back()) + times);
+  }
+
+  // best[i] is the cheapest choice so far whose largest length is lengths[i]. Each round allows
+  // one more length.
+  struct Choice {
+    double tokens = 0;
+    std::vector<int64_t> lengths;
+  };
+  std::vector<Choice> best;
+  best.reserve(lengths.size());
+  for (size_t i = 0; i < lengths.size(); ++i)
+    best.push_back({lengths[i] * covered[i], {lengths[i]}});
+  for (size_t used = 1; used < count; ++used) {
+    std::vector<Choice> next = best;
+    for (size_t i = 2; i < lengths.size(); ++i) {
+      for (size_t below = 1; below < i; ++below) {
+        double tokens = best[below].tokens + lengths[i] * (covered[i] - covered[below]);
+        if (tokens < next[i].tokens) {
+          next[i] = {tokens, best[below].lengths};
+          next[i].lengths.push_back(lengths[i]);
+        }
+      }
+    }
+    if (next.back().tokens >= (1 - leastGain) * best.back().tokens)
+      break;
+    best = std::move(next);
+  }
+  return best.back().lengths;
+}
+
+Result<Batching> chooseBatching(const Job &job, std::span<const ModelInput> inputs,
+                                const Manifest &data) {
+  int64_t batchSize = std::min(job.train.batchSize, data.train.rows);
+  std::vector<DataAxis> axes = describeAxes(inputs, data, batchSize);
+  size_t varyingAxes = std::ranges::count(axes, true, &DataAxis::varies);
+  if (varyingAxes == 0 && !job.data.bucketLengths.empty())
+    return badInput(
+        "{}: data.buckets lists lengths, but the rows cannot be cut to them; that "
+        "takes a symbolic axis in the model and a tensor \"lengths.<axis>\" in the data",
+        job.where("data.buckets"));
+
+  Batching batching;
+  NEB_ASSIGN(batching.rows, chooseRows(job, inputs, axes, batchSize));
+  batching.microBatches = divideUp(batchSize, batching.rows);
+  std::set<int64_t> counts = rowCounts(job, data, batching.rows);
+  if (counts.size() > 1 && fixedRows(inputs))
+    return badInput("{}: the model computes its own loss over exactly {} rows, but one "
+                    "micro-batch would have only {}; make batch_size and each split's rows "
+                    "multiples of {}, or export the model with a dynamic batch axis",
+                    job.where("model.loss"), batching.rows, *counts.begin(), batching.rows);
+
+  for (int64_t rows : counts)
+    batching.buckets.push_back({.rows = rows, .share = rows == batching.rows ? 1.0 : 0.0});
+  for (const DataAxis &axis : axes) {
+    Histogram needs = axis.needs(batching.rows);
+    NEB_ASSIGN(std::set<int64_t> lengths, axisLengths(job, axis, needs, varyingAxes));
+    batching.buckets = multiplyBuckets(batching.buckets, axis.symbol, lengths, needs);
+  }
+  return batching;
+}
+
+} // namespace neb::job

@@ -1,0 +1,240 @@
+#include "frontends/job/JobModule.h"
+
+#include "frontends/job/DataChecks.h"
+#include "support/Names.h"
+#include "support/Patterns.h"
+
+#include <fmt/format.h>
+
+using namespace mlir;
+
+namespace neb::job {
+namespace {
+
+class ModuleBuilder {
+public:
+  ModuleBuilder(ModuleOp module, const Job &job, const ModelSource &model, const Manifest &data)
+      : module(module), ops(OpBuilder::atBlockEnd(module.getBody())), job(job), model(model),
+        data(data) {}
+
+  Status build(const Batching &batching) {
+    addClouds();
+    addLinks();
+    addRoute();
+    addObjective();
+    addLora();
+    ScheduleOp::create(ops, at("train.micro_batches"), ops.getI64IntegerAttr(batching.microBatches),
+                       IntegerAttr());
+    model.declareVariables(module);
+    NEB_TRY(freeze());
+    NEB_ASSIGN(std::string output, chooseOutput());
+    // The largest goes first, so that an error speaks of the lengths that the user knows.
+    GraphOp next;
+    for (const Bucket &bucket : llvm::reverse(batching.buckets)) {
+      NEB_ASSIGN(GraphOp graph, addGraph(bucket, output));
+      if (next)
+        graph->moveBefore(next);
+      next = graph;
+    }
+    return {};
+  }
+
+private:
+  Location at(std::string_view key) { return locationOf(ops.getContext(), job.where(key)); }
+
+  static Location locationOf(MLIRContext *context, StringRef place) {
+    auto [file, lineText] = place.rsplit(':');
+    unsigned line = 0;
+    if (place.starts_with("--set ") || lineText.getAsInteger(10, line))
+      return FileLineColLoc::get(context, place, 0, 0);
+    return FileLineColLoc::get(context, file, line, 0);
+  }
+
+  FlatSymbolRefAttr symbolOf(CloudId cloud) {
+    return FlatSymbolRefAttr::get(ops.getContext(), job.clouds[cloud].name);
+  }
+
+  ArrayAttr textsAttr(const std::vector<std::string> &texts) {
+    return ops.getStrArrayAttr(SmallVector<StringRef>(texts.begin(), texts.end()));
+  }
+
+  void addClouds() {
+    for (auto [id, cloud] : llvm::enumerate(job.clouds)) {
+      DataAccess access =
+          llvm::is_contained(job.data.sharedWith, id) ? DataAccess::Shared : DataAccess::None;
+      CloudOp::create(ops, at(fmt::format("cloud.{}", id)), cloud.name,
+                      id == job.data.owner ? DataAccess::Owner : access, cloud.device,
+                      cloud.threads.value_or(0),
+                      cloud.target.empty() ? StringAttr() : ops.getStringAttr(cloud.target),
+                      cloud.memoryBytes ? ops.getI64IntegerAttr(*cloud.memoryBytes)
+                                        : IntegerAttr());
+    }
+  }
+
+  void addLinks() {
+    for (auto [index, link] : llvm::enumerate(job.links))
+      LinkOp::create(
+          ops, at(fmt::format("link.{}", index)), symbolOf(link.first), symbolOf(link.second),
+          link.bandwidth ? ops.getF64FloatAttr(link.bandwidth->bitsPerSecond) : FloatAttr(),
+          link.roundTrip ? ops.getF64FloatAttr(link.roundTrip->count()) : FloatAttr(),
+          ops.getStringAttr(link.forward.str()), ops.getStringAttr(link.backward.str()));
+  }
+
+  void addRoute() {
+    const auto &[route, cuts] = job.partition;
+    if (route.empty() && cuts.empty())
+      return;
+    SmallVector<Attribute> clouds;
+    for (CloudId cloud : route)
+      clouds.push_back(symbolOf(cloud));
+    RouteOp::create(ops, at(cuts.empty() ? "partition.clouds" : "partition.cuts"),
+                    route.empty() ? ArrayAttr() : ops.getArrayAttr(clouds),
+                    cuts.empty() ? ArrayAttr() : textsAttr(cuts));
+  }
+
+  void addObjective() {
+    const Model &spec = job.model;
+    bool isOutput = spec.loss == Loss::GraphOutput;
+    LossKind kind = spec.loss == Loss::CrossEntropy ? LossKind::CrossEntropy : LossKind::Mse;
+    LossOp::create(ops, at(lossKey()), isOutput ? LossKind::Output : kind,
+                   isOutput ? ops.getStringAttr(spec.lossOutput) : StringAttr(), spec.shiftsLabels,
+                   spec.keepsLogits, job.train.dropout);
+    const Training &train = job.train;
+    OptimizerOp::create(ops, at("train.optimizer"),
+                        train.optimizer == Optimizer::Sgd ? OptimizerKind::Sgd
+                                                          : OptimizerKind::AdamW,
+                        train.weightDecay, train.momentum, train.beta1, train.beta2, train.epsilon);
+  }
+
+  void addLora() {
+    const std::optional<Lora> &lora = job.model.lora;
+    if (!lora)
+      return;
+    module->setAttr("neb.lora", ops.getDictionaryAttr({
+                                    {"rank", ops.getI64IntegerAttr(lora->rank)},
+                                    {"alpha", ops.getF64FloatAttr(lora->alpha)},
+                                    {"dropout", ops.getF64FloatAttr(lora->dropout)},
+                                    {"targets", textsAttr(lora->targets)},
+                                    {"also_train", textsAttr(lora->alsoTrain)},
+                                    {"location", LocationAttr(at("model.lora"))},
+                                }));
+  }
+
+  std::string_view lossKey() const {
+    return job.locations.contains("model.task") ? "model.task" : "model.loss";
+  }
+
+  Status freeze() {
+    SmallVector<VariableOp> weights;
+    std::vector<std::string> names;
+    for (VariableOp variable : module.getOps<VariableOp>()) {
+      if (variable.getKind() == VariableKind::Weight) {
+        weights.push_back(variable);
+        names.push_back(variable.getName().str());
+      }
+    }
+    if (weights.empty())
+      return badInput("{}: the model has no weights to train; export it with its parameters",
+                      job.where("model.source"));
+    for (const std::string &pattern : job.model.freeze) {
+      auto selected = llvm::make_filter_range(
+          weights, [&](VariableOp weight) { return matchesPattern(pattern, weight.getName()); });
+      if (selected.empty())
+        return badInput("{}: the pattern \"{}\" of model.freeze selects no weight{}",
+                        job.where("model.freeze"), pattern, suggestPattern(pattern, names));
+      for (VariableOp weight : selected)
+        weight.setKind(VariableKind::Frozen);
+    }
+    auto trains = [](VariableOp weight) { return weight.getKind() == VariableKind::Weight; };
+    if (!job.model.lora && llvm::none_of(weights, trains))
+      return badInput("{}: model.freeze selects every weight, so nothing would train",
+                      job.where("model.freeze"));
+    return {};
+  }
+
+  Result<std::string> chooseOutput() const {
+    if (model.outputs.empty())
+      return badInput("{}: the model has no outputs", job.where("model.source"));
+    if (job.model.loss != Loss::GraphOutput)
+      return model.outputs.front();
+    if (llvm::is_contained(model.outputs, job.model.lossOutput))
+      return job.model.lossOutput;
+    return badInput("{}: the model has no output \"{}\"; it has {}", job.where("model.loss"),
+                    job.model.lossOutput, fmt::join(model.outputs, ", "));
+  }
+
+  Result<GraphOp> addGraph(const Bucket &bucket, const std::string &output) {
+    std::map<std::string, int64_t> sizes = bucket.axes;
+    for (const ModelInput &input : model.inputs)
+      if (!input.shape[0].size)
+        sizes[input.shape[0].symbol] = bucket.rows;
+    std::string name = fmt::format("bucket_{}", bucket.rows);
+    NamedAttrList lengths;
+    for (const auto &[symbol, size] : bucket.axes) {
+      name += fmt::format("x{}", size);
+      lengths.set(symbol, ops.getI64IntegerAttr(size));
+    }
+
+    NEB_ASSIGN(GraphOp graph, model.importGraph(module, name, sizes, output));
+    graph.setRows(bucket.rows);
+    graph.setLengthsAttr(lengths.getDictionary(ops.getContext()));
+    for (InputOp input : graph.getOps<InputOp>())
+      if (input.getRole() == InputRole::Data && input.getName().ends_with("attention_mask"))
+        input.setRole(InputRole::Mask);
+    if (job.model.loss != Loss::GraphOutput)
+      NEB_TRY(addLabels(graph, bucket, graph.findOutput(output)));
+    return graph;
+  }
+
+  Status addLabels(GraphOp graph, const Bucket &bucket, OutputOp output) {
+    bool isClasses = job.model.loss == Loss::CrossEntropy;
+    ArrayRef<int64_t> shape = shapeOf(output.getValue());
+    if (shape.size() < (isClasses ? 2 : 1) || shape[0] != bucket.rows)
+      return badInput("{}: the loss needs a first output of shape [rows, ...{}], but for {} rows "
+                      "\"{}\" is {}; if that is the loss itself, write loss = \"output:{}\"",
+                      job.where(lossKey()), isClasses ? ", classes" : "", bucket.rows,
+                      output.getName().str(), formatShape(shape), output.getName().str());
+    NEB_ASSIGN(std::vector<int64_t> labels, fitLabels(model.inputs, data, job.model.loss, bucket,
+                                                      shape.drop_back(isClasses ? 1 : 0)));
+    if (graph.findInput(kLabelsInput))
+      return {};
+    Type element = isClasses ? Type(ops.getI32Type()) : Type(ops.getF32Type());
+    auto atStart = OpBuilder::atBlockBegin(graph.getBody());
+    InputOp::create(atStart, at(lossKey()), RankedTensorType::get(labels, element), InputRole::Data,
+                    kLabelsInput, FlatSymbolRefAttr(), IntegerAttr());
+    return {};
+  }
+
+  ModuleOp module;
+  OpBuilder ops;
+  const Job &job;
+  const ModelSource &model;
+  const Manifest &data;
+};
+
+} // namespace
+
+Result<OwningOpRef<ModuleOp>> buildModule(MLIRContext &context, const Job &job,
+                                          const ModelSource &model, const Manifest &data,
+                                          const Batching &batching) {
+  context.loadDialect<NebDialect>();
+  OwningOpRef<ModuleOp> module =
+      ModuleOp::create(FileLineColLoc::get(&context, job.where(""), 0, 0));
+  NEB_TRY(ModuleBuilder(*module, job, model, data).build(batching));
+  return module;
+}
+
+Status checkLimits(ModuleOp module, const Manifest &data) {
+  // Labels may index a symbolic axis, as an answer's position does. Then the limit grows with the
+  // bucket, and only the largest holds for all rows.
+  llvm::MapVector<StringRef, int64_t> limits;
+  for (GraphOp graph : module.getOps<GraphOp>())
+    for (InputOp input : graph.getOps<InputOp>())
+      if (std::optional<int64_t> limit = input.getLimit())
+        limits[input.getName()] = std::max(limits[input.getName()], *limit);
+  for (auto [name, limit] : limits)
+    NEB_TRY(checkLimit(data, name, limit));
+  return {};
+}
+
+} // namespace neb::job

@@ -1,0 +1,54 @@
+// What the compiler knows about the data: counts, shapes and ranges, and none of the rows.
+// docs/formats.md describes the file.
+#pragma once
+
+#include "support/Error.h"
+#include "support/TensorSpec.h"
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace neb::job {
+
+constexpr std::string_view kManifestFile = "manifest.json";
+constexpr std::string_view kLabels = "labels";
+/// The tensor `lengths.sequence` holds each row's length along the axis `sequence`.
+constexpr std::string_view kLengthsPrefix = "lengths.";
+constexpr int64_t kIgnoredLabel = -100;
+
+/// The number of rows of each length.
+using Histogram = std::map<int64_t, int64_t>;
+
+struct TensorSummary {
+  TensorSpec spec;
+  /// For integer tensors. Ignored labels are left out.
+  std::optional<int64_t> min;
+  std::optional<int64_t> max;
+};
+
+struct Split {
+  /// What errors name: the user's own file if it holds tensors, or else the manifest's entry.
+  std::string origin;
+  std::string file;
+  std::string sha256;
+  int64_t rows = 0;
+  std::map<std::string, TensorSummary, std::less<>> tensors;
+  /// By the name of the axis.
+  std::map<std::string, Histogram> lengths;
+};
+
+struct Manifest {
+  Split train;
+  std::optional<Split> eval;
+
+  /// The training split, then the evaluation split if there is one.
+  std::vector<const Split *> splits() const;
+};
+
+Result<Manifest> readManifest(const std::filesystem::path &folder);
+std::string printManifest(const Manifest &manifest);
+
+} // namespace neb::job
