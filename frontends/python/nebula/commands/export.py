@@ -1,7 +1,7 @@
 """Join the clouds' weights and write the trained model to DIR/model/.
 
 A Hugging Face model comes back as a folder that `from_pretrained` loads, and an ONNX file as the
-same graph with trained weights.
+same graph with trained weights. LoRA is merged in, and also written as DIR/adapter/ for PEFT.
 
 example:
   nebula export job.toml runs/home runs/rented --out trained
@@ -37,5 +37,5 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = Inputs(commands.load_job(arguments), arguments.data)
     runs = [run for path in arguments.runs for run in TrainingFolder(path).runs() or [path]]
     checkpoint = checkpoints.join(runs, arguments.step)
-    trained_model.write(inputs, checkpoint, arguments.out / "model")
+    trained_model.write(inputs, checkpoint, arguments.out)
     console.say(f"The model after step {checkpoint.step} is in {arguments.out / 'model'}")

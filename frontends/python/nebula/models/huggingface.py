@@ -2,13 +2,17 @@
 
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
+
+from safetensors import safe_open
 
 from nebula import cache, console, processes
 from nebula.data.manifest import Manifest
 from nebula.job import Job
 from nebula.models import hub, tensor_layout
-from nebula.models.source import GRAPH_FILE, WEIGHTS_FILE, Weights, check_fits, copy_tokenizer
+from nebula.models.source import GRAPH_FILE, WEIGHTS_FILE, copy_tokenizer
+from nebula.models.trained_weights import TrainedWeights
 from nebula.tasks import task_of
 
 # Raise this when the same model would export differently, so that caches are not reused.
@@ -37,17 +41,20 @@ class HuggingFaceModel:
     def digest(self) -> str:
         return self._folder.name
 
-    def write(self, trained: Weights, out: Path) -> None:
+    def write(self, trained: TrainedWeights, out: Path) -> None:
         """Patches a copy of the starting weights, so only one tensor is in memory at a time."""
         for file in self._folder.iterdir():
             if file != self.graph:
                 shutil.copyfile(file, out / file.name)
         extents = tensor_layout.extents(out / WEIGHTS_FILE)
-        with (out / WEIGHTS_FILE).open("r+b") as stream:
-            for name, values in trained.items():
-                check_fits(name, values, extents[name].shape if name in extents else None)
-                stream.seek(extents[name].offset)
-                stream.write(values.astype("<f4", copy=False).tobytes())
+        trained.check_names(extents)
+        original = safe_open(self._folder / WEIGHTS_FILE, "numpy")
+        with original, (out / WEIGHTS_FILE).open("r+b") as stream:
+            for name, extent in extents.items():
+                if name in trained:
+                    values = trained.value(name, extent.shape, partial(original.get_tensor, name))
+                    stream.seek(extent.offset)
+                    stream.write(values.astype("<f4", copy=False).tobytes())
 
 
 def _export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:

@@ -4,17 +4,17 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, set_external_data, uses_external_data
 
 from nebula import cache
 from nebula.job import Job
-from nebula.models.source import GRAPH_FILE, Weights, check_fits
+from nebula.models.source import GRAPH_FILE
+from nebula.models.trained_weights import TrainedWeights
 
 _DATA_FILE = f"{GRAPH_FILE}.data"
 # External data that starts on a page can be mapped rather than read.
@@ -38,24 +38,21 @@ class OnnxFile:
         files = [self._external_file(location) for location in json.loads(listed.read_text())]
         return cache.digest([graph, *(cache.file_digest(file) for file in files if file)])
 
-    def write(self, trained: Weights, out: Path) -> None:
+    def write(self, trained: TrainedWeights, out: Path) -> None:
         try:
             model = onnx.load(self._file, load_external_data=False)
         except DecodeError as failure:
             raise self._job.error("model.source", f"{self._file} is no ONNX file") from failure
         _separate_aliases(model.graph, trained)
-        initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-        for name in trained.keys() - initializers.keys():
-            check_fits(name, trained[name], None)
-
+        trained.check_names(tensor.name for tensor in model.graph.initializer)
         with ExitStack() as stack:
             data_file = None
             for tensor in _tensors(model.graph):
-                is_external = uses_external_data(tensor)
-                if initializers.get(tensor.name) is tensor and tensor.name in trained:
-                    _assign(tensor, trained[tensor.name])
-                elif is_external:
+                if is_external := uses_external_data(tensor):
                     tensor.raw_data = self._read_external(tensor)
+                    tensor.data_location = TensorProto.DEFAULT
+                if tensor.name in trained:
+                    _assign(tensor, trained)
                 if is_external:
                     data_file = data_file or stack.enter_context((out / _DATA_FILE).open("wb"))
                     _move_out(tensor, data_file)
@@ -98,7 +95,7 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
                 yield from _tensors(attribute.g)
 
 
-def _separate_aliases(graph: onnx.GraphProto, trained: Weights) -> None:
+def _separate_aliases(graph: onnx.GraphProto, trained: TrainedWeights) -> None:
     """Gives an initializer of its own to each `Identity` alias that trained apart."""
     initializers = {tensor.name: tensor for tensor in graph.initializer}
     for node in list(graph.node):
@@ -111,8 +108,10 @@ def _separate_aliases(graph: onnx.GraphProto, trained: Weights) -> None:
                 graph.initializer[-1].name = alias
 
 
-def _assign(tensor: TensorProto, values: NDArray[Any]) -> None:
-    check_fits(tensor.name, values, tensor.dims)
+def _assign(tensor: TensorProto, trained: TrainedWeights) -> None:
+    values = trained.value(
+        tensor.name, tensor.dims, lambda: numpy_helper.to_array(tensor).astype("f4")
+    )
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     tensor.CopyFrom(numpy_helper.from_array(values.astype(dtype, copy=False), tensor.name))
 

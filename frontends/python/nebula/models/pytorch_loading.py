@@ -41,7 +41,7 @@ def export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
 
     signature = pytorch_export.Signature(task.graph_inputs(manifest), task.logits)
     try:
-        pytorch_export.export(model, signature, out, _describe(loaded))
+        pytorch_export.export(model, signature, out, {"nebula.fresh_weights": loaded.fresh})
     except InputError as failure:
         raise job.error("model.source", str(failure)) from failure
 
@@ -75,10 +75,3 @@ def _head_weights(model: Any) -> list[str]:
     """The weights that the task's class adds to the family's base model."""
     body = {id(weight) for weight in model.base_model.parameters()}
     return [name for name, weight in model.named_parameters() if id(weight) not in body]
-
-
-def _describe(loaded: _Loaded) -> dict[str, Any]:
-    return {
-        "nebula.fresh_weights": loaded.fresh,
-        "nebula.head_weights": _head_weights(loaded.model),
-    }

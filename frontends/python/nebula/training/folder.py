@@ -121,7 +121,7 @@ class TrainingFolder:
     def _check_unclaimed(self) -> None:
         if self._read_record():
             return
-        folders = [self.model, self._bundles, self.path / "clouds", self.path / "logs"]
+        folders = [self.path / name for name in ("model", "adapter", "bundles", "clouds", "logs")]
         for path in [*folders, self.metrics, self.evaluations, self.summary]:
             if path.exists():
                 raise self._not_ours(f"already holds {path.name}, which training would overwrite")

@@ -29,7 +29,7 @@ def train(inputs: Inputs, folder: TrainingFolder) -> None:
         else:
             _announce(inputs, plan, done)
             evaluation = _run_clouds(inputs, folder, runs, plan["steps"], done)
-            trained_model.write(inputs, checkpoints.join(runs), folder.model)
+            trained_model.write(inputs, checkpoints.join(runs), folder.path)
             if evaluation:
                 evaluation |= _generation_scores(inputs, folder.model)
             summary = _summarize(folder, runs, plan, evaluation)

@@ -1,14 +1,19 @@
-"""Writes DIR/model/ from a checkpoint."""
+"""Writes DIR/model/ from a checkpoint, and DIR/adapter/ if LoRA trained a Hugging Face model."""
 
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from nebula import console
 from nebula.data.tokenizer import tokenizer_folder
 from nebula.errors import InputError
 from nebula.inputs import Inputs
-from nebula.models import hub
+from nebula.models import hub, peft_adapter
 from nebula.models.source import copy_tokenizer
+from nebula.models.trained_weights import TrainedWeights
 from nebula.tasks.preparation import is_text
 from nebula.training.checkpoints import Checkpoint
 from nebula.training.folder import write_json
@@ -18,26 +23,43 @@ _ORIGIN_FILE = "nebula.json"
 
 
 def write(inputs: Inputs, checkpoint: Checkpoint, out: Path) -> None:
-    """`out` appears whole, and replaces only an earlier export of the same job."""
-    if out.exists() and _plan_hash(out) != checkpoint.plan_hash:
-        raise InputError(f"{out} holds another model; choose another --out folder, or remove it")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
+    job = inputs.job
+    trained = TrainedWeights(job, checkpoint.weights)
+    origin = {"version": _VERSION, "plan_hash": checkpoint.plan_hash, "step": checkpoint.step}
+    with _replacing(out / "model", origin) as folder:
+        inputs.model.write(trained, folder)
+        if not hub.is_huggingface(job) and is_text(job):
+            copy_tokenizer(tokenizer_folder(job), folder)
+            origin["label_names"] = inputs.data.label_names
+
+    # An adapter is of no use without the weights that it adapts.
+    if job.model.lora and hub.is_huggingface(job) and job.model.init != "random":
+        if obstacle := peft_adapter.obstacle(trained):
+            console.warn(f"only the merged model is written, and no PEFT adapter: {obstacle}")
+        else:
+            with _replacing(out / "adapter", origin) as folder:
+                peft_adapter.write(job, trained, out / "model", folder)
+            console.say(f"The PEFT adapter is in {out / 'adapter'}")
+
+
+@contextmanager
+def _replacing(target: Path, origin: dict[str, Any]) -> Iterator[Path]:
+    """Yields a folder to fill. It appears whole, and replaces only an export of the same job."""
+    if target.exists() and _plan_hash(target) != origin["plan_hash"]:
+        raise InputError(f"{target} holds another model; choose another --out folder, or remove it")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
         partial = Path(scratch, "new")
         partial.mkdir()
-        inputs.model.write(checkpoint.weights, partial)
-        origin = {"version": _VERSION, "plan_hash": checkpoint.plan_hash, "step": checkpoint.step}
-        if not hub.is_huggingface(inputs.job) and is_text(inputs.job):
-            copy_tokenizer(tokenizer_folder(inputs.job), partial)
-            origin["label_names"] = inputs.data.label_names
+        yield partial
         write_json(partial / _ORIGIN_FILE, origin)
-        if out.exists():
-            out.rename(Path(scratch, "old"))
-        partial.rename(out)
+        if target.exists():
+            target.rename(Path(scratch, "old"))
+        partial.rename(target)
 
 
-def _plan_hash(model: Path) -> str | None:
+def _plan_hash(folder: Path) -> str | None:
     try:
-        return json.loads((model / _ORIGIN_FILE).read_bytes())["plan_hash"]
+        return json.loads((folder / _ORIGIN_FILE).read_bytes())["plan_hash"]
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -1,0 +1,64 @@
+"""A checkpoint's tensors, seen as changes to the weights of the model that the run began with."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nebula.errors import InputError
+from nebula.job import Job
+
+Array = NDArray[Any]
+
+# LoRA's factors are saved as <weight>.lora_A and <weight>.lora_B. For a weight that is stored as
+# [inputs, outputs], both are transposed and their names end in _T.
+_FACTOR_SUFFIXES = ("lora_A", "lora_B", "lora_A_T", "lora_B_T")
+
+
+class TrainedWeights:
+    def __init__(self, job: Job, tensors: Mapping[str, Array]) -> None:
+        self._tensors = tensors
+        parts = [name.rpartition(".") for name in tensors]
+        factors = {"".join(part): part[0] for part in parts if part[2] in _FACTOR_SUFFIXES}
+        # Without LoRA in the job, such names are the model's own.
+        factors = factors if job.model.lora else {}
+        self._scale = job.model.lora["alpha"] / job.model.lora["rank"] if job.model.lora else 0.0
+        self.adapted = set(factors.values())
+        self.replaced = set(tensors) - factors.keys()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.replaced or name in self.adapted
+
+    def check_names(self, names: Iterable[str]) -> None:
+        """Refuses a model that lacks any of the trained weights."""
+        if absent := sorted((self.replaced | self.adapted) - set(names)):
+            raise _mismatch(f"trained {absent[0]}, but the job's model has no such weight")
+
+    def value(self, name: str, shape: Sequence[int], original: Callable[[], Array]) -> Array:
+        """The weight after training, with LoRA's product merged in."""
+        if name in self.replaced:
+            return _of_shape(name, self._tensors[name], shape)
+        down, up = self.factors(name)
+        change = self._scale * (up @ down)
+        return original() + _of_shape(name, change.T if self.is_transposed(name) else change, shape)
+
+    def is_transposed(self, name: str) -> bool:
+        return f"{name}.lora_A_T" in self._tensors
+
+    def factors(self, name: str) -> tuple[Array, Array]:
+        """As PEFT has them: A [rank, inputs] and B [outputs, rank]."""
+        if self.is_transposed(name):
+            return self._tensors[f"{name}.lora_A_T"].T, self._tensors[f"{name}.lora_B_T"].T
+        return self._tensors[f"{name}.lora_A"], self._tensors[f"{name}.lora_B"]
+
+
+def _of_shape(name: str, values: Array, shape: Sequence[int]) -> Array:
+    if values.shape != tuple(shape):
+        raise _mismatch(
+            f"trained {name} of shape {list(values.shape)}, but the job's model has {list(shape)}"
+        )
+    return values
+
+
+def _mismatch(fact: str) -> InputError:
+    return InputError(f"the run {fact}; give the job and --set options that it was compiled with")
