@@ -1,5 +1,6 @@
 """Uses a trained model: scores it on a job's evaluation data, or predicts for new rows."""
 
+import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -32,7 +33,9 @@ def load_trained(job: Job, path: Path) -> tuple[Model, Setup]:
     setup = preparation.make_setup(job, tokenizer)
     head: dict[str, Any] = {}
     names = tokenizer.class_names
-    if not whole and ("label_names" in task.options or (path.is_dir() and not task.generates)):
+    if path.is_file() and (exported := _exported_names(path)):
+        names = exported
+    elif not whole and ("label_names" in task.options or (path.is_dir() and not task.generates)):
         # An ONNX file does not name its classes, nor does an adapter describe its head.
         data = preparation.prepare_cached(job)
         names, head = list(data.label_names or ()), task.model_config(data)
@@ -83,6 +86,14 @@ def _find_model(path: Path) -> Path:
         f"{path}: there is no model here; give the --out folder of `nebula train` or "
         "`nebula export`, a Hugging Face folder or an .onnx file"
     )
+
+
+def _exported_names(graph: Path) -> list[str]:
+    """The classes that `nebula export` noted beside an ONNX file; they spare reading the data."""
+    try:
+        return list(json.loads(graph.with_name("nebula.json").read_bytes())["label_names"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
 def _chunks(data: Manifest) -> Iterator[tuple[list[dict[str, list[int]]], NDArray[Any]]]:

@@ -11,6 +11,7 @@ import transformers
 
 from nebula.cli import main
 from nebula.data.writer import IGNORED
+from nebula.inputs import Inputs
 from nebula.tasks import TASKS, preparation, trained
 from text_tasks import FAMILY_OF_TASK, make_job, random_records, write_model, write_records
 
@@ -163,3 +164,16 @@ def test_misuse_is_refused(saved, capsys, name, arguments, message):
     folder, _ = saved(name)
     assert main(["predict", str(folder / "job.toml"), str(folder), *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore")  # the exporter's, about tracing
+@pytest.mark.parametrize("name", ["classification", "question-answering", "causal-lm", "seq2seq"])
+def test_onnx_runtime_gives_what_transformers_gives(saved, predict, name):
+    folder, job = saved(name)
+    onnx_file = Inputs(job).model.graph
+    assert trained.evaluate(job, onnx_file) == pytest.approx(
+        trained.evaluate(job, folder), rel=1e-4
+    )
+    if TASKS[name].generates:
+        arguments = ("--text", "the film", "--max-new-tokens", 6)
+        assert predict(name, *arguments, model=onnx_file) == predict(name, *arguments)
