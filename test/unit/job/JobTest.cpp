@@ -1,0 +1,145 @@
+#include "test/unit/job/Fixture.h"
+
+#include <random>
+
+namespace neb::job {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using JobTest = JobFixture;
+
+TEST_F(JobTest, FillsInDefaults) {
+  Job job = read(kOneCloud).value();
+  EXPECT_EQ(job.model.onnxFile, folder / "model.onnx");
+  ASSERT_EQ(job.clouds.size(), 1U);
+  EXPECT_FALSE(job.clouds[0].threads);
+  EXPECT_FALSE(job.train.microBatches);
+  EXPECT_EQ(job.train.optimizer, Optimizer::AdamW);
+  EXPECT_EQ(job.train.weightDecay, 0);
+  EXPECT_EQ(job.train.settings.clipNorm, 1);
+  EXPECT_TRUE(job.train.dropout && job.train.shuffle);
+}
+
+TEST_F(JobTest, CountsEpochsWithTheirShortLastBatch) {
+  Job job = read(kOneCloud, {"train.epochs=3", "train.batch_size=8"}).value();
+  EXPECT_EQ(job.train.settingsFor(9).steps, 6);
+  EXPECT_EQ(read(kOneCloud, {"train.epochs=0.001"})->train.settingsFor(9).steps, 1);
+}
+
+TEST_F(JobTest, OverridesByNameAndNumberWithoutQuotes) {
+  Job job = readTwoClouds({"cloud.rented.threads=2", "link.0.rtt=80ms", "link.0.bandwidth=1Gbit/s",
+                           "link.0.forward=fp16(svd(0.6))", "data.share_with=[rented]",
+                           "model.freeze=layer.0", "cloud.0.memory=2GiB"})
+                .value();
+  EXPECT_EQ(job.clouds[1].threads, 2);
+  EXPECT_EQ(job.clouds[0].memoryBytes, int64_t{2} << 30);
+  EXPECT_DOUBLE_EQ(job.links[0].roundTrip->count(), 0.08);
+  EXPECT_EQ(job.links[0].bandwidth->bitsPerSecond, 1e9);
+  EXPECT_EQ(job.links[0].forward.svdRatio, 0.6);
+  EXPECT_THAT(job.data.sharedWith, ElementsAre(1));
+  EXPECT_THAT(job.model.freeze, ElementsAre("layer.0"));
+}
+
+TEST_F(JobTest, AnOverrideReplacesItsAlternativeAndAnEmptyOneRemoves) {
+  EXPECT_FALSE(read(kOneCloud, {"train.epochs=2", "train.steps=5"})->train.epochs);
+  EXPECT_FALSE(readTwoClouds({"link.0.rtt=80ms", "link.0.rtt="})->links[0].roundTrip);
+}
+
+TEST_F(JobTest, RunTimeValuesDoNotChangeWhatIsCompiled) {
+  std::string plain = readTwoClouds()->compiledJson;
+  EXPECT_EQ(readTwoClouds({"train.steps=7", "train.learning_rate=1", "train.clip_norm=0",
+                           "cloud.home.address=127.0.0.1:7400"})
+                ->compiledJson,
+            plain);
+  EXPECT_NE(readTwoClouds({"train.seed=1"})->compiledJson, plain);
+}
+
+TEST_F(JobTest, ExpandsGlobsInOrderInAFolderWithSpecialCharacters) {
+  std::filesystem::path inner = folder / "run [1]";
+  ASSERT_TRUE(createFolder(inner));
+  for (const char *name : {"b.safetensors", "a.safetensors", "job.toml"})
+    ASSERT_TRUE(writeFile(inner / name, kOneCloud));
+  Overrides glob{"data.train=*.safetensors"};
+  EXPECT_THAT(readJob(inner / "job.toml", glob)->data.train,
+              ElementsAre(inner / "a.safetensors", inner / "b.safetensors"));
+}
+
+TEST_F(JobTest, NamesTheLineAndTheNearestName) {
+  auto faultWith = [&](std::string_view more) {
+    return faultOf(read(fmt::format("{}{}{}", kOneCloud, kTwoClouds, more)));
+  };
+  EXPECT_EQ(faultWith("[[link]]\nbetween = [\"home\", \"rentd\"]"),
+            R"(job.toml:13: link 1 names cloud "rentd"; did you mean "rented"?)");
+  EXPECT_EQ(faultWith("[train]\n\nlearningrate = 1"),
+            R"(job.toml:14: unknown key "learningrate" in train; did you mean "learning_rate"?)");
+  EXPECT_THAT(faultWith("[train]\nsteps = "), HasSubstr("job.toml:13: this is not valid TOML"));
+  EXPECT_THAT(faultWith("[train]\nsteps = 1\nepochs = 1"), HasSubstr("job.toml:14: give either"));
+  EXPECT_EQ(faultWith("[[cloud]]\nname = \"far\""),
+            R"(job.toml:12: no path of links joins cloud "far" to "home"; )"
+            R"(add a [[link]] with between = ["home", "far"])");
+}
+
+TEST_F(JobTest, AMisspeltKeyIsReportedBeforeTheKeyThatItLeavesMissing) {
+  EXPECT_THAT(faultOf(read("[model]\nsorce = \"m.onnx\"")), HasSubstr(R"(did you mean "source"?)"));
+}
+
+TEST_F(JobTest, RefusesWrongValuesAndAbsentFeatures) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"train.steps=0", "train.steps must be a whole number from 1"},
+      {"train.batch_size=2.0", "must be a whole number of at least 1, not 2.0"},
+      {"train.micro_batches=33", "from 1 to batch_size (32)"},
+      {"train.weight_decay=nan", "must be a number of at least 0"},
+      {"train.optimizer=adam", R"(did you mean "adamw"?)"},
+      {"train.momentum=0.9", R"(is for optimizer = "sgd")"},
+      {"train.betas=[0.9]", "two numbers"},
+      {"train.dropout=yes", "true or false"},
+      {"train.precision=bf16", "no bf16"},
+      {"model.loss=crossentropy", R"(did you mean "cross_entropy"?)"},
+      {"model.task=regression", "either task or loss"},
+      {"model.init=random", "does not say how to draw"},
+      {"model.low_rank_split.rank=8", "no low-rank split"},
+      {"model.lora.ranks=8", R"(unknown key "ranks" in model.lora)"},
+      {"data.max_length=8", "is for text"},
+      {"data.eval=dev.tsv", "mixes text and tensors"},
+      {"data.cloud=elsewhere", "the job's clouds are home, rented"},
+      {"cloud.home.name=../x", "letters, digits"},
+      {"cloud.rented.name=home", "two clouds are named"},
+      {"cloud.home.device=cuda", "no cuda backend"},
+      {"cloud.home.replicas=2", "one process on one device"},
+      {"cloud.home.address=host", "HOST:PORT"},
+      {"cloud.home.memory=16", R"(such as "16GiB")"},
+      {"cloud.home.public_key=abc", "nebula keygen"},
+      {"cloud.hom.threads=1", R"(has no cloud "hom")"},
+      {"link.0.bandwidth=0Mbit/s", "a rate such as"},
+      {"link.0.between=[home,home]", "to itself"},
+      {"link.0.forward=int9", "unknown codec"},
+      {"link.1.rtt=1ms", R"(has no link "1")"},
+      {"partition.clouds=[home,home]", "twice in a row"},
+      {"steps=3", "write SECTION.KEY=VALUE"},
+  };
+  for (const auto &[override, phrase] : cases) {
+    std::string fault = faultOf(readTwoClouds({override}));
+    EXPECT_THAT(fault, HasSubstr(phrase)) << override;
+    if (!override.starts_with("model.task"))
+      EXPECT_THAT(fault, testing::StartsWith("--set " + override + ": "));
+  }
+  EXPECT_THAT(faultOf(read("[[model]]\n[[model]]")), HasSubstr("one model on one data set"));
+}
+
+TEST_F(JobTest, DamagedTextIsReadOrRefusedWithItsPlace) {
+  const std::string whole =
+      fmt::format("{}{}rtt = \"5ms\"\n[train]\nbetas = [0.5, 0.5]\n", kOneCloud, kTwoClouds);
+  constexpr std::string_view kLetters = "[]{}\"=.,\n#0a- \xff";
+  std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  for (int trial = 0; trial < 300; ++trial) {
+    std::string text = whole;
+    text.replace(random() % text.size(), random() % 12, random() % 3,
+                 kLetters[random() % kLetters.size()]);
+    if (Result<Job> job = read(text); !job)
+      EXPECT_THAT(faultOf(job), testing::StartsWith("job.toml:")) << text;
+  }
+}
+
+} // namespace
+} // namespace neb::job
