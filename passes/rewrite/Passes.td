@@ -1,0 +1,22 @@
+// Passes that change the model itself, as the job asks.
+
+#ifndef NEB_REWRITE_PASSES_TD
+#define NEB_REWRITE_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def LoraPass : Pass<"neb-lora", "::mlir::ModuleOp"> {
+  let summary = "Freezes the model and trains low-rank adapters beside its linear layers";
+  let description = [{
+    Acts on the module attribute `neb.lora`, a dictionary of `rank`, `alpha`, `dropout`, the
+    pattern lists `targets` and `also_train`, and the `location` to blame. Each targeted product
+    `x W^T` becomes `x W^T + (dropout(x) A^T * alpha / rank) B^T`. As in PEFT, `A` starts uniform
+    within `1 / sqrt(inputs)` and `B` at zero, so the model starts unchanged.
+
+    The new weights are `W.lora_A` and `W.lora_B`. Where `W` is stored as `[inputs, outputs]` they
+    are stored transposed too, as `W.lora_A_T` and `W.lora_B_T`.
+  }];
+  let dependentDialects = ["::neb::NebDialect"];
+}
+
+#endif // NEB_REWRITE_PASSES_TD
