@@ -1,1 +1,1 @@
-neb_tool(neb-opt MLIR SOURCES Main.cpp LINK NebIR)
+neb_tool(neb-opt MLIR SOURCES Main.cpp LINK NebPasses)

@@ -1,0 +1,81 @@
+// The passes that turn forward graphs into a training program for several clouds.
+
+include "mlir/Pass/PassBase.td"
+
+class Neb_Pass<string name> : Pass<name, "::mlir::ModuleOp">;
+
+def AttachLossPass : Neb_Pass<"neb-attach-loss"> {
+  let summary = "Turns each forward graph into a training and an evaluation graph";
+  let description = [{
+    Both put out `loss_sum` and `targets`, in which filler rows count for nothing. Their quotient is
+    taken once a step, so the loss is the mean over the batch however the batch is cut. Evaluation
+    has no dropout, and also puts out `predictions` and, for cross-entropy, `correct`.
+  }];
+}
+
+def BoundInputsPass : Neb_Pass<"neb-bound-inputs"> {
+  let summary = "Sets the `limit` of inputs that index a table or name a class";
+}
+
+def ChooseRoutePass : Neb_Pass<"neb-choose-route"> {
+  let summary = "Fills in what the job left open of the route and its cuts";
+  let description = [{
+    The route starts with the data's owner and visits every cloud. It comes home again if the labels
+    or a tied weight need that. The cuts are those with the least predicted step time.
+  }];
+}
+
+def PlacePass : Neb_Pass<"neb-place"> {
+  let summary = "Gives each op a segment of the route, and each weight a cloud";
+  let description = [{
+    An op goes to the first segment that has its operands, holds its weights and may see its data.
+    What does not depend on the data, such as an attention mask's arithmetic, is repeated in each
+    segment that uses it.
+  }];
+}
+
+def InsertTransfersPass : Neb_Pass<"neb-insert-transfers"> {
+  let summary = "Sends each tensor to the other clouds that use it";
+  let description = "A tensor takes the direct link if there is one, and else follows the route.";
+}
+
+def DifferentiatePass : Neb_Pass<"neb-differentiate"> {
+  let summary = "Adds the backward pass to each training graph";
+  let description = [{
+    The gradient of `loss_sum` is added to an accumulator for each weight and segment. A gradient op
+    stands in its forward op's segment, and a transfer's gradient is the reverse transfer. The ops
+    that only a matrix's gradient needs form the phase `weight_gradient`, which can wait.
+  }];
+}
+
+def AddUpdatePass : Neb_Pass<"neb-add-update"> {
+  let summary = "Adds the graph that clips gradients and updates weights once a step";
+  let description = [{
+    Each cloud sends its gradients' squared norm to all the others and none waits for a reply, so
+    clipping costs no round trip.
+  }];
+}
+
+def CompressPass : Neb_Pass<"neb-compress"> {
+  let summary = "Puts each link's codecs round the transfers of training graphs";
+  let description = [{
+    `auto` is `int8` on a link with a stated bandwidth, and `none` on another. Exact transfers and
+    tensors under 16 elements wide, such as a classifier's logits, cross as they are.
+  }];
+}
+
+def OutlineStagesPass : Neb_Pass<"neb-outline-stages"> {
+  let summary = "Moves the ops of each segment and phase into a stage";
+  let description = [{
+    Views, and arithmetic that involves no weight, are repeated in each stage that uses them. A
+    segment that passes no gradient on has nothing to hurry, so its backward pass is one stage.
+  }];
+}
+
+def SchedulePass : Neb_Pass<"neb-schedule"> {
+  let summary = "Sets the stages' priorities and the number of micro-batches in flight";
+}
+
+def VerifyPlacementPass : Neb_Pass<"neb-verify-placement"> {
+  let summary = "Checks that only transfers change cloud, and that data stays where it may";
+}

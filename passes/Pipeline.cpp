@@ -1,0 +1,46 @@
+#include "passes/Pipeline.h"
+
+#include "passes/Passes.h"
+#include "passes/rewrite/Passes.h"
+
+#include <mlir/Transforms/Passes.h>
+
+namespace neb {
+
+#define GEN_PASS_REGISTRATION
+#include "passes/Passes.h.inc"
+
+void buildPipeline(mlir::OpPassManager &passes) {
+  buildRewritePipeline(passes);
+  passes.addPass(createAttachLossPass());
+  passes.addPass(createBoundInputsPass());
+
+  // Only the forward pass is placed. Gradients then follow their ops and reverse their transfers,
+  // so saved activations never cross a link.
+  passes.addPass(createChooseRoutePass());
+  passes.addPass(createPlacePass());
+  passes.addPass(createInsertTransfersPass());
+  passes.addPass(createDifferentiatePass());
+  passes.addPass(createAddUpdatePass());
+
+  // After differentiation, so that gradients pass straight through codecs and take their own.
+  passes.addPass(createCompressPass());
+
+  // Until now a rewrite could have merged ops of different clouds. Stages are isolated.
+  passes.addPass(createOutlineStagesPass());
+  passes.addPass(mlir::createCSEPass());
+  passes.addPass(createSchedulePass());
+
+  // Last, so that it checks what will run and trusts no pass.
+  passes.addPass(createVerifyPlacementPass());
+}
+
+void registerPasses() {
+  registerRewritePasses();
+  registerTrainingPasses();
+  mlir::registerCSEPass();
+  mlir::PassPipelineRegistration<>("neb-pipeline", "Turns a job's forward graphs into stages",
+                                   buildPipeline);
+}
+
+} // namespace neb

@@ -1,0 +1,61 @@
+#include "passes/analysis/Provenance.h"
+
+using namespace mlir;
+
+namespace neb {
+namespace {
+
+/// Whether the result can hold this operand's elements unchanged, whatever the other operands are.
+bool passesThrough(OpOperand &operand) {
+  Operation *op = operand.getOwner();
+  unsigned index = operand.getOperandNumber();
+  return isa<ConcatOp>(op) || (isa<SelectOp>(op) && index != 0) ||
+         (isa<GatherOp, ScatterOp>(op) && index != 1);
+}
+
+} // namespace
+
+Provenance::Provenance(GraphOp graph, const SymbolTable &symbols) {
+  visit(*graph.getBody(), symbols);
+}
+
+void Provenance::visit(Block &block, const SymbolTable &symbols) {
+  auto forward = [&](ValueRange targets, ValueRange sources) {
+    for (auto [target, source] : llvm::zip_equal(targets, sources))
+      origins.try_emplace(target, (*this)[source]);
+  };
+  for (Operation &op : block) {
+    if (auto stage = dyn_cast<StageOp>(op)) {
+      forward(stage.getBody()->getArguments(), stage.getInputs());
+      visit(*stage.getBody(), symbols);
+      forward(stage.getResults(), stage.getBody()->getTerminator()->getOperands());
+      continue;
+    }
+    Origin origin = combine(&op);
+    if (auto input = dyn_cast<InputOp>(op); input && input.getRole() == InputRole::Data)
+      origin = {.data = true, .raw = true, .rawInput = input};
+    if (auto read = dyn_cast<ReadOp>(op))
+      origin.learned = symbols.lookup<VariableOp>(read.getVariable()).isParameter();
+    for (Value result : op.getResults())
+      origins[result] = origin;
+  }
+}
+
+Origin Provenance::combine(Operation *op) const {
+  bool mixes = llvm::any_of(op->getOperands(), [&](Value operand) {
+    return (*this)[operand].learned && !(*this)[operand].raw;
+  });
+  Origin result;
+  for (OpOperand &operand : op->getOpOperands()) {
+    Origin origin = (*this)[operand.get()];
+    result.data |= origin.data;
+    result.learned |= origin.learned;
+    if (origin.raw && (!mixes || passesThrough(operand))) {
+      result.raw = true;
+      result.rawInput = origin.rawInput;
+    }
+  }
+  return result;
+}
+
+} // namespace neb

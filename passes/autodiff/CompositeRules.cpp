@@ -1,0 +1,90 @@
+// These rules compute cheap parts of the forward pass again, so that only an op's input is saved.
+
+#include "ir/Decompose.h"
+#include "passes/autodiff/Rules.h"
+
+#include <numbers>
+
+using namespace mlir;
+
+namespace neb {
+namespace {
+
+void rule(GeluOp op, Pullback &p) {
+  using namespace std::numbers;
+  Value x = op.getInput(), square = p.mul(x, x);
+  Value gate = buildGeluGate(p, x, op.getApproximate()), gateSlope;
+  if (op.getApproximate()) {
+    Value inner = p.add(p.mul(square, 6 * kGeluTanhScale * kGeluTanhCubic), 2 * kGeluTanhScale);
+    gateSlope = p.mul(p.mul(gate, p.sub(1, gate)), inner);
+  } else {
+    gateSlope = p.mul(p.unary(UnaryKind::Exp, p.mul(square, -0.5)), inv_sqrtpi / sqrt2);
+  }
+  p.give(x, p.mul(p.gradient, p.add(gate, p.mul(x, gateSlope))));
+}
+
+void rule(SiluOp op, Pullback &p) {
+  Value x = op.getInput(), gate = p.unary(UnaryKind::Sigmoid, x);
+  p.give(x, p.mul(p.gradient, p.mul(gate, p.add(p.mul(x, p.sub(1, gate)), 1))));
+}
+
+void rule(SoftmaxOp op, Pullback &p) {
+  p.give(op.getInput(), buildSoftmaxGradient(p, op, p.gradient));
+}
+
+void pullBackNorm(Pullback &p, Value input, Value scale, double epsilon, bool centered) {
+  auto [values, inverseDeviation] = buildNormalized(p, input, epsilon, centered);
+  p.give(scale, p.sumTo(p.mul(p.gradient, values), shapeOf(scale)));
+  Value ofValues = p.mul(p.gradient, scale);
+  Value across = p.sub(ofValues, p.mul(values, p.mean(p.mul(ofValues, values), -1)));
+  if (centered)
+    across = p.sub(across, p.mean(ofValues, -1));
+  p.give(input, p.mul(across, inverseDeviation));
+}
+
+void rule(LayerNormOp op, Pullback &p) {
+  p.give(op.getBias(), p.sumTo(p.gradient, shapeOf(op.getBias())));
+  pullBackNorm(p, op.getInput(), op.getScale(), op.getEpsilon(), /*centered=*/true);
+}
+
+void rule(RmsNormOp op, Pullback &p) {
+  pullBackNorm(p, op.getInput(), op.getScale(), op.getEpsilon(), /*centered=*/false);
+}
+
+void rule(CrossEntropyOp op, Pullback &p) {
+  Value logits = op.getLogits(), labels = op.getLabels();
+  Value weight = p.select(p.compare(Predicate::Ge, labels, 0), p.gradient, 0);
+  Value wanted = p.convert(buildOneHot(p, logits, labels), elementTypeOf(logits));
+  p.give(logits, p.mul(p.sub(p.create<SoftmaxOp>(logits), wanted), p.unsqueeze(weight, -1)));
+}
+
+void rule(DropoutOp op, Pullback &p) {
+  p.give(op.getInput(),
+         p.create<DropoutOp>(p.gradient, op.getKeys(), op.getRate(), op.getStream()));
+}
+
+void rule(AttentionOp op, Pullback &p) {
+  Value bias = op.getBias();
+  auto gradients = p.create<AttentionGradOp>(
+      op.getQuery().getType(), op.getKey().getType(), op.getValue().getType(),
+      bias && p.needs(bias) ? bias.getType() : Type(), p.gradient, op.getQuery(), op.getKey(),
+      op.getValue(), bias, op.getDropoutKeys(), op.getScale(), op.getCausal(), op.getRate(),
+      op.getStream());
+  for (auto [operand, gradient] : llvm::zip(op->getOperands(), gradients->getResults()))
+    p.give(operand, gradient);
+}
+
+} // namespace
+
+void attachCompositeRules(MLIRContext &context) {
+  attachRule<GeluOp, rule>(context);
+  attachRule<SiluOp, rule>(context);
+  attachRule<SoftmaxOp, rule>(context);
+  attachRule<LayerNormOp, rule>(context);
+  attachRule<RmsNormOp, rule>(context);
+  attachRule<CrossEntropyOp, rule>(context);
+  attachRule<DropoutOp, rule>(context);
+  attachRule<AttentionOp, rule>(context);
+}
+
+} // namespace neb

@@ -1,0 +1,46 @@
+#include "passes/Passes.h"
+#include "passes/Placement.h"
+#include "passes/analysis/Provenance.h"
+
+using namespace mlir;
+
+namespace neb {
+#define GEN_PASS_DEF_INSERTTRANSFERSPASS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+struct InsertTransfers : impl::InsertTransfersPassBase<InsertTransfers> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<Route> route = readRoute(module);
+    if (failed(route))
+      return signalPassFailure();
+    SymbolTable symbols(module);
+    for (GraphOp graph : module.getOps<GraphOp>()) {
+      Provenance provenance(graph, symbols);
+      // Earlier segments first, so that a cloud's later segments find what it has received.
+      auto users = llvm::to_vector(llvm::make_pointer_range(*graph.getBody()));
+      llvm::erase_if(users, llvm::IsaPred<TransferOp>);
+      llvm::sort(users, [](Operation *a, Operation *b) {
+        int64_t first = placeOf(a).segment, second = placeOf(b).segment;
+        return first == second ? a->isBeforeInBlock(b) : first < second;
+      });
+      for (Operation *user : users)
+        for (OpOperand &operand : user->getOpOperands()) {
+          Value value = operand.get();
+          if (placeOf(value).segment > placeOf(user).segment) {
+            user->emitOpError("uses a value of a later segment");
+            return signalPassFailure();
+          }
+          // Only activations bear compression: not data, masks, weights or tables made of them.
+          Origin origin = provenance[value];
+          bool lossy = isFloat(value) && origin.data && origin.learned && !origin.raw;
+          operand.set(bringTo(value, placeOf(user).segment, *route, !lossy));
+        }
+    }
+  }
+};
+
+} // namespace
+} // namespace neb

@@ -1,0 +1,123 @@
+#include "passes/partition/Placer.h"
+
+#include "passes/Passes.h"
+#include "passes/analysis/Provenance.h"
+#include "support/Names.h"
+
+using namespace mlir;
+
+namespace neb {
+namespace {
+
+/// The nodes and weights behind a value.
+struct Needs {
+  llvm::SmallSetVector<int, 4> sources;
+  llvm::SmallSetVector<Operation *, 2> weights;
+};
+
+} // namespace
+
+Skeleton::Skeleton(GraphOp graph, const SymbolTable &symbols, WeightOrder &order) {
+  Provenance provenance(graph, symbols);
+  DenseMap<Operation *, Needs> needsOf;
+  DenseMap<Operation *, int> positions;
+  for (auto [position, weight] : llvm::enumerate(order))
+    positions[weight] = position;
+
+  for (Operation &op : *graph.getBody()) {
+    Needs needs;
+    Operation *rawInput = nullptr;
+    for (Value operand : op.getOperands()) {
+      const Needs &inherited = needsOf[operand.getDefiningOp()];
+      needs.sources.insert_range(inherited.sources);
+      needs.weights.insert_range(inherited.weights);
+      if (provenance[operand].raw)
+        rawInput = provenance[operand].rawInput;
+    }
+    Origin origin = op.getNumResults() ? provenance[op.getResult(0)] : Origin();
+    bool isNode = isa<InputOp, OutputOp>(op) || (origin.data && origin.learned) ||
+                  (!needs.weights.empty() && !isView(&op));
+    if (!isNode) {
+      if (auto read = dyn_cast<ReadOp>(op); read && origin.learned)
+        needs.weights.insert(symbols.lookup(read.getVariable()));
+      needsOf[&op] = std::move(needs);
+      continue;
+    }
+
+    needsOf[&op].sources.insert(nodes.size());
+    Node &node = nodes.emplace_back(Node{&op, llvm::to_vector(needs.sources), {}, rawInput});
+    for (Operation *weight : needs.weights) {
+      node.weights.push_back(positions.try_emplace(weight, order.size()).first->second);
+      order.insert(cast<VariableOp>(weight));
+    }
+  }
+}
+
+Placer::Placer(const Route &route, const Cuts &cuts, size_t weightCount)
+    : route(route), settled(weightCount) {
+  for (CloudOp cloud : route)
+    mayHoldData.push_back(cloud.mayHoldData());
+  for (int weight : llvm::seq<int>(weightCount))
+    weightSegments.push_back(llvm::upper_bound(cuts, weight) - cuts.begin());
+}
+
+std::vector<int> Placer::place(const Skeleton &skeleton) {
+  std::vector<int> segments;
+  for (const Skeleton::Node &node : skeleton.nodes) {
+    int earliest = isa<OutputOp>(node.op) ? route.size() - 1 : 0;
+    for (int source : node.sources)
+      earliest = std::max(earliest, segments[source]);
+    for (int weight : node.weights)
+      earliest = std::max(earliest, weightSegments[weight]);
+    std::optional<int> segment = findSegment(node, earliest);
+    if (!segment)
+      break;
+    segments.push_back(*segment);
+    for (int weight : node.weights)
+      if (!settled[weight]) {
+        settled[weight] = true;
+        weightSegments[weight] = *segment;
+      }
+  }
+  return segments;
+}
+
+std::optional<int> Placer::findSegment(const Skeleton::Node &node, int earliest) const {
+  // A tied weight is sent only if no later segment is in its cloud.
+  std::optional<int> apart;
+  for (int segment = earliest; segment < std::ssize(route); ++segment) {
+    if (node.rawInput && !mayHoldData[segment])
+      continue;
+    if (llvm::all_of(node.weights, [&](int weight) {
+          return !settled[weight] || route[weightSegments[weight]] == route[segment];
+        }))
+      return segment;
+    apart = apart.value_or(segment);
+  }
+  return apart;
+}
+
+LogicalResult reportStrandedData(const Skeleton::Node &node, const Route &route, Location loc) {
+  CloudOp first = route.front(), last = route.back();
+  return emitError(loc) << "the route ends in cloud \"" << last.getName() << "\", which needs \""
+                        << cast<InputOp>(node.rawInput).getName()
+                        << "\" but may not hold the data; end the route in \"" << first.getName()
+                        << "\", or add \"" << last.getName() << "\" to share_with";
+}
+
+FailureOr<int> findCut(StringRef pattern, const WeightOrder &order, int start, Location loc) {
+  auto names = llvm::map_to_vector(order, [](VariableOp weight) { return weight.getName().str(); });
+  auto fits = [&](const std::string &name) { return matchesPattern(pattern, name); };
+  auto *found = std::find(names.begin() + start, names.end(), pattern);
+  if (found == names.end())
+    found = std::find_if(names.begin() + start, names.end(), fits);
+  if (found != names.end())
+    return static_cast<int>(found - names.begin());
+  if (llvm::any_of(names, fits))
+    return emitError(loc) << "cut \"" << pattern << "\" selects no weight after the cut before it; "
+                          << "list the cuts in the order in which the model uses its weights";
+  return emitError(loc) << "cut \"" << pattern << "\" selects no weight"
+                        << suggestNearest(pattern, names);
+}
+
+} // namespace neb

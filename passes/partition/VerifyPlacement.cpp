@@ -1,0 +1,120 @@
+#include "passes/Passes.h"
+#include "passes/analysis/Provenance.h"
+
+#include <llvm/ADT/TypeSwitch.h>
+
+using namespace mlir;
+
+namespace neb {
+#define GEN_PASS_DEF_VERIFYPLACEMENTPASS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+class GraphVerifier {
+public:
+  GraphVerifier(GraphOp graph, const SymbolTable &symbols, DenseMap<Attribute, StringRef> &adders)
+      : graph(graph), symbols(symbols), provenance(graph, symbols), adders(adders) {}
+
+  LogicalResult run() {
+    for (Operation &op : *graph.getBody()) {
+      LogicalResult result =
+          llvm::TypeSwitch<Operation *, LogicalResult>(&op)
+              .Case<InputOp, StageOp, TransferOp>([&](auto known) { return verify(known); })
+              .Case([](OutputOp) { return success(); })
+              .Default([](Operation *other) { return other->emitOpError("is outside a stage"); });
+      if (failed(result))
+        return failure();
+    }
+    return success();
+  }
+
+private:
+  LogicalResult verify(InputOp input) {
+    if (!input.getCloud())
+      return input.emitOpError("is in no cloud");
+    if (input.getRole() != InputRole::Setting &&
+        cloud(*input.getCloud()).getAccess() != DataAccess::Owner)
+      return input.emitOpError() << "is in " << input.getCloudAttr()
+                                 << ", which does not own the data";
+    holders[input] = *input.getCloud();
+    return success();
+  }
+
+  LogicalResult verify(StageOp stage) {
+    if (failed(verifyHolders(stage, stage.getCloud())))
+      return failure();
+    for (Value result : stage.getResults())
+      holders[result] = stage.getCloud();
+
+    for (Operation &op : *stage.getBody()) {
+      FlatSymbolRefAttr name = accessedVariable(&op);
+      if (!name)
+        continue;
+      auto variable = symbols.lookup<VariableOp>(name.getValue());
+      if (variable.getKind() != VariableKind::Buffer && variable.getCloud() != stage.getCloud())
+        return op.emitOpError() << "is in @" << stage.getCloud() << ", but " << name << " is not";
+      if (!isa<AccumulateOp>(op))
+        continue;
+      StringRef adder = adders.try_emplace(name, stage.getName()).first->second;
+      if (adder != stage.getName())
+        return op.emitOpError() << "adds to " << name << " as stage \"" << adder
+                                << "\" does, so the sum would depend on timing";
+    }
+    return success();
+  }
+
+  LogicalResult verify(TransferOp transfer) {
+    if (failed(verifyHolders(transfer, transfer.getSource())))
+      return failure();
+    holders[transfer] = transfer.getTarget();
+    if (!transfer.getInput().getDefiningOp<StageOp>())
+      return transfer.emitOpError("must send a stage's result");
+    if (!findLink(graph->getParentOfType<ModuleOp>(), transfer.getSource(), transfer.getTarget()))
+      return transfer.emitOpError() << "has no link from " << transfer.getSourceAttr() << " to "
+                                    << transfer.getTargetAttr();
+
+    Origin origin = provenance[transfer];
+    if (origin.raw && !cloud(transfer.getTarget()).mayHoldData())
+      return emitError(transfer.getLoc())
+             << "data from \"" << cast<InputOp>(origin.rawInput).getName()
+             << "\" would reach cloud \"" << transfer.getTarget()
+             << "\" without passing through a weight; add that cloud to share_with to allow it";
+    // Data may be summed into a variable, which this analysis does not follow. So from the update,
+    // where such sums are read, only a step's totals may leave.
+    if (graph.getMode() == GraphMode::Update && sizeOf(transfer) != 1 &&
+        !cloud(transfer.getTarget()).mayHoldData())
+      return transfer.emitOpError("in an update may send only single numbers");
+    return success();
+  }
+
+  LogicalResult verifyHolders(Operation *op, StringRef expected) {
+    for (Value operand : op->getOperands())
+      if (holders[operand] != expected)
+        return op->emitOpError() << "is in @" << expected << ", but its operand is in @"
+                                 << holders[operand] << "; only a transfer changes cloud";
+    return success();
+  }
+
+  CloudOp cloud(StringRef name) { return symbols.lookup<CloudOp>(name); }
+
+  GraphOp graph;
+  const SymbolTable &symbols;
+  Provenance provenance;
+  DenseMap<Attribute, StringRef> &adders;
+  DenseMap<Value, StringRef> holders;
+};
+
+struct VerifyPlacement : impl::VerifyPlacementPassBase<VerifyPlacement> {
+  void runOnOperation() override {
+    SymbolTable symbols(getOperation());
+    DenseMap<Attribute, StringRef> adders;
+    for (GraphOp graph : getOperation().getOps<GraphOp>())
+      if (failed(GraphVerifier(graph, symbols, adders).run()))
+        signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+
+} // namespace
+} // namespace neb

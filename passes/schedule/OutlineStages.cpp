@@ -1,0 +1,164 @@
+#include "passes/Passes.h"
+#include "passes/Placement.h"
+#include "passes/analysis/Provenance.h"
+
+#include <map>
+
+using namespace mlir;
+
+namespace neb {
+#define GEN_PASS_DEF_OUTLINESTAGESPASS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+/// An order in which places can run: out along the route, and back.
+struct RunsBefore {
+  bool operator()(Place a, Place b) const { return key(a) < key(b); }
+  static std::tuple<bool, int64_t, Phase> key(Place place) {
+    bool backward = place.phase != Phase::Forward;
+    return {backward, backward ? -place.segment : place.segment, place.phase};
+  }
+};
+
+/// Joins the two backward phases of each segment whose input gradients nobody waits for.
+void joinIdleBackwardPhases(Block &body) {
+  DenseSet<int64_t> awaited;
+  for (Operation &op : body)
+    for (Value operand : op.getOperands())
+      if (Place source = placeOf(operand);
+          source.phase == Phase::InputGradient && source.segment != placeOf(&op).segment)
+        awaited.insert(source.segment);
+  for (Operation &op : body)
+    if (Place place = placeOf(&op);
+        place.phase == Phase::InputGradient && !awaited.contains(place.segment))
+      setPlace(&op, {place.segment, Phase::WeightGradient});
+}
+
+class Outliner {
+public:
+  Outliner(GraphOp graph, const SymbolTable &symbols, const Route &route)
+      : graph(graph), body(*graph.getBody()), provenance(graph, symbols), route(route) {}
+
+  LogicalResult run() {
+    joinIdleBackwardPhases(body);
+    SmallVector<Operation *> old = llvm::to_vector(llvm::make_pointer_range(body));
+    for (Operation *op : old) {
+      for (Value operand : op->getOperands())
+        if (RunsBefore()(placeOf(op), placeOf(operand)))
+          return op->emitOpError("uses a value of a later stage");
+      if (isa<TransferOp, OutputOp>(op))
+        expose(op->getOperand(0), op);
+      else if (!isa<InputOp>(op) && !isRepeated(op))
+        copyInto(stages[placeOf(op)], op);
+    }
+    for (auto &[place, stage] : stages)
+      emit(place, stage);
+    for (Operation *op : llvm::reverse(old))
+      if (!isa<InputOp>(op) || op->use_empty())
+        op->erase();
+    return success();
+  }
+
+private:
+  /// A stage as it grows. Its maps are keyed by the values of the graph before outlining.
+  struct Stage {
+    std::unique_ptr<Block> block = std::make_unique<Block>();
+    IRMapping inside;
+    SmallVector<Value> operands;
+    llvm::SetVector<Value> results;
+    SmallVector<Operation *> readers; ///< The transfers and outputs of its results.
+  };
+
+  /// Whether `op` is cheaper to run again than to keep.
+  bool isRepeated(Operation *op) {
+    if (op->getNumResults() == 0 || isa<InputOp, TransferOp, MatmulOp, SvdOp>(op))
+      return false;
+    // Attention can write its result in the transposed order at once, so that form is kept.
+    if (isa<TransposeOp>(op) &&
+        isa<AttentionOp, AttentionGradOp>(op->getOperand(0).getDefiningOp()))
+      return false;
+    return isa<ReadOp>(op) || isView(op) || !provenance[op->getResult(0)].learned;
+  }
+
+  void copyInto(Stage &stage, Operation *op) {
+    for (Value operand : op->getOperands())
+      provide(stage, operand);
+    Operation *copy = op->clone(stage.inside);
+    copy->removeDiscardableAttr(kSegmentAttr);
+    copy->removeDiscardableAttr(kPhaseAttr);
+    stage.block->push_back(copy);
+  }
+
+  /// Makes `value` available in `stage`, by repeating its op or as an operand.
+  void provide(Stage &stage, Value value) {
+    if (stage.inside.contains(value))
+      return;
+    Operation *op = value.getDefiningOp();
+    if (isRepeated(op))
+      return copyInto(stage, op);
+    if (!isa<InputOp, TransferOp>(op))
+      stages[placeOf(op)].results.insert(value);
+    stage.inside.map(value, stage.block->addArgument(value.getType(), value.getLoc()));
+    stage.operands.push_back(value);
+  }
+
+  /// Makes `value` a result of the stage of its place, even if that stage only passes it on.
+  void expose(Value value, Operation *reader) {
+    Stage &stage = stages[placeOf(value)];
+    provide(stage, value);
+    stage.results.insert(value);
+    stage.readers.push_back(reader);
+  }
+
+  void emit(Place place, Stage &stage) {
+    auto ops = OpBuilder::atBlockEnd(&body);
+    auto lookUp = [](IRMapping &mapping, auto &values) {
+      return llvm::map_to_vector(values,
+                                 [&](Value value) { return mapping.lookupOrDefault(value); });
+    };
+    Phase phase = graph.getMode() == GraphMode::Eval ? Phase::Evaluation : place.phase;
+    auto op =
+        StageOp::create(ops, graph.getLoc(), ValueRange(stage.results.getArrayRef()).getTypes(),
+                        phase, (stringifyEnum(phase) + "." + Twine(place.segment)).str(),
+                        CloudOp(route[place.segment]).getName(), lookUp(outside, stage.operands));
+    op.getRegion().push_back(stage.block.release());
+    auto inside = OpBuilder::atBlockEnd(op.getBody());
+    YieldOp::create(inside, graph.getLoc(), lookUp(stage.inside, stage.results));
+
+    IRMapping results;
+    results.map(stage.results, op.getResults());
+    for (auto [value, result] : llvm::zip(stage.results, op.getResults()))
+      if (!isa<InputOp, TransferOp>(value.getDefiningOp()))
+        outside.map(value, result);
+    for (Operation *reader : stage.readers) {
+      Operation *copy = ops.clone(*reader, results);
+      copy->setDiscardableAttrs(ArrayRef<NamedAttribute>());
+      outside.map(reader->getResults(), copy->getResults());
+    }
+  }
+
+  GraphOp graph;
+  Block &body;
+  Provenance provenance;
+  const Route &route;
+  std::map<Place, Stage, RunsBefore> stages;
+  /// The old values as the outlined graph has them, between its stages.
+  IRMapping outside;
+};
+
+struct OutlineStages : impl::OutlineStagesPassBase<OutlineStages> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<Route> route = readRoute(module);
+    if (failed(route))
+      return signalPassFailure();
+    SymbolTable symbols(module);
+    for (GraphOp graph : module.getOps<GraphOp>())
+      if (graph.getOps<StageOp>().empty() && failed(Outliner(graph, symbols, *route).run()))
+        return signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace neb

@@ -1,0 +1,208 @@
+#include "passes/Passes.h"
+#include "passes/Placement.h"
+#include "passes/training/Optimizers.h"
+
+#include <llvm/ADT/MapVector.h>
+
+using namespace mlir;
+
+namespace neb {
+#define GEN_PASS_DEF_ADDUPDATEPASS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+using Values = SmallVector<Value>;
+
+/// What `torch.nn.utils.clip_grad_norm_` adds to the norm before dividing by it.
+constexpr double kClipEpsilon = 1e-6;
+
+class UpdateBuilder {
+public:
+  UpdateBuilder(ModuleOp module, OptimizerOp optimizer, const Route &route)
+      : module(module), symbols(module), optimizer(optimizer), route(route),
+        ops(module.getContext()), b(ops, optimizer.getLoc()) {
+    for (CloudOp cloud : route)
+      shares[cloud];
+    for (VariableOp variable : module.getOps<VariableOp>())
+      if (variable.getKind() == VariableKind::Accumulator && variable.getOf())
+        shares[variable.getCloud() ? symbols.lookup<CloudOp>(*variable.getCloud()) : route[0]]
+              [symbols.lookup<VariableOp>(*variable.getOf())]
+                  .push_back(variable);
+  }
+
+  void build() {
+    lossSum = accumulateOutput(kLossSumOutput);
+    targets = accumulateOutput(kTargetsOutput);
+    auto graph = GraphOp::create(ops, b.loc, GraphMode::Update, "update");
+    symbols.insert(graph);
+    ops.setInsertionPointToEnd(graph.getBody());
+
+    // What each cloud receives: the count of targets, then every cloud's squared norm. The order
+    // is the same everywhere, so all clouds find the same norm to the last bit.
+    DenseMap<CloudOp, Values> received;
+    for (auto &[cloud, share] : shares) {
+      bool knowsLoss = cloud.getName() == lossSum.getCloud();
+      Values totals = buildStage(Phase::Norm, "norm", cloud, {},
+                                 [&](ValueRange) { return measure(share, knowsLoss); });
+      if (knowsLoss)
+        b.create<OutputOp>("loss", totals.pop_back_val());
+      for (auto &[target, arrived] : spread(totals, cloud)) {
+        received[target].push_back(arrived[0]);
+        if (knowsLoss)
+          received[target].insert(received[target].begin(), arrived[1]);
+      }
+    }
+    for (auto &[cloud, share] : shares) {
+      Values operands;
+      for (StringRef name : {"learning_rate", "clip_norm", "step"})
+        operands.push_back(b.create<InputOp>(scalarType(), InputRole::Setting, name,
+                                             FlatSymbolRefAttr::get(cloud), IntegerAttr()));
+      llvm::append_range(operands, received[cloud]);
+      Values norm = buildStage(Phase::Update, "update", cloud, operands,
+                               [&](ValueRange arguments) { return update(share, arguments); });
+      b.create<OutputOp>("gradient_norm", norm[0]);
+    }
+  }
+
+private:
+  /// A cloud's trained weights, each with the accumulators of its gradient.
+  using Share = llvm::MapVector<VariableOp, SmallVector<VariableOp>>;
+
+  RankedTensorType scalarType() { return RankedTensorType::get({}, ops.getF32Type()); }
+
+  /// Makes the training graphs add this output to a new variable, in place of putting it out.
+  VariableOp accumulateOutput(StringRef name) {
+    VariableOp total;
+    for (GraphOp graph : graphsOf(module, GraphMode::Train)) {
+      OutputOp output = graph.findOutput(name);
+      if (!total) {
+        total = VariableOp::create(ops, b.loc, VariableKind::Accumulator, ("neb." + name).str(),
+                                   output.getValue().getType(),
+                                   FlatSymbolRefAttr::get(route[placeOf(output).segment]), nullptr);
+        symbols.insert(total, Block::iterator(graph));
+      }
+      OpBuilder inGraph(output);
+      setPlace(AccumulateOp::create(inGraph, b.loc, output.getValue(), total.getName()),
+               placeOf(output));
+      output.erase();
+    }
+    return total;
+  }
+
+  Values buildStage(Phase phase, const Twine &name, CloudOp cloud, ValueRange operands,
+                    function_ref<Values(ValueRange)> buildBody) {
+    Region body;
+    Values results;
+    {
+      OpBuilder::InsertionGuard guard(ops);
+      Block *block = ops.createBlock(&body, {}, operands.getTypes(),
+                                     SmallVector<Location>(operands.size(), b.loc));
+      results = buildBody(block->getArguments());
+      b.create<YieldOp>(results);
+    }
+    auto stage = b.create<StageOp>(ValueRange(results).getTypes(), phase,
+                                   (name + "." + cloud.getName()).str(), cloud.getName(), operands);
+    stage.getRegion().takeBody(body);
+    return stage.getResults();
+  }
+
+  /// Sends `values` from `source` to every cloud, and returns them as each cloud has them.
+  llvm::MapVector<CloudOp, Values> spread(const Values &values, CloudOp source) {
+    llvm::MapVector<CloudOp, Values> arrived, sendable;
+    arrived[source] = sendable[source] = values;
+    for (CloudOp target : llvm::make_first_range(shares)) {
+      Route path = findPath(source, target);
+      for (auto [from, to] : llvm::zip(path, llvm::drop_begin(path))) {
+        if (arrived.contains(to))
+          continue;
+        // Only a stage's results can be sent, so passing values on takes a stage.
+        if (!sendable.contains(from))
+          sendable[from] = buildStage(Phase::Norm, "relay." + source.getName(), from, arrived[from],
+                                      [](ValueRange arguments) { return Values(arguments); });
+        for (Value value : sendable[from])
+          arrived[to].push_back(b.create<TransferOp>(value, from.getName(), to.getName(), true));
+      }
+    }
+    return arrived;
+  }
+
+  Value readSum(ArrayRef<VariableOp> parts) {
+    Value sum = b.read(parts.front());
+    for (VariableOp part : parts.drop_front())
+      sum = b.add(sum, b.read(part));
+    return sum;
+  }
+
+  void clear(VariableOp accumulator) {
+    RankedTensorType type = accumulator.getTensorType();
+    b.create<WriteOp>(b.splat(type.getShape(), type.getElementType(), 0), accumulator.getName());
+  }
+
+  /// The squared norm of a cloud's gradients and, where it knows them, the targets and the loss.
+  Values measure(const Share &share, bool knowsLoss) {
+    Value squares = b.splat({}, ops.getF32Type(), 0);
+    for (const auto &[weight, parts] : share) {
+      Value gradient = readSum(parts);
+      // Summing each row first keeps the rounding error of a long sum small.
+      squares = b.add(squares, b.sumTo(b.sum(b.mul(gradient, gradient), -1), {}));
+    }
+    if (!knowsLoss)
+      return {squares};
+    Value count = b.read(targets), sum = b.read(lossSum);
+    count = b.select(b.compare(Predicate::Gt, count, 0), count, 1);
+    clear(targets);
+    clear(lossSum);
+    // A loss that is not finite spoils the norm, and so stops every cloud at the same step.
+    return {b.add(squares, b.sub(sum, sum)), count, b.div(sum, count)};
+  }
+
+  Values update(const Share &share, ValueRange arguments) {
+    Value learningRate = arguments[0], limit = arguments[1], step = arguments[2];
+    Value count = arguments[3], squares = arguments[4];
+    for (Value more : arguments.drop_front(5))
+      squares = b.add(squares, more);
+    Value norm = b.div(b.unary(UnaryKind::Sqrt, squares), count);
+    Value clipping = b.min(b.div(limit, b.add(norm, kClipEpsilon)), 1);
+    Value factor = b.div(b.select(b.compare(Predicate::Gt, limit, 0), clipping, 1), count);
+
+    UpdateRule rule = buildUpdateRule(b, symbols, optimizer, learningRate, step);
+    for (const auto &[weight, parts] : share) {
+      rule(weight, b.mul(readSum(parts), factor));
+      for (VariableOp part : parts)
+        clear(part);
+    }
+    return {norm};
+  }
+
+  ModuleOp module;
+  SymbolTable symbols;
+  OptimizerOp optimizer;
+  const Route &route;
+  OpBuilder ops;
+  Builder b;
+  llvm::MapVector<CloudOp, Share> shares;
+  VariableOp lossSum, targets;
+};
+
+struct AddUpdate : impl::AddUpdatePassBase<AddUpdate> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<Route> route = readRoute(module);
+    if (failed(route))
+      return signalPassFailure();
+    auto optimizer = findOp<OptimizerOp>(module);
+    SmallVector<GraphOp> graphs = graphsOf(module, GraphMode::Train);
+    auto hasLoss = [](GraphOp graph) {
+      return graph.findOutput(kLossSumOutput) && graph.findOutput(kTargetsOutput);
+    };
+    if (!optimizer || graphs.empty() || !llvm::all_of(graphs, hasLoss)) {
+      emitError(module.getLoc(), "an update needs an optimizer, and training graphs with a loss");
+      return signalPassFailure();
+    }
+    UpdateBuilder(module, optimizer, *route).build();
+  }
+};
+
+} // namespace
+} // namespace neb

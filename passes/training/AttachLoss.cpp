@@ -1,0 +1,193 @@
+#include "ir/Builder.h"
+#include "passes/Passes.h"
+#include "passes/analysis/Provenance.h"
+
+using namespace mlir;
+
+namespace neb {
+#define GEN_PASS_DEF_ATTACHLOSSPASS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+constexpr int kIgnoredLabel = -100;
+
+/// What the graphs put out. Training uses only the first two.
+struct Scores {
+  Value lossSum, targets, correct, predictions;
+};
+
+void removeDropout(GraphOp graph) {
+  for (Operation &op : *graph.getBody()) {
+    if (auto dropout = dyn_cast<DropoutOp>(op))
+      dropout.replaceAllUsesWith(dropout.getInput());
+    if (auto attention = dyn_cast<AttentionOp>(op)) {
+      attention.getDropoutKeysMutable().clear();
+      attention.setRate(0);
+      attention.setStream(0);
+    }
+  }
+}
+
+/// Builds one graph's loss at its end.
+class LossBuilder {
+public:
+  LossBuilder(GraphOp graph, LossOp loss)
+      : graph(graph), loss(loss), ops(OpBuilder::atBlockEnd(graph.getBody())),
+        b(ops, loss.getLoc()) {}
+
+  LogicalResult attach(const SymbolTable &symbols) {
+    SmallVector<OutputOp> outputs(graph.getOps<OutputOp>());
+    OutputOp output = loss.getOutput()  ? graph.findOutput(*loss.getOutput())
+                      : outputs.empty() ? OutputOp()
+                                        : outputs.front();
+    if (!output)
+      return emitError(loss.getLoc())
+             << "the model has no output \"" << loss.getOutput().value_or("") << "\"";
+    if (!isFloat(output.getValue()))
+      return emitError(loss.getLoc()) << "the loss needs floats, but output \"" << output.getName()
+                                      << "\" holds " << elementTypeOf(output.getValue());
+
+    FailureOr<Scores> scores = loss.getKind() == LossKind::CrossEntropy ? crossEntropy(output)
+                               : loss.getKind() == LossKind::Mse ? squaredError(output)
+                                                                 : computedLoss(output, symbols);
+    if (failed(scores))
+      return failure();
+    for (OutputOp old : outputs)
+      old.erase();
+    b.create<OutputOp>(kLossSumOutput, scores->lossSum);
+    b.create<OutputOp>(kTargetsOutput, scores->targets);
+    if (graph.getMode() == GraphMode::Eval && scores->correct)
+      b.create<OutputOp>("correct", scores->correct);
+    if (graph.getMode() == GraphMode::Eval && scores->predictions)
+      b.create<OutputOp>("predictions", scores->predictions);
+    return success();
+  }
+
+private:
+  FailureOr<Scores> crossEntropy(OutputOp output) {
+    Value logits = output.getValue();
+    if (rankOf(logits) < (loss.getShiftLabels() ? 3 : 2))
+      return emitError(loss.getLoc())
+             << "cross-entropy needs rows first and classes last, but output \"" << output.getName()
+             << "\" has shape " << formatShape(shapeOf(logits));
+    FailureOr<Value> given = findLabels(output, shapeOf(logits).drop_back());
+    if (failed(given))
+      return failure();
+    if (isFloat(*given))
+      return emitError(loss.getLoc(), "cross-entropy needs integer labels");
+    Value labels = loss.getShiftLabels() ? shift(*given) : *given;
+
+    Type real = elementTypeOf(logits);
+    Value losses = b.create<CrossEntropyOp>(typeOf(labels).clone(real), logits, labels);
+    Value classes = b.reshape(b.argmax(logits, -1), shapeOf(labels));
+    classes = b.convert(classes, elementTypeOf(labels));
+    return Scores{total(losses), total(b.convert(b.compare(Predicate::Ge, labels, 0), real)),
+                  total(b.convert(b.compare(Predicate::Eq, classes, labels), real)),
+                  loss.getKeepLogits() ? logits : classes};
+  }
+
+  FailureOr<Scores> squaredError(OutputOp output) {
+    Value values = output.getValue();
+    FailureOr<Value> labels = findLabels(output, shapeOf(values));
+    if (failed(labels))
+      return failure();
+    Value error = b.sub(values, b.convert(*labels, elementTypeOf(values)));
+    return Scores{total(b.mul(error, error)), total(b.splatLike(values, 1)), {}, values};
+  }
+
+  FailureOr<Scores> computedLoss(OutputOp output, const SymbolTable &symbols) {
+    Value value = output.getValue();
+    if (sizeOf(value) != 1) {
+      if (failed(checkRows(output)))
+        return failure();
+      return Scores{total(value), total(b.splatLike(value, 1))};
+    }
+    // One number cannot leave filler rows out, so such a job has a bucket for every row count.
+    // A mean is taken apart, so that micro-batches weigh by their targets and not equally.
+    while (auto reshape = value.getDefiningOp<ReshapeOp>())
+      value = reshape.getInput();
+    if (auto mean = value.getDefiningOp<BinaryOp>(); mean && mean.getKind() == BinaryKind::Div) {
+      Origin count = Provenance(graph, symbols)[mean.getRhs()];
+      if (!count.learned && !matchPattern(mean.getRhs(), m_Constant()))
+        return Scores{b.reshape(mean.getLhs(), {}), b.reshape(mean.getRhs(), {})};
+    }
+    Value rows = b.splat({}, elementTypeOf(value), graph.getRows());
+    return Scores{b.mul(b.reshape(value, {}), rows), rows};
+  }
+
+  LogicalResult checkRows(OutputOp output) {
+    ArrayRef<int64_t> shape = shapeOf(output.getValue());
+    if (!shape.empty() && shape.front() == static_cast<int64_t>(graph.getRows()))
+      return success();
+    return emitError(loss.getLoc())
+           << "output \"" << output.getName() << "\" has shape " << formatShape(shape) << " for "
+           << graph.getRows() << " rows; its first axis must be the batch";
+  }
+
+  FailureOr<Value> findLabels(OutputOp output, ArrayRef<int64_t> shape) {
+    if (failed(checkRows(output)))
+      return failure();
+    InputOp labels = graph.findInput(kLabelsInput);
+    if (!labels)
+      return emitError(loss.getLoc(), "the loss needs an input \"labels\"");
+    auto wide = [](ArrayRef<int64_t> sizes) {
+      return llvm::filter_to_vector(sizes, [](int64_t size) { return size != 1; });
+    };
+    if (wide(shapeOf(labels)) != wide(shape))
+      return emitError(loss.getLoc())
+             << "labels have shape " << formatShape(shapeOf(labels)) << ", but output \""
+             << output.getName() << "\" needs " << formatShape(shape);
+    return b.reshape(labels, shape);
+  }
+
+  /// Each position takes the next one's label, and the last has none.
+  Value shift(Value labels) {
+    Shape last(shapeOf(labels));
+    int64_t length = std::exchange(last.back(), 1);
+    Value ignored = b.splat(last, elementTypeOf(labels), kIgnoredLabel);
+    return length == 1 ? ignored : b.concat({b.sliceAxis(labels, -1, 1, length - 1), ignored}, -1);
+  }
+
+  /// The sum of `values` over the rows that are not fillers.
+  Value total(Value values) {
+    Shape perRow(rankOf(values), 1);
+    perRow[0] = shapeOf(values)[0];
+    Value weights = b.convert(getBatchInput(graph, kRowWeightsInput), elementTypeOf(values));
+    return b.sumTo(b.mul(values, b.reshape(weights, perRow)), {});
+  }
+
+  GraphOp graph;
+  LossOp loss;
+  OpBuilder ops;
+  Builder b;
+};
+
+struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    auto loss = findOp<LossOp>(module);
+    if (!loss) {
+      emitError(module.getLoc(), "the module names no loss");
+      return signalPassFailure();
+    }
+    SymbolTable symbols(module);
+    for (GraphOp forward : graphsOf(module, GraphMode::Forward)) {
+      for (GraphMode mode : {GraphMode::Train, GraphMode::Eval}) {
+        GraphOp graph = forward.clone();
+        graph.setMode(mode);
+        graph.setSymName((forward.getName() + "." + stringifyEnum(mode)).str());
+        symbols.insert(graph);
+        if (mode == GraphMode::Eval || !loss.getDropout())
+          removeDropout(graph);
+        if (failed(LossBuilder(graph, loss).attach(symbols)))
+          return signalPassFailure();
+        eraseDeadOps(*graph.getBody());
+      }
+      symbols.erase(forward);
+    }
+  }
+};
+
+} // namespace
+} // namespace neb

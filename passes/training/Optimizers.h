@@ -1,0 +1,18 @@
+// The optimizers, as IR. Their arithmetic and the names of their state are those of `torch.optim`.
+#pragma once
+
+#include "ir/Builder.h"
+
+#include <functional>
+
+namespace neb {
+
+/// Declares a weight's optimizer state, and builds the weight's update from its gradient.
+using UpdateRule = std::function<void(VariableOp weight, mlir::Value gradient)>;
+
+/// Builds the scalars that all weights share. `step` counts from one. The rule keeps using `b` and
+/// `symbols`.
+UpdateRule buildUpdateRule(Builder &b, mlir::SymbolTable &symbols, OptimizerOp optimizer,
+                           mlir::Value learningRate, mlir::Value step);
+
+} // namespace neb
