@@ -7,4 +7,5 @@ add_custom_command(OUTPUT ${stem}.cc ${stem}.h DEPENDS Program.proto
 neb_library(NebCpuProgram SOURCES Target.cpp ${stem}.cc ${stem}.h
   LINK NebSupport protobuf::libprotobuf)
 
+add_subdirectory(compiler)
 add_subdirectory(runtime)

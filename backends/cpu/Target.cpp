@@ -2,13 +2,11 @@
 
 #include <fmt/ranges.h>
 
-#include <array>
 #include <vector>
 
 namespace neb::cpu {
 
-/// Each architecture's best level comes first.
-static std::array<Target, 4> knownTargets() {
+std::array<Target, 4> knownTargets() {
   bool v2 = false, v3 = false, v4 = false, arm = false;
 #if defined(__x86_64__)
   v2 = __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("popcnt");

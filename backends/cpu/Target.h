@@ -4,6 +4,7 @@
 
 #include "support/Error.h"
 
+#include <array>
 #include <string_view>
 
 namespace neb::cpu {
@@ -16,6 +17,9 @@ struct Target {
   int lanes;                     ///< How many f32 values a vector register holds.
   bool runsHere;
 };
+
+/// Each architecture's best level comes first.
+std::array<Target, 4> knownTargets();
 
 /// An empty name selects the best target that this machine runs.
 Result<Target> findTarget(std::string_view name);

@@ -10,8 +10,6 @@ static void withElement(format::Element element, Body body) {
   switch (element) {
   case format::ELEMENT_I8:
     return body(int8_t{});
-  case format::ELEMENT_I16:
-    return body(int16_t{});
   case format::ELEMENT_I32:
     return body(int32_t{});
   case format::ELEMENT_I64:

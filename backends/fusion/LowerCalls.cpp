@@ -1,0 +1,187 @@
+// Calls, and stores to variables. The inputs and outputs of each call are:
+//
+//   matmul          lhs [.., M, K], rhs [.., K, N]                  -> [.., M, N]
+//   attention       query, key, value, bias?, row keys?             -> result
+//   attention_grad  gradient, query, key, value, bias?, row keys?   -> the op's results
+//   scatter         dense i64 indices within the axis, dense updates -> the target, in place
+//   cumsum                                                          -> the target, in place
+//   svd             dense input                                     -> the op's results, dense
+//
+// Matrices keep whatever strides BLAS can read. A `matmul` whose output overwrites a node adds to
+// it.
+#include "backends/fusion/Lowering.h"
+#include "backends/fusion/Scores.h"
+
+#include <numeric>
+
+namespace neb::fusion {
+
+static Tensor swapLastAxes(Tensor tensor) {
+  for (Shape *sizes : {&tensor.layout.shape, &tensor.layout.strides})
+    std::swap(sizes->back(), (*sizes)[sizes->size() - 2]);
+  return tensor;
+}
+
+/// A call can write its matrices in any order, so it takes that of a transpose which follows.
+static Tensor outputFor(mlir::Value result) {
+  auto isYield = [](mlir::Operation *user) { return llvm::isa<YieldOp>(user); };
+  for (mlir::Operation *user : result.getUsers()) {
+    auto transpose = llvm::dyn_cast<TransposeOp>(user);
+    if (!transpose || llvm::any_of(result.getUsers(), isYield))
+      continue;
+    Shape inverse(rankOf(result));
+    for (auto [axis, source] : llvm::enumerate(transpose.getPermutation()))
+      inverse[source] = static_cast<int64_t>(axis);
+    Layout layout = Layout::dense(shapeOf(transpose)).permuted(inverse);
+    if (layout.holdsMatrices())
+      return {kNoNode, layout};
+  }
+  return {kNoNode, Layout::dense(shapeOf(result))};
+}
+
+static Tensor denseOutput(mlir::Value result) { return {kNoNode, Layout::dense(shapeOf(result))}; }
+
+Tensor Lowering::dense(const Tensor &tensor) {
+  return tensor.layout.isDense() ? graph.inMemory(tensor) : graph.copy(tensor);
+}
+
+Tensor Lowering::matrices(const Tensor &tensor) {
+  return tensor.layout.holdsMatrices() ? graph.inMemory(tensor) : graph.copy(tensor);
+}
+
+llvm::ArrayRef<Tensor> Lowering::addCall(Call call, NodeId overwrites) {
+  for (auto [output, result] : llvm::zip_equal(call.outputs, call.op->getResults())) {
+    Node node = {.kind = NodeKind::CallResult,
+                 .type = elementTypeOf(result),
+                 .shape = output.layout.shape,
+                 .operands = {call.inputs.begin(), call.inputs.end()},
+                 .call = static_cast<int32_t>(graph.calls.size()),
+                 .overwrites = overwrites};
+    if (overwrites != kNoNode)
+      node.operands.push_back({overwrites, Layout::dense(node.shape)});
+    output.node = graph.add(std::move(node)).node;
+  }
+  return graph.calls.emplace_back(std::move(call)).outputs;
+}
+
+Call Lowering::matmulCall(MatmulOp op) {
+  Tensor lhs = (*this)[op.getLhs()], rhs = matrices((*this)[op.getRhs()]);
+  if (op.getTransposeRhs())
+    rhs = swapLastAxes(rhs);
+  if (rhs.layout.rank() < lhs.layout.rank() && !op.getTransposeLhs()) {
+    // One large product is faster than many that share their right-hand side.
+    int64_t rows = product(lhs.shape().drop_back());
+    lhs = matrices(graph.reshape(lhs, {rows, lhs.shape().back()}));
+    return {op, {lhs, rhs}, {{kNoNode, Layout::dense({rows, rhs.shape().back()})}}};
+  }
+  lhs = op.getTransposeLhs() ? swapLastAxes(matrices(lhs)) : matrices(lhs);
+  Sizes batch = lhs.shape().drop_back(rhs.layout.rank());
+  rhs.layout.shape.insert(rhs.layout.shape.begin(), batch.begin(), batch.end());
+  rhs.layout.strides.insert(rhs.layout.strides.begin(), batch.size(), 0);
+  return {op, {lhs, rhs}, {outputFor(op)}};
+}
+
+Call Lowering::attentionCall(mlir::Operation *op) {
+  AttentionOptions options = AttentionOptions::of(op);
+  Call call = {op};
+  for (mlir::Value operand : op->getOperands().take_front(options.matrixInputs()))
+    call.inputs.push_back(matrices((*this)[operand]));
+  if (options.bias) {
+    Tensor bias = (*this)[options.bias];
+    // Only a splat or an iota is not in memory. It need not be written out where it repeats.
+    Shape varying = bias.layout.shape;
+    for (auto [size, stride] : llvm::zip_equal(varying, bias.layout.strides))
+      size = stride == 0 ? 1 : size;
+    call.inputs.push_back(resized(graph.inMemory(resized(bias, varying)), bias.shape()));
+  }
+  if (options.dropoutKeys)
+    call.inputs.push_back(deriveRowKeys(graph, (*this)[options.dropoutKeys], options));
+  for (mlir::OpResult result : op->getResults())
+    call.outputs.push_back(result.getResultNumber() < 3 ? outputFor(result) : denseOutput(result));
+  return call;
+}
+
+void Lowering::lowerCall(mlir::Operation *op) {
+  Call call = {op};
+  NodeId target = kNoNode;
+  if (auto matmul = llvm::dyn_cast<MatmulOp>(op)) {
+    call = matmulCall(matmul);
+  } else if (llvm::isa<AttentionOp, AttentionGradOp>(op)) {
+    call = attentionCall(op);
+  } else {
+    call.outputs = llvm::map_to_vector(op->getResults(), denseOutput);
+    Tensor input = (*this)[op->getOperand(0)];
+    if (llvm::isa<SvdOp>(op))
+      call.inputs = {dense(input)};
+    else
+      target = graph.copy(input).node;
+    if (auto scatter = llvm::dyn_cast<ScatterOp>(op))
+      call.inputs = {boundedIndices(scatter.getIndices(), input.shape()[scatter.getAxis()]),
+                     dense((*this)[scatter.getUpdates()])};
+  }
+  for (auto [output, result] : llvm::zip_equal(addCall(call, target), op->getResults()))
+    tensors[result] = graph.reshape(output, shapeOf(result));
+}
+
+/// A store must not read a variable that another store replaces, or two could wait for each other.
+Tensor Lowering::detached(const Tensor &tensor) {
+  return storedVariables.contains(tensor.node) ? graph.copy(tensor) : tensor;
+}
+
+void Lowering::write(NodeId &variable, mlir::Value value) {
+  NodeId written = graph.copy(detached((*this)[value])).node;
+  graph[written].overwrites = std::exchange(variable, written);
+}
+
+/// The op that computes `value` for one use alone, looking through views that keep every element.
+static mlir::Operation *soleProducer(mlir::Value value) {
+  mlir::Operation *op = value.hasOneUse() ? value.getDefiningOp() : nullptr;
+  return llvm::isa_and_present<ReshapeOp, TransposeOp>(op) ? soleProducer(op->getOperand(0)) : op;
+}
+
+/// Whether `value` is a product or a scatter, or a sum with such a term, as a tied weight's is.
+static bool hasCallTerm(mlir::Value value) {
+  auto sum = value.getDefiningOp<BinaryOp>();
+  if (sum && sum.getKind() == BinaryKind::Add && value.hasOneUse())
+    return llvm::any_of(sum.getOperands(), hasCallTerm);
+  return llvm::isa_and_present<MatmulOp, ScatterOp>(soleProducer(value));
+}
+
+void Lowering::accumulate(NodeId &variable, mlir::Value value) {
+  if (hasCallTerm(value)) {
+    if (auto sum = value.getDefiningOp<BinaryOp>()) {
+      accumulate(variable, sum.getLhs());
+      return accumulate(variable, sum.getRhs());
+    }
+    if (accumulateInCall(variable, value))
+      return;
+  }
+  Tensor old = {variable, Layout::dense(shapeOf(value))};
+  variable = graph.map(BinaryKind::Add, {old, detached((*this)[value])}).node;
+  graph[variable].overwrites = old.node;
+}
+
+/// Lets a product add to the variable itself, and a scatter into zeros touch only its rows. The
+/// call is made again for that, and the first one falls dead.
+bool Lowering::accumulateInCall(NodeId &variable, mlir::Value value) {
+  Tensor term = (*this)[value];
+  if (graph[term.node].kind != NodeKind::CallResult || !graph.isWhole(term))
+    return false;
+  Call call = graph.calls[graph[term.node].call];
+  if (call.op != soleProducer(value))
+    return false;
+  if (auto scatter = llvm::dyn_cast<ScatterOp>(call.op)) {
+    mlir::TypedAttr start = graph[(*this)[scatter.getInput()].node].splat;
+    if (scatter.getKind() != ScatterKind::Add || !start ||
+        start != graph.builder.getZeroAttr(start.getType()))
+      return false;
+  }
+  for (Tensor &input : call.inputs)
+    input = detached(input);
+  llvm::StringRef origin = std::exchange(graph.origin, graph[term.node].origin);
+  variable = addCall(call, variable).front().node;
+  graph.origin = origin;
+  return true;
+}
+
+} // namespace neb::fusion

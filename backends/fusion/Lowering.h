@@ -1,0 +1,54 @@
+// Turns a stage into a `Graph`. Lowering.cpp holds the ops that become kernels, and LowerCalls.cpp
+// those that become calls and the stores to variables.
+#pragma once
+
+#include "backends/fusion/Constants.h"
+#include "backends/fusion/Graph.h"
+
+namespace neb::fusion {
+
+class Lowering {
+public:
+  Lowering(Graph &graph, ConstantPool &constants) : graph(graph), constants(constants) {}
+
+  /// Replaces the stage's composites by primitives on the way. The calls point into the stage.
+  void lowerStage(StageOp stage);
+
+private:
+  void lowerOp(mlir::Operation *op);
+  Tensor lowerPrimitive(mlir::Operation *op);
+  Tensor lowerEmptyOperands(mlir::Operation *op);
+  Tensor constant(mlir::DenseElementsAttr elements);
+  Tensor map(Function function, mlir::Operation *op);
+  Tensor power(BinaryOp op);
+  Tensor insert(const Tensor &base, const Tensor &piece, int64_t axis, int64_t start);
+  Tensor pad(PadOp op);
+  Tensor concat(ConcatOp op);
+  Tensor boundedIndices(mlir::Value indices, int64_t size);
+  Tensor gather(GatherOp op);
+  Tensor reduce(ReduceKind kind, const Tensor &input, Shape axes);
+  Tensor reduceOuterAxis(ReduceKind kind, const Tensor &input, int64_t axis);
+  void yield(mlir::Value value, uint32_t index);
+
+  void lowerCall(mlir::Operation *op);
+  Call matmulCall(MatmulOp op);
+  Call attentionCall(mlir::Operation *op);
+  Tensor dense(const Tensor &tensor);
+  Tensor matrices(const Tensor &tensor);
+  /// Gives the outputs, of which only the layouts are set, their nodes.
+  llvm::ArrayRef<Tensor> addCall(Call call, NodeId overwrites = kNoNode);
+  void write(NodeId &variable, mlir::Value value);
+  void accumulate(NodeId &variable, mlir::Value value);
+  bool accumulateInCall(NodeId &variable, mlir::Value value);
+  Tensor detached(const Tensor &tensor);
+
+  Tensor operator[](mlir::Value value) const { return tensors.at(value); }
+
+  Graph &graph;
+  ConstantPool &constants;
+  llvm::DenseMap<mlir::Value, Tensor> tensors;
+  llvm::DenseMap<mlir::Attribute, NodeId> variables;
+  llvm::DenseSet<NodeId> storedVariables;
+};
+
+} // namespace neb::fusion

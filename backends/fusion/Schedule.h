@@ -1,0 +1,28 @@
+// The device-independent half of compiling a stage: fusion, order and memory.
+#pragma once
+
+#include "backends/fusion/Constants.h"
+#include "backends/fusion/Grouping.h"
+#include "support/Error.h"
+
+#include <mlir/IR/OwningOpRef.h>
+
+namespace neb::fusion {
+
+struct Schedule {
+  mlir::OwningOpRef<StageOp> stage; ///< A copy with composites replaced, which the calls point to.
+  Graph graph;
+  std::vector<Group> steps;
+  int64_t scratchBytes = 0;
+
+  /// The call that a step makes, or null if the step is a kernel (see `buildKernel`).
+  const Call *callOf(const Group &step) const;
+  /// Where a tensor's first element lies.
+  Place placeOf(const Tensor &tensor) const;
+  /// Names a kernel in a profile, by the ops that it fuses.
+  std::string describe(const Group &step) const;
+};
+
+Result<Schedule> scheduleStage(StageOp stage, ConstantPool &constants);
+
+} // namespace neb::fusion
