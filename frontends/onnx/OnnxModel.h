@@ -51,8 +51,8 @@ struct SharedInitializer {
 struct OnnxImportOptions {
   /// The size of each symbolic axis of the inputs.
   std::map<std::string, int64_t> axisSizes;
-  /// Whether `Dropout` nodes in training mode drop anything. If one does, the graph gets the input
-  /// `row_keys`, with one key for each index of the first input's first axis.
+  /// Whether `Dropout` nodes in training mode drop anything. Only if one does, the graph gets the
+  /// input `row_keys`, with one key for each index of the first input's first axis.
   bool dropout = true;
   /// The outputs to import; all if empty. Nodes that none of them needs are skipped.
   std::vector<std::string> outputs;
@@ -64,8 +64,7 @@ class OnnxModel {
 public:
   using ByteSink = std::function<Status(std::span<const std::byte>)>;
 
-  /// Reads the graph and leaves the weights in their files. A `.textproto` file is read as
-  /// Protobuf's text format.
+  /// Reads the graph and leaves the weights in their files.
   static Result<OnnxModel> open(const std::filesystem::path &path);
 
   OnnxModel(OnnxModel &&) noexcept;
@@ -75,6 +74,9 @@ public:
   const std::vector<OnnxPort> &inputs() const;
   const std::vector<OnnxPort> &outputs() const;
   const std::vector<OnnxVariable> &variables() const;
+
+  /// The model's file, then those of its initializers' external data.
+  std::vector<std::filesystem::path> files() const;
 
   /// Shared initializers are tied until they are split. Nebula's own exports report none.
   const std::vector<SharedInitializer> &sharedInitializers() const;

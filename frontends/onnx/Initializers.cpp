@@ -1,0 +1,138 @@
+#include "frontends/onnx/Initializers.h"
+
+#include "frontends/onnx/WeightGuess.h"
+
+#include <llvm/Support/JSON.h>
+
+namespace neb::onnx_import {
+namespace {
+
+namespace json = llvm::json;
+
+constexpr const char *kWeightsKey = "nebula.weights";
+constexpr const char *kPaddingRowsKey = "nebula.padding_rows";
+
+/// Shapes, axes, bounds and position ids must be constants in order to fold.
+constexpr int64_t kMostInlineIntegers = 8192;
+constexpr int64_t kMostInlineFloats = 8;
+/// A stored causal mask must be a constant in order to be recognised.
+constexpr int64_t kMostInlineMaskElements = int64_t{2048} * 2048;
+
+template <typename T>
+Result<std::optional<T>> readMetadata(const ModelFile &file, const char *key) {
+  for (const onnx::StringStringEntryProto &entry : file.model().metadata_props()) {
+    if (entry.key() != key)
+      continue;
+    llvm::Expected<T> value = json::parse<T>(entry.value());
+    if (!value)
+      return badInput("the metadata {} is malformed: {}", key, toString(value.takeError()));
+    return std::move(*value);
+  }
+  return std::nullopt;
+}
+
+Result<llvm::StringSet<>> findWeights(const ModelFile &file,
+                                      const llvm::StringMap<StoredTensor> &tensors,
+                                      const std::optional<std::vector<std::string>> &declared) {
+  if (!declared)
+    return guessWeights(file.graph(), tensors);
+  llvm::StringSet<> weights;
+  for (const std::string &name : *declared) {
+    auto found = tensors.find(name);
+    if (found == tensors.end() || !isFloat(found->second.spec().dtype))
+      return badInput("the metadata {} lists \"{}\", which is not a float initializer", kWeightsKey,
+                      name);
+    weights.insert(name);
+  }
+  return weights;
+}
+
+bool isConstantInIR(const StoredTensor &tensor) {
+  int64_t elements = tensor.spec().elements();
+  return elements <= (isFloat(tensor.spec().dtype) ? kMostInlineFloats : kMostInlineIntegers) ||
+         (elements <= kMostInlineMaskElements && isMask(tensor));
+}
+
+} // namespace
+
+Result<Initializers> Initializers::classify(const ModelFile &file) {
+  if (file.graph().sparse_initializer_size() > 0)
+    return badInput("sparse initializers are not supported; store them dense");
+  Initializers result;
+  for (const onnx::TensorProto &proto : file.graph().initializer()) {
+    Result<StoredTensor> tensor = StoredTensor::describe(file, proto);
+    if (!tensor)
+      return badInput("initializer \"{}\": {}", proto.name(), tensor.error().message);
+    if (proto.name().empty() || !result.tensors.try_emplace(proto.name(), *tensor).second)
+      return badInput("the initializer name \"{}\" is empty or used twice", proto.name());
+  }
+
+  NEB_ASSIGN(auto declared, readMetadata<std::vector<std::string>>(file, kWeightsKey));
+  NEB_ASSIGN(llvm::StringSet<> weights, findWeights(file, result.tensors, declared));
+  for (const onnx::TensorProto &proto : file.graph().initializer()) {
+    const StoredTensor &tensor = *result.findTensor(proto.name());
+    bool isWeight = weights.contains(proto.name());
+    if (isWeight || !isConstantInIR(tensor))
+      result.addVariable({proto.name(), tensor.spec(), isWeight});
+  }
+  NEB_TRY(result.readPaddingRows(file));
+  if (!declared)
+    result.findShared(file.graph());
+  return result;
+}
+
+void Initializers::addVariable(OnnxVariable variable) {
+  variableIndex[variable.name] = variableList.size();
+  variableList.push_back(std::move(variable));
+}
+
+Status Initializers::readPaddingRows(const ModelFile &file) {
+  using Rows = std::map<std::string, int64_t>;
+  NEB_ASSIGN(std::optional<Rows> rows, readMetadata<Rows>(file, kPaddingRowsKey));
+  for (const auto &[name, row] : rows.value_or(Rows())) {
+    const OnnxVariable *table = findVariable(name);
+    if (!table || table->spec.shape.empty() || row < 0 || row >= table->spec.shape.front())
+      return badInput("the metadata {} names row {} of \"{}\", but there is no such row",
+                      kPaddingRowsKey, row, name);
+    variableList[variableIndex[name]].paddingRow = row;
+  }
+  return {};
+}
+
+void Initializers::findShared(const onnx::GraphProto &graph) {
+  llvm::StringMap<std::vector<std::string>> aliases;
+  for (const onnx::NodeProto &node : graph.node())
+    if (node.op_type() == "Identity" && node.input_size() == 1 && node.output_size() == 1)
+      aliases[node.input(0)].push_back(node.output(0));
+  llvm::StringMap<size_t> uses;
+  for (const onnx::NodeProto &node : graph.node())
+    for (const std::string &input : node.input())
+      ++uses[input];
+  // A weight whose only use is one `Identity` is renamed, not shared.
+  for (const OnnxVariable &variable : variableList)
+    if (variable.isWeight && aliases.contains(variable.name) && uses[variable.name] > 1)
+      sharedList.push_back({variable.name, aliases[variable.name]});
+}
+
+void Initializers::splitShared() {
+  for (const SharedInitializer &shared : std::exchange(sharedList, {})) {
+    for (const std::string &alias : shared.aliases) {
+      OnnxVariable copy = *findVariable(shared.name);
+      copy.name = alias;
+      if (tensors.try_emplace(alias, *findTensor(shared.name)).second)
+        addVariable(std::move(copy));
+    }
+  }
+}
+
+const StoredTensor *Initializers::findTensor(llvm::StringRef name) const {
+  auto found = tensors.find(name);
+  return found == tensors.end() ? nullptr : &found->second;
+}
+
+const OnnxVariable *Initializers::findVariable(llvm::StringRef name) const {
+  auto found = variableIndex.find(name);
+  return found == variableIndex.end() ? nullptr : &variableList[found->second];
+}
+
+} // namespace neb::onnx_import
