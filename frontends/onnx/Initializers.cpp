@@ -10,6 +10,7 @@ namespace {
 namespace json = llvm::json;
 
 constexpr const char *kWeightsKey = "nebula.weights";
+constexpr const char *kFreshWeightsKey = "nebula.fresh_weights";
 constexpr const char *kPaddingRowsKey = "nebula.padding_rows";
 
 /// Shapes, axes, bounds and position ids must be constants in order to fold.
@@ -69,11 +70,13 @@ Result<Initializers> Initializers::classify(const ModelFile &file) {
 
   NEB_ASSIGN(auto declared, readMetadata<std::vector<std::string>>(file, kWeightsKey));
   NEB_ASSIGN(llvm::StringSet<> weights, findWeights(file, result.tensors, declared));
+  NEB_ASSIGN(auto fresh, readMetadata<std::vector<std::string>>(file, kFreshWeightsKey));
   for (const onnx::TensorProto &proto : file.graph().initializer()) {
     const StoredTensor &tensor = *result.findTensor(proto.name());
     bool isWeight = weights.contains(proto.name());
+    bool isFresh = fresh && llvm::is_contained(*fresh, proto.name());
     if (isWeight || !isConstantInIR(tensor))
-      result.addVariable({proto.name(), tensor.spec(), isWeight});
+      result.addVariable({proto.name(), tensor.spec(), isWeight, isFresh});
   }
   NEB_TRY(result.readPaddingRows(file));
   if (!declared)

@@ -37,6 +37,8 @@ struct OnnxVariable {
   TensorSpec spec;
   /// Whether it trains; if not, it is a buffer.
   bool isWeight = false;
+  /// Whether it starts from random values, as a new task head does, in a pretrained model.
+  bool isFresh = false;
   /// The row of an embedding that gets no gradient.
   std::optional<int64_t> paddingRow;
 };
