@@ -33,8 +33,8 @@ static mlir::LogicalResult relaxFma(mlir::math::FmaOp op, mlir::PatternRewriter 
 static mlir::LogicalResult approximateFunctions(mlir::ModuleOp kernels) {
   mlir::RewritePatternSet patterns(kernels.getContext());
   mlir::populateMathPolynomialApproximationPatterns(patterns, [](llvm::StringRef name) {
-    return llvm::is_contained<llvm::StringRef>({"exp", "expm1", "log", "log1p", "tanh", "erf"},
-                                               name);
+    return llvm::is_contained<llvm::StringRef>(
+        {"math.exp", "math.expm1", "math.log", "math.log1p", "math.tanh", "math.erf"}, name);
   });
   patterns.add(relaxFma);
   return mlir::applyPatternsGreedily(kernels, std::move(patterns));
