@@ -19,22 +19,6 @@ void eraseUnusedOps(GraphOp graph) {
       op.erase();
 }
 
-/// An input that indexes a table gets the table's length as its limit, so that the data can be
-/// checked before training.
-void limitIndexInputs(GraphOp graph) {
-  for (GatherOp gather : graph.getOps<GatherOp>()) {
-    Value indices = gather.getIndices();
-    while (isa<ReshapeOp, TransposeOp, BroadcastOp, ConvertOp>(indices.getDefiningOp()) &&
-           !elementTypeOf(indices).isInteger(1))
-      indices = indices.getDefiningOp()->getOperand(0);
-    auto input = indices.getDefiningOp<InputOp>();
-    if (!input || isFloat(indices))
-      continue;
-    uint64_t length = shapeOf(gather.getInput())[gather.getAxis()];
-    input.setLimit(std::min(length, input.getLimit().value_or(length)));
-  }
-}
-
 } // namespace
 
 Result<Shape> resolveShape(const OnnxPort &input, const OnnxImportOptions &options) {
@@ -68,7 +52,6 @@ Status GraphImporter::run(ArrayRef<OnnxPort> inputs, ArrayRef<std::string> outpu
     OutputOp::create(ops, locate(name), name, result.tensor);
   }
   eraseUnusedOps(graph);
-  limitIndexInputs(graph);
   return {};
 }
 
@@ -78,15 +61,11 @@ Location GraphImporter::locate(const Twine &name) const {
 
 Status GraphImporter::importInput(const OnnxPort &port) {
   Builder b(ops, locate(port.name));
-  Value &value = modelScope.names[port.name].tensor;
-  if (auto bound = options.boundInputs.find(port.name); bound != options.boundInputs.end()) {
-    value = b.constant(bound->second);
-    return {};
-  }
   NEB_ASSIGN(Shape shape, resolveShape(port, options));
   auto type = RankedTensorType::get(shape, importElementType(port.dtype, context()));
   InputRole role = port.name.ends_with("attention_mask") ? InputRole::Mask : InputRole::Data;
-  value = b.create<InputOp>(type, role, port.name, FlatSymbolRefAttr(), IntegerAttr());
+  modelScope.names[port.name] = {
+      b.create<InputOp>(type, role, port.name, FlatSymbolRefAttr(), IntegerAttr())};
   return {};
 }
 

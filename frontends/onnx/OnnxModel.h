@@ -58,8 +58,6 @@ struct OnnxImportOptions {
   bool dropout = true;
   /// The outputs to import; all if empty. Nodes that none of them needs are skipped.
   std::vector<std::string> outputs;
-  /// Inputs to replace with constants.
-  std::map<std::string, mlir::DenseElementsAttr> boundInputs;
 };
 
 class OnnxModel {
