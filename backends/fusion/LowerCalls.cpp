@@ -124,8 +124,8 @@ void Lowering::lowerCall(mlir::Operation *op) {
 }
 
 /// A store must not read a variable that another store replaces, or two could wait for each other.
-Tensor Lowering::detached(const Tensor &tensor) {
-  return storedVariables.contains(tensor.node) ? graph.copy(tensor) : tensor;
+Tensor Lowering::detached(const Tensor &tensor) const {
+  return {snapshots.lookup_or(tensor.node, tensor.node), tensor.layout};
 }
 
 void Lowering::write(NodeId &variable, mlir::Value value) {

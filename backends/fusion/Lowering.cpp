@@ -20,6 +20,7 @@ void Lowering::lowerStage(StageOp stage) {
     tensors[argument] = graph.input({Space::Argument, argument.getArgNumber()},
                                     elementTypeOf(argument), shapeOf(argument));
 
+  graph.origin = "copy";
   llvm::SmallVector<mlir::Operation *> ops, stores;
   for (mlir::Operation &op : body.without_terminator()) {
     bool isStore = llvm::isa<WriteOp, AccumulateOp>(op);
@@ -32,7 +33,8 @@ void Lowering::lowerStage(StageOp stage) {
     if (!variables.contains(name))
       variables[name] = graph.input(place, elementTypeOf(value), shapeOf(value)).node;
     if (isStore)
-      storedVariables.insert(variables[name]);
+      snapshots[variables[name]] =
+          graph.copy({variables[name], Layout::dense(shapeOf(value))}).node;
   }
 
   for (mlir::Operation *op : ops) {

@@ -40,7 +40,7 @@ private:
   void write(NodeId &variable, mlir::Value value);
   void accumulate(NodeId &variable, mlir::Value value);
   bool accumulateInCall(NodeId &variable, mlir::Value value);
-  Tensor detached(const Tensor &tensor);
+  Tensor detached(const Tensor &tensor) const;
 
   Tensor operator[](mlir::Value value) const { return tensors.at(value); }
 
@@ -48,7 +48,8 @@ private:
   ConstantPool &constants;
   llvm::DenseMap<mlir::Value, Tensor> tensors;
   llvm::DenseMap<mlir::Attribute, NodeId> variables;
-  llvm::DenseSet<NodeId> storedVariables;
+  /// A copy of each variable that the stage stores to. Most are never read, and fall dead.
+  llvm::DenseMap<NodeId, NodeId> snapshots;
 };
 
 } // namespace neb::fusion

@@ -1,0 +1,48 @@
+!x = tensor<2x9x70xf32>
+!codes = tensor<2x9x3x32xi8>
+!scales = tensor<2x9x3x1xbf16>
+func.func @narrow(%x: !x {draw.special}) attributes {steps = 1, tolerance = 0.0} {
+  %0 = neb.narrow %x : (!x) -> tensor<2x9x70xf16>
+  %1 = neb.narrow %x : (!x) -> tensor<2x9x70xbf16>
+  return
+}
+
+func.func @int8(%x: !x) attributes {tolerance = 0.0} {
+  %codes, %scales = neb.quantize %x {keep} : (!x) -> (!codes, !scales)
+  %y = neb.dequantize %codes, %scales : (!codes, !scales) -> !x
+  return
+}
+
+func.func @int8_of_whole_blocks(%x: tensor<2x9x96xf32>) attributes {steps = 1, tolerance = 0.0} {
+  %codes, %scales = neb.quantize %x : (tensor<2x9x96xf32>) -> (!codes, !scales)
+  return
+}
+
+// The signs of singular vectors are free, so the cases compare values and magnitudes.
+!left = tensor<2x9x4xf32>
+!values = tensor<2x4xf32>
+!right = tensor<2x4x70xf32>
+func.func @svd_wide_and_tall(%x: !x) {
+  %u, %s, %v = neb.svd %x : (!x) -> (!left, !values, !right)
+  %0 = neb.unary abs %u : !left
+  %1 = neb.unary abs %v : !right
+  %t = neb.transpose %x {permutation = array<i64: 0, 2, 1>} : (!x) -> tensor<2x70x9xf32>
+  %tall:3 = neb.svd %t : (tensor<2x70x9xf32>) -> (tensor<2x70x4xf32>, !values, tensor<2x4x9xf32>)
+  %2 = neb.unary abs %tall#0 : tensor<2x70x4xf32>
+  %3 = neb.unary abs %tall#2 : tensor<2x4x9xf32>
+  return
+}
+
+// The first matrix is zero and the second has rank one.
+func.func @svd_of_low_rank(%a: tensor<1x9x1xf32>, %b: tensor<1x1x70xf32>)
+    attributes {tolerance = 1.0e-6} {
+  %outer = neb.matmul %a, %b : (tensor<1x9x1xf32>, tensor<1x1x70xf32>) -> tensor<1x9x70xf32>
+  %x = neb.pad %outer {starts = array<i64: 1, 0, 0>, steps = array<i64: 1, 1, 1>}
+      : (tensor<1x9x70xf32>) -> !x
+  %u, %s, %v = neb.svd %x : (!x) -> (!left, !values, !right)
+  %row = neb.reshape %s : (!values) -> tensor<2x1x4xf32>
+  %wide = neb.broadcast %row : (tensor<2x1x4xf32>) -> !left
+  %scaled = neb.binary mul %u, %wide : !left
+  %product = neb.matmul %scaled, %v : (!left, !right) -> !x
+  return
+}
