@@ -13,6 +13,14 @@ def AttachLossPass : Neb_Pass<"neb-attach-loss"> {
   }];
 }
 
+def HoistSlicesPass : Neb_Pass<"neb-hoist-slices"> {
+  let summary = "Computes only the part of a tensor that is used";
+  let description = [{
+    A slice moves above an op whose whole result nothing else needs. Under a classifier that reads
+    the first position, the last block then runs on that position alone, but for its keys and values.
+  }];
+}
+
 def BoundInputsPass : Neb_Pass<"neb-bound-inputs"> {
   let summary = "Sets the `limit` of inputs that index a table or name a class";
 }

@@ -14,6 +14,8 @@ void buildPipeline(mlir::OpPassManager &passes) {
   buildRewritePipeline(passes);
   passes.addPass(createAttachLossPass());
   passes.addPass(createBoundInputsPass());
+  // The loss has dropped the outputs that nobody reads, and the cuts must see the work that is left.
+  passes.addPass(createHoistSlicesPass());
 
   // Only the forward pass is placed. Gradients then follow their ops and reverse their transfers,
   // so saved activations never cross a link.

@@ -71,13 +71,17 @@ Route findPath(CloudOp source, CloudOp target) {
   return {};
 }
 
+int64_t nextHop(const Route &route, int64_t from, int64_t to) {
+  // Neighbours on the route are linked, so some hop is always open.
+  while (!findLink(route[from], route[to]))
+    --to;
+  return to;
+}
+
 Value bringTo(Value value, int64_t segment, const Route &route, bool exact) {
   for (int64_t from = placeOf(value).segment; route[from] != route[segment];
        from = placeOf(value).segment) {
-    // Neighbours on the route are linked, so some hop is always open.
-    int64_t hop = segment;
-    while (!findLink(route[from], route[hop]))
-      --hop;
+    int64_t hop = nextHop(route, from, segment);
     value = transferTo(value, route[from], route[hop], hop, exact);
   }
   return value;

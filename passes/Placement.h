@@ -45,6 +45,9 @@ inline LinkOp findLink(CloudOp first, CloudOp second) {
   return findLink(first->getParentOfType<mlir::ModuleOp>(), first.getName(), second.getName());
 }
 
+/// Where a tensor goes next on its way to a later segment in another cloud: as far as a link goes.
+int64_t nextHop(const Route &route, int64_t from, int64_t to);
+
 /// Brings `value` to the cloud of `segment`, by the transfers that exist and by new ones.
 mlir::Value bringTo(mlir::Value value, int64_t segment, const Route &route, bool exact);
 

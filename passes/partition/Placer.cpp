@@ -15,6 +15,14 @@ struct Needs {
   llvm::SmallSetVector<Operation *, 2> weights;
 };
 
+/// A cloud that passes the data on sees it too.
+bool dataMayReach(const Route &route, int64_t segment) {
+  for (int64_t at = 0; CloudOp(route[at]).mayHoldData(); at = nextHop(route, at, segment))
+    if (route[at] == route[segment])
+      return true;
+  return false;
+}
+
 } // namespace
 
 Skeleton::Skeleton(GraphOp graph, const SymbolTable &symbols, WeightOrder &order) {
@@ -55,8 +63,8 @@ Skeleton::Skeleton(GraphOp graph, const SymbolTable &symbols, WeightOrder &order
 
 Placer::Placer(const Route &route, const Cuts &cuts, size_t weightCount)
     : route(route), settled(weightCount) {
-  for (CloudOp cloud : route)
-    mayHoldData.push_back(cloud.mayHoldData());
+  for (int64_t segment : llvm::seq<int64_t>(route.size()))
+    mayHoldData.push_back(dataMayReach(route, segment));
   for (int weight : llvm::seq<int>(weightCount))
     weightSegments.push_back(llvm::upper_bound(cuts, weight) - cuts.begin());
 }
@@ -101,8 +109,8 @@ LogicalResult reportStrandedData(const Skeleton::Node &node, const Route &route,
   CloudOp first = route.front(), last = route.back();
   return emitError(loc) << "the route ends in cloud \"" << last.getName() << "\", which needs \""
                         << cast<InputOp>(node.rawInput).getName()
-                        << "\" but may not hold the data; end the route in \"" << first.getName()
-                        << "\", or add \"" << last.getName() << "\" to share_with";
+                        << "\", but the data may not go there; end the route in \""
+                        << first.getName() << "\", or add the clouds on the way to share_with";
 }
 
 FailureOr<int> findCut(StringRef pattern, const WeightOrder &order, int start, Location loc) {

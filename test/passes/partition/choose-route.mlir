@@ -1,0 +1,126 @@
+// RUN: split-file %s %t
+// RUN: cat %t/shared %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/shared
+// RUN: cat %t/unequal %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/unequal
+// RUN: cat %t/private %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/private
+// RUN: cat %t/pinned %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/pinned
+// RUN: cat %t/chain %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/chain
+// RUN: cat %t/misspelt %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/misspelt
+// RUN: cat %t/disordered %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/disordered
+// RUN: cat %t/crowded %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/crowded
+// RUN: cat %t/stranded %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/stranded
+// RUN: cat %t/foreign %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/foreign
+// RUN: cat %t/partial %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/partial
+// RUN: cat %t/unlinked %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/unlinked
+
+//--- model
+!x = tensor<64x512xf32>
+!w = tensor<512x512xf32>
+neb.loss mse
+neb.schedule {micro_batches = 8}
+neb.variable weight @layer.0 : !w
+neb.variable weight @layer.1 : !w
+neb.variable weight @layer.2 : !w
+neb.variable weight @layer.3 : !w
+neb.variable weight @head : tensor<512x1xf32>
+neb.graph forward @g attributes {rows = 64} {
+  %x0 = neb.input data "x" : !x
+  %labels = neb.input data "labels" : tensor<64xf32>
+  %w0 = neb.read @layer.0 : !w
+  %x1 = neb.matmul %x0, %w0 : (!x, !w) -> !x
+  %w1 = neb.read @layer.1 : !w
+  %x2 = neb.matmul %x1, %w1 : (!x, !w) -> !x
+  %w2 = neb.read @layer.2 : !w
+  %x3 = neb.matmul %x2, %w2 : (!x, !w) -> !x
+  %w3 = neb.read @layer.3 : !w
+  %x4 = neb.matmul %x3, %w3 : (!x, !w) -> !x
+  %head = neb.read @head : tensor<512x1xf32>
+  %y = neb.matmul %x4, %head : (!x, tensor<512x1xf32>) -> tensor<64x1xf32>
+  neb.output "y" %y : tensor<64x1xf32>
+}
+
+//--- shared
+// Equal clouds take equal shares, and the loss stays where the model ends.
+// CHECK: neb.route through [@home, @far] cuts ["layer.2"]
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = shared {threads = 1}
+neb.link @home, @far
+
+//--- unequal
+// A cloud three times as fast takes three layers of four.
+// CHECK: neb.route through [@home, @far] cuts ["layer.1"]
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = shared {threads = 3}
+neb.link @home, @far
+
+//--- private
+// The labels stay home, so the route comes back, where least crosses.
+// CHECK: neb.route through [@home, @far, @home] cuts ["layer.2", ""]
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = none {threads = 1}
+neb.link @home, @far
+
+//--- pinned
+// The job's cut stands, and the other is chosen.
+// CHECK: neb.route through [@home, @far, @home] cuts ["layer.3", ""]
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = none {threads = 1}
+neb.link @home, @far
+neb.route cuts ["layer.3"]
+
+//--- chain
+// The way home leads through the middle cloud, which takes no weights on it.
+// CHECK: neb.route through [@home, @far, @end, @far, @home] cuts ["layer.1", "layer.2", "", ""]
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = none {threads = 1}
+neb.link @home, @far
+neb.cloud @end data = none {threads = 2}
+neb.link @far, @end
+
+//--- misspelt
+// CHECK: error: cut "layr.2" selects no weight; did you mean "layer.2"?
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = none {threads = 1}
+neb.link @home, @far
+neb.route cuts ["layr.2"]
+
+//--- disordered
+// CHECK: error: cut "layer.1" selects no weight after the cut before it
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = none {threads = 1}
+neb.link @home, @far
+neb.route cuts ["layer.2", "layer.1"]
+
+//--- crowded
+// CHECK: error: there are 2 cuts, but a route of 2 segments has room for 1
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = shared {threads = 1}
+neb.link @home, @far
+neb.route through [@home, @far] cuts ["layer.1", "layer.2"]
+
+//--- stranded
+// CHECK: error: the route ends in cloud "far", which needs "labels", but the data may not go there
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = none {threads = 1}
+neb.link @home, @far
+neb.route through [@home, @far]
+
+//--- foreign
+// CHECK: error: the route must start in cloud "home", which owns the data
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = none {threads = 1}
+neb.link @home, @far
+neb.route through [@far, @home]
+
+//--- partial
+// CHECK: error: the route leaves out cloud "far"
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = none {threads = 1}
+neb.link @home, @far
+neb.route through [@home]
+
+//--- unlinked
+// CHECK: error: no chain of links joins cloud "end" to "home"
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = none {threads = 1}
+neb.link @home, @far
+neb.cloud @end data = none
