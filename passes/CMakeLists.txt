@@ -7,13 +7,10 @@ tablegen(MLIR autodiff/Differentiable.cpp.inc -gen-op-interface-defs EXTRA_INCLU
 add_public_tablegen_target(NebPassesGenerated)
 unset(TABLEGEN_OUTPUT)
 
-foreach(folder simplify rewrite)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
-endforeach()
+add_subdirectory(rewrite)
+add_subdirectory(simplify)
 
 file(GLOB sources CONFIGURE_DEPENDS
   *.cpp analysis/*.cpp autodiff/*.cpp compress/*.cpp partition/*.cpp schedule/*.cpp training/*.cpp)
-neb_library(NebPasses MLIR SOURCES ${sources} LINK NebIR NebRewrite NebSemantics)
+neb_library(NebPasses MLIR SOURCES ${sources} LINK NebIR NebRewrite NebSemantics NebSimplify)
 add_dependencies(NebPasses NebPassesGenerated)

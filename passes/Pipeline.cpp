@@ -2,6 +2,7 @@
 
 #include "passes/Passes.h"
 #include "passes/rewrite/Passes.h"
+#include "passes/simplify/Passes.h"
 
 #include <mlir/Transforms/Passes.h>
 
@@ -11,10 +12,13 @@ namespace neb {
 #include "passes/Passes.h.inc"
 
 void buildPipeline(mlir::OpPassManager &passes) {
+  // Rewrites and gradient rules look for whole layers, which exporters write as loose ops.
+  buildSimplifyPipeline(passes);
   buildRewritePipeline(passes);
   passes.addPass(createAttachLossPass());
   passes.addPass(createBoundInputsPass());
-  // The loss has dropped the outputs that nobody reads, and the cuts must see the work that is left.
+  // The loss has dropped the outputs that nobody reads, and the cuts must see the work that is
+  // left.
   passes.addPass(createHoistSlicesPass());
 
   // Only the forward pass is placed. Gradients then follow their ops and reverse their transfers,
@@ -38,6 +42,7 @@ void buildPipeline(mlir::OpPassManager &passes) {
 }
 
 void registerPasses() {
+  registerSimplifyPasses();
   registerRewritePasses();
   registerTrainingPasses();
   mlir::registerCSEPass();

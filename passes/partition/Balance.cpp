@@ -192,21 +192,27 @@ Cuts balanceCuts(const Skeleton &skeleton, const WeightOrder &order, const Route
   Scorer scorer(skeleton, order, route, microBatches);
   Cuts best = firstGuess(scorer.workBefore(), route, choices);
   double bestScore = scorer.score(best);
+  int weightCount = order.size();
+  // Tries the open cuts from `first` to `last` at every distance from where they are.
+  auto slide = [&](size_t first, size_t last) {
+    const Cuts start = best;
+    for (int shift = -start[first]; start[last] + shift <= weightCount; ++shift) {
+      Cuts trial = start;
+      for (size_t i = first; i <= last; ++i)
+        trial[i] += choices[i].pinned ? 0 : shift;
+      closeRelays(trial, choices, weightCount);
+      if (trial == start || !llvm::is_sorted(trial))
+        continue;
+      if (double score = scorer.score(trial); score < bestScore)
+        std::tie(best, bestScore) = std::tie(trial, score);
+    }
+  };
   for (Cuts before; before != best;) {
     before = best;
-    for (size_t i = best.size(); i-- > 0;) {
-      if (choices[i].pinned || choices[i].relay)
-        continue;
-      Cuts trial = best;
-      for (int position = 0; position <= std::ssize(order); ++position) {
-        trial[i] = position;
-        closeRelays(trial, choices, order.size());
-        if (!llvm::is_sorted(trial))
-          continue;
-        if (double score = scorer.score(trial); score < bestScore)
-          std::tie(best, bestScore) = std::tie(trial, score);
-      }
-    }
+    // Moving neighbours together passes work through a cloud that is itself just right.
+    for (size_t span = 0; span < std::min<size_t>(best.size(), 2); ++span)
+      for (size_t first = best.size() - span; first-- > 0;)
+        slide(first, first + span);
   }
   return best;
 }

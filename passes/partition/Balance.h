@@ -11,7 +11,7 @@ struct CutChoice {
   bool relay = false;        ///< Its segment only passes tensors on, and takes no weights.
 };
 
-/// Moves one open cut at a time to its best position, until none moves.
+/// Moves each open cut, and each pair of neighbours, to its best position until none moves.
 Cuts balanceCuts(const Skeleton &skeleton, const WeightOrder &order, const Route &route,
                  llvm::ArrayRef<CutChoice> choices, int64_t microBatches);
 

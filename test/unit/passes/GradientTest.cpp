@@ -73,8 +73,8 @@ void addMovement(Cases &cases) {
   };
   forEachKind<ScatterKind>(symbolizeScatterKind, [&](ScatterKind kind) {
     cases["scatter_" + stringifyEnum(kind).str()] = [=](Bench &t) {
-      Value updates = kind == ScatterKind::Mul ? t.constant({2, 3}, t.ops.getF64Type(), -2, 2)
-                                               : t.any({2, 3});
+      Value updates =
+          kind == ScatterKind::Mul ? t.constant({2, 3}, t.ops.getF64Type(), -2, 2) : t.any({2, 3});
       Value indices = t.list({3, 0, kind == ScatterKind::Replace ? 1 : 3});
       return t.b.scatter(kind, t.any({2, 4}), indices, updates, 1);
     };

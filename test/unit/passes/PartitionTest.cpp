@@ -52,7 +52,8 @@ std::string randomClouds(std::mt19937 &random) {
 }
 
 NamedTensors trainOneStep(const std::string &clouds, unsigned seed) {
-  Workbench t(GraphMode::Forward, kRows, clouds + "neb.loss cross_entropy\nneb.optimizer sgd", seed);
+  Workbench t(GraphMode::Forward, kRows, clouds + "neb.loss cross_entropy\nneb.optimizer sgd",
+              seed);
   buildModel(t);
   NamedTensors results = t.interpreter.variables;
   if (!t.runPasses("neb-pipeline"))
@@ -77,7 +78,8 @@ void expectSameStep(const std::string &clouds, unsigned seed) {
   ASSERT_EQ(actual.size(), expected.size());
   for (const auto &[name, value] : expected)
     for (int64_t i = 0; i < value.size(); ++i)
-      ASSERT_NEAR(actual.at(name).number(i), value.number(i), 1e-5 * (1 + std::abs(value.number(i))))
+      ASSERT_NEAR(actual.at(name).number(i), value.number(i),
+                  1e-5 * (1 + std::abs(value.number(i))))
           << name << "[" << i << "]";
 }
 
@@ -94,8 +96,8 @@ TEST(Partition, PinnedRoutesKeepTheStep) {
   for (unsigned seed = 0; seed < 8; ++seed) {
     // The first parts any tied weight's uses, and the second visits each cloud twice.
     expectSameStep(clouds + "neb.route through [@c0, @c1] cuts [\"w6\"]\n", seed);
-    expectSameStep(clouds + "neb.route through [@c0, @c1, @c0, @c1] cuts [\"w3\", \"w7\", \"w11\"]\n",
-                   seed);
+    expectSameStep(
+        clouds + "neb.route through [@c0, @c1, @c0, @c1] cuts [\"w3\", \"w7\", \"w11\"]\n", seed);
   }
 }
 
