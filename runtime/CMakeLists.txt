@@ -1,1 +1,4 @@
-add_subdirectory(format)
+# In the order of their dependencies. device/ is one header, which backends/ implements.
+foreach(folder format log data checkpoint engine net host)
+  add_subdirectory(${folder})
+endforeach()

@@ -77,6 +77,22 @@ void withType(DType dtype, Visitor visitor) {
   }
 }
 
+void copyFromAxis(const TensorSpec &from, std::span<const std::byte> source, const TensorSpec &to,
+                  std::span<std::byte> target, size_t axis) {
+  if (axis == from.shape.size())
+    return convertElements(from.dtype, source, to.dtype, target);
+  size_t common = std::min(from.shape[axis], to.shape[axis]);
+  if (common == 0)
+    return;
+  size_t sourceStride = source.size() / from.shape[axis];
+  size_t targetStride = target.size() / to.shape[axis];
+  if (axis + 1 == from.shape.size())
+    return convertElements(from.dtype, source.first(common * sourceStride), to.dtype, target);
+  for (size_t i = 0; i < common; ++i)
+    copyFromAxis(from, source.subspan(i * sourceStride, sourceStride), to,
+                 target.subspan(i * targetStride, targetStride), axis + 1);
+}
+
 } // namespace
 
 void convertElements(DType from, std::span<const std::byte> source, DType to,
@@ -96,6 +112,12 @@ void convertElements(DType from, std::span<const std::byte> source, DType to,
       }
     });
   });
+}
+
+void copyOverlap(const TensorSpec &from, std::span<const std::byte> source, const TensorSpec &to,
+                 std::span<std::byte> target) {
+  assert(from.shape.size() == to.shape.size());
+  copyFromAxis(from, source, to, target, 0);
 }
 
 } // namespace neb

@@ -35,6 +35,7 @@ public:
   ~Descriptor();
 
   int get() const { return number; }
+  int release() { return std::exchange(number, -1); }
   explicit operator bool() const { return number >= 0; }
 
   /// Writes all of `bytes` at `offset`, or returns false and sets `errno`.

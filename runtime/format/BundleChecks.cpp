@@ -88,6 +88,8 @@ public:
     for (const proto::Output &output : graph.outputs())
       NEB_TRY(checkOutput(output));
     NEB_TRY(checkTransfers(graph.receives()));
+    if (std::ranges::count(sources, Source::None) > 0)
+      return badInput("has a value without a source");
     return checkTransfers(graph.sends());
   }
 
@@ -181,6 +183,24 @@ private:
   std::set<uint32_t> transferIds;
 };
 
+/// The buckets' per-row outputs of one name go into one tensor.
+Status checkPredictions(const proto::Bundle &bundle) {
+  std::map<std::string_view, std::pair<int, int>> forms;
+  for (const Graph &graph : bundle.graphs()) {
+    for (const proto::Output &output : graph.outputs()) {
+      if (graph.kind() != Graph::EVAL || isSummedOutput(output.name()))
+        continue;
+      proto::TensorType type = graph.values(int(output.value()));
+      std::pair<int, int> form(type.dtype(), type.shape_size());
+      if (forms.try_emplace(output.name(), form).first->second != form)
+        return badInput("output \"{}\" differs in type or rank between buckets", output.name());
+      type.set_shape(0, int64_t(bundle.data().eval().rows()));
+      NEB_TRY(checkType(type));
+    }
+  }
+  return {};
+}
+
 Status checkGraphs(const proto::Bundle &bundle) {
   std::map<int, int> kinds;
   for (int index = 0; const Graph &graph : bundle.graphs()) {
@@ -193,7 +213,7 @@ Status checkGraphs(const proto::Bundle &bundle) {
     return badInput("needs a train graph and exactly one update graph");
   if (bundle.data().has_eval() && kinds[Graph::EVAL] == 0)
     return badInput("has evaluation data and no graph for it");
-  return {};
+  return checkPredictions(bundle);
 }
 
 } // namespace
@@ -201,8 +221,10 @@ Status checkGraphs(const proto::Bundle &bundle) {
 Status checkBundle(const proto::Bundle &bundle) {
   if (bundle.in_flight() == 0 || bundle.in_flight() > kMaxInFlight)
     return badInput("in_flight must be from 1 to {}, not {}", kMaxInFlight, bundle.in_flight());
-  if (bundle.data().batch_size() == 0 || bundle.data().train().rows() == 0)
-    return badInput("has no batch size or no training rows");
+  const proto::Data &data = bundle.data();
+  if (data.batch_size() == 0 || data.train().rows() == 0 ||
+      (data.has_eval() && data.eval().rows() == 0))
+    return badInput("has no batch size, or a split without rows");
   RunSettings settings;
   for (const auto &[key, text] : bundle.settings())
     NEB_TRY(setRunSetting(settings, key, text));

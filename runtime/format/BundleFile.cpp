@@ -70,6 +70,14 @@ Status verifyChecksums(const fs::path &folder, const proto::Bundle &bundle) {
 
 } // namespace
 
+std::vector<CloudId> peersOf(const proto::Bundle &bundle) {
+  std::vector<CloudId> peers;
+  for (const proto::Link &link : bundle.links())
+    if (link.first() == bundle.cloud() || link.second() == bundle.cloud())
+      peers.push_back(link.first() == bundle.cloud() ? link.second() : link.first());
+  return peers;
+}
+
 TensorSpec toSpec(const proto::TensorType &type) {
   return {static_cast<DType>(type.dtype()), {type.shape().begin(), type.shape().end()}};
 }

@@ -6,6 +6,7 @@
 #include "support/TensorSpec.h"
 
 #include <filesystem>
+#include <vector>
 
 namespace neb {
 
@@ -16,6 +17,9 @@ constexpr const char *kBundleDataFolder = "data";
 
 /// A position in `Bundle.clouds`.
 using CloudId = uint32_t;
+
+/// The clouds that links join to the bundle's own.
+std::vector<CloudId> peersOf(const proto::Bundle &bundle);
 
 TensorSpec toSpec(const proto::TensorType &type);
 proto::TensorType toProto(const TensorSpec &spec);

@@ -11,6 +11,8 @@ constexpr size_t kMaxInFlight = size_t{1} << 16;
 constexpr size_t kMaxRank = 16;
 constexpr size_t kMaxTensorBytes = size_t{1} << 40;
 
+/// Connections that have yet to prove who they are. One more closes the oldest.
+constexpr size_t kMaxHandshakes = 64;
 /// The first frame of a connection.
 constexpr size_t kMaxHelloBytes = size_t{16} << 10;
 /// Any later frame, beyond the tensors that the bundle says its link carries.

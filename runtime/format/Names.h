@@ -1,11 +1,13 @@
 // The graph inputs and outputs that mean something to the runtime.
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 namespace neb {
 
 constexpr std::string_view kLabelsInput = "labels";
+constexpr int64_t kIgnoredLabel = -100;
 constexpr std::string_view kRowWeightsInput = "row_weights";
 constexpr std::string_view kRowKeysInput = "row_keys";
 

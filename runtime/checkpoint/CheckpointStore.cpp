@@ -1,0 +1,155 @@
+#include "runtime/checkpoint/CheckpointStore.h"
+
+#include "runtime/checkpoint/JsonFile.h"
+#include "runtime/format/Versions.h"
+#include "support/Sha256.h"
+
+#include <algorithm>
+#include <charconv>
+
+namespace neb {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kPrefix = "step-";
+constexpr const char *kStateFile = "state.json";
+/// A checkpoint is here while it is written or removed.
+constexpr const char *kScratchFolder = ".partial";
+
+constexpr std::pair<Variables::Kind, const char *> kTensorFiles[] = {
+    {proto::Variable::WEIGHT, "weights.safetensors"},
+    {proto::Variable::OPTIMIZER_STATE, "optimizer.safetensors"}};
+
+template <typename T>
+std::optional<T> parseInteger(std::string_view text, int base) {
+  T value = 0;
+  const char *begin = std::to_address(text.begin()), *end = std::to_address(text.end());
+  auto [stop, error] = std::from_chars(begin, end, value, base);
+  return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
+}
+
+std::vector<int64_t> stepsIn(const fs::path &folder) {
+  std::vector<int64_t> steps;
+  std::error_code missing;
+  for (const auto &entry : fs::directory_iterator(folder, missing)) {
+    std::string name = entry.path().filename();
+    if (!name.starts_with(kPrefix))
+      continue;
+    if (auto step = parseInteger<int32_t>(name.substr(kPrefix.size()), 10); step > 0)
+      steps.push_back(*step);
+  }
+  std::ranges::sort(steps);
+  return steps;
+}
+
+Status removeTree(const fs::path &path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  if (error)
+    return systemFailure("{}: cannot remove it: {}", path.string(), error.message());
+  return {};
+}
+
+} // namespace
+
+fs::path CheckpointStore::pathOf(int64_t step) const {
+  return folder / fmt::format("{}{}", kPrefix, step);
+}
+
+std::vector<Progress> CheckpointStore::list() const {
+  std::vector<Progress> found;
+  for (int64_t step : stepsIn(folder)) {
+    Json state = readJson(pathOf(step) / kStateFile);
+    auto history = parseInteger<uint64_t>(member<std::string>(state, "history").value_or(""), 16);
+    if (history && member<int64_t>(state, "version") == kRunFolderVersion &&
+        member<int64_t>(state, "step") == step &&
+        member<std::string>(state, "plan_hash") == bundle.plan_hash() &&
+        member<std::string>(state, "cloud") == bundle.clouds(int(bundle.cloud())).name())
+      found.push_back({step, *history});
+  }
+  return found;
+}
+
+Status CheckpointStore::draft(Progress progress, const Variables &variables) {
+  drafted = progress;
+  return cleanUp(writeDraft(variables));
+}
+
+Status CheckpointStore::commit() { return cleanUp(completeDraft()); }
+
+Status CheckpointStore::cleanUp(Status status) {
+  if (!status) {
+    draftFiles.clear();
+    std::ignore = removeTree(folder / kScratchFolder);
+  }
+  return status;
+}
+
+Status CheckpointStore::writeDraft(const Variables &variables) {
+  draftFiles.clear();
+  NEB_TRY(removeAfter(drafted.step - 1));
+  NEB_TRY(createFolder(folder / kScratchFolder));
+  for (auto [kind, name] : kTensorFiles) {
+    NEB_ASSIGN(SafetensorsWriter file, variables.write(kind, folder / kScratchFolder / name));
+    draftFiles.push_back(std::move(file));
+  }
+  return {};
+}
+
+Status CheckpointStore::completeDraft() {
+  for (SafetensorsWriter &file : draftFiles)
+    NEB_TRY(file.commit());
+  draftFiles.clear();
+
+  Json state = {{"version", kRunFolderVersion},
+                {"step", drafted.step},
+                {"history", fmt::format("{:016x}", drafted.history)},
+                {"plan_hash", bundle.plan_hash()},
+                {"cloud", bundle.clouds(int(bundle.cloud())).name()}};
+  for (const proto::Cloud &cloud : bundle.clouds())
+    state["clouds"].push_back(cloud.name());
+  for (auto [kind, name] : kTensorFiles) {
+    NEB_ASSIGN(state["sha256"][name], sha256OfFile(folder / kScratchFolder / name));
+  }
+  NEB_TRY(writeJson(folder / kScratchFolder / kStateFile, state));
+  return renameDurably(folder / kScratchFolder, pathOf(drafted.step));
+}
+
+Status CheckpointStore::verify(int64_t step) const {
+  Json state = readJson(pathOf(step) / kStateFile);
+  const Json &digests = state["sha256"];
+  for (auto [kind, name] : kTensorFiles) {
+    NEB_ASSIGN(std::string digest, sha256OfFile(pathOf(step) / name));
+    if (member<std::string>(digests, name) != digest)
+      return badInput("{}: has changed since it was saved", (pathOf(step) / name).string());
+  }
+  return {};
+}
+
+Status CheckpointStore::load(int64_t step, Variables &variables) const {
+  for (auto [kind, name] : kTensorFiles)
+    NEB_TRY(variables.load(kind, pathOf(step) / name));
+  return {};
+}
+
+Status CheckpointStore::setAside(int64_t step) {
+  fs::path place = folder / fmt::format("damaged-{}", step);
+  NEB_TRY(removeTree(place));
+  return renameDurably(pathOf(step), place);
+}
+
+Status CheckpointStore::remove(int64_t step) {
+  NEB_TRY(removeTree(folder / kScratchFolder));
+  NEB_TRY(renameDurably(pathOf(step), folder / kScratchFolder));
+  return removeTree(folder / kScratchFolder);
+}
+
+Status CheckpointStore::removeAfter(int64_t step) {
+  for (int64_t held : stepsIn(folder))
+    if (held > step)
+      NEB_TRY(remove(held));
+  return removeTree(folder / kScratchFolder);
+}
+
+} // namespace neb

@@ -1,0 +1,190 @@
+#include "runtime/checkpoint/RunFolder.h"
+
+#include "runtime/checkpoint/JsonFile.h"
+#include "runtime/format/Versions.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <fstream>
+
+namespace neb {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char *kRunFile = "run.json";
+constexpr const char *kMetricsFile = "metrics.jsonl";
+constexpr const char *kEvalFile = "eval.jsonl";
+constexpr const char *kSummaryFile = "summary.json";
+constexpr const char *kCheckpointsFolder = "checkpoints";
+constexpr const char *kPredictionsFolder = "predictions";
+
+Json orNull(std::optional<double> value) { return value ? Json(*value) : Json(); }
+
+std::optional<double> median(std::vector<double> values) {
+  if (values.empty())
+    return std::nullopt;
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+/// `getrusage` would count the memory of the process that started this one.
+Json peakMemoryBytes() {
+  std::ifstream status("/proc/self/status");
+  int64_t kibibytes = 0;
+  for (std::string word; status >> word;)
+    if (word == "VmHWM:" && status >> kibibytes)
+      return kibibytes * 1024;
+  return nullptr;
+}
+
+} // namespace
+
+RunFolder::RunFolder(const fs::path &path, const proto::Bundle &bundle)
+    : folder(path), bundle(bundle), store(path / kCheckpointsFolder, bundle),
+      metrics(path / kMetricsFile), evaluations(path / kEvalFile) {}
+
+Result<std::unique_ptr<RunFolder>> RunFolder::open(const fs::path &path,
+                                                   const proto::Bundle &bundle) {
+  NEB_TRY(createFolder(path));
+  auto run = std::make_unique<RunFolder>(path, bundle);
+  run->lock = Descriptor(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // A file system without locks fails in other ways, and is no reason to refuse.
+  if (flock(run->lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    return badInput("{}: another neb-run is using this folder; give each cloud its own --out",
+                    path.string());
+  NEB_TRY(run->claim());
+  return run;
+}
+
+bool RunFolder::holdsWork() const {
+  return std::ranges::any_of(
+      std::array{kMetricsFile, kEvalFile, kSummaryFile, kCheckpointsFolder, kPredictionsFolder},
+      [&](const char *name) {
+        std::error_code missing;
+        return !fs::is_empty(folder / name, missing) && !missing;
+      });
+}
+
+Status RunFolder::claim() {
+  Json run = readJson(folder / kRunFile);
+  std::optional version = member<int64_t>(run, "version");
+  std::optional cloud = member<std::string>(run, "cloud");
+  bool samePlan = member<std::string>(run, "plan_hash") == bundle.plan_hash();
+  if (version == kRunFolderVersion && samePlan && cloud == cloudName()) {
+    reached = {member<int64_t>(run, "common_step").value_or(0),
+               member<int64_t>(run, "finished_step").value_or(0),
+               member<bool>(run, "all_finished").value_or(false)};
+    if (member<int64_t>(readJson(folder / kSummaryFile), "steps") != reached.finishedStep)
+      reached = {reached.commonStep};
+    return {};
+  }
+  if (!holdsWork())
+    return writeRunFile({});
+
+  std::string whose = "a run of another job (its model, data or plan differs)";
+  if (!version)
+    whose = fmt::format("results without a valid {}", kRunFile);
+  else if (version != kRunFolderVersion)
+    whose = fmt::format("a run in format {}, and this release has {}", *version, kRunFolderVersion);
+  else if (samePlan)
+    whose = fmt::format("the run of cloud \"{}\"", cloud.value_or(""));
+  return badInput("{}: holds {}; choose another --out, or delete the folder", folder.string(),
+                  whose);
+}
+
+Status RunFolder::writeRunFile(const Milestones &milestones) const {
+  return writeJson(folder / kRunFile, {{"version", kRunFolderVersion},
+                                       {"plan_hash", bundle.plan_hash()},
+                                       {"cloud", cloudName()},
+                                       {"common_step", milestones.commonStep},
+                                       {"finished_step", milestones.finishedStep},
+                                       {"all_finished", milestones.allFinished}});
+}
+
+Status RunFolder::setMilestones(const Milestones &milestones) {
+  if (milestones != reached)
+    NEB_TRY(writeRunFile(milestones));
+  reached = milestones;
+  return {};
+}
+
+fs::path RunFolder::predictionsPath(int64_t step) const {
+  return folder / kPredictionsFolder / fmt::format("step-{}.safetensors", step);
+}
+
+void RunFolder::record(const StepRecord &step) {
+  metrics.append(Json{{"step", step.step},
+                      {"loss", orNull(step.loss)},
+                      {"learning_rate", step.learningRate},
+                      {"gradient_norm", orNull(step.gradientNorm)},
+                      {"seconds", step.seconds},
+                      {"wire_bytes", step.sentBytes + step.receivedBytes},
+                      {"sent_bytes", step.sentBytes}}
+                     .dump());
+}
+
+void RunFolder::record(const EvalRecord &evaluation) {
+  Json line = {{"step", evaluation.step}, {"loss", orNull(evaluation.loss)}};
+  if (evaluation.accuracy)
+    line["accuracy"] = *evaluation.accuracy;
+  evaluations.append(line.dump());
+}
+
+Status RunFolder::syncRecords() {
+  NEB_TRY(metrics.sync());
+  return evaluations.sync();
+}
+
+Status RunFolder::rewind(int64_t step, bool repeatEvaluation) {
+  int64_t lastEvaluation = repeatEvaluation ? step - 1 : step;
+  std::error_code ignored;
+  evaluations.forEach([&](const std::string &line) {
+    std::optional evaluated = member<int64_t>(Json::parse(line, nullptr, false), "step");
+    if (evaluated > lastEvaluation)
+      fs::remove(predictionsPath(*evaluated), ignored);
+    return true;
+  });
+  // The summary goes first: while it stands, the run counts as finished.
+  fs::remove(folder / kSummaryFile, ignored);
+  reached = {.commonStep = step};
+  std::ignore = writeRunFile(reached); // Training can go on while the disk is full.
+  NEB_TRY(store.removeAfter(step));
+  NEB_TRY(metrics.cutAfter(step));
+  return evaluations.cutAfter(lastEvaluation);
+}
+
+Status RunFolder::writeSummary(int64_t steps) {
+  NEB_TRY(syncRecords());
+  std::vector<double> seconds;
+  double wireBytes = 0;
+  metrics.forEach([&](const std::string &text) {
+    Json line = Json::parse(text, nullptr, false);
+    seconds.push_back(member<double>(line, "seconds").value_or(0));
+    wireBytes += member<double>(line, "wire_bytes").value_or(0);
+    return true;
+  });
+  std::string lastEvaluation = "null";
+  evaluations.forEach([&](const std::string &line) {
+    lastEvaluation = line;
+    return true;
+  });
+
+  Json predicted;
+  if (bundle.has_predicted_seconds_per_step())
+    predicted = bundle.predicted_seconds_per_step();
+  Json evaluation = Json::parse(lastEvaluation, nullptr, false);
+  return writeJson(
+      folder / kSummaryFile,
+      {{"version", kRunFolderVersion},
+       {"steps", steps},
+       {"seconds_per_step", orNull(median(seconds))},
+       {"predicted_seconds_per_step", predicted},
+       {"wire_bytes_per_step", wireBytes / double(std::max<size_t>(seconds.size(), 1))},
+       {"peak_memory_bytes", Json::object({{cloudName(), peakMemoryBytes()}})},
+       {"eval", evaluation.is_object() ? evaluation : Json()}});
+}
+
+} // namespace neb

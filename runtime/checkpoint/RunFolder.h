@@ -1,0 +1,79 @@
+// The folder in which one cloud keeps all that its run writes.
+#pragma once
+
+#include "runtime/checkpoint/CheckpointStore.h"
+#include "runtime/checkpoint/StepLog.h"
+
+#include <memory>
+#include <optional>
+
+namespace neb {
+
+/// A line of metrics.jsonl.
+struct StepRecord {
+  int64_t step = 0;
+  std::optional<double> loss;
+  std::optional<double> gradientNorm;
+  double learningRate = 0;
+  double seconds = 0;
+  uint64_t sentBytes = 0;
+  uint64_t receivedBytes = 0;
+};
+
+/// A line of eval.jsonl.
+struct EvalRecord {
+  int64_t step = 0;
+  std::optional<double> loss;
+  std::optional<double> accuracy;
+};
+
+/// What run.json remembers between starts.
+struct Milestones {
+  int64_t commonStep = 0;   ///< The newest checkpoint that all clouds were known to hold.
+  int64_t finishedStep = 0; ///< If not 0, this cloud has all its results for so many steps,
+  bool allFinished = false; ///< and so have the others.
+
+  bool operator==(const Milestones &) const = default;
+};
+
+/// One thread records steps and evaluations, while one other at most does the rest.
+class RunFolder {
+public:
+  /// Creates or reopens the folder and locks it. Refuses one that holds another run's work.
+  static Result<std::unique_ptr<RunFolder>> open(const std::filesystem::path &path,
+                                                 const proto::Bundle &bundle);
+  RunFolder(const std::filesystem::path &path, const proto::Bundle &bundle);
+
+  const std::filesystem::path &path() const { return folder; }
+  CheckpointStore &checkpoints() { return store; }
+  std::filesystem::path predictionsPath(int64_t step) const;
+
+  const Milestones &milestones() const { return reached; }
+  Status setMilestones(const Milestones &milestones);
+
+  void record(const StepRecord &step);
+  void record(const EvalRecord &evaluation);
+  /// A checkpoint counts only once the records before it are on disk.
+  Status syncRecords();
+
+  /// Forgets all that came after `step`, and the evaluation at `step` if that is to be repeated.
+  Status rewind(int64_t step, bool repeatEvaluation);
+
+  Status writeSummary(int64_t steps);
+
+private:
+  Status claim();
+  bool holdsWork() const;
+  Status writeRunFile(const Milestones &milestones) const;
+  const std::string &cloudName() const { return bundle.clouds(int(bundle.cloud())).name(); }
+
+  std::filesystem::path folder;
+  const proto::Bundle &bundle;
+  Descriptor lock;
+  Milestones reached;
+  CheckpointStore store;
+  StepLog metrics;
+  StepLog evaluations;
+};
+
+} // namespace neb

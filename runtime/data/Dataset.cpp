@@ -1,0 +1,108 @@
+#include "runtime/data/Dataset.h"
+
+#include "runtime/format/Names.h"
+#include "support/Elements.h"
+#include "support/Random.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+namespace neb {
+namespace {
+
+std::span<const std::byte> rowOf(const TensorView &tensor, uint64_t row) {
+  size_t bytes = tensor.bytes.size() / tensor.spec.shape[0];
+  return tensor.bytes.subspan(row * bytes, bytes);
+}
+
+void fillWithPadding(std::string_view name, DType dtype, std::span<std::byte> target) {
+  int64_t padding = name == kLabelsInput && !isFloat(dtype) ? kIgnoredLabel : 0;
+  if (padding == 0) {
+    std::ranges::fill(target, std::byte{0});
+    return;
+  }
+  for (size_t offset = 0; offset < target.size(); offset += byteWidth(dtype))
+    std::memcpy(&target[offset], &padding, byteWidth(dtype));
+}
+
+} // namespace
+
+std::vector<int64_t> Dataset::lengthsOf(uint64_t row) const {
+  std::vector<int64_t> result(lengths.size());
+  for (size_t axis = 0; axis < lengths.size(); ++axis)
+    convertElements(lengths[axis]->spec.dtype, rowOf(*lengths[axis], row), DType::I64,
+                    std::as_writable_bytes(std::span(&result[axis], 1)));
+  return result;
+}
+
+const Dataset::Bucket *Dataset::smallestBucket(size_t rows, std::span<const int64_t> needed) const {
+  auto found = std::ranges::find_if(buckets, [&](const Bucket &bucket) {
+    return rows <= bucket.rows && std::ranges::equal(needed, bucket.sizes, std::less_equal());
+  });
+  return found == buckets.end() ? nullptr : &*found;
+}
+
+Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int64_t step) const {
+  struct Measured {
+    MicroBatch::Row row;
+    std::vector<int64_t> lengths;
+  };
+  std::vector<Measured> sorted;
+  sorted.reserve(rows.size());
+  for (uint64_t row : rows)
+    sorted.push_back({{row, rowKey(bundle->data().seed(), step, sorted.size())}, lengthsOf(row)});
+  std::ranges::stable_sort(sorted, std::greater(), [](const Measured &entry) {
+    return std::reduce(entry.lengths.begin(), entry.lengths.end());
+  });
+
+  std::vector<MicroBatch> batches;
+  for (std::span rest(sorted); !rest.empty();) {
+    MicroBatch &batch = batches.emplace_back();
+    std::vector<int64_t> longest(lengths.size());
+    for (; !rest.empty(); rest = rest.subspan(1)) {
+      std::ranges::transform(longest, rest[0].lengths, longest.begin(), std::ranges::max);
+      const Bucket *bucket = smallestBucket(batch.rows.size() + 1, longest);
+      if (!bucket)
+        break;
+      batch.graph = bucket->graph;
+      batch.rows.push_back(rest[0].row);
+    }
+    if (batch.rows.empty())
+      return badInput("{}: row {} changed while the run was reading it", file.path().string(),
+                      rest[0].row.index);
+  }
+  return batches;
+}
+
+void Dataset::load(const MicroBatch &batch, std::string_view name, const TensorSpec &spec,
+                   std::span<std::byte> target) const {
+  size_t rowBytes = target.size() / spec.shape[0];
+  const TensorView *tensor = file.find(name);
+  fillWithPadding(name, spec.dtype, target);
+  for (size_t i = 0; i < size_t(spec.shape[0]); ++i) {
+    // A filler copies a real row, since a row of padding alone might compute a NaN.
+    bool isReal = i < batch.rows.size();
+    const MicroBatch::Row &row = batch.rows[isReal ? i : 0];
+    std::span<std::byte> place = target.subspan(i * rowBytes, rowBytes);
+    float weight = isReal ? 1 : 0;
+    if (name == kRowWeightsInput)
+      std::memcpy(place.data(), &weight, sizeof weight);
+    else if (name == kRowKeysInput)
+      std::memcpy(place.data(), &row.key, sizeof row.key);
+    else
+      copyOverlap(rowSpec(tensor->spec), rowOf(*tensor, row.index), rowSpec(spec), place);
+  }
+}
+
+Status Dataset::refresh() {
+  file.evict();
+  // A file that was deleted cannot change any more, and its mapping stays good.
+  std::error_code gone;
+  auto version = std::filesystem::last_write_time(file.path(), gone);
+  if (gone || version == checkedVersion)
+    return {};
+  return checkContents();
+}
+
+} // namespace neb

@@ -1,0 +1,68 @@
+// One split of the prepared data, as the graphs of one kind take it.
+#pragma once
+
+#include "runtime/format/Bundle.pb.h"
+#include "support/Safetensors.h"
+
+#include <filesystem>
+#include <span>
+#include <vector>
+
+namespace neb {
+
+struct MicroBatch {
+  struct Row {
+    uint64_t index = 0; ///< In the file.
+    uint32_t key = 0;   ///< Seeds its dropout.
+  };
+  uint32_t graph = 0;
+  std::vector<Row> rows; ///< The real rows. The graph's other rows are fillers.
+};
+
+class Dataset {
+public:
+  /// Opens the split that `kind` (TRAIN or EVAL) reads, and checks all of it against the bundle,
+  /// which must outlive this object.
+  static Result<Dataset> open(const std::filesystem::path &folder, const proto::Bundle &bundle,
+                              proto::Graph::Kind kind);
+
+  /// Sorts a batch longest first, cuts it, and gives each part the smallest bucket that fits.
+  Result<std::vector<MicroBatch>> cut(std::span<const uint64_t> rows, int64_t step) const;
+
+  /// Fills `target` with the input `name`, cropped or padded to `spec`.
+  void load(const MicroBatch &batch, std::string_view name, const TensorSpec &spec,
+            std::span<std::byte> target) const;
+
+  /// Fails if the file was written to since it was checked. Also gives back the pages read so far.
+  Status refresh();
+
+private:
+  struct Bucket {
+    uint32_t graph = 0;
+    size_t rows = 0;
+    std::vector<int64_t> sizes; ///< One for each of `lengths`.
+  };
+
+  Dataset(SafetensorsFile file, const proto::Bundle &bundle, const proto::Split &split)
+      : file(std::move(file)), bundle(&bundle), split(&split) {}
+
+  Status checkContents();
+  Status checkInputs(proto::Graph::Kind kind) const;
+  Status checkType(const std::string &name, const TensorSpec &wanted) const;
+  Status checkRange(const std::string &name, int64_t least, int64_t most) const;
+  Status findBuckets(proto::Graph::Kind kind);
+  bool holdsWholeRows(const proto::Graph &graph) const;
+  Status checkLengths() const;
+
+  std::vector<int64_t> lengthsOf(uint64_t row) const;
+  const Bucket *smallestBucket(size_t rows, std::span<const int64_t> needed) const;
+
+  SafetensorsFile file;
+  const proto::Bundle *bundle;
+  const proto::Split *split;
+  std::filesystem::file_time_type checkedVersion;
+  std::vector<const TensorView *> lengths; ///< The `lengths.<axis>` tensors, into `file`.
+  std::vector<Bucket> buckets;             ///< The smallest first.
+};
+
+} // namespace neb

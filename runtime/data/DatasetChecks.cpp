@@ -1,0 +1,170 @@
+// All that can be wrong with a data file is found here, before the first step.
+#include "runtime/data/Dataset.h"
+
+#include "runtime/format/BundleFile.h"
+#include "runtime/format/Names.h"
+#include "support/Elements.h"
+#include "support/Sha256.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+namespace neb {
+namespace {
+
+/// How much is read between two evictions.
+constexpr size_t kScanElements = size_t{1} << 16;
+
+bool comesFromFile(const proto::Input &input) {
+  return input.name() != kRowWeightsInput && input.name() != kRowKeysInput;
+}
+
+struct Range {
+  int64_t least = INT64_MIN, most = INT64_MAX;
+};
+
+Range rangeOf(DType dtype) {
+  if (dtype == DType::Bool || dtype == DType::U8)
+    return {0, dtype == DType::Bool ? 1 : 255};
+  int unusedBits = 64 - 8 * int(byteWidth(dtype));
+  return {INT64_MIN >> unusedBits, INT64_MAX >> unusedBits};
+}
+
+} // namespace
+
+Result<Dataset> Dataset::open(const std::filesystem::path &folder, const proto::Bundle &bundle,
+                              proto::Graph::Kind kind) {
+  const proto::Split &split =
+      kind == proto::Graph::TRAIN ? bundle.data().train() : bundle.data().eval();
+  NEB_ASSIGN(SafetensorsFile file, SafetensorsFile::open(folder / split.file()));
+  Dataset dataset(std::move(file), bundle, split);
+  NEB_TRY(dataset.checkContents());
+  NEB_TRY(dataset.checkInputs(kind));
+  NEB_TRY(dataset.findBuckets(kind));
+  NEB_TRY(dataset.checkLengths());
+  return dataset;
+}
+
+Status Dataset::checkContents() {
+  std::error_code ignored;
+  checkedVersion = std::filesystem::last_write_time(file.path(), ignored);
+  NEB_ASSIGN(std::string digest, sha256OfFile(file.path()));
+  if (digest != split->sha256())
+    return badInput("{}: is not the file that the job was compiled for (SHA-256 {:.12}, not "
+                    "{:.12}); restore it, or compile again and start a new run",
+                    file.path().string(), digest, split->sha256());
+  return {};
+}
+
+Status Dataset::checkInputs(proto::Graph::Kind kind) const {
+  std::map<std::string, Range> ranges;
+  for (const proto::Graph &graph : bundle->graphs()) {
+    for (const proto::Input &input : graph.inputs()) {
+      if (graph.kind() != kind || !comesFromFile(input))
+        continue;
+      TensorSpec spec = toSpec(graph.values(int(input.value())));
+      NEB_TRY(checkType(input.name(), spec));
+      if (isFloat(spec.dtype))
+        continue;
+      Range &range = ranges.try_emplace(input.name(), rangeOf(spec.dtype)).first->second;
+      if (input.has_limit())
+        range = {0, std::min(range.most, std::max<int64_t>(input.limit(), 0) - 1)};
+    }
+  }
+  for (const auto &[name, range] : ranges)
+    NEB_TRY(checkRange(name, range.least, range.most));
+  return {};
+}
+
+Status Dataset::checkType(const std::string &name, const TensorSpec &wanted) const {
+  const TensorView *tensor = file.find(name);
+  if (!tensor)
+    return badInput("{}: has no tensor \"{}\", which the model takes", file.path().string(), name);
+  const TensorSpec &spec = tensor->spec;
+  if (spec.shape.size() != wanted.shape.size() || uint64_t(spec.shape[0]) != split->rows() ||
+      (isFloat(spec.dtype) && !isFloat(wanted.dtype)))
+    return badInput("{}: tensor \"{}\" is {}, which cannot supply {} rows in batches of {}",
+                    file.path().string(), name, describe(spec), split->rows(), describe(wanted));
+  return {};
+}
+
+Status Dataset::checkRange(const std::string &name, int64_t least, int64_t most) const {
+  const TensorView &tensor = *file.find(name);
+  size_t width = byteWidth(tensor.spec.dtype), count = tensor.spec.elements();
+  std::vector<int64_t> values;
+  for (size_t first = 0; first < count; first += kScanElements) {
+    values.resize(std::min(kScanElements, count - first));
+    convertElements(tensor.spec.dtype, tensor.bytes.subspan(first * width, values.size() * width),
+                    DType::I64, std::as_writable_bytes(std::span(values)));
+    auto bad = std::ranges::find_if(values, [&, isLabel = name == kLabelsInput](int64_t value) {
+      return (value < least || value > most) && !(isLabel && value == kIgnoredLabel);
+    });
+    if (bad != values.end())
+      return badInput("{}: row {} of tensor \"{}\" holds {}, and the model takes {} to {}; was the "
+                      "data prepared for another model?",
+                      file.path().string(),
+                      (first + (bad - values.begin())) / (count / split->rows()), name, *bad, least,
+                      most);
+    file.evict();
+  }
+  return {};
+}
+
+bool Dataset::holdsWholeRows(const proto::Graph &graph) const {
+  return std::ranges::all_of(graph.inputs(), [&](const proto::Input &input) {
+    const auto &shape = graph.values(int(input.value())).shape();
+    return !comesFromFile(input) ||
+           std::equal(shape.begin() + 1, shape.end(),
+                      file.find(input.name())->spec.shape.begin() + 1, std::greater_equal());
+  });
+}
+
+Status Dataset::findBuckets(proto::Graph::Kind kind) {
+  std::set<std::string> axes;
+  for (const proto::Graph &graph : bundle->graphs())
+    for (const auto &[axis, size] : graph.axis_sizes())
+      if (file.find("lengths." + axis))
+        axes.insert(axis);
+  for (const std::string &axis : axes) {
+    NEB_TRY(checkType("lengths." + axis, {DType::I64, {1}}));
+    NEB_TRY(checkRange("lengths." + axis, 0, INT32_MAX));
+    lengths.push_back(file.find("lengths." + axis));
+  }
+
+  for (int index = 0; index < bundle->graphs_size(); ++index) {
+    const proto::Graph &graph = bundle->graphs(index);
+    // Without lengths, no part of a row is known to be padding.
+    if (graph.kind() != kind || (axes.empty() && !holdsWholeRows(graph)))
+      continue;
+    Bucket &bucket = buckets.emplace_back(Bucket{uint32_t(index), graph.rows()});
+    for (const std::string &axis : axes)
+      bucket.sizes.push_back(graph.axis_sizes().contains(axis) ? graph.axis_sizes().at(axis)
+                                                               : INT64_MAX);
+  }
+  std::ranges::stable_sort(buckets, {}, [&](const Bucket &bucket) {
+    double area = 1;
+    for (const auto &[axis, size] : bundle->graphs(int(bucket.graph)).axis_sizes())
+      area *= double(size);
+    return std::pair(bucket.rows, area);
+  });
+  return {};
+}
+
+Status Dataset::checkLengths() const {
+  if (buckets.empty())
+    return badInput("{}: its rows are wider than any shape that the job was compiled for",
+                    file.path().string());
+  for (uint64_t row = 0; row < split->rows() && !lengths.empty(); ++row) {
+    if (std::vector<int64_t> needed = lengthsOf(row); !smallestBucket(1, needed))
+      return badInput("{}: row {} has length {}, more than the job was compiled for",
+                      file.path().string(), row, fmt::join(needed, " by "));
+    if (row % kScanElements == 0)
+      file.evict();
+  }
+  return {};
+}
+
+} // namespace neb

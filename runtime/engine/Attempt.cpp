@@ -1,0 +1,298 @@
+#include "runtime/engine/Attempt.h"
+
+#include "runtime/format/Names.h"
+#include "runtime/log/Log.h"
+
+#include <cmath>
+
+namespace neb {
+namespace {
+
+constexpr Seconds kReportInterval{10};
+constexpr Seconds kRetryInterval{5};
+
+Status loadState(LocalCloud &cloud, int64_t step) {
+  std::filesystem::path initial = cloud.bundleFolder / kBundleWeightsFile;
+  NEB_TRY(cloud.variables.reset());
+  NEB_TRY(cloud.variables.load(proto::Variable::BUFFER, initial));
+  NEB_TRY(step == 0 ? cloud.variables.load(proto::Variable::WEIGHT, initial)
+                    : cloud.run.checkpoints().load(step, cloud.variables));
+  return cloud.run.rewind(step, cloud.evaluatesAt(step));
+}
+
+} // namespace
+
+Attempt::Attempt(LocalCloud &cloud, Host &host, Progress start)
+    : cloud(cloud), host(host), notices(cloud, host.transport), agenda(cloud, start),
+      scheduler(cloud.program, cloud.device, cloud.bundle.in_flight()),
+      saver(cloud, host.disk, notices, start.step) {
+  restore();
+}
+
+void Attempt::restore() {
+  auto isDamaged = std::make_shared<bool>(false);
+  auto work = [this, isDamaged, step = step()] {
+    CheckpointStore &store = cloud.run.checkpoints();
+    Status verdict = step == 0 ? Status() : store.verify(step);
+    if (verdict)
+      return loadState(cloud, step);
+    logWarning("{}; looking for an older checkpoint", verdict.error().message);
+    *isDamaged = true;
+    return store.setAside(step);
+  };
+  jobs.submit(host.disk, work, [this, isDamaged](Status status) {
+    check(std::move(status));
+    if (currentPhase == Phase::Restoring)
+      currentPhase = *isDamaged ? Phase::Damaged : Phase::Running;
+    startMeasuring();
+  });
+}
+
+void Attempt::check(Status status) {
+  if (status || currentPhase == Phase::Failed)
+    return;
+  currentPhase = Phase::Failed;
+  trouble = std::move(status.error());
+}
+
+void Attempt::receive(CloudId peer, proto::Envelope envelope) {
+  if (abandoned)
+    return;
+  if (envelope.has_notice()) {
+    notices.hear(peer, std::move(*envelope.mutable_notice()));
+  } else if (envelope.has_credit()) {
+    scheduler.receiveCredit(peer, envelope.credit());
+  } else if (Status status = scheduler.deliver(peer, std::move(*envelope.mutable_tensors()));
+             !status) {
+    check(systemFailure("cloud \"{}\" broke the protocol: {}", cloud.nameOf(peer),
+                        status.error().message));
+  }
+}
+
+void Attempt::requestPause() {
+  if (abandoned || std::exchange(pauseRequested, true))
+    return;
+  proto::Notice notice;
+  notice.set_wants_pause(true);
+  notices.post(std::move(notice));
+}
+
+void Attempt::advance() {
+  if (abandoned || currentPhase == Phase::Restoring || currentPhase >= Phase::Damaged)
+    return;
+  check(readNotices());
+  if (currentPhase == Phase::Running && !jobs.busy())
+    check(advanceRounds());
+  if (currentPhase == Phase::Closing && !busy())
+    advanceClosing();
+  if (currentPhase == Phase::Finished && finishedClouds.size() == cloud.cloudCount() && !busy())
+    saveMilestones(/*allFinished=*/true);
+}
+
+Status Attempt::readNotices() {
+  while (std::optional<proto::Notice> notice = notices.take()) {
+    CloudId origin = notice->origin();
+    if (notice->has_fatal())
+      return systemFailure("{}", notice->fatal());
+    if (notice->has_round() && origin == cloud.bundle.data().owner() && !cloud.ownsData())
+      announced.push_back(std::move(*notice->mutable_round()));
+    if (notice->has_saved())
+      saver.note(origin, notice->saved());
+    if (notice->finished())
+      finishedClouds.insert(origin);
+    if (notice->wants_pause() && !std::exchange(pauseWanted, true) && origin != cloud.id())
+      logInfo("cloud \"{}\" was told to stop, so all clouds save", cloud.nameOf(origin));
+  }
+  return {};
+}
+
+Status Attempt::advanceRounds() {
+  while (scheduler.drained() && currentPhase == Phase::Running) {
+    // A cloud with no update stage gets here without having waited for the checkpoint before.
+    if (round && round->kind == proto::Round::TRAIN && saver.isReading())
+      break;
+    if (round && round->kind == proto::Round::TRAIN)
+      NEB_TRY(closeStep());
+    else if (round)
+      closeEvaluationRound();
+    round.reset();
+    NEB_ASSIGN(round, nextRound());
+    if (!round)
+      break;
+    NEB_TRY(openRound());
+  }
+  if (std::optional<uint64_t> limit = scheduler.grantCredit()) {
+    proto::Envelope envelope;
+    envelope.set_credit(*limit);
+    for (CloudId sender : scheduler.senders())
+      host.transport.send(sender, envelope);
+  }
+  return fireStage();
+}
+
+Result<std::optional<Round>> Attempt::nextRound() {
+  if (cloud.ownsData()) {
+    NEB_ASSIGN(Round planned, agenda.plan(pauseWanted));
+    proto::Notice notice;
+    *notice.mutable_round() = announcementOf(planned);
+    notices.post(std::move(notice));
+    return planned;
+  }
+  if (announced.empty())
+    return std::nullopt;
+  Result<Round> followed = agenda.follow(announced.front());
+  announced.pop_front();
+  return followed;
+}
+
+Status Attempt::openRound() {
+  if (round->kind == proto::Round::PAUSE || round->kind == proto::Round::FINISH) {
+    currentPhase = Phase::Closing;
+    return {};
+  }
+  std::vector<uint32_t> graphs;
+  for (const MicroBatch &batch : round->batches)
+    graphs.push_back(batch.graph);
+  if (round->kind == proto::Round::TRAIN) {
+    graphs.push_back(cloud.program.updateGraph);
+    record = {.step = step() + 1, .learningRate = cloud.settings.learningRateAt(step() + 1)};
+  } else if (!evaluation) {
+    evaluation.emplace(cloud, step());
+  }
+  return scheduler.open(std::move(graphs));
+}
+
+Status Attempt::fireStage() {
+  NEB_ASSIGN(std::optional<Firing> firing, scheduler.next(/*mayUpdate=*/!saver.isReading()));
+  if (!firing)
+    return {};
+  size_t position = firing->position;
+  auto run = std::make_shared<StageRun>(
+      StageRun{std::move(*firing), round->kind == proto::Round::TRAIN ? step() + 1 : step(),
+               position < round->batches.size() ? &round->batches[position] : nullptr});
+  jobs.submit(
+      host.compute, [this, run] { return run->execute(cloud); },
+      [this, run](const Status &status) {
+        if (!abandoned)
+          check(status ? finishStage(*run) : status);
+      });
+  return {};
+}
+
+Status Attempt::finishStage(StageRun &run) {
+  for (auto &[peer, envelope] : run.messages)
+    host.transport.send(peer, std::move(envelope));
+  for (const OutputTensor &output : run.outputs) {
+    if (evaluation)
+      evaluation->add(*run.batch, output);
+    else if (output.name == kLossOutput)
+      record.loss = output.scalar();
+    else if (output.name == kGradientNormOutput)
+      record.gradientNorm = output.scalar();
+  }
+  return scheduler.finish(run.firing);
+}
+
+void Attempt::startMeasuring() {
+  measuredSince = host.clock.now();
+  trafficBefore = host.transport.traffic();
+}
+
+Status Attempt::closeStep() {
+  bool isLossBad = !std::isfinite(record.loss.value_or(0));
+  if (isLossBad || !std::isfinite(record.gradientNorm.value_or(0))) {
+    proto::Notice notice;
+    notice.set_fatal(fmt::format("step {}: the {} is not finite, so training stopped without "
+                                 "saving this step; try a lower train.learning_rate",
+                                 record.step, isLossBad ? "loss" : "gradient's norm"));
+    notices.post(notice);
+    return systemFailure("{}", notice.fatal());
+  }
+
+  Seconds start = measuredSince;
+  Traffic before = trafficBefore;
+  startMeasuring();
+  record.seconds = (measuredSince - start).count();
+  record.sentBytes = trafficBefore.sentBytes - before.sentBytes;
+  record.receivedBytes = trafficBefore.receivedBytes - before.receivedBytes;
+  cloud.run.record(record);
+  if (measuredSince >= nextReport) {
+    nextReport = measuredSince + kReportInterval;
+    logInfo("step {} of {}: {}{}", record.step, cloud.settings.steps,
+            record.loss ? fmt::format("loss {:.4f}, ", *record.loss) : "",
+            formatSeconds(Seconds(record.seconds)));
+  }
+
+  agenda.complete(*round);
+  if (cloud.savesAt(step()))
+    saver.save(agenda.progress());
+  return {};
+}
+
+void Attempt::closeEvaluationRound() {
+  agenda.complete(*round);
+  if (agenda.isEvaluating())
+    return;
+  evaluation->finish();
+  evaluation.reset();
+  startMeasuring();
+}
+
+/// The results of the whole run are at stake here, so a full disk is waited out.
+void Attempt::advanceClosing() {
+  bool isSaved = saver.newestStep() == step();
+  if (isSaved && round->kind == proto::Round::PAUSE) {
+    currentPhase = Phase::Paused;
+    return;
+  }
+  if (std::exchange(isSavingLast, false) && !isSaved)
+    retryLater(saver.status().error());
+  if (host.clock.now() < nextRetry)
+    return;
+  if (isSaved)
+    return saveMilestones(/*allFinished=*/false);
+  isSavingLast = true;
+  saver.save(agenda.progress());
+}
+
+void Attempt::retryLater(const Error &error) {
+  trouble = error;
+  nextRetry = host.clock.now() + kRetryInterval;
+}
+
+void Attempt::saveMilestones(bool allFinished) {
+  auto work = [this, allFinished, steps = step()]() -> Status {
+    if (!allFinished)
+      NEB_TRY(cloud.run.writeSummary(steps));
+    return cloud.run.setMilestones({cloud.run.milestones().commonStep, steps, allFinished});
+  };
+  jobs.submit(host.disk, work, [this, allFinished](const Status &status) {
+    if (currentPhase == Phase::Failed)
+      return;
+    if (allFinished) {
+      currentPhase = Phase::AllFinished; // The note only spares a later start some waiting.
+    } else if (status) {
+      currentPhase = Phase::Finished;
+      proto::Notice notice;
+      notice.set_finished(true);
+      notices.post(std::move(notice));
+    } else {
+      logWarning("{}; trying again", status.error().message);
+      retryLater(status.error());
+    }
+  });
+}
+
+std::set<CloudId> Attempt::awaited() const {
+  if (currentPhase == Phase::Running && !round)
+    return {cloud.bundle.data().owner()};
+  if (currentPhase != Phase::Finished)
+    return scheduler.awaited();
+  std::set<CloudId> unfinished;
+  for (CloudId other = 0; other < cloud.cloudCount(); ++other)
+    if (!finishedClouds.contains(other))
+      unfinished.insert(other);
+  return unfinished;
+}
+
+} // namespace neb

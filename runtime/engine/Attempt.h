@@ -1,0 +1,90 @@
+// One stretch of training: from a checkpoint that all clouds agreed on, to the run's end, a pause,
+// or some cloud's restart.
+#pragma once
+
+#include "runtime/engine/Agenda.h"
+#include "runtime/engine/Evaluation.h"
+#include "runtime/engine/Saver.h"
+
+namespace neb {
+
+class Attempt {
+public:
+  enum class Phase {
+    Restoring,
+    Running,
+    Closing,     ///< The last round has come, and results are being saved.
+    Paused,      ///< Saved.
+    Finished,    ///< This cloud's results are on disk.
+    AllFinished, ///< And it has noted that the others' are.
+    Damaged,     ///< The checkpoint was not usable, and is set aside.
+    Failed,
+  };
+
+  Attempt(LocalCloud &cloud, Host &host, Progress start);
+
+  void receive(CloudId peer, proto::Envelope envelope);
+  /// Asks all clouds to save at the end of the current round.
+  void requestPause();
+  /// Starts whatever can start.
+  void advance();
+  /// Starts nothing more. The attempt may be destroyed once it is not `busy`.
+  void abandon() { abandoned = true; }
+
+  Phase phase() const { return currentPhase; }
+  bool isAbandoned() const { return abandoned; }
+  /// Whether the round that ends this attempt is known, so that a missing peer may simply be done.
+  bool isPauseAnnounced() const {
+    return !announced.empty() && announced.back().kind() == proto::Round::PAUSE;
+  }
+  bool busy() const { return jobs.busy() || saver.busy(); }
+  int64_t step() const { return agenda.progress().step; }
+  /// Why the attempt failed, or what keeps it from closing.
+  const std::optional<Error> &error() const { return trouble; }
+  std::set<CloudId> awaited() const;
+
+private:
+  void restore();
+  void check(Status status);
+  Status readNotices();
+
+  Status advanceRounds();
+  Result<std::optional<Round>> nextRound();
+  Status openRound();
+  Status closeStep();
+  void closeEvaluationRound();
+  void startMeasuring();
+  Status fireStage();
+  Status finishStage(StageRun &run);
+
+  void advanceClosing();
+  void retryLater(const Error &error);
+  void saveMilestones(bool allFinished);
+
+  LocalCloud &cloud;
+  Host &host;
+  Jobs jobs;
+  Noticeboard notices;
+  Agenda agenda;
+  Scheduler scheduler;
+  Saver saver;
+
+  Phase currentPhase = Phase::Restoring;
+  bool abandoned = false;
+  std::optional<Error> trouble;
+  bool pauseRequested = false; ///< By this cloud.
+  bool pauseWanted = false;    ///< By any.
+  std::set<CloudId> finishedClouds;
+
+  std::deque<proto::Round> announced;
+  std::optional<Round> round;
+  std::optional<Evaluation> evaluation;
+  StepRecord record;
+  Seconds measuredSince{};
+  Traffic trafficBefore;
+  Seconds nextReport{};
+  bool isSavingLast = false;
+  Seconds nextRetry{};
+};
+
+} // namespace neb

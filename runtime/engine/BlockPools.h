@@ -1,0 +1,36 @@
+// The device memory of the values that pass between stages. See Program.h.
+#pragma once
+
+#include "runtime/device/Device.h"
+
+#include <span>
+#include <vector>
+
+namespace neb {
+
+class BlockPools {
+public:
+  BlockPools(Device &device, std::span<const size_t> poolBytes)
+      : device(device), poolBytes(poolBytes), spare(poolBytes.size()) {}
+
+  /// Gives the block that was returned last, which is the likeliest to be in a cache.
+  Result<DeviceAddress> take(size_t pool) {
+    if (spare[pool].empty()) {
+      NEB_ASSIGN(std::unique_ptr<Allocation> block, device.allocate(poolBytes[pool]));
+      return blocks.emplace_back(std::move(block))->address();
+    }
+    DeviceAddress address = spare[pool].back();
+    spare[pool].pop_back();
+    return address;
+  }
+
+  void giveBack(size_t pool, DeviceAddress address) { spare[pool].push_back(address); }
+
+private:
+  Device &device;
+  std::span<const size_t> poolBytes;
+  std::vector<std::unique_ptr<Allocation>> blocks;
+  std::vector<std::vector<DeviceAddress>> spare;
+};
+
+} // namespace neb

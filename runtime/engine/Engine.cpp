@@ -1,0 +1,260 @@
+#include "runtime/engine/Engine.h"
+
+#include "runtime/log/Log.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace neb {
+namespace {
+
+using Phase = Attempt::Phase;
+
+/// A broken connection is usually mended within this time, and so is not worth a word.
+constexpr Seconds kBriefOutage{2};
+/// How long a cloud that wants to leave waits for others that may never answer.
+constexpr Seconds kFarewell{30};
+/// A connected peer may be in a long stage, so its silence is borne for at least this long.
+constexpr Seconds kLongStage{600};
+
+tl::unexpected<Error> stopped(std::string_view what) {
+  return tl::unexpected(
+      Error{ExitStatus::StoppedAndSaved, fmt::format("{}; the same command resumes", what)});
+}
+
+} // namespace
+
+Engine::Engine(LocalCloud &cloud, Host &host, uint64_t process)
+    : cloud(cloud), host(host), process(process), rollCall(cloud.cloudCount(), cloud.id()),
+      lastProgress(host.clock.now()) {
+  for (CloudId peer : cloud.peers)
+    peers.emplace(peer, Peer());
+}
+
+void Engine::onConnected(CloudId id, bool isNewSession) {
+  Peer &peer = peers.at(id);
+  peer.isConnected = true;
+  if (!isNewSession)
+    return logInfo("connected to cloud \"{}\" again", cloud.nameOf(id));
+  peer.attempt.reset();
+  if (std::exchange(peer.hasSession, true)) {
+    logInfo("cloud \"{}\" has restarted", cloud.nameOf(id));
+    return callAgain();
+  }
+  logInfo("connected to cloud \"{}\"", cloud.nameOf(id));
+  rollChanged();
+}
+
+void Engine::onDisconnected(CloudId id, std::string reason) {
+  peers.at(id).isConnected = false;
+  peers.at(id).trouble = std::move(reason);
+}
+
+void Engine::onMismatch(CloudId id, std::string reason) {
+  // Of two that disagree, the one that has been training is taken to be right.
+  if (!hasTrained)
+    return end(badInput("cloud \"{}\" cannot work with this one: {}", cloud.nameOf(id), reason));
+  if (std::exchange(peers.at(id).trouble, reason) != reason)
+    logWarning("refused cloud \"{}\": {}", cloud.nameOf(id), reason);
+}
+
+void Engine::onEnvelope(CloudId id, proto::Envelope envelope) {
+  Peer &peer = peers.at(id);
+  if (!envelope.has_roll()) {
+    if (attempt && peer.attempt == rollCall.roll().attempt())
+      attempt->receive(id, std::move(envelope));
+    return;
+  }
+  peer.attempt = envelope.roll().attempt();
+  uint64_t before = rollCall.roll().attempt();
+  if (!rollCall.merge(envelope.roll()))
+    return;
+  if (rollCall.roll().attempt() != before)
+    hasDecided = false;
+  rollChanged();
+  // The peer's next envelope may already need the attempt.
+  advanceRoll();
+}
+
+void Engine::requestStop() {
+  if (!std::exchange(stopRequested, true))
+    logInfo("stopping after this step; Ctrl-C again stops at once, without saving");
+}
+
+void Engine::callAgain() {
+  rollCall.callAgain();
+  hasDecided = false;
+  rollChanged();
+}
+
+void Engine::rollChanged() {
+  if (attempt && !hasDecided)
+    attempt->abandon();
+  proto::Envelope envelope;
+  *envelope.mutable_roll() = rollCall.roll();
+  for (const auto &[id, peer] : peers)
+    if (peer.hasSession)
+      host.transport.send(id, envelope);
+}
+
+void Engine::end(Status status) {
+  if (!verdict)
+    verdict = std::move(status);
+  if (attempt)
+    attempt->abandon();
+}
+
+void Engine::advance() {
+  auto dropAbandoned = [this] {
+    if (attempt && attempt->isAbandoned() && !attempt->busy())
+      attempt.reset();
+  };
+  if (attempt && !attempt->isAbandoned())
+    followAttempt();
+  dropAbandoned();
+  advanceRoll();
+  Seconds idle = measureIdleness();
+  if (!verdict && !(attempt && attempt->busy())) {
+    if (stopRequested)
+      considerStopping(idle);
+    considerGivingUp(idle);
+  }
+  dropAbandoned();
+}
+
+void Engine::advanceRoll() {
+  if (attempt || verdict || hasDecided)
+    return;
+  if (hasFinished() && cloud.run.milestones().allFinished) {
+    logInfo("the run has already finished its {} steps", cloud.settings.steps);
+    return end({});
+  }
+  // A cloud answers once all its links stand. A full roll then shows that every link does.
+  if (!rollCall.hasAnswered() &&
+      std::ranges::all_of(peers, [](const auto &peer) { return peer.second.hasSession; })) {
+    proto::Presence presence;
+    presence.set_process(process);
+    presence.set_common_step(cloud.run.milestones().commonStep);
+    for (Progress held : cloud.run.checkpoints().list()) {
+      proto::Progress &entry = *presence.add_checkpoints();
+      entry.set_step(held.step);
+      entry.set_history(held.history);
+    }
+    rollCall.answer(std::move(presence));
+    rollChanged();
+  }
+  if (rollCall.absent().empty())
+    begin();
+}
+
+void Engine::begin() {
+  hasDecided = true;
+  if (std::optional<int64_t> lost = rollCall.lostStep()) {
+    // Starting afresh would erase the others' checkpoints, perhaps for a mistyped path.
+    if (rollCall.holds(cloud.id(), *lost) && hasTrained)
+      return logWarning("another cloud lacks the checkpoint of step {}; waiting for it", *lost);
+    return end(badInput("{}: the run had reached step {}, but {}; give each cloud its own earlier "
+                        "--out, or delete all clouds' run folders to start afresh",
+                        cloud.run.path().string(), *lost,
+                        rollCall.holds(cloud.id(), *lost)
+                            ? "another cloud's run folder lacks that checkpoint or is another run's"
+                            : "this folder lacks that checkpoint"));
+  }
+  Progress start = rollCall.commonCheckpoint();
+  if (start.step > cloud.settings.steps)
+    return end(badInput("{}: the run has reached step {}, which is past train.steps = {}; raise "
+                        "that, or choose another --out",
+                        cloud.run.path().string(), start.step, cloud.settings.steps));
+  if (start.step > 0)
+    logInfo("resuming from the checkpoint of step {}", start.step);
+  hasTrained = true;
+  attempt = std::make_unique<Attempt>(cloud, host, start);
+}
+
+void Engine::followAttempt() {
+  if (stopRequested)
+    attempt->requestPause();
+  attempt->advance();
+  if (attempt->phase() == Phase::Failed) {
+    end(tl::unexpected(*attempt->error()));
+  } else if (attempt->phase() == Phase::Damaged) {
+    callAgain();
+  } else if (attempt->phase() == Phase::AllFinished) {
+    logInfo("finished {} steps; the results are in {}", attempt->step(), cloud.run.path().string());
+    end({});
+  }
+}
+
+bool Engine::hasFinished() const {
+  if (attempt)
+    return attempt->phase() == Phase::Finished;
+  return cloud.run.milestones().finishedStep == cloud.settings.steps;
+}
+
+bool Engine::areAllConnected() const {
+  return std::ranges::all_of(peers, [](const auto &peer) { return peer.second.isConnected; });
+}
+
+Seconds Engine::measureIdleness() {
+  // A message that crawls over a slow link is progress. A save that keeps failing is not.
+  uint64_t bytes = host.transport.traffic().usefulBytes;
+  bool isStuck = attempt && attempt->phase() == Phase::Closing && attempt->error();
+  // Work that has ended since the last call went on until about now.
+  bool isWorking = std::exchange(wasBusy, attempt && attempt->busy()) || wasBusy;
+  bool hasMoved = std::exchange(usefulBytes, bytes) != bytes;
+  if ((hasMoved || isWorking) && !isStuck)
+    lastProgress = host.clock.now();
+  Seconds idle = host.clock.now() - lastProgress;
+  if (idle < lastWarning)
+    lastWarning = {};
+  return idle;
+}
+
+void Engine::considerStopping(Seconds idle) {
+  if (hasFinished())
+    return end({});
+  if (!attempt)
+    return end(stopped("stopped while waiting for the other clouds"));
+  if (attempt->phase() == Phase::Paused)
+    return end(stopped(fmt::format("stopped and saved at step {}", attempt->step())));
+  if (attempt->error())
+    return end(systemFailure("stopped, but could not save: {}", attempt->error()->message));
+  if (idle >= (areAllConnected() || attempt->isPauseAnnounced() ? kFarewell : kBriefOutage))
+    end(stopped("stopped at the last checkpoint, as another cloud is missing"));
+}
+
+void Engine::considerGivingUp(Seconds idle) {
+  Seconds limit = cloud.settings.peerTimeout;
+  // The others may have finished too, and left without our hearing of it. That is likely if this
+  // process started with nothing left to do.
+  if (hasFinished() && idle >= std::min(limit, hasTrained ? kLongStage : kFarewell)) {
+    logWarning("this cloud has finished; it leaves without word from {}", describeWait());
+    return end({});
+  }
+  if (idle >= (areAllConnected() ? std::max(limit, kLongStage) : limit))
+    return end(systemFailure("gave up after {} of waiting for {}; the same command resumes, and "
+                             "train.peer_timeout sets this limit",
+                             formatSeconds(idle), describeWait()));
+  if (idle >= std::max(areAllConnected() ? 2 * kFarewell : kBriefOutage, 4 * lastWarning)) {
+    lastWarning = idle;
+    // Clouds start in any order, so a wait at the start is no cause for alarm.
+    logLine(hasTrained ? "warning: " : "", "waiting for " + describeWait());
+  }
+}
+
+std::string Engine::describeWait() const {
+  if (attempt && attempt->phase() == Phase::Closing && attempt->error())
+    return fmt::format("the disk ({})", attempt->error()->message);
+  std::vector<std::string> parts;
+  for (const auto &[id, peer] : peers)
+    if (!peer.isConnected)
+      parts.push_back(fmt::format("cloud \"{}\" ({})", cloud.nameOf(id), peer.trouble));
+  if (parts.empty()) {
+    for (CloudId id : attempt ? attempt->awaited() : rollCall.absent())
+      parts.push_back(fmt::format("cloud \"{}\"", cloud.nameOf(id)));
+  }
+  return parts.empty() ? "another cloud to start again" : fmt::to_string(fmt::join(parts, " and "));
+}
+
+} // namespace neb

@@ -1,0 +1,69 @@
+// Runs one cloud's share of a job to its end, through the restarts of any other cloud.
+#pragma once
+
+#include "runtime/engine/Attempt.h"
+#include "runtime/engine/RollCall.h"
+
+namespace neb {
+
+/// Events only record what happened. The host then calls `advance`, so that the choice of the next
+/// stage sees all that has arrived. It also calls `advance` a few times a second, for time-outs.
+class Engine : public PeerEvents {
+public:
+  /// `process` tells this process from any other that has run this cloud.
+  Engine(LocalCloud &cloud, Host &host, uint64_t process);
+
+  void onConnected(CloudId peer, bool isNewSession) override;
+  void onDisconnected(CloudId peer, std::string reason) override;
+  void onMismatch(CloudId peer, std::string reason) override;
+  void onEnvelope(CloudId peer, proto::Envelope envelope) override;
+
+  /// Saves at the end of the current step, if the other clouds are there to complete it, and stops.
+  void requestStop();
+
+  void advance();
+
+  /// Set once the run has ended and no work is under way. A stop is an error whose status is 75.
+  std::optional<Status> outcome() const { return attempt ? std::nullopt : verdict; }
+
+private:
+  struct Peer {
+    bool hasSession = false;
+    bool isConnected = false;
+    std::string trouble = "it has not connected";
+    /// The attempt that its envelopes belong to.
+    std::optional<uint64_t> attempt;
+  };
+
+  void callAgain();
+  void rollChanged();
+  void end(Status status);
+  void advanceRoll();
+  void begin();
+  void followAttempt();
+
+  bool hasFinished() const;
+  bool areAllConnected() const;
+  Seconds measureIdleness();
+  void considerStopping(Seconds idle);
+  void considerGivingUp(Seconds idle);
+  std::string describeWait() const;
+
+  LocalCloud &cloud;
+  Host &host;
+  uint64_t process;
+  std::map<CloudId, Peer> peers;
+  RollCall rollCall;
+  bool hasDecided = false; ///< On the current roll.
+  std::unique_ptr<Attempt> attempt;
+  std::optional<Status> verdict;
+
+  bool hasTrained = false;
+  bool stopRequested = false;
+  Seconds lastProgress;
+  uint64_t usefulBytes = 0;
+  bool wasBusy = false;
+  Seconds lastWarning{}; ///< How long the current wait had lasted.
+};
+
+} // namespace neb

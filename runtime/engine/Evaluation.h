@@ -1,0 +1,32 @@
+// Gathers the outputs of one pass over the evaluation data.
+#pragma once
+
+#include "runtime/engine/StageRun.h"
+
+#include <map>
+#include <optional>
+
+namespace neb {
+
+class Evaluation {
+public:
+  Evaluation(const LocalCloud &cloud, int64_t step);
+
+  void add(const MicroBatch &batch, const OutputTensor &output);
+
+  /// Writes the predictions, and then the line of eval.jsonl, if this cloud knows them.
+  void finish();
+
+private:
+  Status openPredictions();
+  Status writeRows(const MicroBatch &batch, const OutputTensor &output);
+  void giveUpPredictions(const Status &status);
+
+  const LocalCloud &cloud;
+  int64_t step;
+  std::map<std::string_view, double> sums;
+  std::vector<NamedSpec> perRow; ///< Each as wide as its widest bucket.
+  std::optional<SafetensorsWriter> predictions;
+};
+
+} // namespace neb

@@ -1,0 +1,53 @@
+// Spreads notices to all clouds over whatever links there are.
+#pragma once
+
+#include "runtime/engine/Host.h"
+#include "runtime/engine/LocalCloud.h"
+
+#include <deque>
+#include <optional>
+
+namespace neb {
+
+/// Every cloud passes a notice on when it first hears it, and links keep order. So each cloud hears
+/// each origin's notices in the order in which they were posted.
+class Noticeboard {
+public:
+  Noticeboard(const LocalCloud &cloud, Transport &transport)
+      : cloud(cloud), transport(transport), heard(cloud.cloudCount()) {}
+
+  /// This cloud hears its own notices too.
+  void post(proto::Notice notice) {
+    notice.set_origin(cloud.id());
+    notice.set_serial(heard[cloud.id()] + 1);
+    hear(cloud.id(), std::move(notice));
+  }
+
+  void hear(CloudId from, proto::Notice notice) {
+    if (notice.origin() >= heard.size() || notice.serial() != heard[notice.origin()] + 1)
+      return;
+    ++heard[notice.origin()];
+    proto::Envelope envelope;
+    *envelope.mutable_notice() = notice;
+    for (CloudId peer : cloud.peers)
+      if (peer != from && peer != notice.origin())
+        transport.send(peer, envelope);
+    unread.push_back(std::move(notice));
+  }
+
+  std::optional<proto::Notice> take() {
+    if (unread.empty())
+      return std::nullopt;
+    proto::Notice notice = std::move(unread.front());
+    unread.pop_front();
+    return notice;
+  }
+
+private:
+  const LocalCloud &cloud;
+  Transport &transport;
+  std::vector<uint64_t> heard; ///< By origin.
+  std::deque<proto::Notice> unread;
+};
+
+} // namespace neb

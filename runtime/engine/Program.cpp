@@ -1,0 +1,146 @@
+#include "runtime/engine/Program.h"
+
+#include "runtime/checkpoint/Variables.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace neb {
+namespace {
+
+void addOnce(std::vector<size_t> &list, size_t item) {
+  if (std::ranges::find(list, item) == list.end())
+    list.push_back(item);
+}
+
+/// What the graphs of one bundle share.
+struct Catalog {
+  using PoolKey = std::pair<std::optional<size_t>, std::vector<size_t>>; ///< Writer and readers.
+  std::map<std::pair<int, std::optional<std::string>>, size_t> names;
+  std::map<PoolKey, size_t> pools;
+  std::vector<size_t> poolBytes;
+};
+
+class GraphPlanner {
+public:
+  GraphPlanner(const proto::Graph &graph, Catalog &catalog)
+      : graph(graph), catalog(catalog), writers(graph.values_size()) {}
+
+  GraphPlan run() && {
+    plan.graph = &graph;
+    for (const proto::TensorType &type : graph.values())
+      plan.values.push_back({toSpec(type)});
+    for (const proto::Input &input : graph.inputs())
+      plan.values[input.value()].input = &input;
+    for (const proto::Transfer &receive : graph.receives()) {
+      plan.values[receive.value()].receive = &receive;
+      plan.receivedValues[receive.id()] = receive.value();
+    }
+    for (const proto::Stage &stage : graph.stages())
+      addStage(stage);
+    for (const proto::Transfer &send : graph.sends())
+      plan.stages[*writers[send.value()]].sends[send.peer()].push_back(&send);
+    addOutputs();
+    addBlocks();
+    return std::move(plan);
+  }
+
+private:
+  size_t nameId(std::optional<std::string> name) {
+    return catalog.names.try_emplace({graph.kind(), std::move(name)}, catalog.names.size())
+        .first->second;
+  }
+
+  /// Makes the newest stage wait for `value`.
+  void read(uint32_t value) {
+    size_t reader = plan.stages.size() - 1;
+    auto addReader = [&](std::vector<size_t> &readers) {
+      bool isNew = readers.empty() || readers.back() != reader;
+      if (isNew)
+        readers.push_back(reader);
+      return isNew;
+    };
+    if (!addReader(plan.values[value].readers))
+      return;
+    if (plan.values[value].receive ||
+        (writers[value] && addReader(plan.stages[*writers[value]].successors)))
+      ++plan.stages[reader].prerequisites;
+  }
+
+  void addStage(const proto::Stage &stage) {
+    plan.stages.push_back({&stage, nameId(stage.name()), stage.priority()});
+    for (uint32_t operand : stage.operands())
+      read(operand);
+    for (uint32_t result : stage.results())
+      writers[result] = plan.stages.size() - 1;
+  }
+
+  void addOutputs() {
+    plan.stages.push_back({nullptr, nameId(std::nullopt), INT32_MIN});
+    for (const proto::Output &output : graph.outputs()) {
+      std::optional<size_t> writer = writers[output.value()];
+      plan.stages[writer.value_or(plan.stages.size() - 1)].outputs.push_back(&output);
+      if (!writer)
+        read(output.value());
+    }
+    // A task ends with its last stage, so even a transfer that nothing takes needs a reader.
+    for (const proto::Transfer &receive : graph.receives())
+      if (plan.values[receive.value()].readers.empty())
+        read(receive.value());
+    if (plan.stages.back().prerequisites == 0)
+      plan.stages.pop_back();
+  }
+
+  size_t poolOf(uint32_t value) {
+    Catalog::PoolKey key;
+    if (writers[value])
+      key.first = plan.stages[*writers[value]].nameId;
+    for (size_t reader : plan.values[value].readers)
+      key.second.push_back(plan.stages[reader].nameId);
+    auto [entry, isNew] = catalog.pools.try_emplace(std::move(key), catalog.pools.size());
+    if (isNew)
+      catalog.poolBytes.push_back(kTensorAlignment);
+    return entry->second;
+  }
+
+  void addBlocks() {
+    std::map<size_t, size_t> blockOfPool, usedBytes;
+    for (uint32_t index = 0; index < plan.values.size(); ++index) {
+      ValuePlan &value = plan.values[index];
+      size_t pool = poolOf(index);
+      auto [entry, isNew] = blockOfPool.try_emplace(pool, plan.blocks.size());
+      if (isNew)
+        plan.blocks.push_back({pool, int(value.readers.size())});
+      value.block = entry->second;
+      value.offset = usedBytes[pool];
+      usedBytes[pool] += alignTensor(value.spec.bytes());
+      catalog.poolBytes[pool] = std::max(catalog.poolBytes[pool], usedBytes[pool]);
+
+      plan.blocks[value.block].values.push_back(index);
+      if (writers[index])
+        addOnce(plan.stages[*writers[index]].writtenBlocks, value.block);
+      for (size_t reader : value.readers)
+        addOnce(plan.stages[reader].readBlocks, value.block);
+    }
+  }
+
+  const proto::Graph &graph;
+  Catalog &catalog;
+  GraphPlan plan;
+  std::vector<std::optional<size_t>> writers; ///< For each value, the stage whose result it is.
+};
+
+} // namespace
+
+Program::Program(const proto::Bundle &bundle) {
+  Catalog catalog;
+  for (const proto::Graph &graph : bundle.graphs()) {
+    if (graph.kind() == proto::Graph::UPDATE)
+      updateGraph = graphs.size();
+    graphs.push_back(GraphPlanner(graph, catalog).run());
+  }
+  stageNames = catalog.names.size();
+  poolBytes = std::move(catalog.poolBytes);
+}
+
+} // namespace neb

@@ -1,0 +1,63 @@
+// A bundle's graphs, arranged once so that a step only counts down and adds offsets.
+//
+// Values with the same source and the same readers are born and die together, so they share a
+// block, each at a planned offset. A micro-batch takes the block from a pool when the source runs
+// and returns it when the last reader has. So activations kept for a late weight gradient hold on
+// to nothing else, and once the pools have grown, a step allocates no device memory.
+#pragma once
+
+#include "runtime/format/BundleFile.h"
+
+#include <map>
+#include <vector>
+
+namespace neb {
+
+struct BlockPlan {
+  size_t pool = 0;
+  int readers = 0; ///< Stages.
+  std::vector<uint32_t> values;
+};
+
+struct ValuePlan {
+  TensorSpec spec;
+  size_t block = 0;
+  size_t offset = 0;
+  const proto::Input *input = nullptr;      ///< Set if it is an input,
+  const proto::Transfer *receive = nullptr; ///< or if it comes from another cloud.
+  std::vector<size_t> readers;
+};
+
+struct StagePlan {
+  /// Null for the stage that the plan adds to await the received values that only outputs take.
+  const proto::Stage *stage = nullptr;
+  size_t nameId = 0;
+  int priority = 0;
+  int prerequisites = 0; ///< The stages and transfers that it waits for.
+  std::vector<size_t> successors;
+  std::vector<size_t> readBlocks;
+  std::vector<size_t> writtenBlocks;
+  std::map<CloudId, std::vector<const proto::Transfer *>> sends;
+  std::vector<const proto::Output *> outputs;
+};
+
+struct GraphPlan {
+  const proto::Graph *graph = nullptr;
+  std::vector<ValuePlan> values;
+  std::vector<BlockPlan> blocks;
+  std::vector<StagePlan> stages;
+  std::map<uint32_t, uint32_t> receivedValues; ///< By transfer id.
+};
+
+/// Points into its bundle, which must have passed `checkBundle`.
+struct Program {
+  explicit Program(const proto::Bundle &bundle);
+
+  std::vector<GraphPlan> graphs;
+  size_t updateGraph = 0;
+  size_t stageNames = 0;
+  /// The size of each pool's blocks. Buckets share pools, so it is that of the largest.
+  std::vector<size_t> poolBytes;
+};
+
+} // namespace neb

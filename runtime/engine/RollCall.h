@@ -1,0 +1,48 @@
+// How the clouds agree where to start, at first and after any of them has restarted.
+//
+// Attempts are numbered. Each cloud enters its checkpoints in the roll of the highest attempt that
+// it has heard of, and passes the roll on whenever that grows. All full rolls of one attempt are
+// alike, so all clouds choose the same checkpoint. Two entries for one cloud show that it has
+// restarted, and whoever sees them calls the next attempt.
+#pragma once
+
+#include "runtime/checkpoint/CheckpointStore.h"
+#include "runtime/format/BundleFile.h"
+#include "runtime/format/Wire.pb.h"
+
+#include <optional>
+#include <set>
+
+namespace neb {
+
+class RollCall {
+public:
+  RollCall(size_t cloudCount, CloudId self) : cloudCount(cloudCount), self(self) {}
+
+  void callAgain() { begin(current.attempt() + 1); }
+  void answer(proto::Presence presence) { (*current.mutable_clouds())[self] = std::move(presence); }
+
+  /// Returns whether our roll changed.
+  bool merge(const proto::Roll &other);
+
+  const proto::Roll &roll() const { return current; }
+  bool hasAnswered() const { return current.clouds().contains(self); }
+  std::set<CloudId> absent() const;
+
+  /// From a full roll: the newest checkpoint that all clouds hold, or step 0.
+  Progress commonCheckpoint() const;
+
+  /// From a full roll: the checkpoint whose loss would throw all training away, if one is lost.
+  std::optional<int64_t> lostStep() const;
+  /// Whether `cloud` has a checkpoint of that step.
+  bool holds(CloudId cloud, int64_t step) const;
+
+private:
+  void begin(uint64_t attempt);
+
+  size_t cloudCount;
+  CloudId self;
+  proto::Roll current;
+};
+
+} // namespace neb

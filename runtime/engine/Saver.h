@@ -1,0 +1,44 @@
+// Saves checkpoints in the background, and removes old ones once all clouds hold a newer one.
+#pragma once
+
+#include "runtime/engine/Noticeboard.h"
+
+#include <map>
+
+namespace neb {
+
+class Saver {
+public:
+  Saver(LocalCloud &cloud, Executor &disk, Noticeboard &notices, int64_t restoredStep)
+      : cloud(cloud), disk(disk), notices(notices), savedStep(restoredStep) {}
+
+  /// Micro-batches leave the weights and the optimizer's state alone, so they are written straight
+  /// from the device while the next step runs. Only its update must wait, for `isReading` to end.
+  /// A failure costs a warning and this one checkpoint.
+  void save(Progress progress);
+  bool isReading() const { return reading; }
+
+  /// Takes any cloud's word on a checkpoint, this one's too.
+  void note(CloudId origin, const proto::Saved &report);
+
+  bool busy() const { return jobs.busy(); }
+  int64_t newestStep() const { return savedStep; }
+  /// The outcome of the last save.
+  const Status &status() const { return lastStatus; }
+
+private:
+  void conclude(int64_t step, Status status);
+  void prune(int64_t step, bool isCommon);
+
+  LocalCloud &cloud;
+  Executor &disk;
+  Noticeboard &notices;
+  Jobs jobs;
+  bool reading = false;
+  int64_t savedStep;
+  Status lastStatus;
+  /// For steps that not all clouds are known to hold: whether each that has spoken does.
+  std::map<int64_t, std::map<CloudId, bool>> reports;
+};
+
+} // namespace neb

@@ -1,0 +1,103 @@
+// Decides which stage runs next. It does no I/O and knows nothing of steps or models.
+//
+// A task is one run of a graph. All clouds number tasks alike, and each admits them in that order,
+// `inFlight` at a time. The oldest task that any cloud has yet to finish is thus admitted, and
+// within credit, wherever it is unfinished, and no younger task can hold it up. Its graph is
+// acyclic, so some stage of it can always run: there is no deadlock.
+#pragma once
+
+#include "runtime/engine/BlockPools.h"
+#include "runtime/engine/Program.h"
+#include "runtime/format/Wire.pb.h"
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+namespace neb {
+
+/// One run of one stage.
+struct Firing {
+  uint64_t task = 0;
+  size_t position = 0; ///< Of the task, among those given to `Scheduler::open`.
+  const GraphPlan *graph = nullptr;
+  const StagePlan *stage = nullptr;
+  std::vector<DeviceAddress> blocks;
+
+  /// The inputs and received values that are not on the device yet, since no stage has read them.
+  std::vector<uint32_t> inputs;
+  std::vector<std::pair<uint32_t, proto::Tensor>> received;
+
+  DeviceAddress address(uint32_t value) const {
+    return blocks[graph->values[value].block] + graph->values[value].offset;
+  }
+};
+
+class Scheduler {
+public:
+  Scheduler(const Program &program, Device &device, size_t inFlight);
+
+  /// Adds a task for each graph, once the earlier ones have ended. An update runs alone.
+  Status open(std::vector<uint32_t> graphs);
+  bool drained() const { return alive.empty(); }
+
+  /// Keeps tensors until their task wants them. Fails on what no correct peer sends.
+  Status deliver(CloudId peer, proto::Tensors message);
+
+  /// Of the stages that can run, takes the one of lowest priority number, and then of oldest task.
+  Result<std::optional<Firing>> next(bool mayUpdate);
+  Status finish(const Firing &firing);
+
+  void receiveCredit(CloudId peer, uint64_t limit) { credit[peer] = limit; }
+  /// A new limit for `senders()`, when it is worth a message.
+  std::optional<uint64_t> grantCredit();
+  const std::set<CloudId> &senders() const { return sendingPeers; }
+
+  /// The clouds that owe the oldest task a tensor or credit.
+  std::set<CloudId> awaited() const;
+
+private:
+  struct Arrival {
+    CloudId peer = 0;
+    proto::Tensor tensor;
+  };
+
+  struct Task {
+    const GraphPlan *graph = nullptr;
+    size_t stagesLeft = 0;
+    std::vector<int> waiting;                   ///< By stage: the prerequisites left, or `kFired`.
+    std::vector<DeviceAddress> blocks;          ///< Null unless taken from the pool.
+    std::vector<int> readersLeft;               ///< By block.
+    std::map<uint32_t, proto::Tensor> received; ///< By value. Entries stay once their data is used.
+  };
+  static constexpr int kFired = -1;
+
+  Status admit();
+  Status accept(Task &task, Arrival arrival);
+  bool hasCredit(CloudId peer, uint64_t task) const;
+  bool canFire(size_t age, size_t stage) const;
+  Result<Firing> fire(size_t age, size_t stage);
+  void release(Task &task, size_t block);
+  bool isUpdate(const GraphPlan *graph) const {
+    return graph == &program.graphs[program.updateGraph];
+  }
+
+  const Program &program;
+  BlockPools pools;
+  size_t inFlight;
+  size_t mostReceives = 0;
+  std::set<CloudId> sendingPeers;
+
+  std::vector<uint32_t> opened;
+  uint64_t firstOpened = 0;
+  uint64_t oldest = 0; ///< The number of `alive.front()`.
+  std::deque<Task> alive;
+  std::map<uint64_t, std::vector<Arrival>> early; ///< By task. Credit bounds it.
+
+  std::map<CloudId, uint64_t> credit;
+  uint64_t granted = 0;
+};
+
+} // namespace neb

@@ -1,0 +1,103 @@
+#include "runtime/engine/StageRun.h"
+
+#include "runtime/engine/Packing.h"
+#include "runtime/format/Names.h"
+
+#include <cstring>
+
+namespace neb {
+namespace {
+
+float settingInput(const RunSettings &settings, int64_t step, std::string_view name) {
+  if (name == kLearningRateInput)
+    return float(settings.learningRateAt(step));
+  return name == kClipNormInput ? float(settings.clipNorm) : float(step);
+}
+
+Status uploadOperands(const LocalCloud &cloud, StageRun &run) {
+  Firing &firing = run.firing;
+  const auto &data =
+      firing.graph->graph->kind() == proto::Graph::EVAL ? cloud.evalData : cloud.trainData;
+  for (uint32_t index : firing.inputs) {
+    const ValuePlan &value = firing.graph->values[index];
+    std::vector<std::byte> bytes(value.spec.bytes());
+    if (run.batch) {
+      data->load(*run.batch, value.input->name(), value.spec, bytes);
+    } else {
+      float setting = settingInput(cloud.settings, run.step, value.input->name());
+      std::memcpy(bytes.data(), &setting, sizeof setting);
+    }
+    NEB_TRY(cloud.device.upload(bytes, firing.address(index)));
+  }
+  for (auto &[index, tensor] : firing.received) {
+    NEB_ASSIGN(std::string bytes, unpack(firing.graph->values[index].spec, std::move(tensor)));
+    NEB_TRY(cloud.device.upload(asBytes(bytes), firing.address(index)));
+  }
+  return {};
+}
+
+Status runOnDevice(const LocalCloud &cloud, const Firing &firing) {
+  const proto::Stage &stage = *firing.stage->stage;
+  std::vector<DeviceAddress> arguments, results, variables;
+  for (uint32_t operand : stage.operands())
+    arguments.push_back(firing.address(operand));
+  for (uint32_t result : stage.results())
+    results.push_back(firing.address(result));
+  for (uint32_t variable : stage.variables())
+    variables.push_back(cloud.variables.address(variable));
+  Status status = cloud.device.run(stage.entry(), {arguments, results, variables});
+  if (!status)
+    status.error().message = fmt::format("stage {}: {}", stage.name(), status.error().message);
+  return status;
+}
+
+Status downloadResults(const LocalCloud &cloud, StageRun &run) {
+  const Firing &firing = run.firing;
+  auto download = [&](uint32_t value) -> Result<std::string> {
+    std::string bytes(firing.graph->values[value].spec.bytes(), '\0');
+    NEB_TRY(cloud.device.download(firing.address(value), std::as_writable_bytes(std::span(bytes))));
+    return bytes;
+  };
+  for (const auto &[peer, transfers] : firing.stage->sends) {
+    proto::Tensors &message =
+        *run.messages.emplace_back(peer, proto::Envelope()).second.mutable_tensors();
+    message.set_task(firing.task);
+    for (const proto::Transfer *transfer : transfers) {
+      NEB_ASSIGN(std::string bytes, download(transfer->value()));
+      proto::Tensor &tensor = *message.add_tensors();
+      tensor = pack(firing.graph->values[transfer->value()].spec.dtype, std::move(bytes));
+      tensor.set_transfer(transfer->id());
+    }
+  }
+  for (const proto::Output *output : firing.stage->outputs) {
+    NEB_ASSIGN(std::string bytes, download(output->value()));
+    run.outputs.push_back(
+        {output->name(), &firing.graph->values[output->value()].spec, std::move(bytes)});
+  }
+  return {};
+}
+
+} // namespace
+
+float OutputTensor::scalar() const {
+  float value = 0;
+  std::memcpy(&value, bytes.data(), sizeof value);
+  return value;
+}
+
+Status StageRun::execute(const LocalCloud &cloud) {
+  const proto::Stage *stage = firing.stage->stage;
+  bool isTraced = cloud.trace && stage;
+  Trace::Time start = isTraced ? Trace::Time::clock::now() : Trace::Time();
+  NEB_TRY(uploadOperands(cloud, *this));
+  if (stage)
+    NEB_TRY(runOnDevice(cloud, firing));
+  NEB_TRY(downloadResults(cloud, *this));
+  if (isTraced)
+    cloud.trace->record({"compute", "stage", fmt::format("{} ({})", stage->name(), stage->phase()),
+                         start, Trace::Time::clock::now()},
+                        {{"step", step}, {"micro_batch", firing.position}, {"task", firing.task}});
+  return {};
+}
+
+} // namespace neb

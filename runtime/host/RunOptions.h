@@ -1,0 +1,33 @@
+// The command line of `neb-run`, and what it makes of a bundle.
+#pragma once
+
+#include "runtime/net/TcpTransport.h"
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace neb {
+
+struct RunOptions {
+  std::filesystem::path bundle;
+  std::filesystem::path out;
+  std::optional<std::filesystem::path> data;
+  std::optional<std::filesystem::path> key;
+  std::optional<std::string> listen;
+  std::optional<int> listenDescriptor;
+  std::vector<std::string> peers;       ///< NAME=HOST:PORT
+  std::vector<std::string> assignments; ///< KEY=VALUE
+  bool slowLinks = false;
+  bool profile = false;
+};
+
+/// The bundle's settings after `--set`, which also changes its addresses and threads.
+Result<RunSettings> applyAssignments(const std::vector<std::string> &assignments,
+                                     proto::Bundle &bundle);
+
+/// Decides where this cloud listens and whom it dials, and reads its key.
+Result<NetworkOptions> chooseNetwork(const RunOptions &options, const proto::Bundle &bundle);
+
+} // namespace neb

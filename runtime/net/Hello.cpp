@@ -1,0 +1,38 @@
+#include "runtime/net/Hello.h"
+
+#include "runtime/format/Versions.h"
+
+namespace neb {
+
+proto::Hello helloOf(const proto::Bundle &bundle, const RunSettings &settings) {
+  proto::Hello hello;
+  hello.set_version(kWireVersion);
+  hello.set_cloud(bundle.clouds(int(bundle.cloud())).name());
+  hello.set_plan_hash(bundle.plan_hash());
+  for (const auto &[key, text] : settingsAsText(settings))
+    if (key != "peer_timeout" && key != "keep_checkpoints") // Each cloud's own affair.
+      (*hello.mutable_settings())[key] = text;
+  return hello;
+}
+
+std::optional<std::string> findMismatch(const proto::Hello &ours, const proto::Hello &theirs) {
+  if (theirs.version() != ours.version())
+    return fmt::format("it speaks protocol version {} and this cloud version {}; run one release "
+                       "of neb-run in all clouds",
+                       theirs.version(), ours.version());
+  if (theirs.plan_hash() != ours.plan_hash())
+    return fmt::format("its bundle has plan {:.12} and this cloud's {:.12}; give all clouds "
+                       "bundles compiled from the same job, model and data",
+                       theirs.plan_hash(), ours.plan_hash());
+  for (const std::string &key : runSettingKeys()) {
+    auto textIn = [&](const proto::Hello &hello) {
+      return hello.settings().contains(key) ? hello.settings().at(key) : "unset";
+    };
+    if (textIn(theirs) != textIn(ours))
+      return fmt::format("train.{} is {} there and {} here; give all clouds the same --set", key,
+                         textIn(theirs), textIn(ours));
+  }
+  return std::nullopt;
+}
+
+} // namespace neb

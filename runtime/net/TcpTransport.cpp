@@ -1,0 +1,372 @@
+#include "runtime/net/TcpTransport.h"
+
+#include "runtime/format/Limits.h"
+#include "runtime/log/Log.h"
+#include "runtime/net/Connection.h"
+#include "runtime/net/Hello.h"
+#include "runtime/net/Listener.h"
+#include "runtime/net/Tls.h"
+
+#include <asio/io_context.hpp>
+#include <asio/post.hpp>
+
+#include <random>
+#include <thread>
+
+namespace neb {
+namespace {
+
+using asio::ip::tcp;
+using ConnectionPtr = std::shared_ptr<Connection>;
+
+constexpr Seconds kSweepInterval{0.05};
+constexpr Seconds kFirstBackOff{0.05};
+/// With the time-out of a dial, this bounds how long a peer that has returned goes unnoticed.
+constexpr Seconds kMaxBackOff{2};
+constexpr Seconds kConnectLimit{5};
+constexpr Seconds kCloseLimit{20};
+
+struct Link {
+  CloudId peer = 0;
+  Shaper shaper;
+  size_t maxFrameBytes = 0;
+  Session session;
+  ConnectionPtr connection;
+  Seconds lastHeartbeat{};
+
+  ConnectionPtr dial; ///< Until its handshake is over.
+  bool isDialConnected = false;
+  unsigned failedDials = 0;
+  Seconds nextDial{};
+};
+
+size_t maxFrameBytes(const proto::Bundle &bundle, CloudId peer) {
+  size_t most = 0;
+  for (const proto::Graph &graph : bundle.graphs()) {
+    size_t bytes = 0;
+    for (const proto::Transfer &receive : graph.receives())
+      if (receive.peer() == peer)
+        bytes += toSpec(graph.values(int(receive.value()))).bytes();
+    most = std::max(most, bytes);
+  }
+  return most + kMaxControlBytes;
+}
+
+class Network final : public TcpTransport {
+public:
+  Network(const proto::Bundle &bundle, const RunSettings &settings, NetworkOptions options)
+      : bundle(bundle), options(std::move(options)), hello(helloOf(bundle, settings)) {
+    for (const proto::Link &spec : bundle.links()) {
+      if (spec.first() != bundle.cloud() && spec.second() != bundle.cloud())
+        continue;
+      CloudId peer = spec.first() == bundle.cloud() ? spec.second() : spec.first();
+      Link &link = links[peer];
+      link.peer = peer;
+      link.maxFrameBytes = maxFrameBytes(bundle, peer);
+      if (this->options.slowLinks)
+        link.shaper = Shaper(spec.bits_per_second(), Seconds(spec.rtt_seconds()));
+      trustedKeys.push_back(bundle.clouds(int(peer)).public_key());
+    }
+  }
+
+  ~Network() override {
+    context.stop();
+    if (thread.joinable())
+      thread.join();
+  }
+
+  Status open() {
+    if (links.empty())
+      return {};
+    NEB_TRY(configureTls(*tls.native_handle(), options.key, trustedKeys));
+    NEB_ASSIGN(Descriptor socket, openListener(options));
+    // Asio reads the family from each address, whichever protocol it is told here.
+    if (socket)
+      acceptor.assign(tcp::v6(), socket.release());
+    return {};
+  }
+
+  void start(Post postEvent) override {
+    post = std::move(postEvent);
+    if (links.empty())
+      return;
+    asio::post(context, [this] { sweep(); });
+    thread = std::thread([this] { context.run(); });
+  }
+
+  void send(CloudId peer, proto::Envelope envelope) override {
+    asio::post(context, [&link = links.at(peer), envelope = std::move(envelope)]() mutable {
+      Packet packet = link.session.send(std::move(envelope));
+      if (link.connection)
+        link.connection->send(std::move(packet));
+    });
+  }
+
+  Traffic traffic() const override {
+    return {meter.sentBytes, meter.receivedBytes, meter.usefulBytes};
+  }
+
+  void close() override {
+    if (!thread.joinable())
+      return;
+    // The peer closes the connection once it has read the goodbye, and so all before it.
+    asio::post(context, [this] {
+      closingSince = steadyNow();
+      for (auto &[peer, link] : links)
+        if (link.connection)
+          link.connection->send(link.session.heartbeat(/*goodbye=*/true));
+    });
+    thread.join();
+  }
+
+private:
+  const std::string &nameOf(CloudId cloud) const { return bundle.clouds(int(cloud)).name(); }
+
+  /// Does all that depends on time.
+  void sweep() {
+    for (auto &[peer, link] : links)
+      tend(link);
+    while (!strangers.empty() && strangers.front()->age() > options.silenceLimit)
+      strangers.front()->close("it did not complete the handshake in time");
+    if (acceptor.is_open() && !isAccepting)
+      accept();
+    bool isQuiet = std::ranges::none_of(
+        links, [](const auto &entry) { return entry.second.connection != nullptr; });
+    if (closingSince && (isQuiet || steadyNow() - *closingSince > kCloseLimit))
+      return context.stop();
+    timer.expires_at(steadyTime(steadyNow() + kSweepInterval));
+    timer.async_wait([this](const std::error_code &) { sweep(); });
+  }
+
+  void tend(Link &link) {
+    if (link.connection) {
+      if (link.connection->silence() > options.silenceLimit + link.shaper.roundTrip())
+        return link.connection->close(
+            fmt::format("nothing came from it for {}", formatSeconds(options.silenceLimit)));
+      if (steadyNow() - link.lastHeartbeat > options.silenceLimit / 10)
+        sendHeartbeat(link);
+    } else if (link.dial) {
+      if (link.dial->age() >
+          kConnectLimit + (link.isDialConnected ? options.silenceLimit : Seconds()))
+        link.dial->close("it does not answer");
+    } else if (options.dial.contains(link.peer) && steadyNow() >= link.nextDial && !closingSince) {
+      dial(link);
+    }
+  }
+
+  static void sendHeartbeat(Link &link) {
+    link.lastHeartbeat = steadyNow();
+    link.connection->send(link.session.heartbeat());
+  }
+
+  void backOff(Link &link, std::string reason) {
+    // The jitter parts two ends that dial each other at the same moment.
+    Seconds wait = std::min(kMaxBackOff, kFirstBackOff * (1 << std::min(link.failedDials++, 8U)));
+    link.nextDial = steadyNow() + wait * std::uniform_real_distribution(0.5, 1.0)(entropy);
+    post([peer = link.peer, reason = std::move(reason)](PeerEvents &events) {
+      events.onDisconnected(peer, reason);
+    });
+  }
+
+  void reportMismatch(const Link &link, std::string reason) {
+    post([peer = link.peer, reason = std::move(reason)](PeerEvents &events) {
+      events.onMismatch(peer, reason);
+    });
+  }
+
+  void dial(Link &link) {
+    const Address &address = options.dial.at(link.peer);
+    ConnectionPtr connection = link.dial = std::make_shared<Connection>(tcp::socket(context), tls);
+    link.isDialConnected = false;
+    connection->onClosed = [this, &link, &address](const std::string &reason) {
+      bool isStranger = hasUntrustedKey(link.dial->tls());
+      link.dial.reset();
+      backOff(link, fmt::format("{}: {}", address.text(), reason));
+      if (isStranger)
+        reportMismatch(link, fmt::format("what answers at {} does not have that cloud's key; check "
+                                         "the address, and that all bundles were compiled together",
+                                         address.text()));
+    };
+    // The name is looked up each time, since a cloud may come back at another address.
+    resolver.async_resolve(
+        address.host, std::to_string(address.port), tcp::resolver::numeric_service,
+        [this, &link, connection](const std::error_code &error, const auto &results) {
+          if (error || results.empty())
+            connection->close(error.message());
+          if (!connection->isOpen())
+            return;
+          tcp::endpoint endpoint = *std::next(results.begin(), link.failedDials % results.size());
+          connection->connect(endpoint, [this, &link] {
+            link.isDialConnected = true;
+            link.dial->secure(asio::ssl::stream_base::client, [this, &link] { greet(link); });
+          });
+        });
+  }
+
+  Packet helloPacket(uint64_t session) {
+    hello.set_session(session);
+    return toPacket(hello);
+  }
+
+  /// Reads a hello, and checks that its cloud is the peer whose key the connection has proved.
+  void receiveHello(Connection &connection,
+                    std::function<void(Link &, const proto::Hello &)> onHello) {
+    connection.receive(
+        kMaxHelloBytes, [this, &connection, onHello = std::move(onHello)](std::string_view bytes) {
+          proto::Hello theirs;
+          if (!theirs.ParseFromArray(bytes.data(), int(bytes.size())))
+            return connection.close("its hello is malformed");
+          for (auto &[peer, link] : links)
+            if (nameOf(peer) == theirs.cloud() &&
+                bundle.clouds(int(peer)).public_key() == peerKeyOf(connection.tls()))
+              return onHello(link, theirs);
+          connection.close(
+              fmt::format("it calls itself \"{:.64}\" without that cloud's key", theirs.cloud()));
+        });
+  }
+
+  void greet(Link &link) {
+    link.dial->send(helloPacket(link.session.id()));
+    receiveHello(*link.dial, [this, &link](Link &answerer, const proto::Hello &theirs) {
+      std::optional<std::string> mismatch = findMismatch(hello, theirs);
+      if (&answerer != &link)
+        mismatch = fmt::format("cloud \"{}\" answers at its address", nameOf(answerer.peer));
+      if (!mismatch)
+        return adopt(link, std::move(link.dial), theirs.session());
+      link.dial->close(*mismatch);
+      reportMismatch(link, *mismatch);
+    });
+  }
+
+  void accept() {
+    isAccepting = true;
+    acceptor.async_accept([this](const std::error_code &error, tcp::socket socket) {
+      isAccepting = false;
+      if (error || closingSince)
+        return; // The next sweep tries again, so a lack of descriptors does not spin.
+      if (strangers.size() == kMaxHandshakes)
+        strangers.front()->close("too many connections are in their handshake");
+      Connection &connection =
+          *strangers.emplace_back(std::make_shared<Connection>(std::move(socket), tls));
+      connection.onClosed = [this, &connection](const std::string &why) {
+        refuse(connection, why);
+      };
+      connection.secure(asio::ssl::stream_base::server, [this, &connection] {
+        receiveHello(connection, [this, &connection](Link &link, const proto::Hello &theirs) {
+          answer(connection.shared_from_this(), link, theirs);
+        });
+      });
+      accept();
+    });
+  }
+
+  void refuse(Connection &connection, const std::string &reason) {
+    // A public port is probed all day, and the log must not fill with it.
+    if (std::has_single_bit(++refusals) || refusals <= 8)
+      logInfo("refused a connection from {}: {}", connection.remote(),
+              hasUntrustedKey(connection.tls()) ? "its key is not a peer's in this job" : reason);
+    std::erase(strangers, connection.shared_from_this());
+  }
+
+  void answer(const ConnectionPtr &connection, Link &link, const proto::Hello &theirs) {
+    if (std::optional<std::string> mismatch = findMismatch(hello, theirs)) {
+      // It hears our side too, so that its user is told the same.
+      return connection->send(helloPacket(0), [this, &link, raw = connection.get(), mismatch] {
+        raw->close(*mismatch);
+        reportMismatch(link, *mismatch);
+      });
+    }
+    uint64_t session = link.session.id();
+    if (session == 0 || session != theirs.session())
+      session = std::uniform_int_distribution<uint64_t>(1)(entropy);
+    std::erase(strangers, connection);
+    connection->send(helloPacket(session));
+    adopt(link, connection, session);
+  }
+
+  /// The newest connection wins, since an older one may be dead without our knowing.
+  void adopt(Link &link, ConnectionPtr connection, uint64_t session) {
+    for (const ConnectionPtr &other : {std::move(link.dial), std::move(link.connection)}) {
+      if (!other)
+        continue;
+      other->onClosed = nullptr;
+      other->close("replaced");
+    }
+    bool isNewSession = session != link.session.id();
+    if (isNewSession)
+      link.session = Session(session);
+    link.connection = std::move(connection);
+    link.failedDials = 0;
+    link.connection->carryLink(link.shaper, meter);
+    link.connection->onClosed = [this, &link](const std::string &reason) {
+      link.connection.reset();
+      backOff(link, reason);
+    };
+    if (options.trace)
+      link.connection->onTransfer = std::bind_front(&Network::traceTransfer, this, link.peer);
+    post([peer = link.peer, isNewSession](PeerEvents &to) { to.onConnected(peer, isNewSession); });
+    for (const Packet &packet : link.session.unacknowledged())
+      link.connection->send(packet);
+    receiveFrames(link);
+  }
+
+  void receiveFrames(Link &link) {
+    link.connection->receive(link.maxFrameBytes, [this, &link](std::string_view bytes) {
+      proto::Frame frame;
+      if (!frame.ParseFromArray(bytes.data(), int(bytes.size())))
+        return link.connection->close("it sent a malformed frame");
+      if (frame.goodbye())
+        return link.connection->close("it has stopped");
+      Result<std::optional<proto::Envelope>> received = link.session.receive(std::move(frame));
+      if (!received) {
+        link.session = Session();
+        return link.connection->close(received.error().message);
+      }
+      if (*received)
+        post([peer = link.peer, envelope = std::move(**received)](PeerEvents &events) mutable {
+          events.onEnvelope(peer, std::move(envelope));
+        });
+      if (link.session.owesAcknowledgement())
+        sendHeartbeat(link);
+      receiveFrames(link);
+    });
+  }
+
+  void traceTransfer(CloudId peer, bool isSent, size_t bytes, Seconds start, Seconds end) const {
+    std::string track = (isSent ? "to " : "from ") + nameOf(peer);
+    options.trace->record({track, "transfer", track, steadyTime(start), steadyTime(end)},
+                          {{"bytes", bytes}});
+  }
+
+  const proto::Bundle &bundle;
+  NetworkOptions options;
+  proto::Hello hello;
+  std::vector<std::string> trustedKeys;
+  TrafficMeter meter;
+  Post post;
+  std::random_device entropy;
+
+  asio::ssl::context tls{asio::ssl::context::tls};
+  asio::io_context context{1};
+  asio::steady_timer timer{context};
+  tcp::acceptor acceptor{context};
+  tcp::resolver resolver{context};
+  std::map<CloudId, Link> links;
+  std::deque<ConnectionPtr> strangers; ///< Accepted, and yet to say who they are. Oldest first.
+  bool isAccepting = false;
+  uint64_t refusals = 0;
+  std::optional<Seconds> closingSince;
+  std::thread thread;
+};
+
+} // namespace
+
+Result<std::unique_ptr<TcpTransport>> TcpTransport::create(const proto::Bundle &bundle,
+                                                           const RunSettings &settings,
+                                                           NetworkOptions options) {
+  auto network = std::make_unique<Network>(bundle, settings, std::move(options));
+  NEB_TRY(network->open());
+  return network;
+}
+
+} // namespace neb

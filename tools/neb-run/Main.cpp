@@ -1,0 +1,101 @@
+// neb-run: runs one cloud's bundle.
+#include "runtime/host/RunCloud.h"
+#include "runtime/log/Log.h"
+
+#include <CLI/CLI.hpp>
+
+#include <csignal>
+#include <ctime>
+
+using namespace neb;
+
+namespace {
+
+std::atomic<bool> stopRequested = false;
+std::atomic<std::time_t> firstSignalTime = 0;
+
+/// A launcher may pass on a Ctrl-C that the terminal has delivered too, so only a later one is
+/// the user's second.
+void onSignal(int number) {
+  std::time_t now = std::time(nullptr);
+  if (!stopRequested.exchange(true)) {
+    firstSignalTime = now;
+  } else if (number == SIGINT && now - firstSignalTime >= 2) {
+    std::signal(SIGINT, SIG_DFL);
+    std::raise(SIGINT);
+  }
+}
+
+void addOptions(CLI::App &app, RunOptions &options) {
+  app.add_option("BUNDLE", options.bundle, "One cloud's folder from `nebula compile`");
+  app.add_option("--out", options.out, "The folder for checkpoints and metrics")->type_name("RUN");
+  app.add_option("--data", options.data, "Prepared data, if the bundle holds none")
+      ->type_name("DATA");
+  app.add_option("--set", options.assignments, "Change a run-time setting, as train.steps=1000")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  CLI::Option *listen =
+      app.add_option("--listen", options.listen, "Take connections here")->type_name("HOST:PORT");
+  app.add_option("--listen-fd", options.listenDescriptor, "Take them on an inherited socket")
+      ->type_name("N")
+      ->excludes(listen);
+  app.add_option("--peer", options.peers, "Dial this cloud here")
+      ->type_name("NAME=HOST:PORT")
+      ->allow_extra_args(false);
+  app.add_option("--key", options.key, "This cloud's private key, if the bundle holds none")
+      ->type_name("FILE");
+  app.add_flag("--slow-links", options.slowLinks, "Slow each link to the job's figures");
+  app.add_flag("--profile", options.profile, "Write RUN/trace.json, and print where time went");
+}
+
+Status printPublicKey(const std::filesystem::path &path) {
+  NEB_ASSIGN(std::string publicKey, ensureKey(path));
+  fmt::print("{}\n", publicKey);
+  return {};
+}
+
+Status run(const RunOptions &options) {
+  if (options.bundle.empty() || options.out.empty())
+    return badInput("name a bundle and a folder for the run: neb-run DIR/<cloud> --out RUN");
+  std::signal(SIGINT, onSignal);
+  std::signal(SIGTERM, onSignal);
+  // A closed terminal or a file-size limit shows as a failed write, and training goes on.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  startLogging();
+  return runCloud(options, openDevice, stopRequested);
+}
+
+int report(const Status &status) {
+  if (status)
+    return int(ExitStatus::Success);
+  if (status.error().status == ExitStatus::StoppedAndSaved)
+    logInfo("{}", status.error().message);
+  else
+    logError(status.error().message);
+  return int(status.error().status);
+}
+
+} // namespace
+
+int main(int argc, char **argv) {
+  CLI::App app("Runs one cloud of a compiled job. Clouds start in any order, and the same command "
+               "again resumes.",
+               "neb-run");
+  RunOptions options;
+  addOptions(app, options);
+  std::optional<std::filesystem::path> newKey;
+  app.add_option("--keygen", newKey,
+                 "Only make a private key, or keep it, and print its public half")
+      ->type_name("FILE")
+      ->excludes("BUNDLE");
+  app.set_version_flag("--version", "neb-run " NEBULA_VERSION);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success &request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError &error) {
+    return report(badInput("{}; see neb-run --help", error.what()));
+  }
+  return report(newKey ? printPublicKey(*newKey) : run(options));
+}
