@@ -1,4 +1,4 @@
-// The attributes through which a job asks for a rewrite, and a rewrite for new weights.
+// What the rewrites learn about weights, and say about those that they add.
 #pragma once
 
 #include <llvm/ADT/StringRef.h>
@@ -8,5 +8,9 @@ namespace neb {
 /// On a weight that the model does not store: it starts uniform between this bound and its
 /// negative.
 constexpr llvm::StringLiteral kUniformAttr = "neb.uniform";
+
+/// On a weight that was drawn at random for this task, such as a new head. It has nothing to adapt,
+/// so it trains in full beside LoRA.
+constexpr llvm::StringLiteral kFreshAttr = "neb.fresh";
 
 } // namespace neb

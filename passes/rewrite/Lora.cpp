@@ -205,7 +205,7 @@ LogicalResult applyLora(ModuleOp module, const Request &request) {
 
   DenseMap<Block *, int64_t> adaptedProducts;
   for (auto &[weight, uses] : layers) {
-    if (trainedWhole->contains(weight))
+    if (trainedWhole->contains(weight) || weight->hasAttr(kFreshAttr))
       continue;
     weight.setKind(VariableKind::Frozen);
     if (!targets->contains(weight))

@@ -1,24 +1,38 @@
-#include "frontends/job/Job.h"
-
-#include <CLI/CLI.hpp>
+#include "tools/neb-compile/CommandLine.h"
+#include "tools/neb-compile/Commands.h"
 
 int main(int argc, char **argv) {
-  CLI::App app("Compiles a job to a stage bundle for each cloud.", "neb-compile");
-  std::filesystem::path file;
-  std::vector<std::string> overrides;
-  app.add_option("job", file, "The job file")->required();
-  app.add_option("--set", overrides, "Overrides a key of the job")->allow_extra_args(false);
+  CLI::App app("Compiles a job with ONNX and tensor files to a stage bundle for each cloud.",
+               "neb-compile");
+  neb::JobOptions job;
+  std::filesystem::path folder;
+  std::string cloud;
   bool printsJob = false;
-  app.add_flag("--print-job", printsJob, "Checks the job and prints it as JSON")->required();
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError &error) {
-    return app.exit(error) == 0 ? 0 : static_cast<int>(neb::ExitStatus::BadInput);
-  }
-  neb::Result<neb::job::Job> job = neb::job::readJob(file, overrides);
-  if (!job) {
-    fmt::print(stderr, "error: {}\n", job.error().message);
-    return static_cast<int>(job.error().status);
-  }
-  fmt::print("{}\n", job->json);
+  bool plans = false;
+  bool asJson = false;
+  bool prepares = false;
+
+  neb::addJobOptions(app, app.add_option("JOB", job.file, "The job file")->required(), job);
+  CLI::Option *out = app.add_option("--out", folder, "The folder to write")->type_name("DIR");
+  CLI::Option *oneCloud =
+      app.add_option("--cloud", cloud, "Writes only this cloud's bundle")->type_name("NAME");
+  CLI::Option *plan = app.add_flag("--plan", plans, "Prints the plan and writes nothing");
+  app.add_flag("--json", asJson, "Prints the plan as JSON")->needs(plan);
+  app.add_flag("--prepare", prepares, "Writes only the prepared form of .safetensors data")
+      ->needs(out)
+      ->excludes(oneCloud);
+  app.add_flag("--print-job", printsJob, "Checks the job and prints it as JSON, with its defaults")
+      ->excludes(out, plan);
+  oneCloud->needs(out);
+  plan->excludes(out);
+
+  return neb::runTool(app, argc, argv, [&]() -> neb::Status {
+    if (printsJob)
+      return neb::printJob(job);
+    if (plans)
+      return neb::printPlan(job, asJson);
+    if (folder.empty())
+      return neb::badInput("give --out DIR to compile, or --plan to see what that would do");
+    return prepares ? neb::prepareData(job, folder) : neb::compileJob(job, folder, cloud);
+  });
 }

@@ -1,0 +1,20 @@
+// What the plan and the bundles are made from.
+#pragma once
+
+#include "bundle/Weights.h"
+#include "frontends/job/Batching.h"
+
+namespace neb::bundle {
+
+struct Compilation {
+  const job::Job &job;
+  job::Manifest data;
+  job::Batching batching;
+  InitialWeights weights;
+  /// The pipeline's output.
+  mlir::OwningOpRef<mlir::ModuleOp> module;
+  /// What the user was told about the model and should know when reading the plan.
+  std::vector<std::string> notes;
+};
+
+} // namespace neb::bundle

@@ -1,0 +1,52 @@
+#include "bundle/Keyring.h"
+
+#include "runtime/format/BundleFile.h"
+#include "runtime/format/Keys.h"
+#include "support/Files.h"
+
+namespace neb::bundle {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char *kWaitingFolder = ".keys";
+
+fs::path waitingKey(const fs::path &folder, const job::Cloud &cloud) {
+  return folder / kWaitingFolder / (cloud.name + ".pem");
+}
+
+Result<std::string> issueKey(const fs::path &folder, const job::Cloud &cloud) {
+  std::error_code error;
+  if (fs::path delivered = folder / cloud.name / kBundleKeyFile; fs::exists(delivered, error))
+    return ensureKey(delivered);
+  NEB_TRY(createFolder(folder / kWaitingFolder));
+  return ensureKey(waitingKey(folder, cloud));
+}
+
+} // namespace
+
+Result<std::vector<std::string>> issueKeys(const job::Job &job, const fs::path &folder) {
+  std::vector<std::string> keys;
+  for (const job::Cloud &cloud : job.clouds) {
+    keys.push_back(cloud.publicKey);
+    if (cloud.publicKey.empty() && job.clouds.size() > 1) {
+      NEB_ASSIGN(keys.back(), issueKey(folder, cloud));
+    }
+  }
+  return keys;
+}
+
+Status deliverKeys(const job::Job &job, const fs::path &folder) {
+  std::error_code error;
+  for (const job::Cloud &cloud : job.clouds) {
+    fs::path bundle = folder / cloud.name;
+    if (fs::exists(waitingKey(folder, cloud), error) && fs::exists(bundle / kBundleFile, error) &&
+        !fs::exists(bundle / kBundleKeyFile, error))
+      NEB_TRY(renameDurably(waitingKey(folder, cloud), bundle / kBundleKeyFile));
+  }
+  // This removes the folder only if no key is left in it.
+  fs::remove(folder / kWaitingFolder, error);
+  return {};
+}
+
+} // namespace neb::bundle

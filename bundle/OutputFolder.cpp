@@ -1,0 +1,236 @@
+#include "bundle/OutputFolder.h"
+
+#include "bundle/Bundle.h"
+#include "bundle/Keyring.h"
+#include "bundle/Plan.h"
+#include "runtime/format/BundleFile.h"
+#include "support/Sha256.h"
+
+#include <fcntl.h>
+#include <google/protobuf/util/message_differencer.h>
+#include <llvm/TargetParser/Host.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <set>
+
+namespace neb::bundle {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char *kPlanFile = "plan.json";
+constexpr const char *kStampFile = "stamp";
+/// No cloud's name has a dot.
+constexpr const char *kStagingFolder = ".compiling";
+constexpr const char *kScratchFolder = ".data";
+
+bool isPresent(const fs::path &path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+Status removeAll(const fs::path &path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  if (error)
+    return systemFailure("{}: cannot remove it: {}", path.string(), error.message());
+  return {};
+}
+
+/// Changes whenever the file is written or replaced.
+std::string identityOf(const fs::path &file) {
+  struct stat status{};
+  if (stat(file.c_str(), &status) != 0)
+    return "absent\n";
+  return fmt::format("{} {} {}.{}\n", status.st_ino, status.st_size, status.st_mtim.tv_sec,
+                     status.st_mtim.tv_nsec);
+}
+
+/// Null if the folder holds no plan that `neb-compile` wrote.
+Json readPlan(const fs::path &folder) {
+  Json plan = Json::parse(readFile(folder / kPlanFile).value_or(""), nullptr, false);
+  return plan.contains("plan_hash") && plan.contains("job_hash") ? plan : Json();
+}
+
+std::string describeDifference(const Json &before, const Json &now) {
+  Json old = before.flatten();
+  Json current = now.flatten();
+  for (const auto &[pointer, value] : current.items()) {
+    if (old.value(pointer, Json()) == value)
+      continue;
+    std::string key = pointer.substr(1);
+    std::ranges::replace(key, '/', '.');
+    return fmt::format("its {} is {}, not {}", key, old.value(pointer, Json()).dump(),
+                       value.dump());
+  }
+  return old == current ? "its model or data differ" : "its job file has more keys";
+}
+
+/// Links the prepared files into `target`, or copies them where the file system cannot.
+Status placeData(const job::Manifest &manifest, const fs::path &source, const fs::path &target) {
+  std::set<std::string> files{std::string(job::kManifestFile)};
+  for (const job::Split *split : manifest.splits())
+    files.insert(split->file);
+  if (!std::ranges::all_of(files,
+                           [&](const std::string &file) { return isPresent(source / file); }))
+    return {};
+  NEB_TRY(createFolder(target));
+  for (const std::string &file : files) {
+    std::error_code error;
+    fs::create_hard_link(fs::canonical(source / file, error), target / file, error);
+    if (error && !fs::copy_file(source / file, target / file, error))
+      return systemFailure("{}: cannot copy it to {}: {}", (source / file).string(),
+                           target.string(), error.message());
+  }
+  return {};
+}
+
+bool hasItsData(const proto::Bundle &bundle, const fs::path &folder) {
+  fs::path data = folder / kBundleDataFolder;
+  return isPresent(data / bundle.data().train().file()) &&
+         (!bundle.data().has_eval() || isPresent(data / bundle.data().eval().file()));
+}
+
+/// Notes whether the bundle has data, so that a bundle that has lost it is not taken as whole.
+std::string stampOf(const Fingerprint &fingerprint, const fs::path &folder) {
+  return fmt::format("{}{}\n", fingerprint.build,
+                     isPresent(folder / kBundleDataFolder) ? " with data" : "");
+}
+
+/// Replaces a bundle's own entries and leaves whatever else the user keeps in its folder.
+Status install(const fs::path &staged, const fs::path &target) {
+  if (!isPresent(target))
+    return renameDurably(staged, target);
+  NEB_TRY(removeAll(target / kStampFile));
+  NEB_TRY(removeAll(target / kBundleFile));
+  for (const char *entry : {kBundleWeightsFile, kBundleProgramFolder, kBundleDataFolder,
+                            kStagesFile, kBundleFile, kStampFile}) {
+    if (!isPresent(staged / entry))
+      continue;
+    NEB_TRY(removeAll(target / entry));
+    NEB_TRY(renameDurably(staged / entry, target / entry));
+  }
+  return {};
+}
+
+} // namespace
+
+Fingerprint takeFingerprint(const job::Job &job, std::span<const fs::path> files) {
+  std::string inputs = job.compiledJson;
+  for (const fs::path &file : files)
+    inputs += identityOf(file);
+  return {sha256(inputs),
+          sha256(inputs + identityOf("/proc/self/exe") + llvm::sys::getHostCPUName().str())};
+}
+
+Result<OutputFolder> OutputFolder::open(const fs::path &path, Fingerprint fingerprint) {
+  bool isNew = !isPresent(path);
+  fs::path staging = path / kStagingFolder;
+  std::error_code error;
+  fs::create_directories(staging, error);
+  if (error)
+    return badInput("{}: cannot write to this folder: {}", path.string(), error.message());
+  Descriptor lock(::open(staging.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!lock || (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK))
+    return badInput("{}: another compiler is writing to this folder; wait for it, or choose "
+                    "another --out",
+                    path.string());
+  // A compiler that was killed leaves its files behind.
+  for (const fs::directory_entry &entry : fs::directory_iterator(staging, error))
+    NEB_TRY(removeAll(entry));
+  return OutputFolder(path, std::move(fingerprint), std::move(lock), isNew);
+}
+
+OutputFolder::~OutputFolder() {
+  if (!lock)
+    return;
+  std::error_code ignored;
+  fs::remove_all(path / kStagingFolder, ignored);
+  if (isNew)
+    fs::remove(path, ignored);
+}
+
+fs::path OutputFolder::scratch() const { return path / kStagingFolder / kScratchFolder; }
+
+Result<bool> OutputFolder::refresh(const job::Job &job,
+                                   std::span<const job::CloudId> clouds) const {
+  Json plan = readPlan(path);
+  std::vector<std::pair<fs::path, proto::Bundle>> bundles;
+  for (job::CloudId cloud : clouds) {
+    fs::path folder = path / job.clouds[cloud].name;
+    if (plan.is_null() || readFile(folder / kStampFile) != stampOf(fingerprint, folder))
+      return false;
+    Result<proto::Bundle> bundle = readBundle(folder);
+    if (!bundle || plan["plan_hash"] != bundle->plan_hash() ||
+        (isPresent(folder / kBundleDataFolder) && !hasItsData(*bundle, folder)))
+      return false;
+    bundles.emplace_back(folder, std::move(*bundle));
+  }
+
+  NEB_ASSIGN(std::vector<std::string> keys, issueKeys(job, path));
+  for (auto &[folder, bundle] : bundles) {
+    proto::Bundle before = bundle;
+    setRunTimeValues(job, keys, bundle);
+    if (!google::protobuf::util::MessageDifferencer::Equals(bundle, before))
+      NEB_TRY(writeBundle(folder, bundle));
+  }
+  NEB_TRY(deliverKeys(job, path));
+  int64_t steps = job.train.settingsFor(bundles[0].second.data().train().rows()).steps;
+  if (std::exchange(plan["steps"], steps) != steps)
+    NEB_TRY(writeFile(path / kPlanFile, printJson(plan)));
+  return true;
+}
+
+Status OutputFolder::checkOwnership(const job::Job &job, const std::string &planHash) const {
+  constexpr std::string_view kRemedy = "choose another --out, or remove it first";
+  if (Json plan = readPlan(path); !plan.is_null()) {
+    // With the same inputs, only another release of the compiler can have made another plan.
+    if (plan["plan_hash"] == planHash || plan["job_hash"] == fingerprint.job)
+      return {};
+    return badInput("{}: holds another job ({}); {}", path.string(),
+                    describeDifference(plan["job"], Json::parse(job.compiledJson)), kRemedy);
+  }
+  if (isPresent(path / kPlanFile))
+    return badInput("{}: is not a plan of Nebula's; {}", (path / kPlanFile).string(), kRemedy);
+  for (const job::Cloud &cloud : job.clouds) {
+    fs::path folder = path / cloud.name;
+    std::error_code error;
+    if (!isPresent(folder) || (fs::is_directory(folder, error) && fs::is_empty(folder, error)))
+      continue;
+    if (Result<proto::Bundle> bundle = readBundle(folder);
+        !bundle || bundle->plan_hash() != planHash)
+      return badInput("{}: exists and is not a bundle of this job; {}", folder.string(), kRemedy);
+  }
+  return {};
+}
+
+Status OutputFolder::write(const Compilation &compilation, std::span<const job::CloudId> clouds,
+                           const fs::path &data) const {
+  const job::Job &job = compilation.job;
+  NEB_ASSIGN(Json plan, makePlan(compilation));
+  NEB_ASSIGN(std::string planHash, hashPlan(compilation));
+  NEB_TRY(checkOwnership(job, planHash));
+  plan["summary"] = printSummary(plan);
+  plan["plan_hash"] = planHash;
+  plan["job_hash"] = fingerprint.job;
+  plan["job"] = Json::parse(job.compiledJson);
+
+  proto::Bundle common = describeJob(compilation, planHash, plan["predicted_seconds_per_step"]);
+  NEB_ASSIGN(std::vector<std::string> keys, issueKeys(job, path));
+  setRunTimeValues(job, keys, common);
+  for (job::CloudId cloud : clouds) {
+    fs::path staged = path / kStagingFolder / job.clouds[cloud].name;
+    NEB_TRY(writeCloud(compilation, common, cloud, staged));
+    if (cloud == job.data.owner)
+      NEB_TRY(placeData(compilation.data, data, staged / kBundleDataFolder));
+    NEB_TRY(writeFile(staged / kStampFile, stampOf(fingerprint, staged)));
+  }
+  // The plan goes first: it claims the folder, so the same job may finish an interrupted install.
+  NEB_TRY(writeFile(path / kPlanFile, printJson(plan)));
+  for (job::CloudId cloud : clouds)
+    NEB_TRY(install(path / kStagingFolder / job.clouds[cloud].name, path / job.clouds[cloud].name));
+  return deliverKeys(job, path);
+}
+
+} // namespace neb::bundle

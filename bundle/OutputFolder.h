@@ -1,0 +1,53 @@
+// The folder that `neb-compile` writes: plan.json, and a bundle for each cloud.
+#pragma once
+
+#include "bundle/Compilation.h"
+#include "support/Files.h"
+
+namespace neb::bundle {
+
+/// Says, without reading the model or the data, whether compiling again would change anything.
+struct Fingerprint {
+  /// The job but for its run-time values, and the identity of its model and data files.
+  std::string job;
+  /// The same, with the identity of the compiler and of this machine's processor.
+  std::string build;
+};
+
+Fingerprint takeFingerprint(const job::Job &job, std::span<const std::filesystem::path> files);
+
+/// Holds the folder against other compilers for as long as it lives. All is written in a staging
+/// folder and moved into place, so a bundle.pb always stands beside the files that it describes.
+class OutputFolder {
+public:
+  static Result<OutputFolder> open(const std::filesystem::path &path, Fingerprint fingerprint);
+  OutputFolder(OutputFolder &&) = default;
+  ~OutputFolder();
+
+  /// If the bundles of `clouds` are whole and were compiled from the same inputs, gives them the
+  /// job's run-time values and returns true.
+  Result<bool> refresh(const job::Job &job, std::span<const job::CloudId> clouds) const;
+
+  /// A place to prepare data in before `write`.
+  std::filesystem::path scratch() const;
+
+  /// Writes the plan and the bundles of `clouds`, unless the folder holds another job's. The data's
+  /// owner gets the files of the prepared folder `data`, if it has them.
+  Status write(const Compilation &compilation, std::span<const job::CloudId> clouds,
+               const std::filesystem::path &data) const;
+
+private:
+  OutputFolder(std::filesystem::path path, Fingerprint fingerprint, Descriptor lock, bool isNew)
+      : path(std::move(path)), fingerprint(std::move(fingerprint)), lock(std::move(lock)),
+        isNew(isNew) {}
+
+  Status checkOwnership(const job::Job &job, const std::string &planHash) const;
+
+  std::filesystem::path path;
+  Fingerprint fingerprint;
+  Descriptor lock;
+  /// Whether `open` created the folder, which then does not outlast a failure.
+  bool isNew;
+};
+
+} // namespace neb::bundle

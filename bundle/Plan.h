@@ -1,0 +1,21 @@
+// What the compiler decided and what that is predicted to cost. docs/formats.md lists the fields.
+#pragma once
+
+#include "bundle/Compilation.h"
+
+#include <nlohmann/json.hpp>
+
+namespace neb::bundle {
+
+using Json = nlohmann::ordered_json;
+
+/// Fails if a cloud needs more than the `memory` that the job gives it.
+Result<Json> makePlan(const Compilation &compilation);
+
+std::string printJson(const Json &plan);
+
+/// For people: a page, and a few lines on who holds and sees what.
+std::string printText(const Json &plan);
+std::string printSummary(const Json &plan);
+
+} // namespace neb::bundle

@@ -1,0 +1,35 @@
+// Joins the two frontends: a job, with its ONNX model open.
+#pragma once
+
+#include "frontends/job/Batching.h"
+#include "frontends/onnx/OnnxModel.h"
+#include "tools/neb-compile/Diagnostics.h"
+#include "tools/neb-compile/Options.h"
+
+namespace neb {
+
+struct ImportedJob {
+  job::Batching batching;
+  mlir::OwningOpRef<mlir::ModuleOp> module;
+};
+
+struct OpenJob {
+  job::Job job;
+  OnnxModel model;
+  /// Empty if the data is .safetensors files that are still to be prepared.
+  std::filesystem::path dataFolder;
+
+  static Result<OpenJob> open(const JobOptions &options);
+
+  /// The model and data files that the result of compiling depends on.
+  std::vector<std::filesystem::path> files() const;
+
+  /// Describes the data and writes nothing.
+  Result<job::Manifest> describeData() const;
+
+  /// Checks the data against the model, and builds the module that the passes take.
+  Result<ImportedJob> import(mlir::MLIRContext &context, Diagnostics &diagnostics,
+                             const job::Manifest &data);
+};
+
+} // namespace neb

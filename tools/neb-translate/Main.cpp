@@ -1,0 +1,31 @@
+#include "tools/neb-compile/CommandLine.h"
+#include "tools/neb-translate/Translate.h"
+
+int main(int argc, char **argv) {
+  CLI::App app("Prints an ONNX model, or a whole job, as IR for neb-opt.", "neb-translate");
+  std::filesystem::path model;
+  std::vector<std::string> dimensions;
+  neb::JobOptions job;
+  neb::PrintOptions printing;
+
+  CLI::Option *modelOption = app.add_option("MODEL", model, "An .onnx file");
+  app.add_option("--dim", dimensions, "Sizes a symbolic axis; by default 2 rows and lengths of 8")
+      ->type_name("NAME=SIZE")
+      ->allow_extra_args(false)
+      ->needs(modelOption);
+  CLI::Option *jobOption =
+      app.add_option("--job", job.file, "Imports a job, with its clouds, links, loss and buckets")
+          ->type_name("JOB")
+          ->excludes(modelOption);
+  neb::addJobOptions(app, jobOption, job);
+  app.add_option("-o", printing.output, "The file to write")->type_name("FILE");
+  app.add_flag("--mlir-print-debuginfo", printing.withLocations, "Prints where each op came from");
+
+  return neb::runTool(app, argc, argv, [&]() -> neb::Status {
+    if (!job.file.empty())
+      return neb::translateJob(job, printing);
+    if (model.empty())
+      return neb::badInput("name an .onnx file, or a job with --job");
+    return neb::translateModel(model, dimensions, printing);
+  });
+}
