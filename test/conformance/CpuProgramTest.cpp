@@ -63,10 +63,7 @@ TEST_F(CpuProgram, ACloudMayHaveNoStages) {
 TEST_F(CpuProgram, RefusesAnotherProcessorsProgram) {
   bool isArm = runnableTargets().front().target == "armv8-a";
   addSoftmax("softmax", floats({2, 16}));
-  ASSERT_TRUE(compile());
-  cpu::format::Program program = readProgram();
-  program.set_target(isArm ? "x86-64-v4" : "armv8-a");
-  ASSERT_TRUE(writeFile(folder.path / cpu::kProgramFile, program.SerializeAsString()));
+  ASSERT_TRUE(compile({"cpu", isArm ? "x86-64-v4" : "armv8-a"}));
   EXPECT_THAT(refusal(), HasSubstr("`target = \"" + runnableTargets().front().target + "\"`"));
 }
 

@@ -192,8 +192,9 @@ private:
     }
     addKernel(fusion::buildScoreKernel(schedule->graph, call), *attention.mutable_kernel(),
               2 * tileBytes(attention));
-    step.set_label(fmt::format("{} {}x{}x{}x{}", step.label(), scores[0] * scores[1], scores[2],
-                               scores[3], attention.key_width()));
+    step.set_label(fmt::format("{}{} {}x{}x{}x{}", attention.skip_later_keys() ? "causal_" : "",
+                               step.label(), scores[0] * scores[1], scores[2], scores[3],
+                               attention.key_width()));
   }
 
   void addCall(ScatterOp op, const Call &call, format::Step &step) {
