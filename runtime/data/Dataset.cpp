@@ -52,8 +52,8 @@ Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int
   sorted.reserve(rows.size());
   for (uint64_t row : rows)
     sorted.push_back({{row, rowKey(bundle->data().seed(), step, sorted.size())}, lengthsOf(row)});
-  std::ranges::stable_sort(sorted, std::greater(), [](const Measured &entry) {
-    return std::reduce(entry.lengths.begin(), entry.lengths.end());
+  std::ranges::sort(sorted, {}, [](const Measured &entry) {
+    return std::pair(-std::reduce(entry.lengths.begin(), entry.lengths.end()), entry.row.index);
   });
 
   std::vector<MicroBatch> batches;

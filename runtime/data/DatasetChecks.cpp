@@ -144,11 +144,11 @@ Status Dataset::findBuckets(proto::Graph::Kind kind) {
       bucket.sizes.push_back(graph.axis_sizes().contains(axis) ? graph.axis_sizes().at(axis)
                                                                : INT64_MAX);
   }
-  std::ranges::stable_sort(buckets, {}, [&](const Bucket &bucket) {
+  std::ranges::sort(buckets, {}, [&](const Bucket &bucket) {
     double area = 1;
     for (const auto &[axis, size] : bundle->graphs(int(bucket.graph)).axis_sizes())
       area *= double(size);
-    return std::pair(bucket.rows, area);
+    return std::tuple(bucket.rows, area, bucket.graph);
   });
   return {};
 }

@@ -197,12 +197,13 @@ bool Engine::areAllConnected() const {
 }
 
 Seconds Engine::measureIdleness() {
-  // A message that crawls over a slow link is progress. A save that keeps failing is not.
+  // A message that crawls over a slow link is progress. A save that keeps failing is not, and nor
+  // is a roll call, which a cloud that keeps restarting would bring about for ever.
   uint64_t bytes = host.transport.traffic().usefulBytes;
   bool isStuck = attempt && attempt->phase() == Phase::Closing && attempt->error();
   // Work that has ended since the last call went on until about now.
   bool isWorking = std::exchange(wasBusy, attempt && attempt->busy()) || wasBusy;
-  bool hasMoved = std::exchange(usefulBytes, bytes) != bytes;
+  bool hasMoved = std::exchange(usefulBytes, bytes) != bytes && attempt;
   if ((hasMoved || isWorking) && !isStuck)
     lastProgress = host.clock.now();
   Seconds idle = host.clock.now() - lastProgress;
@@ -212,8 +213,9 @@ Seconds Engine::measureIdleness() {
 }
 
 void Engine::considerStopping(Seconds idle) {
+  // It lingers a moment, as word of the others' finishing may have to pass through it.
   if (hasFinished())
-    return end({});
+    return !attempt || idle >= kBriefOutage ? end({}) : void();
   if (!attempt)
     return end(stopped("stopped while waiting for the other clouds"));
   if (attempt->phase() == Phase::Paused)

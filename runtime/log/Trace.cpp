@@ -69,7 +69,7 @@ std::string Trace::totals(std::string_view category) {
   std::scoped_lock lock(mutex);
   const auto &byName = totalsByCategory[std::string(category)];
   std::vector<std::pair<std::string, Total>> rows(byName.begin(), byName.end());
-  std::ranges::stable_sort(rows, std::greater(), [](const auto &row) { return row.second.time; });
+  std::ranges::sort(rows, std::greater(), [](const auto &row) { return row.second.time; });
   Seconds sum{};
   for (const auto &[name, total] : rows)
     sum += total.time;

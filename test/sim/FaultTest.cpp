@@ -1,0 +1,114 @@
+// Random jobs under random faults. NEBULA_SIM_SEED runs one schedule, and shows the clouds' logs.
+#include "runtime/log/Log.h"
+#include "test/sim/Oracle.h"
+#include "test/sim/Simulator.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+namespace neb::sim {
+namespace {
+
+constexpr int kSchedules = 1000;
+
+/// Stands for the people and job schedulers that start clouds again.
+class Operator {
+public:
+  Operator(ToyJob &job, Simulator &world) : job(job), world(world) {
+    world.onExit = [this](CloudId cloud) {
+      const Status &status = *this->world.exits[cloud];
+      if (status)
+        return;
+      // Only a stop, or a full disk at a start or a stop, may end a process early.
+      EXPECT_TRUE(status.error().status == ExitStatus::StoppedAndSaved ||
+                  status.error().message.ends_with("File too large"))
+          << status.error().message;
+      startLater(cloud);
+    };
+    for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud)
+      startLater(cloud);
+    faultsLeft = world.dice.between(0, 20);
+    strikeLater();
+    checkIn();
+  }
+
+  bool isDone() const {
+    return std::ranges::all_of(world.exits, [](const auto &exit) { return exit && *exit; });
+  }
+
+  bool hasFilledDisk = false;
+
+private:
+  Seconds outage() { return Seconds(world.dice.fraction() * (world.dice.chance(0.15) ? 90 : 2)); }
+
+  void startLater(CloudId cloud) {
+    world.after(outage(), [this, cloud] { world.start(cloud); });
+  }
+
+  /// A finished cloud waits only so long for one that is down, which may yet need it.
+  void checkIn() {
+    world.after(Seconds(200), [this] {
+      world.startAll();
+      checkIn();
+    });
+  }
+
+  /// Faults are spaced by the work done, so that they fall in all parts of a run and of a recovery.
+  void strikeLater() {
+    world.afterWork(world.dice.between(1, world.dice.chance(0.3) ? 4 : 150), [this] {
+      if (faultsLeft-- == 0)
+        return;
+      strike();
+      strikeLater();
+    });
+  }
+
+  void strike() {
+    auto cloud = CloudId(world.dice.between(0, int(job.bundles.size()) - 1));
+    int links = job.bundles[0].links_size();
+    int fault = world.dice.between(0, 9);
+    if (fault < 4 && world.isRunning(cloud)) {
+      world.kill(cloud);
+      startLater(cloud);
+    } else if (fault < 5) {
+      world.terminate(cloud);
+    } else if (fault < 9 && links > 0) {
+      world.cut(world.dice.between(0, links - 1), outage());
+    } else {
+      world.fillDisk(cloud, outage());
+      hasFilledDisk = true;
+    }
+  }
+
+  ToyJob &job;
+  Simulator &world;
+  int faultsLeft = 0;
+};
+
+void runSchedule(uint64_t seed) {
+  SCOPED_TRACE(fmt::format("NEBULA_SIM_SEED={}", seed));
+  Dice dice(~seed);
+  ToyJob job(seed, seed % 50 == 0 ? 8 : dice.between(1, 4));
+  for (proto::Link &link : *job.bundles[0].mutable_links()) {
+    link.set_bits_per_second(1e4 * std::pow(1e3, dice.fraction()));
+    link.set_rtt_seconds(0.3 * dice.fraction());
+  }
+  Simulator world(job, dice.bits());
+  Operator staff(job, world);
+  ASSERT_TRUE(world.runUntil([&] { return staff.isDone() || testing::Test::HasFailure(); }))
+      << "the run did not end";
+  expectCorrectResults(job, /*mayLackPredictions=*/staff.hasFilledDisk);
+}
+
+TEST(Faults, NeverLoseOrDoubleAStep) {
+  if (const char *seed = std::getenv("NEBULA_SIM_SEED")) {
+    startLogging();
+    return runSchedule(std::stoull(seed));
+  }
+  for (int seed = 0; seed < kSchedules && !HasFailure(); ++seed)
+    runSchedule(seed);
+}
+
+} // namespace
+} // namespace neb::sim

@@ -1,0 +1,96 @@
+#include "test/sim/HashDevice.h"
+
+#include "support/Random.h"
+
+#include <cmath>
+#include <cstring>
+
+namespace neb::sim {
+namespace {
+
+class HeapAllocation : public Allocation {
+public:
+  explicit HeapAllocation(size_t bytes) : start(new (kAlignment) std::byte[bytes]()) {}
+  ~HeapAllocation() override { operator delete[](start, kAlignment); }
+  DeviceAddress address() const override { return start; }
+
+private:
+  static constexpr std::align_val_t kAlignment{kTensorAlignment};
+  std::byte *start;
+};
+
+uint32_t absorb(uint32_t hash, const void *start, size_t bytes) {
+  for (size_t i = 0; i < bytes; ++i)
+    hash = deriveKey(hash, static_cast<const uint8_t *>(start)[i]);
+  return hash;
+}
+
+/// Floats are small whole numbers. Integers span a range that varies, so that packing does too.
+void emit(uint32_t hash, const TensorSpec &spec, DeviceAddress target) {
+  size_t width = byteWidth(spec.dtype);
+  for (int64_t i = 0, count = spec.elements(); i < count; ++i) {
+    int64_t integer = int32_t(deriveKey(hash, i)) >> (hash % 32);
+    auto real = float(1 + deriveKey(hash, i) % 4096);
+    std::memcpy(target + i * width, isFloat(spec.dtype) ? static_cast<void *>(&real) : &integer,
+                width);
+  }
+}
+
+} // namespace
+
+HashDevice::HashDevice(const proto::Bundle &bundle) : bundle(bundle) {
+  for (const proto::Graph &graph : bundle.graphs())
+    for (const proto::Stage &stage : graph.stages())
+      entries.emplace_back(&graph, &stage);
+}
+
+Result<std::unique_ptr<Allocation>> HashDevice::allocate(size_t bytes) {
+  ++allocations;
+  return std::make_unique<HeapAllocation>(bytes);
+}
+
+Status HashDevice::upload(std::span<const std::byte> source, DeviceAddress target) {
+  std::ranges::copy(source, target);
+  return {};
+}
+
+Status HashDevice::download(DeviceAddress source, std::span<std::byte> target) {
+  std::copy_n(source, target.size(), target.begin());
+  return {};
+}
+
+Status HashDevice::run(size_t entry, const StageBindings &bindings) {
+  auto [graph, stage] = entries.at(entry);
+  if (onRun)
+    onRun(*stage);
+  auto valueSpec = [graph](uint32_t value) { return toSpec(graph->values(int(value))); };
+  bool isUpdate = graph->kind() == proto::Graph::UPDATE;
+  bool applies = stage->phase() == kApplyPhase;
+
+  uint32_t hash = absorb(0, stage->name().data(), stage->name().size());
+  for (int i = 0; i < stage->operands_size(); ++i)
+    hash = absorb(hash, bindings.arguments[i], valueSpec(stage->operands(i)).bytes());
+  for (int i = 0; i < stage->variables_size(); ++i)
+    hash = absorb(hash, bindings.variables[i],
+                  toSpec(bundle.variables(int(stage->variables(i))).type()).bytes());
+
+  for (int i = 0; i < stage->results_size(); ++i) {
+    if (reinterpret_cast<uintptr_t>(bindings.results[i]) % kTensorAlignment != 0)
+      return systemFailure("result {} is not aligned", i);
+    emit(deriveKey(hash, i), valueSpec(stage->results(i)), bindings.results[i]);
+  }
+  for (int i = 0; i < stage->variables_size(); ++i) {
+    const proto::Variable &variable = bundle.variables(int(stage->variables(i)));
+    TensorSpec spec = toSpec(variable.type());
+    bool accumulates = variable.kind() == proto::Variable::ACCUMULATOR;
+    if (accumulates && applies)
+      std::memset(bindings.variables[i], 0, spec.bytes());
+    else if (accumulates ? !isUpdate : applies && variable.kind() != proto::Variable::BUFFER)
+      emit(deriveKey(~hash, i), spec, bindings.variables[i]);
+  }
+  if (float nan = NAN; applies && ++updates == poisonedUpdate)
+    std::memcpy(bindings.results.back(), &nan, sizeof nan);
+  return {};
+}
+
+} // namespace neb::sim

@@ -1,0 +1,36 @@
+// A device whose stages hash all that they are given, so that one wrong, stale or misordered byte
+// anywhere changes the final weights.
+#pragma once
+
+#include "runtime/device/Device.h"
+#include "runtime/format/BundleFile.h"
+
+#include <functional>
+#include <optional>
+
+namespace neb::sim {
+
+/// The UPDATE stage of this phase changes the weights and the optimizer's state.
+constexpr const char *kApplyPhase = "apply";
+
+class HashDevice : public Device {
+public:
+  explicit HashDevice(const proto::Bundle &bundle);
+
+  Result<std::unique_ptr<Allocation>> allocate(size_t bytes) override;
+  Status upload(std::span<const std::byte> source, DeviceAddress target) override;
+  Status download(DeviceAddress source, std::span<std::byte> target) override;
+  Status run(size_t entry, const StageBindings &bindings) override;
+
+  size_t allocations = 0;
+  /// The update that runs as the this-many-th gives NaN as its loss.
+  std::optional<int> poisonedUpdate;
+  std::function<void(const proto::Stage &)> onRun;
+
+private:
+  const proto::Bundle &bundle;
+  std::vector<std::pair<const proto::Graph *, const proto::Stage *>> entries;
+  int updates = 0;
+};
+
+} // namespace neb::sim

@@ -1,0 +1,27 @@
+// What a toy job must compute, found with no engine: one stage at a time, in the order written,
+// each value in memory of its own.
+#pragma once
+
+#include "test/sim/ToyJob.h"
+
+namespace neb::sim {
+
+struct Results {
+  std::vector<std::string> weights; ///< By cloud.
+  /// The steps are listed as found, so that one that is lost or doubled shows.
+  std::vector<std::pair<int64_t, double>> losses;
+  std::vector<std::pair<int64_t, double>> evalLosses;
+  std::vector<int32_t> predictions;  ///< Of the last evaluation.
+  std::vector<size_t> stepsRecorded; ///< By cloud.
+};
+
+Results computeAlone(const ToyJob &job);
+
+/// Reads the run folders of a finished job.
+Results readResults(const ToyJob &job);
+
+/// Fails the test where the run folders differ from `computeAlone`. A full disk may cost
+/// predictions.
+void expectCorrectResults(const ToyJob &job, bool mayLackPredictions = false);
+
+} // namespace neb::sim

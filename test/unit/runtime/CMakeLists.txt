@@ -1,0 +1,2 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+neb_test(RuntimeTests SOURCES ${sources} LINK NebHost NebToyJob)

@@ -1,0 +1,150 @@
+#include "runtime/engine/Scheduler.h"
+#include "runtime/engine/Packing.h"
+#include "support/Elements.h"
+#include "test/sim/HashDevice.h"
+#include "test/unit/runtime/Expectations.h"
+
+#include <google/protobuf/text_format.h>
+
+namespace neb {
+namespace {
+
+/// The first cloud of a pipeline: forward goes out, a gradient comes back, and the weight gradient
+/// may wait.
+proto::Bundle firstCloud() {
+  proto::Bundle bundle;
+  google::protobuf::TextFormat::ParseFromString(R"(
+    graphs {
+      values [{}, {}, {}, {}]
+      stages { name: "F" priority: 1 results: [0, 1] }
+      stages { name: "B" priority: 0 operands: [2] results: [3] }
+      stages { name: "W" priority: 2 operands: [1, 3] }
+      sends { id: 0 value: 0 peer: 1 }
+      receives { id: 1 value: 2 peer: 1 }
+    }
+    graphs { kind: UPDATE stages { name: "U" } })",
+                                                &bundle);
+  return bundle;
+}
+
+class SchedulerTest : public testing::Test {
+protected:
+  void open(size_t inFlight, size_t microBatches, uint64_t credit = 1000) {
+    scheduler.emplace(program, device, inFlight);
+    std::vector<uint32_t> graphs(microBatches, 0);
+    graphs.push_back(1);
+    must(scheduler->open(graphs));
+    scheduler->grantCredit();
+    scheduler->receiveCredit(1, credit);
+  }
+
+  Status deliverGradient(uint64_t task, uint32_t transfer = 1, CloudId peer = 1) {
+    proto::Tensors message;
+    message.set_task(task);
+    message.add_tensors()->set_transfer(transfer);
+    return scheduler->deliver(peer, message);
+  }
+
+  /// Runs all that can run, and gives the order.
+  std::string drain(bool mayUpdate = true) {
+    std::string order;
+    while (std::optional<Firing> firing = must(scheduler->next(mayUpdate))) {
+      order += fmt::format("{}{} ", firing->stage->stage->name(), firing->task);
+      must(scheduler->finish(*firing));
+    }
+    return order;
+  }
+
+  proto::Bundle bundle = firstCloud();
+  Program program{bundle};
+  sim::HashDevice device{bundle};
+  std::optional<Scheduler> scheduler;
+};
+
+TEST_F(SchedulerTest, KeepsMicroBatchesInFlightAndDefersWeightGradients) {
+  open(/*inFlight=*/3, /*microBatches=*/4);
+  EXPECT_EQ(drain(), "F0 F1 F2 ");
+  must(deliverGradient(0));
+  must(deliverGradient(1));
+  EXPECT_EQ(drain(), "B0 B1 W0 F3 W1 ");
+}
+
+TEST_F(SchedulerTest, RunsEachStageInMicroBatchOrder) {
+  open(2, 2);
+  drain();
+  must(deliverGradient(1));
+  EXPECT_EQ(drain(), "");
+  must(deliverGradient(0));
+  EXPECT_EQ(drain(/*mayUpdate=*/false), "B0 B1 W0 W1 ");
+  EXPECT_EQ(drain(), "U2 ");
+  EXPECT_TRUE(scheduler->drained());
+}
+
+TEST_F(SchedulerTest, SendsOnlyWithCredit) {
+  open(4, 4, /*credit=*/2);
+  EXPECT_EQ(drain(), "F0 F1 ");
+  scheduler->receiveCredit(1, 3);
+  EXPECT_EQ(drain(), "F2 ");
+}
+
+TEST_F(SchedulerTest, HoldsAValueOnlyWhileItHasReaders) {
+  open(8, 8);
+  drain();
+  for (int task = 0; task < 8; ++task) {
+    must(deliverGradient(task));
+    drain();
+  }
+  // Eight saved activations, and one each of what is sent, received and handed to "W".
+  EXPECT_EQ(device.allocations, 8U + 3);
+}
+
+TEST_F(SchedulerTest, RefusesWhatNoPeerWouldSend) {
+  open(1, 3);
+  EXPECT_FALSE(deliverGradient(0, /*transfer=*/7));
+  EXPECT_FALSE(deliverGradient(0, 1, /*peer=*/2));
+  EXPECT_FALSE(deliverGradient(1000));
+  for (int task : {0, 2}) {
+    EXPECT_TRUE(deliverGradient(task));
+    EXPECT_FALSE(deliverGradient(task));
+  }
+}
+
+std::string bytesOf(DType dtype, const std::vector<int64_t> &values) {
+  std::string bytes(values.size() * byteWidth(dtype), '\0');
+  convertElements(DType::I64, std::as_bytes(std::span(values)), dtype,
+                  std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+TEST(Packing, IsLossless) {
+  sim::Dice dice(0);
+  for (int trial = 0; trial < 3000; ++trial) {
+    auto dtype = DType(dice.between(0, int(DType::F64)));
+    std::vector<int64_t> values(dice.between(0, 20));
+    int shift = dice.between(0, 63);
+    uint64_t base = dice.chance(0.5) ? dice.bits() : 0;
+    for (int64_t &value : values)
+      value = int64_t(base + uint64_t(int64_t(dice.bits()) >> shift));
+    std::string bytes = bytesOf(dtype, values);
+    ASSERT_EQ(must(unpack({dtype, {int64_t(values.size())}}, pack(dtype, bytes))), bytes);
+  }
+}
+
+TEST(Packing, TakesOnlyTheBitsOfTheRange) {
+  auto packedBytes = [](DType dtype, const std::vector<int64_t> &values) {
+    return pack(dtype, bytesOf(dtype, values)).data().size();
+  };
+  EXPECT_EQ(packedBytes(DType::Bool, {1, 0, 1, 1, 0, 0, 1, 0}), 1U);
+  EXPECT_EQ(packedBytes(DType::I8, {-7, 7, 0, 3}), 2U);
+  EXPECT_EQ(packedBytes(DType::I64, {0, 30521, 5, 6, 7, 8, 9, 10}), 15U);
+  EXPECT_EQ(packedBytes(DType::I32, {42, 42, 42}), 0U);
+}
+
+TEST(Packing, RefusesATensorOfAnotherSize) {
+  proto::Tensor tensor = pack(DType::I32, bytesOf(DType::I32, {0, 255}));
+  EXPECT_FALSE(unpack({DType::I32, {3}}, tensor));
+  EXPECT_FALSE(unpack({DType::F32, {2}}, tensor));
+}
+
+} // namespace
+} // namespace neb
