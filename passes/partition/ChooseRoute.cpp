@@ -47,6 +47,9 @@ public:
     if (!pinned && route.size() > 1 && needsToComeHome())
       llvm::append_range(route, llvm::drop_begin(findPath(route.back(), owner)));
 
+    if (const Skeleton::Node *node = findStranded(earliestCuts()))
+      return reportStrandedData(*node, route, op.getLoc());
+
     FailureOr<SmallVector<CutChoice>> choices = readChoices(pinned);
     if (failed(choices))
       return failure();
@@ -64,15 +67,20 @@ private:
     return op.getCuts() ? op.getCutsAttr().getValue() : ArrayRef<Attribute>();
   }
 
+  /// With only the first weight at home, whatever must meet the data or that weight again shows.
+  Cuts earliestCuts() { return Cuts(route.size() - 1, 1); }
+
+  const Skeleton::Node *findStranded(const Cuts &cuts) {
+    size_t placed = Placer(route, cuts, order.size()).place(skeleton).size();
+    return placed < skeleton.nodes.size() ? &skeleton.nodes[placed] : nullptr;
+  }
+
   /// Whether the job's cuts, the data or a tied weight need a last segment in the first cloud.
   bool needsToComeHome() {
-    if (pinnedCuts().size() >= route.size())
+    if (pinnedCuts().size() >= route.size() || findStranded(earliestCuts()))
       return true;
-    // With only the first weight at home, all that must meet it again is seen to fail.
-    Placer placer(route, Cuts(route.size() - 1, 1), order.size());
+    Placer placer(route, earliestCuts(), order.size());
     std::vector<int> segments = placer.place(skeleton);
-    if (segments.size() < skeleton.nodes.size())
-      return true;
     return llvm::any_of(llvm::zip(skeleton.nodes, segments), [&](auto placed) {
       auto [node, segment] = placed;
       return llvm::any_of(node.weights,
@@ -112,9 +120,7 @@ private:
 
   LogicalResult check(const Cuts &cuts, bool mayIdle) {
     Placer placer(route, cuts, order.size());
-    std::vector<int> segments = placer.place(skeleton);
-    if (segments.size() < skeleton.nodes.size())
-      return reportStrandedData(skeleton.nodes[segments.size()], route, op.getLoc());
+    placer.place(skeleton);
     for (CloudOp cloud : module.getOps<CloudOp>()) {
       if (!llvm::is_contained(route, cloud))
         return emitError(op.getLoc()) << "the route leaves out cloud \"" << cloud.getName()
