@@ -15,14 +15,17 @@ FlushDenormals::FlushDenormals() : savedMode(_mm_getcsr()) {
   _mm_setcsr(savedMode | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
 }
 FlushDenormals::~FlushDenormals() { _mm_setcsr(savedMode); }
+static void relax() { _mm_pause(); }
 #else
 // Arm computes with denormals at full speed.
 FlushDenormals::FlushDenormals() = default;
 FlushDenormals::~FlushDenormals() = default;
+static void relax() { __asm__ volatile("yield"); }
 #endif
 
 /// Waking a thread costs more than many steps take, so threads poll this long before they sleep.
-constexpr std::chrono::microseconds kPollTime{300};
+/// They do not yield, which on a busy machine would give away a whole time slice.
+constexpr std::chrono::microseconds kPollTime{100};
 
 static int availableCores() {
   cpu_set_t cores;
@@ -35,7 +38,7 @@ template <typename T>
 static void awaitChange(const std::atomic<T> &value, T old) {
   auto deadline = std::chrono::steady_clock::now() + kPollTime;
   while (value == old && std::chrono::steady_clock::now() < deadline)
-    std::this_thread::yield();
+    relax();
   value.wait(old);
 }
 

@@ -1,0 +1,209 @@
+"""Times training steps in Nebula and in PyTorch, on one cloud.
+
+Both sides take the same cores, model, batches, optimizer, clipping and dropout, in fp32. They run
+in turn, and each figure is the median over the rounds of a round's mean step. The peer is the
+faster of eager PyTorch and torch.compile.
+
+  tools/dev bench reference
+  tools/dev bench reference sst2 bert-base distilgpt2 smollm2-lora --eager-only
+  tools/dev bench reference long-rows start-up
+
+`long-rows` gives Nebula's peak memory from 512 to 4,096 tokens. `start-up` gives the time from
+BERT-Base's ONNX file to the first step, and to the next one after a stop.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import ctypes.util
+import json
+import math
+import os
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workloads import WARMUP_STEPS, WORKLOADS, long_rows, write_job
+
+MEBIBYTE = 1 << 20
+# The arithmetic of an op in a profile, for each unit of the product of the sizes in its name.
+FLOPS = {
+    "matmul": 2,
+    "attention": 4,
+    "attention_grad": 10,
+    "causal_attention": 2,
+    "causal_attention_grad": 5,
+}
+
+
+@dataclass(frozen=True)
+class Round:
+    seconds: list[float]
+    memory: int
+
+    @property
+    def step(self) -> float:
+        return statistics.mean(self.seconds[WARMUP_STEPS:])
+
+
+def run_quietly(*command: Any) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        sys.exit(f"{command[0]} failed:\n{done.stderr}")
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    file = run / "metrics.jsonl"
+    lines = file.read_text().splitlines(keepends=True) if file.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+class Nebula:
+    def __init__(self, job: Path, settings: list[str]) -> None:
+        self.bundles, self.run = job.parent / "bundles", job.parent / "run"
+        shutil.rmtree(self.bundles, ignore_errors=True)
+        run_quietly("nebula", "compile", job, *settings, "--out", self.bundles)
+
+    def __call__(self, *options: str) -> Round:
+        shutil.rmtree(self.run, ignore_errors=True)
+        run_quietly("neb-run", self.bundles / "local", "--out", self.run, *options)
+        shutil.rmtree(self.run / "checkpoints")
+        memory = json.loads((self.run / "summary.json").read_text())["peak_memory_bytes"]["local"]
+        return Round([line["seconds"] for line in read_metrics(self.run)], memory)
+
+    def flops_per_step(self) -> float:
+        """Counts the matrix products that a profiled run really made."""
+        steps, total = len(self("--profile").seconds), 0
+        for event in json.loads((self.run / "trace.json").read_text())["traceEvents"]:
+            name, _, sizes = event["name"].partition(" ")
+            if name in FLOPS:
+                total += FLOPS[name] * math.prod(map(int, sizes.split("x")))
+        return total / steps
+
+
+@contextlib.contextmanager
+def pytorch(job: Path, mode: str) -> Iterator[Callable[[], Round]]:
+    command = [sys.executable, Path(__file__).with_name("pytorch_peer.py"), job, mode]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as peer:
+
+        def run_round() -> Round:
+            assert peer.stdin and peer.stdout
+            print(file=peer.stdin, flush=True)
+            return Round(**json.loads(peer.stdout.readline() or sys.exit("PyTorch failed")))
+
+        if mode == "compiled":
+            run_round()  # It compiles again when it meets a new length.
+        yield run_round
+
+
+def onednn_peak() -> float:
+    """The best FLOP/s of oneDNN's sgemm on large square matrices, on this process's cores."""
+    side, best = 2048, math.inf
+    sgemm = ctypes.CDLL(ctypes.util.find_library("dnnl")).dnnl_sgemm
+    a, b, c = (np.ones((side, side), np.float32).ctypes for _ in range(3))
+    size, real, plain = ctypes.c_int64(side), ctypes.c_float, ctypes.c_char(b"N")
+    for _ in range(10):
+        start = time.perf_counter()
+        sgemm(plain, plain, size, size, size, real(1), a, size, b, size, real(0), c, size)
+        best = min(best, time.perf_counter() - start)
+    return 2 * side**3 / best
+
+
+def compare(name: str, job: Path, arguments: argparse.Namespace) -> None:
+    nebula = Nebula(job, arguments.settings)
+    with contextlib.ExitStack() as stack:
+        sides: dict[str, Callable[[], Round]] = {"Nebula": nebula}
+        for mode in ["eager"] if arguments.eager_only else ["eager", "compiled"]:
+            sides[f"PyTorch, {mode}"] = stack.enter_context(pytorch(job, mode))
+        rounds = [{side: run() for side, run in sides.items()} for _ in range(arguments.rounds)]
+
+    steps = {side: statistics.median(each[side].step for each in rounds) for side in sides}
+    memory = {side: max(each[side].memory for each in rounds) for side in sides}
+    print(name)
+    for side in sides:
+        print(f"  {side:18} {steps[side]:7.3f} s a step {memory[side] // MEBIBYTE:7} MiB")
+    peer = min(sides.keys() - {"Nebula"}, key=steps.__getitem__)
+    speed, peak = nebula.flops_per_step() / steps["Nebula"], onednn_peak()
+    print(
+        f"  {steps[peer] / steps['Nebula']:.2f} times PyTorch's throughput, in "
+        f"{memory['Nebula'] / memory[peer]:.0%} of its memory; {speed / 1e9:.0f} GFLOP/s, "
+        f"{speed / peak:.0%} of oneDNN's peak of {peak / 1e9:.0f}",
+        flush=True,
+    )
+
+
+def seconds_to_next_step(job: Path, out: Path) -> float:
+    """Starts `nebula train`, and stops it once it has logged a step."""
+    known, start = len(read_metrics(out)), time.perf_counter()
+    command = ["nebula", "train", job, "--set", "train.steps=1000", "--out", out]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as train:
+        while len(lines := read_metrics(out)) <= known:
+            if train.poll() is not None:
+                sys.exit(f"nebula train failed on {job}")
+            time.sleep(0.02)
+        elapsed = time.perf_counter() - start
+        train.send_signal(signal.SIGINT)
+    return elapsed - lines[known]["seconds"]
+
+
+def measure(name: str, folder: Path, arguments: argparse.Namespace) -> None:
+    def job_of(workload: Any) -> Path:
+        return write_job(workload, folder, arguments.threads, arguments.sst2)
+
+    if name == "long-rows":
+        print(name)
+        for tokens in (512, 1024, 2048, 4096):
+            memory = Nebula(job_of(long_rows(tokens)), arguments.settings)().memory
+            print(f"  {tokens:5} tokens {memory // MEBIBYTE:7} MiB", flush=True)
+    elif name == "start-up":
+        job, out = job_of(WORKLOADS["bert-base"]), folder / "train"
+        run_quietly("nebula", "plan", job)  # Leaves the ONNX export in the cache.
+        shutil.rmtree(out, ignore_errors=True)
+        first, again = seconds_to_next_step(job, out), seconds_to_next_step(job, out)
+        print(f"{name}\n  {first:.1f} s from ONNX to the first step, {again:.1f} s after a stop")
+    else:
+        compare(name, job_of(WORKLOADS[name]), arguments)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    names = [*WORKLOADS, "long-rows", "start-up"]
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(names))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--eager-only", action="store_true", help="torch.compile takes minutes")
+    parser.add_argument("--set", action="append", default=[], help="changes Nebula's job only")
+    parser.add_argument("--out", type=Path, help="keeps the jobs, bundles and profiles here")
+    data = Path(os.environ.get("NEBULA_DATA_DIR", "."), "sst2")
+    parser.add_argument("--sst2", type=Path, default=data, help="folder of SST-2's train.tsv")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(names):
+        parser.error(f"there is no workload {unknown.pop()}; choose from {', '.join(names)}")
+    arguments.settings = [f"--set={assignment}" for assignment in arguments.set]
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
+    os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.names or ["reference"]:
+            measure(name, (arguments.out or Path(scratch)) / name, arguments)
+
+
+if __name__ == "__main__":
+    main()
