@@ -40,6 +40,9 @@ Result<OnnxPort> describePort(const onnx::ValueInfoProto &value, bool isInput) {
   if (isInput && !tensor.has_shape())
     return badInput("it has no shape; export the model with the inputs' axes declared");
   NEB_ASSIGN(DType dtype, importDType(tensor.elem_type()));
+  if (!isInput && dtype == DType::F64)
+    return badInput("the element type double is not supported for an output, since Nebula computes "
+                    "in 32 bits; convert the model to float");
   OnnxPort port{value.name(), dtype};
   for (auto [index, axis] : llvm::enumerate(tensor.shape().dim())) {
     // Some exporters write -1 or "?" for an axis that has no name.

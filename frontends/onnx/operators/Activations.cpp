@@ -201,7 +201,12 @@ constexpr Operator kOperators[] = {
 
 Value logSoftmax(Builder &b, Value input, int64_t axis) {
   Value shifted = b.sub(input, b.reduce(ReduceKind::Max, input, axis));
-  return b.sub(shifted, b.unary(UnaryKind::Log, b.sum(b.unary(UnaryKind::Exp, shifted), axis)));
+  // The sum leaves out the one that the largest element adds, which would round the others away.
+  Value isLargest =
+      b.compare(Predicate::Eq, indicesAlong(b, shapeOf(input), axis), b.argmax(input, axis));
+  Value powers =
+      b.sub(b.unary(UnaryKind::Exp, shifted), b.convert(isLargest, elementTypeOf(input)));
+  return b.sub(shifted, b.unary(UnaryKind::Log1p, b.sum(powers, axis)));
 }
 
 llvm::ArrayRef<Operator> activationOperators() { return kOperators; }

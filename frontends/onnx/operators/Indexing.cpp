@@ -103,18 +103,32 @@ Result<Outputs> importGatherND(Node &node, Builder &b) {
   return b.gather(slices.data, slices.positions, 0);
 }
 
+/// Averages each element with its updates. Integers round down.
+Value scatterMean(Builder &b, Slices slices, Value updates) {
+  Value total = b.scatter(ScatterKind::Add, slices.data, slices.positions, updates, 0);
+  Value ones = b.splatLike(slices.data, 1);
+  Value count = b.scatter(ScatterKind::Add, ones, slices.positions, b.splatLike(updates, 1), 0);
+  Value mean = b.div(total, count);
+  if (isFloat(mean))
+    return mean;
+  Value isRoundedUp = b.compare(Predicate::Gt, b.mul(mean, count), total);
+  return b.sub(mean, b.convert(isRoundedUp, elementTypeOf(mean)));
+}
+
 Result<Outputs> scatter(Node &node, Builder &b, Slices slices) {
-  std::string reduction = node.stringAttribute("reduction").value_or("none");
-  auto kind = reduction == "none" ? ScatterKind::Replace : symbolizeScatterKind(reduction);
   Value updates = node.input(2);
-  if (!kind || (kind != ScatterKind::Replace && elementTypeOf(updates).isInteger(1)))
-    return badInput("the reduction \"{}\" is not supported for this type", reduction);
   Shape expected = gatherShape(shapeOf(slices.data), shapeOf(slices.positions), 0);
   if (shapeOf(updates) != Sizes(expected))
     return badInput("the updates have shape {} where {} is needed", formatShape(shapeOf(updates)),
                     formatShape(expected));
-  return b.reshape(b.scatter(*kind, slices.data, slices.positions, updates, 0),
-                   shapeOf(node.input(0)));
+  std::string reduction = node.stringAttribute("reduction").value_or("none");
+  auto kind = reduction == "none" ? ScatterKind::Replace : symbolizeScatterKind(reduction);
+  if ((!kind && reduction != "mean") ||
+      (kind != ScatterKind::Replace && elementTypeOf(updates).isInteger(1)))
+    return badInput("the reduction \"{}\" is not supported for this type", reduction);
+  Value result = kind ? b.scatter(*kind, slices.data, slices.positions, updates, 0)
+                      : scatterMean(b, slices, updates);
+  return b.reshape(result, shapeOf(node.input(0)));
 }
 
 Result<Outputs> importScatterElements(Node &node, Builder &b) {

@@ -130,23 +130,32 @@ int64_t paddedSource(llvm::StringRef mode, int64_t index, int64_t size) {
   return std::min(phase, period - phase);
 }
 
+/// A negative pad removes elements, and what is left is what the modes repeat.
 Result<Value> padAlong(Builder &b, Value input, int64_t axis, int64_t before, int64_t after,
                        llvm::StringRef mode, Value filler) {
   int64_t size = shapeOf(input)[axis];
-  if (mode != "constant") {
-    if (size == 0)
-      return badInput("cannot repeat the elements of an empty axis");
-    Shape indices;
-    for (int64_t index = -before; index < size + after; ++index)
-      indices.push_back(paddedSource(mode, index, size));
-    return b.gather(input, integerConstant(b, indices), axis);
+  if (!llvm::isInt<24>(before) || !llvm::isInt<24>(after) || before + size + after < 0)
+    return badInput("the pads {} and {} do not fit an axis of size {}", before, after, size);
+  int64_t padded = before + size + after, start = std::clamp<int64_t>(-before, 0, size);
+  int64_t kept = std::clamp(size + after, start, size) - start;
+  int64_t leading = std::clamp<int64_t>(before, 0, padded);
+  input = b.sliceAxis(input, axis, start, kept);
+  if (padded == kept)
+    return input;
+  if (mode == "constant") {
+    auto block = [&](int64_t length) {
+      Shape shape(shapeOf(input));
+      shape[axis] = length;
+      return b.broadcast(filler, shape);
+    };
+    return b.concat({block(leading), input, block(padded - leading - kept)}, axis);
   }
-  auto block = [&](int64_t length) {
-    Shape shape(shapeOf(input));
-    shape[axis] = length;
-    return b.broadcast(filler, shape);
-  };
-  return b.concat({block(before), input, block(after)}, axis);
+  if (kept == 0)
+    return badInput("cannot repeat the elements of an empty axis");
+  Shape indices;
+  for (int64_t index : llvm::seq(padded))
+    indices.push_back(paddedSource(mode, index - leading, kept));
+  return b.gather(input, integerConstant(b, indices), axis);
 }
 
 Result<Outputs> importPad(Node &node, Builder &b) {
@@ -162,19 +171,10 @@ Result<Outputs> importPad(Node &node, Builder &b) {
   if (pads.size() != 2 * axes.size() || sizeOf(filler) != 1)
     return badInput("it needs two pads for each axis, and one value to fill with");
 
-  constexpr int64_t kWidestPad = int64_t{1} << 24;
+  filler = b.reshape(filler, {});
   for (auto [axis, before, after] : llvm::zip(axes, pads, llvm::drop_begin(pads, axes.size()))) {
-    // A negative pad removes elements.
-    int64_t cutBefore = -std::clamp<int64_t>(before, -INT32_MAX, 0);
-    int64_t kept = shapeOf(result)[axis] - cutBefore + std::clamp<int64_t>(after, -INT32_MAX, 0);
-    if (kept < 0 || std::max(before, after) > kWidestPad)
-      return badInput("the pads {} do not fit {}", formatShape(pads), formatShape(shapeOf(result)));
-    result = b.sliceAxis(result, axis, cutBefore, kept);
-    if (before > 0 || after > 0) {
-      NEB_ASSIGN(result, padAlong(b, result, axis, std::max<int64_t>(before, 0),
-                                  std::max<int64_t>(after, 0), mode, b.reshape(filler, {})));
-      NEB_TRY(checkShape(shapeOf(result)));
-    }
+    NEB_ASSIGN(result, padAlong(b, result, axis, before, after, mode, filler));
+    NEB_TRY(checkShape(shapeOf(result)));
   }
   return result;
 }
