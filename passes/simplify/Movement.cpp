@@ -53,22 +53,31 @@ Value dropEmptyParts(ConcatOp op, Builder &b) {
   return shrinks ? b.concat(parts, op.getAxis()) : nullptr;
 }
 
-/// A reshape that only adds or drops axes of size one goes before a broadcast.
+/// A reshape maps runs of its input's axes to runs of its result's. A run along which a broadcast
+/// only repeats can be repeated after the reshape instead.
 Value reshapeBeforeBroadcast(ReshapeOp op, Builder &b) {
   auto broadcast = op.getInput().getDefiningOp<BroadcastOp>();
   if (!broadcast)
     return nullptr;
-  ArrayRef<int64_t> from = shapeOf(broadcast), source = shapeOf(broadcast.getInput());
-  Shape shape;
-  size_t axis = 0;
-  for (int64_t size : shapeOf(op)) {
-    while (axis < from.size() && from[axis] == 1)
-      ++axis;
-    if (size != 1 && from[axis] != size)
-      return nullptr;
-    shape.push_back(size == 1 ? 1 : source[axis++]);
+  ArrayRef<int64_t> source = shapeOf(broadcast.getInput());
+  Shape from(shapeOf(broadcast)), to(shapeOf(op));
+  for (size_t fromEnd = 0, toEnd = 0; fromEnd < from.size();) {
+    size_t fromStart = fromEnd, toStart = toEnd;
+    int64_t fromCount = from[fromEnd++], toCount = 1;
+    while (fromCount != toCount) {
+      if (fromCount < toCount)
+        fromCount *= from[fromEnd++];
+      else
+        toCount *= to[toEnd++];
+    }
+    if (ShapedType::getNumElements(source.slice(fromStart, fromEnd - fromStart)) == 1) {
+      std::fill(from.begin() + fromStart, from.begin() + fromEnd, 1);
+      std::fill(to.begin() + toStart, to.begin() + toEnd, 1);
+    }
   }
-  return b.broadcast(b.reshape(broadcast.getInput(), shape), shapeOf(op));
+  if (ArrayRef(to) == shapeOf(op))
+    return nullptr;
+  return b.broadcast(b.reshape(b.broadcast(broadcast.getInput(), from), to), shapeOf(op));
 }
 
 Value transposeBeforeBroadcast(TransposeOp op, Builder &b) {
