@@ -11,6 +11,8 @@ namespace {
 
 /// What bf16 storage may add to a value near one, a few times over.
 constexpr double kTableTolerance = 0.02;
+/// So many leading values tell a trained or random weight from a pattern.
+constexpr int64_t kGlance = 64;
 
 /// How many of a node's leading inputs are data. The rest are shapes, bounds, rates or statistics.
 int countDataInputs(const onnx::NodeProto &node) {
@@ -59,6 +61,17 @@ llvm::StringSet<> findLayerOperands(const onnx::GraphProto &graph) {
   return operands;
 }
 
+/// The values that some node computes with, rather than only choosing between them and others.
+llvm::StringSet<> findComputedWith(const onnx::GraphProto &graph) {
+  llvm::StringSet<> names;
+  for (const onnx::NodeProto &node : graph.node()) {
+    if (!llvm::is_contained({"Where", "Max", "Min"}, node.op_type()))
+      names.insert_range(node.input());
+    collectCaptures(node, names);
+  }
+  return names;
+}
+
 /// A tensor that cannot be read is reported when it is imported or streamed.
 std::vector<double> peek(const StoredTensor &tensor, int64_t count) {
   return tensor.leadingValues(count).value_or(std::vector<double>());
@@ -101,7 +114,6 @@ bool isSinusoidTable(const StoredTensor &tensor) {
 bool isMask(const StoredTensor &tensor) {
   auto blocks = [](double value) { return value <= -1e4; };
   auto fits = [&](double value) { return value == 0 || value == 1 || blocks(value); };
-  constexpr int64_t kGlance = 64;
   const TensorSpec &spec = tensor.spec();
   if (!llvm::all_of(peek(tensor, kGlance), fits))
     return false;
@@ -125,13 +137,16 @@ llvm::StringSet<> guessWeights(const onnx::GraphProto &graph,
                                const llvm::StringMap<StoredTensor> &tensors) {
   llvm::StringSet<> reached = findReachedByGradient(graph);
   llvm::StringSet<> layerOperands = findLayerOperands(graph);
+  llvm::StringSet<> computedWith = findComputedWith(graph);
   llvm::StringSet<> weights;
   for (const auto &[name, tensor] : tensors) {
     const TensorSpec &spec = tensor.spec();
     if (!isFloat(spec.dtype) || spec.shape.empty() || spec.elements() == 0 ||
         !reached.contains(name) || (spec.elements() == 1 && !layerOperands.contains(name)))
       continue;
-    if (!isMask(tensor) && !isFrequencyTable(tensor) && !isSinusoidTable(tensor))
+    // Constant folding turns `zeros_like` into an initializer.
+    bool isFill = !computedWith.contains(name) && llvm::all_equal(peek(tensor, kGlance));
+    if (!isFill && !isMask(tensor) && !isFrequencyTable(tensor) && !isSinusoidTable(tensor))
       weights.insert(name);
   }
   return weights;

@@ -10,6 +10,8 @@ namespace {
 /// A larger result stays arithmetic: every bucket's program would have to store it.
 constexpr int64_t kMostFoldedElements = 4096;
 constexpr int64_t kMostEvaluatedElements = int64_t{1} << 24;
+/// The positions of a scatter take some thirty tensors of their size to compute.
+constexpr int64_t kMostOverwrittenElements = int64_t{1} << 20;
 
 Value foldEmpty(Operation *op, Builder &b) {
   Value result = op->getResult(0);
@@ -68,6 +70,19 @@ Value gatherToSlice(GatherOp op, Builder &b) {
   starts[axis] = indices.front();
   steps[axis] = *step;
   return b.reshape(b.slice(op.getInput(), starts, shape, steps), shapeOf(op));
+}
+
+/// An assignment to a slice that is the whole tensor, as in `mask[:, :, :, :n] = ...`, is exported
+/// as a scatter to every position.
+Value dropFullOverwrite(ScatterOp op, Builder &b) {
+  int64_t length = shapeOf(op)[op.getAxis()];
+  if (op.getKind() != ScatterKind::Replace || sizeOf(op.getIndices()) != length ||
+      length > kMostOverwrittenElements)
+    return nullptr;
+  ConstantEvaluator evaluator;
+  const Tensor *known = evaluator.get(op.getIndices());
+  return known && findStep(known->integers, length) ? b.reshape(op.getUpdates(), shapeOf(op))
+                                                    : nullptr;
 }
 
 bool passesThroughFloats(Value value, llvm::DenseSet<Value> &seen) {
@@ -133,6 +148,7 @@ void addFoldingRules(RuleSet &rules) {
   rules.add(foldSmall);
   rules.add(sinkIndexBroadcast);
   rules.add(gatherToSlice);
+  rules.add(dropFullOverwrite);
   rules.add(foldTruncatedIndices);
 }
 

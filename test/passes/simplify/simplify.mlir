@@ -116,3 +116,23 @@ neb.graph forward @logarithmic_buckets {
   %y = neb.gather %table, %buckets {axis = 0} : (tensor<9xf32>, tensor<5000xi64>) -> tensor<5000xf32>
   neb.output "y" %y : tensor<5000xf32>
 }
+
+// -----
+
+// CHECK-LABEL: @overwrite
+// CHECK: %[[NEW:.*]] = neb.input data "new"
+// CHECK: %[[SWAPPED:.*]] = neb.scatter
+// CHECK: neb.output "whole" %[[NEW]]
+// CHECK: neb.output "swapped" %[[SWAPPED]]
+neb.graph forward @overwrite {
+  %old = neb.input data "old" : tensor<2xf32>
+  %new = neb.input data "new" : tensor<2xf32>
+  %rising = neb.constant dense<[0, 1]> : tensor<2xi64>
+  %falling = neb.constant dense<[1, 0]> : tensor<2xi64>
+  %whole = neb.scatter replace %old, %rising, %new {axis = 0}
+      : (tensor<2xf32>, tensor<2xi64>, tensor<2xf32>) -> tensor<2xf32>
+  %swapped = neb.scatter replace %old, %falling, %new {axis = 0}
+      : (tensor<2xf32>, tensor<2xi64>, tensor<2xf32>) -> tensor<2xf32>
+  neb.output "whole" %whole : tensor<2xf32>
+  neb.output "swapped" %swapped : tensor<2xf32>
+}

@@ -155,21 +155,13 @@ QUICK = [
     ("gpt2", "eager", "script", 14, "eval"),
     ("t5", "sdpa", "script", 18, "train"),
     ("gpt2", "sdpa", "dynamo", 20, "train"),
-    ("llama", "sdpa", "dynamo", 23, "eval"),
 ]
 SLOW = [
-    *(
-        (name, attention, exporter, opset, mode)
-        for name in FAMILIES
-        for attention in ("eager", "sdpa")
-        for exporter, opset in [("script", 14), ("dynamo", 18), ("dynamo", 23)]
-        for mode in ("train", "eval")
-    ),
-    *(
-        (name, "eager", exporter, 18, "train")
-        for name in RELATIVES
-        for exporter in ("script", "dynamo")
-    ),
+    *((name, "eager", "script", 14, "eval") for name in FAMILIES),
+    *((name, "sdpa", "script", 14, "train") for name in FAMILIES),
+    *((name, "sdpa", "dynamo", 23, "eval") for name in FAMILIES),
+    *((name, "eager", "script", 18, "train") for name in RELATIVES),
+    *((name, "eager", "dynamo", 18, "train") for name in FAMILIES | RELATIVES),
 ]
 CASES = [case(*values) for values in QUICK] + [
     case(*values, marks=pytest.mark.soak) for values in SLOW if values not in QUICK

@@ -65,18 +65,19 @@ def test_uses_tell_weights_from_buffers(run_onnx):
         """(float[N, 9] x) => (float[N, 1] y) {
             normal = BatchNormalization(x, scale, shift, mean, variance)
             isHigh = Greater(normal, threshold)
-            kept = Where(isHigh, normal, x)
+            kept = Where(isHigh, normal, fill)
             product = MatMul(kept, w)
             y = Add(product, bias)
         }""",
         **{name: floats(9) for name in ["scale", "shift", "mean", "threshold"]},
         variance=1 + floats(9) ** 2,
+        fill=np.zeros(9, np.float32),
         w=floats(9, 1),
         bias=floats(1),
     )
     outcome = run_onnx(model, {"x": floats(2, 9)})
     assert outcome.variables("weight") == {"scale", "shift", "w", "bias"}
-    assert outcome.variables("buffer") == {"mean", "variance", "threshold"}
+    assert outcome.variables("buffer") == {"mean", "variance", "threshold", "fill"}
 
 
 def test_metadata_names_the_weights_and_padding_rows(run_onnx):
