@@ -223,6 +223,54 @@ def test_a_row_that_is_masked_whole_stays_finite(run_onnx):
     assert outcome.count("attention") == 1
 
 
+FUTURE = np.triu(np.ones((5, 5), np.float32), 1)
+LOWEST = np.finfo(np.float32).min
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        """padding = Sub(one, real)
+        bias = Mul(padding, lowest)
+        isPast = Equal(future, zero)
+        past = Where(isPast, scores, lowest)
+        masked = Add(past, bias)""",
+        """causal = Mul(future, lowest)
+        sum = Add(causal, real)
+        isPadding = Equal(sum, zero)
+        bias = Where(isPadding, lowest, causal)
+        masked = Add(scores, bias)""",
+        """past = Sub(one, future)
+        visible = Mul(past, real)
+        hidden = Sub(one, visible)
+        bias = Mul(hidden, lowest)
+        sum = Add(scores, bias)
+        masked = Max(sum, lowest)""",
+    ],
+    ids=["filled then added", "padding filled into causal", "multiplied"],
+)
+def test_causal_masks_of_older_exports_are_found(run_onnx, masking):
+    model = parse(
+        f"""(float[2, 2, 5, 4] x, float[2, 1, 1, 5] real) => (float y) {{
+            keys = Transpose <perm = [0, 1, 3, 2]> (x)
+            scores = MatMul(x, keys)
+            {masking}
+            probabilities = Softmax(masked)
+            y = MatMul(probabilities, x)
+        }}""",
+        future=FUTURE,
+        lowest=LOWEST,
+        zero=np.float32(0),
+        one=np.float32(1),
+    )
+    x, real = floats(2, 2, 5, 4), np.float32([[1, 1, 1, 1, 1], [1, 0, 1, 0, 0]])[:, None, None]
+    weights = np.exp(x @ x.swapaxes(2, 3)) * (1 - FUTURE) * real
+    outcome = run_onnx(model, {"x": x, "real": real})
+    outcome.assert_matches({"y": weights / weights.sum(-1, keepdims=True) @ x}, atol=1e-5)
+    assert "causal" in outcome.lines("attention")[0]
+    assert outcome.ir.count("x5x5xf32>") == 2, "only the bias's broadcast and its use are square"
+
+
 def test_functions_nest_with_attributes_defaults_and_overloads(run_onnx):
     model = parse(
         """(float[N] x) => (float given, float fallback, float negated) {
