@@ -2,6 +2,7 @@
 
 #include "bundle/CloudProgram.h"
 #include "bundle/Timeline.h"
+#include "passes/Passes.h"
 #include "support/Safetensors.h"
 
 #include <set>
@@ -60,21 +61,14 @@ private:
   DenseMap<Value, std::set<std::string>> inputs;
 };
 
-GraphOp lastGraph(ModuleOp module, GraphMode mode) {
-  GraphOp last;
-  for (GraphOp graph : module.getOps<GraphOp>())
-    if (graph.getMode() == mode)
-      last = graph;
-  return last;
-}
-
 /// What reaches each cloud in the largest bucket and in the update.
 llvm::StringMap<Json> listReceived(ModuleOp module) {
   llvm::StringMap<Json> received;
   for (GraphMode mode : {GraphMode::Train, GraphMode::Update, GraphMode::Eval}) {
-    GraphOp graph = lastGraph(module, mode);
-    if (!graph)
+    SmallVector<GraphOp> graphs = graphsOf(module, mode);
+    if (graphs.empty())
       continue;
+    GraphOp graph = graphs.back();
     RawValues raw(module, graph);
     for (TransferOp transfer : graph.getOps<TransferOp>())
       received[transfer.getTarget()].push_back(
@@ -92,7 +86,7 @@ int64_t predictMemory(const Compilation &compilation, const CloudProgram &progra
                       StringRef cloud) {
   ModuleOp module = *compilation.module;
   int64_t microBatch = 0;
-  for (Operation &op : *lastGraph(module, GraphMode::Train).getBody())
+  for (Operation &op : *graphsOf(module, GraphMode::Train).back().getBody())
     for (Value result : op.getResults())
       microBatch += cloudOf(result) == cloud ? bytesOf(result) : 0;
   int64_t bytes = microBatch * std::min<int64_t>(*findOp<ScheduleOp>(module).getInFlight(),

@@ -1,6 +1,7 @@
 #include "bundle/Timeline.h"
 
 #include "passes/Cost.h"
+#include "passes/Passes.h"
 
 using namespace mlir;
 
@@ -154,18 +155,14 @@ double wireBytes(Value value) {
 }
 
 SmallVector<GraphOp> typicalStep(ModuleOp module, const job::Batching &batching) {
-  auto graphsOf = [&](GraphMode mode) {
-    return llvm::filter_to_vector(module.getOps<GraphOp>(),
-                                  [&](GraphOp graph) { return graph.getMode() == mode; });
-  };
+  SmallVector<GraphOp> train = graphsOf(module, GraphMode::Train);
   SmallVector<GraphOp> step;
   double covered = 0;
-  for (auto [graph, bucket] :
-       llvm::reverse(llvm::zip_equal(graphsOf(GraphMode::Train), batching.buckets))) {
-    covered += bucket.share;
-    step.resize(std::llround(covered * batching.microBatches), graph);
+  for (size_t bucket = train.size(); bucket-- > 0;) {
+    covered += batching.buckets[bucket].share;
+    step.resize(std::llround(covered * batching.microBatches), train[bucket]);
   }
-  step.push_back(graphsOf(GraphMode::Update).front());
+  step.push_back(graphsOf(module, GraphMode::Update).front());
   return step;
 }
 

@@ -36,7 +36,7 @@ Cloud readCloud(Table table, const Job &job) {
     table.fail("name", fmt::format("two clouds are named \"{}\"; rename one", cloud.name));
 
   cloud.device = table.textOr("device", "cpu");
-  if (table.choice("device", {"cpu", "reference", "cuda", "npu"}) >= 2U)
+  if (table.choice("device", {"cpu", "cuda", "npu"}) > 0U)
     table.fail("device",
                fmt::format("this release has no {} backend; use device = \"cpu\"", cloud.device));
   cloud.threads = table.integer("threads", 1, 4096);
