@@ -16,10 +16,12 @@ constexpr std::string_view kPrefix = "step-";
 constexpr const char *kStateFile = "state.json";
 /// A checkpoint is here while it is written or removed.
 constexpr const char *kScratchFolder = ".partial";
+/// And here while it arrives from another cloud.
+constexpr const char *kCopyFolder = ".arriving";
 
+constexpr std::array kFiles = {"weights.safetensors", "optimizer.safetensors", kStateFile};
 constexpr std::pair<Variables::Kind, const char *> kTensorFiles[] = {
-    {proto::Variable::WEIGHT, "weights.safetensors"},
-    {proto::Variable::OPTIMIZER_STATE, "optimizer.safetensors"}};
+    {proto::Variable::WEIGHT, kFiles[0]}, {proto::Variable::OPTIMIZER_STATE, kFiles[1]}};
 
 template <typename T>
 std::optional<T> parseInteger(std::string_view text, int base) {
@@ -51,6 +53,17 @@ Status removeTree(const fs::path &path) {
   return {};
 }
 
+Status verifyFolder(const fs::path &checkpoint) {
+  Json state = readJson(checkpoint / kStateFile);
+  const Json &digests = state["sha256"];
+  for (auto [kind, name] : kTensorFiles) {
+    NEB_ASSIGN(std::string digest, sha256OfFile(checkpoint / name));
+    if (member<std::string>(digests, name) != digest)
+      return badInput("{}: has changed since it was saved", (checkpoint / name).string());
+  }
+  return {};
+}
+
 } // namespace
 
 fs::path CheckpointStore::pathOf(int64_t step) const {
@@ -65,7 +78,7 @@ std::vector<Progress> CheckpointStore::list() const {
     if (history && member<int64_t>(state, "version") == kRunFolderVersion &&
         member<int64_t>(state, "step") == step &&
         member<std::string>(state, "plan_hash") == bundle.plan_hash() &&
-        member<std::string>(state, "cloud") == bundle.clouds(int(bundle.cloud())).name())
+        member<std::string>(state, "cloud") == cloudName)
       found.push_back({step, *history});
   }
   return found;
@@ -81,7 +94,9 @@ Status CheckpointStore::commit() { return cleanUp(completeDraft()); }
 Status CheckpointStore::cleanUp(Status status) {
   if (!status) {
     draftFiles.clear();
+    copyFiles.clear();
     std::ignore = removeTree(folder / kScratchFolder);
+    std::ignore = removeTree(folder / kCopyFolder);
   }
   return status;
 }
@@ -106,7 +121,7 @@ Status CheckpointStore::completeDraft() {
                 {"step", drafted.step},
                 {"history", fmt::format("{:016x}", drafted.history)},
                 {"plan_hash", bundle.plan_hash()},
-                {"cloud", bundle.clouds(int(bundle.cloud())).name()}};
+                {"cloud", cloudName}};
   for (const proto::Cloud &cloud : bundle.clouds())
     state["clouds"].push_back(cloud.name());
   for (auto [kind, name] : kTensorFiles) {
@@ -116,14 +131,47 @@ Status CheckpointStore::completeDraft() {
   return renameDurably(folder / kScratchFolder, pathOf(drafted.step));
 }
 
-Status CheckpointStore::verify(int64_t step) const {
-  Json state = readJson(pathOf(step) / kStateFile);
-  const Json &digests = state["sha256"];
-  for (auto [kind, name] : kTensorFiles) {
-    NEB_ASSIGN(std::string digest, sha256OfFile(pathOf(step) / name));
-    if (member<std::string>(digests, name) != digest)
-      return badInput("{}: has changed since it was saved", (pathOf(step) / name).string());
+Status CheckpointStore::verify(int64_t step) const { return verifyFolder(pathOf(step)); }
+
+Result<std::vector<MappedFile>> CheckpointStore::open(int64_t step) const {
+  std::vector<MappedFile> files;
+  for (const char *name : kFiles) {
+    NEB_ASSIGN(files.emplace_back(), MappedFile::open(pathOf(step) / name));
   }
+  return files;
+}
+
+Status CheckpointStore::addPiece(size_t file, size_t offset, std::span<const std::byte> bytes) {
+  return cleanUp(writePiece(file, offset, bytes));
+}
+
+Status CheckpointStore::adoptPieces(int64_t step) { return cleanUp(completeCopy(step)); }
+
+Status CheckpointStore::writePiece(size_t file, size_t offset, std::span<const std::byte> bytes) {
+  if (file == 0 && offset == 0) {
+    copyFiles.clear();
+    NEB_TRY(removeTree(folder / kCopyFolder));
+    NEB_TRY(createFolder(folder / kCopyFolder));
+    for (const char *name : kFiles) {
+      NEB_ASSIGN(AtomicFile created, AtomicFile::create(folder / kCopyFolder / name));
+      copyFiles.push_back(std::move(created));
+    }
+  }
+  if (file >= copyFiles.size())
+    return systemFailure("{}: an earlier part of the copy is missing", folder.string());
+  return copyFiles[file].append(bytes);
+}
+
+Status CheckpointStore::completeCopy(int64_t step) {
+  for (AtomicFile &file : copyFiles)
+    NEB_TRY(file.commit());
+  copyFiles.clear();
+  NEB_TRY(verifyFolder(folder / kCopyFolder));
+  NEB_TRY(removeAfter(step - 1));
+  NEB_TRY(renameDurably(folder / kCopyFolder, pathOf(step)));
+  for (int64_t held : stepsIn(folder))
+    if (held < step)
+      NEB_TRY(remove(held));
   return {};
 }
 

@@ -11,16 +11,16 @@ namespace neb {
 /// A point in training. Data order and dropout follow from the step, so there is no other state.
 struct Progress {
   int64_t step = 0;
-  uint64_t history = 0; ///< See `proto::Progress`.
+  uint64_t history = 0; ///< See `proto::Checkpoint`.
 
-  bool operator==(const Progress &) const = default;
+  auto operator<=>(const Progress &) const = default;
 };
 
 /// One thread at a time uses a store.
 class CheckpointStore {
 public:
-  CheckpointStore(std::filesystem::path folder, const proto::Bundle &bundle)
-      : folder(std::move(folder)), bundle(bundle) {}
+  CheckpointStore(std::filesystem::path folder, const proto::Bundle &bundle, uint32_t cloud)
+      : folder(std::move(folder)), bundle(bundle), cloudName(bundle.clouds(int(cloud)).name()) {}
 
   /// The checkpoints of this plan and cloud, the oldest first.
   std::vector<Progress> list() const;
@@ -34,6 +34,13 @@ public:
   Status verify(int64_t step) const;
   Status load(int64_t step, Variables &variables) const;
 
+  /// A checkpoint's files, for copying to another store. Any thread may call this.
+  Result<std::vector<MappedFile>> open(int64_t step) const;
+  /// Takes those files' bytes, in order. The first file's first piece starts a copy.
+  Status addPiece(size_t file, size_t offset, std::span<const std::byte> bytes);
+  /// Checks the copy, which then replaces all other checkpoints here.
+  Status adoptPieces(int64_t step);
+
   /// Hides a damaged checkpoint from `list`, and keeps its files for the user.
   Status setAside(int64_t step);
   Status remove(int64_t step);
@@ -45,12 +52,16 @@ public:
 private:
   Status writeDraft(const Variables &variables);
   Status completeDraft();
+  Status writePiece(size_t file, size_t offset, std::span<const std::byte> bytes);
+  Status completeCopy(int64_t step);
   Status cleanUp(Status status);
 
   std::filesystem::path folder;
   const proto::Bundle &bundle;
+  std::string cloudName;
   Progress drafted;
   std::vector<SafetensorsWriter> draftFiles;
+  std::vector<AtomicFile> copyFiles;
 };
 
 } // namespace neb

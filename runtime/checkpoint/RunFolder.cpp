@@ -19,6 +19,7 @@ constexpr const char *kMetricsFile = "metrics.jsonl";
 constexpr const char *kEvalFile = "eval.jsonl";
 constexpr const char *kSummaryFile = "summary.json";
 constexpr const char *kCheckpointsFolder = "checkpoints";
+constexpr const char *kMirrorsFolder = "mirrors";
 constexpr const char *kPredictionsFolder = "predictions";
 
 Json orNull(std::optional<double> value) { return value ? Json(*value) : Json(); }
@@ -43,8 +44,16 @@ Json peakMemoryBytes() {
 } // namespace
 
 RunFolder::RunFolder(const fs::path &path, const proto::Bundle &bundle)
-    : folder(path), bundle(bundle), store(path / kCheckpointsFolder, bundle),
-      metrics(path / kMetricsFile), evaluations(path / kEvalFile) {}
+    : folder(path), bundle(bundle), metrics(path / kMetricsFile), evaluations(path / kEvalFile) {
+  storeByCloud.try_emplace(bundle.cloud(), path / kCheckpointsFolder, bundle, bundle.cloud());
+  // A mirror is laid out as a run folder, so that what reads the one can read the other.
+  for (uint32_t index = 0; const proto::Cloud &cloud : bundle.clouds()) {
+    if (cloud.has_mirror() && cloud.mirror() == bundle.cloud())
+      storeByCloud.try_emplace(index, path / kMirrorsFolder / cloud.name() / kCheckpointsFolder,
+                               bundle, index);
+    ++index;
+  }
+}
 
 Result<std::unique_ptr<RunFolder>> RunFolder::open(const fs::path &path,
                                                    const proto::Bundle &bundle) {
@@ -60,12 +69,12 @@ Result<std::unique_ptr<RunFolder>> RunFolder::open(const fs::path &path,
 }
 
 bool RunFolder::holdsWork() const {
-  return std::ranges::any_of(
-      std::array{kMetricsFile, kEvalFile, kSummaryFile, kCheckpointsFolder, kPredictionsFolder},
-      [&](const char *name) {
-        std::error_code missing;
-        return !fs::is_empty(folder / name, missing) && !missing;
-      });
+  return std::ranges::any_of(std::array{kMetricsFile, kEvalFile, kSummaryFile, kCheckpointsFolder,
+                                        kMirrorsFolder, kPredictionsFolder},
+                             [&](const char *name) {
+                               std::error_code missing;
+                               return !fs::is_empty(folder / name, missing) && !missing;
+                             });
 }
 
 Status RunFolder::claim() {
@@ -151,7 +160,7 @@ Status RunFolder::rewind(int64_t step, bool repeatEvaluation) {
   fs::remove(folder / kSummaryFile, ignored);
   reached = {.commonStep = step};
   std::ignore = writeRunFile(reached); // Training can go on while the disk is full.
-  NEB_TRY(store.removeAfter(step));
+  NEB_TRY(checkpoints().removeAfter(step));
   NEB_TRY(metrics.cutAfter(step));
   return evaluations.cutAfter(lastEvaluation);
 }

@@ -4,6 +4,7 @@
 #include "runtime/checkpoint/CheckpointStore.h"
 #include "runtime/checkpoint/StepLog.h"
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -45,7 +46,10 @@ public:
   RunFolder(const std::filesystem::path &path, const proto::Bundle &bundle);
 
   const std::filesystem::path &path() const { return folder; }
-  CheckpointStore &checkpoints() { return store; }
+  CheckpointStore &checkpoints() { return checkpointsOf(bundle.cloud()); }
+  /// By cloud: this one's own checkpoints, and its mirrors of others'.
+  std::map<uint32_t, CheckpointStore> &stores() { return storeByCloud; }
+  CheckpointStore &checkpointsOf(uint32_t cloud) { return storeByCloud.at(cloud); }
   std::filesystem::path predictionsPath(int64_t step) const;
 
   const Milestones &milestones() const { return reached; }
@@ -71,7 +75,7 @@ private:
   const proto::Bundle &bundle;
   Descriptor lock;
   Milestones reached;
-  CheckpointStore store;
+  std::map<uint32_t, CheckpointStore> storeByCloud;
   StepLog metrics;
   StepLog evaluations;
 };

@@ -22,30 +22,65 @@ Status loadState(LocalCloud &cloud, int64_t step) {
 
 } // namespace
 
-Attempt::Attempt(LocalCloud &cloud, Host &host, Progress start)
-    : cloud(cloud), host(host), notices(cloud, host.transport), agenda(cloud, start),
+Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
+    : cloud(cloud), host(host), notices(cloud, host.transport), agenda(cloud, start.progress),
       scheduler(cloud.program, cloud.device, cloud.bundle.in_flight()),
-      saver(cloud, host.disk, notices, start.step) {
-  restore();
+      mirroring(cloud, host, notices, start), saver(cloud, host.disk, notices, mirroring, step()) {
+  prepareMirrors(start);
+  if (start.lacking.contains(cloud.id()))
+    currentPhase = Phase::Fetching;
+  else
+    restore();
+}
+
+void Attempt::prepareMirrors(const Start &start) {
+  for (auto &[owner, store] : cloud.run.stores()) {
+    if (owner == cloud.id())
+      continue;
+    jobs.submit(
+        host.disk, [&store, step = step()] { return store.removeAfter(step); },
+        std::bind_front(&Attempt::check, this));
+    if (start.lacking.contains(owner))
+      verifyThen(
+          owner, [] { return Status(); }, [this, owner] { mirroring.giveBack(owner, step()); });
+  }
 }
 
 void Attempt::restore() {
+  currentPhase = Phase::Restoring;
+  verifyThen(
+      cloud.id(), [this, step = step()] { return loadState(cloud, step); },
+      [this] {
+        currentPhase = Phase::Running;
+        mirroring.offer(step());
+        startMeasuring();
+      });
+}
+
+/// Goes on only if `owner`'s checkpoint of the starting step is sound.
+void Attempt::verifyThen(CloudId owner, Executor::Work work, std::function<void()> done) {
   auto isDamaged = std::make_shared<bool>(false);
-  auto work = [this, isDamaged, step = step()] {
-    CheckpointStore &store = cloud.run.checkpoints();
+  auto checked = [&store = cloud.run.checkpointsOf(owner), isDamaged, step = step(),
+                  work = std::move(work)] {
     Status verdict = step == 0 ? Status() : store.verify(step);
     if (verdict)
-      return loadState(cloud, step);
+      return work();
     logWarning("{}; looking for an older checkpoint", verdict.error().message);
     *isDamaged = true;
     return store.setAside(step);
   };
-  jobs.submit(host.disk, work, [this, isDamaged](Status status) {
+  jobs.submit(host.disk, checked, [this, isDamaged, done = std::move(done)](Status status) {
     check(std::move(status));
-    if (currentPhase == Phase::Restoring)
-      currentPhase = *isDamaged ? Phase::Damaged : Phase::Running;
-    startMeasuring();
+    if (currentPhase < Phase::Damaged && *isDamaged)
+      currentPhase = Phase::Damaged;
+    if (currentPhase < Phase::Damaged)
+      done();
   });
+}
+
+void Attempt::abandon() {
+  abandoned = true;
+  notices.close();
 }
 
 void Attempt::check(Status status) {
@@ -58,15 +93,20 @@ void Attempt::check(Status status) {
 void Attempt::receive(CloudId peer, proto::Envelope envelope) {
   if (abandoned)
     return;
-  if (envelope.has_notice()) {
+  Status status;
+  if (envelope.has_notice())
     notices.hear(peer, std::move(*envelope.mutable_notice()));
-  } else if (envelope.has_credit()) {
+  else if (envelope.has_credit())
     scheduler.receiveCredit(peer, envelope.credit());
-  } else if (Status status = scheduler.deliver(peer, std::move(*envelope.mutable_tensors()));
-             !status) {
+  else if (envelope.has_receipt())
+    mirroring.receive(peer, envelope.receipt());
+  else if (envelope.has_piece())
+    status = mirroring.receive(peer, std::move(*envelope.mutable_piece()));
+  else
+    status = scheduler.deliver(peer, std::move(*envelope.mutable_tensors()));
+  if (!status)
     check(systemFailure("cloud \"{}\" broke the protocol: {}", cloud.nameOf(peer),
                         status.error().message));
-  }
 }
 
 void Attempt::requestPause() {
@@ -78,12 +118,17 @@ void Attempt::requestPause() {
 }
 
 void Attempt::advance() {
-  if (abandoned || currentPhase == Phase::Restoring || currentPhase >= Phase::Damaged)
+  if (abandoned || currentPhase >= Phase::Damaged)
+    return;
+  mirroring.advance();
+  if (currentPhase == Phase::Fetching && mirroring.returned())
+    *mirroring.returned() ? restore() : check(*mirroring.returned());
+  if (currentPhase <= Phase::Restoring)
     return;
   check(readNotices());
   if (currentPhase == Phase::Running && !jobs.busy())
     check(advanceRounds());
-  if (currentPhase == Phase::Closing && !busy())
+  if (currentPhase == Phase::Closing && !jobs.busy() && !saver.busy())
     advanceClosing();
   if (currentPhase == Phase::Finished && finishedClouds.size() == cloud.cloudCount() && !busy())
     saveMilestones(/*allFinished=*/true);
@@ -98,6 +143,10 @@ Status Attempt::readNotices() {
       announced.push_back(std::move(*notice->mutable_round()));
     if (notice->has_saved())
       saver.note(origin, notice->saved());
+    if (notice->has_mirrored()) {
+      mirroring.note(notice->mirrored());
+      saver.removeSpare();
+    }
     if (notice->finished())
       finishedClouds.insert(origin);
     if (notice->wants_pause() && !std::exchange(pauseWanted, true) && origin != cloud.id())
@@ -125,7 +174,7 @@ Status Attempt::advanceRounds() {
     proto::Envelope envelope;
     envelope.set_credit(*limit);
     for (CloudId sender : scheduler.senders())
-      host.transport.send(sender, envelope);
+      notices.tell(sender, envelope);
   }
   return fireStage();
 }
@@ -181,7 +230,7 @@ Status Attempt::fireStage() {
 
 Status Attempt::finishStage(StageRun &run) {
   for (auto &[peer, envelope] : run.messages)
-    host.transport.send(peer, std::move(envelope));
+    notices.tell(peer, std::move(envelope));
   for (const OutputTensor &output : run.outputs) {
     if (evaluation)
       evaluation->add(*run.batch, output);
@@ -249,11 +298,22 @@ void Attempt::advanceClosing() {
     retryLater(saver.status().error());
   if (host.clock.now() < nextRetry)
     return;
+  if (awaitsMirror()) {
+    trouble.reset();
+    return;
+  }
   if (isSaved)
     return saveMilestones(/*allFinished=*/false);
   isSavingLast = true;
   saver.save(agenda.progress());
 }
+
+bool Attempt::awaitsMirror() const {
+  return currentPhase == Phase::Closing && round->kind == proto::Round::FINISH &&
+         saver.newestStep() == step() && !mirroring.hasReached(step());
+}
+
+bool Attempt::isOnlyCopying() const { return currentPhase == Phase::Fetching || awaitsMirror(); }
 
 void Attempt::retryLater(const Error &error) {
   trouble = error;

@@ -11,6 +11,7 @@ namespace neb {
 class Attempt {
 public:
   enum class Phase {
+    Fetching, ///< The checkpoint is on its way back from this cloud's mirror.
     Restoring,
     Running,
     Closing,     ///< The last round has come, and results are being saved.
@@ -21,7 +22,7 @@ public:
     Failed,
   };
 
-  Attempt(LocalCloud &cloud, Host &host, Progress start);
+  Attempt(LocalCloud &cloud, Host &host, const Start &start);
 
   void receive(CloudId peer, proto::Envelope envelope);
   /// Asks all clouds to save at the end of the current round.
@@ -29,7 +30,7 @@ public:
   /// Starts whatever can start.
   void advance();
   /// Starts nothing more. The attempt may be destroyed once it is not `busy`.
-  void abandon() { abandoned = true; }
+  void abandon();
 
   Phase phase() const { return currentPhase; }
   bool isAbandoned() const { return abandoned; }
@@ -37,14 +38,18 @@ public:
   bool isPauseAnnounced() const {
     return !announced.empty() && announced.back().kind() == proto::Round::PAUSE;
   }
-  bool busy() const { return jobs.busy() || saver.busy(); }
+  bool busy() const { return jobs.busy() || saver.busy() || mirroring.busy(); }
+  /// Whether leaving now would lose nothing, although the attempt is not over.
+  bool isOnlyCopying() const;
   int64_t step() const { return agenda.progress().step; }
   /// Why the attempt failed, or what keeps it from closing.
   const std::optional<Error> &error() const { return trouble; }
   std::set<CloudId> awaited() const;
 
 private:
+  void prepareMirrors(const Start &start);
   void restore();
+  void verifyThen(CloudId owner, Executor::Work work, std::function<void()> done);
   void check(Status status);
   Status readNotices();
 
@@ -57,6 +62,7 @@ private:
   Status fireStage();
   Status finishStage(StageRun &run);
 
+  bool awaitsMirror() const;
   void advanceClosing();
   void retryLater(const Error &error);
   void saveMilestones(bool allFinished);
@@ -67,6 +73,7 @@ private:
   Noticeboard notices;
   Agenda agenda;
   Scheduler scheduler;
+  Mirroring mirroring;
   Saver saver;
 
   Phase currentPhase = Phase::Restoring;

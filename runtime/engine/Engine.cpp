@@ -23,6 +23,21 @@ tl::unexpected<Error> stopped(std::string_view what) {
       Error{ExitStatus::StoppedAndSaved, fmt::format("{}; the same command resumes", what)});
 }
 
+proto::Presence presenceOf(RunFolder &run, uint64_t process) {
+  proto::Presence presence;
+  presence.set_process(process);
+  presence.set_common_step(run.milestones().commonStep);
+  for (const auto &[owner, store] : run.stores()) {
+    for (Progress held : store.list()) {
+      proto::Checkpoint &entry = *presence.add_checkpoints();
+      entry.set_cloud(owner);
+      entry.set_step(held.step);
+      entry.set_history(held.history);
+    }
+  }
+  return presence;
+}
+
 } // namespace
 
 Engine::Engine(LocalCloud &cloud, Host &host, uint64_t process)
@@ -133,15 +148,7 @@ void Engine::advanceRoll() {
   // A cloud answers once all its links stand. A full roll then shows that every link does.
   if (!rollCall.hasAnswered() &&
       std::ranges::all_of(peers, [](const auto &peer) { return peer.second.hasSession; })) {
-    proto::Presence presence;
-    presence.set_process(process);
-    presence.set_common_step(cloud.run.milestones().commonStep);
-    for (Progress held : cloud.run.checkpoints().list()) {
-      proto::Progress &entry = *presence.add_checkpoints();
-      entry.set_step(held.step);
-      entry.set_history(held.history);
-    }
-    rollCall.answer(std::move(presence));
+    rollCall.answer(presenceOf(cloud.run, process));
     rollChanged();
   }
   if (rollCall.absent().empty())
@@ -150,26 +157,33 @@ void Engine::advanceRoll() {
 
 void Engine::begin() {
   hasDecided = true;
-  if (std::optional<int64_t> lost = rollCall.lostStep()) {
-    // Starting afresh would erase the others' checkpoints, perhaps for a mistyped path.
-    if (rollCall.holds(cloud.id(), *lost) && hasTrained)
-      return logWarning("another cloud lacks the checkpoint of step {}; waiting for it", *lost);
-    return end(badInput("{}: the run had reached step {}, but {}; give each cloud its own earlier "
-                        "--out, or delete all clouds' run folders to start afresh",
-                        cloud.run.path().string(), *lost,
-                        rollCall.holds(cloud.id(), *lost)
-                            ? "another cloud's run folder lacks that checkpoint or is another run's"
-                            : "this folder lacks that checkpoint"));
-  }
-  Progress start = rollCall.commonCheckpoint();
-  if (start.step > cloud.settings.steps)
+  Start start = rollCall.decide();
+  int64_t step = start.progress.step;
+  if (start.lostStep)
+    return refuseToStartAfresh(*start.lostStep);
+  if (step > cloud.settings.steps)
     return end(badInput("{}: the run has reached step {}, which is past train.steps = {}; raise "
                         "that, or choose another --out",
-                        cloud.run.path().string(), start.step, cloud.settings.steps));
-  if (start.step > 0)
-    logInfo("resuming from the checkpoint of step {}", start.step);
+                        cloud.run.path().string(), step, cloud.settings.steps));
+  if (step > 0)
+    logInfo("resuming from the checkpoint of step {}", step);
+  for (CloudId lacking : start.lacking)
+    logWarning("cloud \"{}\" lacks that checkpoint, and gets it from its mirror",
+               cloud.nameOf(lacking));
   hasTrained = true;
   attempt = std::make_unique<Attempt>(cloud, host, start);
+}
+
+/// That would erase the others' checkpoints, perhaps for a mistyped path.
+void Engine::refuseToStartAfresh(int64_t lostStep) {
+  bool holdsIt = std::ranges::count(cloud.run.checkpoints().list(), lostStep, &Progress::step) > 0;
+  if (holdsIt && hasTrained)
+    return logWarning("another cloud lacks the checkpoint of step {}; waiting for it", lostStep);
+  end(badInput("{}: the run had reached step {}, but {}; give each cloud its own earlier --out, or "
+               "delete all clouds' run folders to start afresh",
+               cloud.run.path().string(), lostStep,
+               holdsIt ? "another cloud's run folder lacks that checkpoint or is another run's"
+                       : "this folder lacks that checkpoint"));
 }
 
 void Engine::followAttempt() {
@@ -220,6 +234,8 @@ void Engine::considerStopping(Seconds idle) {
     return end(stopped("stopped while waiting for the other clouds"));
   if (attempt->phase() == Phase::Paused)
     return end(stopped(fmt::format("stopped and saved at step {}", attempt->step())));
+  if (attempt->isOnlyCopying())
+    return end(stopped("stopped while a checkpoint was being copied"));
   if (attempt->error())
     return end(systemFailure("stopped, but could not save: {}", attempt->error()->message));
   if (idle >= (areAllConnected() || attempt->isPauseAnnounced() ? kFarewell : kBriefOutage))

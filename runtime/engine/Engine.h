@@ -40,6 +40,7 @@ private:
   void end(Status status);
   void advanceRoll();
   void begin();
+  void refuseToStartAfresh(int64_t lostStep);
   void followAttempt();
 
   bool hasFinished() const;

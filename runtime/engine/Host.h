@@ -40,6 +40,8 @@ class Transport {
 public:
   virtual ~Transport() = default;
   virtual void send(CloudId peer, proto::Envelope envelope) = 0;
+  /// Sends only while nothing else waits for the link, so later envelopes may overtake this one.
+  virtual void sendWhenIdle(CloudId peer, proto::Envelope envelope) = 0;
   virtual Traffic traffic() const = 0;
 };
 

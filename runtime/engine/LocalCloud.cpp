@@ -1,5 +1,7 @@
 #include "runtime/engine/LocalCloud.h"
 
+#include <algorithm>
+
 namespace neb {
 namespace {
 
@@ -28,7 +30,18 @@ bool LocalCloud::evaluatesAt(int64_t step) const {
 }
 
 bool LocalCloud::savesAt(int64_t step) const {
-  return isDue(step, settings.checkpointEvery, settings.steps);
+  return isDue(step, settings.checkpointEvery, settings.steps) || mirrorsAt(step);
+}
+
+bool LocalCloud::mirrorsAt(int64_t step) const {
+  return std::ranges::any_of(bundle.clouds(), &proto::Cloud::has_mirror) &&
+         isDue(step, settings.mirrorEvery, settings.steps);
+}
+
+std::optional<CloudId> LocalCloud::mirrorOf(CloudId cloud) const {
+  if (cloud >= cloudCount() || !bundle.clouds(int(cloud)).has_mirror())
+    return std::nullopt;
+  return bundle.clouds(int(cloud)).mirror();
 }
 
 } // namespace neb

@@ -26,6 +26,9 @@ struct LocalCloud {
   const std::string &nameOf(CloudId cloud) const { return bundle.clouds(int(cloud)).name(); }
   bool evaluatesAt(int64_t step) const;
   bool savesAt(int64_t step) const;
+  bool mirrorsAt(int64_t step) const;
+  /// The cloud that keeps copies of `cloud`'s checkpoints.
+  std::optional<CloudId> mirrorOf(CloudId cloud) const;
 
   const proto::Bundle &bundle;
   std::filesystem::path bundleFolder;

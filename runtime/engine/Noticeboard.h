@@ -31,9 +31,18 @@ public:
     *envelope.mutable_notice() = notice;
     for (CloudId peer : cloud.peers)
       if (peer != from && peer != notice.origin())
-        transport.send(peer, envelope);
+        tell(peer, envelope);
     unread.push_back(std::move(notice));
   }
+
+  /// Sends anything to one peer.
+  void tell(CloudId peer, proto::Envelope envelope) {
+    if (!closed)
+      transport.send(peer, std::move(envelope));
+  }
+
+  /// Once the next attempt's roll has gone out, whatever follows would be taken for part of it.
+  void close() { closed = true; }
 
   std::optional<proto::Notice> take() {
     if (unread.empty())
@@ -48,6 +57,7 @@ private:
   Transport &transport;
   std::vector<uint64_t> heard; ///< By origin.
   std::deque<proto::Notice> unread;
+  bool closed = false;
 };
 
 } // namespace neb

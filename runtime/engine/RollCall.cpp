@@ -39,34 +39,32 @@ std::set<CloudId> RollCall::absent() const {
   return clouds;
 }
 
-Progress RollCall::commonCheckpoint() const {
-  Progress newest;
-  for (const proto::Progress &own : current.clouds().at(self).checkpoints()) {
-    auto isSame = [&](const proto::Progress &other) {
-      return other.step() == own.step() && other.history() == own.history();
-    };
-    auto holdsIt = [&](const auto &entry) {
-      return std::ranges::any_of(entry.second.checkpoints(), isSame);
-    };
-    if (own.step() > newest.step &&
-        std::all_of(current.clouds().begin(), current.clouds().end(), holdsIt))
-      newest = {own.step(), own.history()};
+Start RollCall::decide() const {
+  // For each point in training: the clouds whose state exists, and whether they have it themselves.
+  std::map<Progress, std::map<CloudId, bool>> states;
+  int64_t onceCommon = 0;
+  for (const auto &[holder, presence] : current.clouds()) {
+    onceCommon = std::max(onceCommon, presence.common_step());
+    for (const proto::Checkpoint &held : presence.checkpoints())
+      if (held.cloud() < cloudCount && held.step() > 0)
+        states[{held.step(), held.history()}][held.cloud()] |= held.cloud() == holder;
   }
-  return newest;
-}
 
-std::optional<int64_t> RollCall::lostStep() const {
-  int64_t step = 0;
-  for (const auto &[cloud, presence] : current.clouds())
-    step = std::max(step, presence.common_step());
-  if (step == 0 || commonCheckpoint().step > 0)
-    return std::nullopt;
-  return step;
-}
-
-bool RollCall::holds(CloudId cloud, int64_t step) const {
-  return std::ranges::count(current.clouds().at(cloud).checkpoints(), step,
-                            &proto::Progress::step) > 0;
+  Start start{current.attempt()};
+  for (const auto &[progress, clouds] : states)
+    if (clouds.size() == cloudCount)
+      start.progress = progress;
+  for (auto [cloud, isOwn] : states[start.progress])
+    if (!isOwn)
+      start.lacking.insert(cloud);
+  for (const auto &[holder, presence] : current.clouds())
+    for (const proto::Checkpoint &held : presence.checkpoints())
+      if (held.cloud() != holder && held.step() <= start.progress.step &&
+          states[{held.step(), held.history()}].size() == cloudCount)
+        start.mirrored[held.cloud()] = std::max(start.mirrored[held.cloud()], held.step());
+  if (start.progress.step == 0 && onceCommon > 0)
+    start.lostStep = onceCommon;
+  return start;
 }
 
 } // namespace neb

@@ -10,10 +10,22 @@
 #include "runtime/format/BundleFile.h"
 #include "runtime/format/Wire.pb.h"
 
+#include <map>
 #include <optional>
 #include <set>
 
 namespace neb {
+
+/// What every cloud makes of a full roll.
+struct Start {
+  uint64_t attempt = 0;
+  /// The newest checkpoint that each cloud holds, itself or in its mirror; or else step 0.
+  Progress progress;
+  std::set<CloudId> lacking;           ///< Those that hold it only in their mirror.
+  std::map<CloudId, int64_t> mirrored; ///< Each mirror's newest step, up to that one.
+  /// Set if all clouds once held a checkpoint, and now hold none in common.
+  std::optional<int64_t> lostStep;
+};
 
 class RollCall {
 public:
@@ -29,13 +41,8 @@ public:
   bool hasAnswered() const { return current.clouds().contains(self); }
   std::set<CloudId> absent() const;
 
-  /// From a full roll: the newest checkpoint that all clouds hold, or step 0.
-  Progress commonCheckpoint() const;
-
-  /// From a full roll: the checkpoint whose loss would throw all training away, if one is lost.
-  std::optional<int64_t> lostStep() const;
-  /// Whether `cloud` has a checkpoint of that step.
-  bool holds(CloudId cloud, int64_t step) const;
+  /// Needs a full roll.
+  Start decide() const;
 
 private:
   void begin(uint64_t attempt);

@@ -7,21 +7,26 @@
 namespace neb {
 namespace {
 
-/// Removes the `useless` checkpoints, and all but the newest `keep` of those up to `commonStep`.
-Status removeOld(RunFolder &run, const std::vector<int64_t> &useless, int64_t commonStep,
-                 int64_t keep) {
-  std::vector<Progress> held = run.checkpoints().list();
-  int64_t kept = 0;
-  for (auto entry = held.rbegin(); entry != held.rend(); ++entry)
-    if (std::ranges::count(useless, entry->step) > 0 ||
-        (entry->step <= commonStep && keep > 0 && ++kept > keep))
-      NEB_TRY(run.checkpoints().remove(entry->step));
+Status removeOld(RunFolder &run, const std::vector<int64_t> &steps, int64_t commonStep) {
+  for (Progress held : run.checkpoints().list())
+    if (std::ranges::count(steps, held.step) > 0)
+      NEB_TRY(run.checkpoints().remove(held.step));
   Milestones milestones = run.milestones();
   milestones.commonStep = std::max(milestones.commonStep, commonStep);
   return run.setMilestones(milestones);
 }
 
 } // namespace
+
+Saver::Saver(LocalCloud &cloud, Executor &disk, Noticeboard &notices, Mirroring &mirroring,
+             int64_t restoredStep)
+    : cloud(cloud), disk(disk), notices(notices), mirroring(mirroring), savedStep(restoredStep) {
+  for (Progress held : cloud.run.checkpoints().list())
+    if (held.step < restoredStep)
+      common.push_back(held.step);
+  if (restoredStep > 0)
+    common.push_back(restoredStep);
+}
 
 void Saver::save(Progress progress) {
   reading = true;
@@ -64,12 +69,26 @@ void Saver::prune(int64_t step, bool isCommon) {
   std::vector<int64_t> useless;
   while (reports.begin()->first < step)
     useless.push_back(reports.extract(reports.begin()).key());
-  if (isCommon)
+  if (isCommon) {
     reports.erase(step);
+    common.push_back(step);
+    mirroring.offer(step);
+  }
+  removeSpare(std::move(useless));
+}
+
+void Saver::removeSpare(std::vector<int64_t> steps) {
+  int64_t keep = cloud.settings.keepCheckpoints;
+  for (auto index = std::ssize(common) - keep - 1; keep > 0 && index >= 0; --index) {
+    if (mirroring.pins(common[index]))
+      continue;
+    steps.push_back(common[index]);
+    common.erase(common.begin() + index);
+  }
   jobs.submit(
       disk,
-      [this, useless, commonStep = isCommon ? step : 0] {
-        return removeOld(cloud.run, useless, commonStep, cloud.settings.keepCheckpoints);
+      [this, steps, newest = common.empty() ? 0 : common.back()] {
+        return removeOld(cloud.run, steps, newest);
       },
       [](const Status &status) {
         if (!status)

@@ -1,7 +1,7 @@
 // Saves checkpoints in the background, and removes old ones once all clouds hold a newer one.
 #pragma once
 
-#include "runtime/engine/Noticeboard.h"
+#include "runtime/engine/Mirroring.h"
 
 #include <map>
 
@@ -9,8 +9,8 @@ namespace neb {
 
 class Saver {
 public:
-  Saver(LocalCloud &cloud, Executor &disk, Noticeboard &notices, int64_t restoredStep)
-      : cloud(cloud), disk(disk), notices(notices), savedStep(restoredStep) {}
+  Saver(LocalCloud &cloud, Executor &disk, Noticeboard &notices, Mirroring &mirroring,
+        int64_t restoredStep);
 
   /// Micro-batches leave the weights and the optimizer's state alone, so they are written straight
   /// from the device while the next step runs. Only its update must wait, for `isReading` to end.
@@ -20,6 +20,10 @@ public:
 
   /// Takes any cloud's word on a checkpoint, this one's too.
   void note(CloudId origin, const proto::Saved &report);
+
+  /// Removes these checkpoints, and the old ones that are neither to be kept nor pinned by a
+  /// mirror.
+  void removeSpare(std::vector<int64_t> steps = {});
 
   bool busy() const { return jobs.busy(); }
   int64_t newestStep() const { return savedStep; }
@@ -33,10 +37,12 @@ private:
   LocalCloud &cloud;
   Executor &disk;
   Noticeboard &notices;
+  Mirroring &mirroring;
   Jobs jobs;
   bool reading = false;
   int64_t savedStep;
   Status lastStatus;
+  std::vector<int64_t> common; ///< The kept checkpoints that all clouds have held, oldest first.
   /// For steps that not all clouds are known to hold: whether each that has spoken does.
   std::map<int64_t, std::map<CloudId, bool>> reports;
 };

@@ -23,10 +23,6 @@ Status checkType(const proto::TensorType &type) {
   return {};
 }
 
-bool joins(const proto::Link &link, CloudId a, CloudId b) {
-  return std::minmax({link.first(), link.second()}) == std::minmax({a, b});
-}
-
 Status checkClouds(const proto::Bundle &bundle) {
   size_t count = bundle.clouds_size();
   if (count > kMaxClouds)
@@ -34,6 +30,16 @@ Status checkClouds(const proto::Bundle &bundle) {
   if (bundle.cloud() >= count || bundle.data().owner() >= count)
     return badInput("its cloud or the data's owner is not among its {} clouds", count);
 
+  // Names become folders' names.
+  for (const proto::Cloud &cloud : bundle.clouds())
+    if (cloud.name().empty() || cloud.name()[0] == '.' ||
+        cloud.name().find('/') != std::string::npos)
+      return badInput("\"{}\" is not a cloud's name", cloud.name());
+  return {};
+}
+
+Status checkLinks(const proto::Bundle &bundle) {
+  size_t count = bundle.clouds_size();
   std::vector<size_t> component(count);
   std::ranges::generate(component, [next = size_t{0}]() mutable { return next++; });
   std::set<std::pair<CloudId, CloudId>> seen;
@@ -47,6 +53,11 @@ Status checkClouds(const proto::Bundle &bundle) {
         return badInput("a link has a bandwidth or round trip of {}", figure);
     std::ranges::replace(component, size_t{component[link.first()]},
                          size_t{component[link.second()]});
+  }
+  for (CloudId cloud = 0; const proto::Cloud &entry : bundle.clouds()) {
+    if (entry.has_mirror() && !findLink(bundle, cloud, entry.mirror()))
+      return badInput("no link joins cloud \"{}\" to the cloud that mirrors it", entry.name());
+    ++cloud;
   }
   for (size_t cloud = 1; cloud < count; ++cloud)
     if (component[cloud] != component[0])
@@ -162,11 +173,8 @@ private:
   Status checkTransfers(const google::protobuf::RepeatedPtrField<proto::Transfer> &transfers) {
     std::map<CloudId, size_t> bytes;
     for (const proto::Transfer &transfer : transfers) {
-      auto carries = [&](const proto::Link &link) {
-        return joins(link, bundle.cloud(), transfer.peer());
-      };
       if (!transferIds.insert(transfer.id()).second ||
-          std::ranges::none_of(bundle.links(), carries))
+          !findLink(bundle, bundle.cloud(), transfer.peer()))
         return badInput("transfer {} is repeated or crosses no link", transfer.id());
       if ((bytes[transfer.peer()] += specOf(transfer.value()).bytes()) > kMaxTransferBytes)
         return badInput("one micro-batch moves more than {} bytes over a link; use more "
@@ -229,6 +237,7 @@ Status checkBundle(const proto::Bundle &bundle) {
   for (const auto &[key, text] : bundle.settings())
     NEB_TRY(setRunSetting(settings, key, text));
   NEB_TRY(checkClouds(bundle));
+  NEB_TRY(checkLinks(bundle));
   NEB_TRY(checkVariables(bundle));
   return checkGraphs(bundle);
 }

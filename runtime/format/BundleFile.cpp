@@ -8,6 +8,8 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 
+#include <algorithm>
+
 namespace neb {
 namespace {
 
@@ -76,6 +78,13 @@ std::vector<CloudId> peersOf(const proto::Bundle &bundle) {
     if (link.first() == bundle.cloud() || link.second() == bundle.cloud())
       peers.push_back(link.first() == bundle.cloud() ? link.second() : link.first());
   return peers;
+}
+
+const proto::Link *findLink(const proto::Bundle &bundle, CloudId a, CloudId b) {
+  for (const proto::Link &link : bundle.links())
+    if (std::minmax({link.first(), link.second()}) == std::minmax({a, b}))
+      return &link;
+  return nullptr;
 }
 
 TensorSpec toSpec(const proto::TensorType &type) {

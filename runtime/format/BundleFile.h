@@ -21,6 +21,9 @@ using CloudId = uint32_t;
 /// The clouds that links join to the bundle's own.
 std::vector<CloudId> peersOf(const proto::Bundle &bundle);
 
+/// The link that joins two clouds, or null.
+const proto::Link *findLink(const proto::Bundle &bundle, CloudId a, CloudId b);
+
 TensorSpec toSpec(const proto::TensorType &type);
 proto::TensorType toProto(const TensorSpec &spec);
 

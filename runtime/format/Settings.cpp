@@ -96,6 +96,7 @@ constexpr std::array kSettings = {
     count<&RunSettings::checkpointEvery, 0>("checkpoint_every"),
     count<&RunSettings::keepCheckpoints, 0>("keep_checkpoints"),
     count<&RunSettings::evalEvery, 0>("eval_every"),
+    count<&RunSettings::mirrorEvery, 0>("mirror_every"),
     Setting{"peer_timeout", R"(a time such as "90s", "10min" or "24h")", readPeerTimeout,
             writePeerTimeout},
 };

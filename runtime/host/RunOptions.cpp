@@ -78,7 +78,7 @@ Status assign(const std::string &text, proto::Bundle &bundle, RunSettings &setti
 Status addPeer(const std::string &text, const proto::Bundle &bundle, NetworkOptions &network) {
   NEB_ASSIGN(auto assignment, splitAssignment(text, "NAME=HOST:PORT"));
   NEB_ASSIGN(CloudId peer, findCloud(bundle, assignment.first));
-  if (std::ranges::count(peersOf(bundle), peer) == 0)
+  if (!findLink(bundle, bundle.cloud(), peer))
     return badInput("no link joins this cloud to cloud \"{}\"", assignment.first);
   NEB_ASSIGN(network.dial[peer], parseAddress(assignment.second));
   return {};

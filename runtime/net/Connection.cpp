@@ -139,6 +139,8 @@ void Connection::finishPiece(size_t bytes, Seconds linkFreed) {
     onTransfer(true, sent.writtenBytes, sent.start, linkFreed);
   if (!outbox.empty())
     sendPiece();
+  else if (onIdle)
+    onIdle();
   if (sent.onSent)
     sent.onSent();
 }

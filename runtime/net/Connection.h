@@ -49,6 +49,8 @@ public:
   Seconds silence() const { return steadyNow() - lastHeard; }
 
   std::function<void(const std::string &reason)> onClosed;
+  /// Told when all that was sent has been written.
+  std::function<void()> onIdle;
   /// Told of each message that is more than a heartbeat.
   std::function<void(bool isSent, size_t bytes, Seconds start, Seconds end)> onTransfer;
 

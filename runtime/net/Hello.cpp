@@ -12,6 +12,9 @@ proto::Hello helloOf(const proto::Bundle &bundle, const RunSettings &settings) {
   for (const auto &[key, text] : settingsAsText(settings))
     if (key != "peer_timeout" && key != "keep_checkpoints") // Each cloud's own affair.
       (*hello.mutable_settings())[key] = text;
+  for (int cloud = 0; cloud < bundle.clouds_size(); ++cloud)
+    if (bundle.clouds(cloud).has_mirror())
+      (*hello.mutable_mirrors())[cloud] = bundle.clouds(cloud).mirror();
   return hello;
 }
 
@@ -24,6 +27,11 @@ std::optional<std::string> findMismatch(const proto::Hello &ours, const proto::H
     return fmt::format("its bundle has plan {:.12} and this cloud's {:.12}; give all clouds "
                        "bundles compiled from the same job, model and data",
                        theirs.plan_hash(), ours.plan_hash());
+  auto mirrorsIn = [](const proto::Hello &hello) {
+    return std::map<uint32_t, uint32_t>(hello.mirrors().begin(), hello.mirrors().end());
+  };
+  if (mirrorsIn(theirs) != mirrorsIn(ours))
+    return "its bundle has other mirrors; give all clouds bundles compiled from the same job";
   for (const std::string &key : runSettingKeys()) {
     auto textIn = [&](const proto::Hello &hello) {
       return hello.settings().contains(key) ? hello.settings().at(key) : "unset";

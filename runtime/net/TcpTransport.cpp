@@ -31,6 +31,7 @@ struct Link {
   Shaper shaper;
   size_t maxFrameBytes = 0;
   Session session;
+  std::deque<proto::Envelope> background; ///< For idle time, and not yet in the session.
   ConnectionPtr connection;
   Seconds lastHeartbeat{};
 
@@ -102,6 +103,13 @@ public:
     });
   }
 
+  void sendWhenIdle(CloudId peer, proto::Envelope envelope) override {
+    asio::post(context, [&link = links.at(peer), envelope = std::move(envelope)]() mutable {
+      link.background.push_back(std::move(envelope));
+      useIdleTime(link);
+    });
+  }
+
   Traffic traffic() const override {
     return {meter.sentBytes, meter.receivedBytes, meter.usefulBytes};
   }
@@ -152,6 +160,13 @@ private:
     } else if (options.dial.contains(link.peer) && steadyNow() >= link.nextDial && !closingSince) {
       dial(link);
     }
+  }
+
+  static void useIdleTime(Link &link) {
+    if (link.background.empty() || !link.connection || link.connection->isSending())
+      return;
+    link.connection->send(link.session.send(std::move(link.background.front())));
+    link.background.pop_front();
   }
 
   static void sendHeartbeat(Link &link) {
@@ -293,8 +308,10 @@ private:
       other->close("replaced");
     }
     bool isNewSession = session != link.session.id();
-    if (isNewSession)
+    if (isNewSession) {
       link.session = Session(session);
+      link.background.clear();
+    }
     link.connection = std::move(connection);
     link.failedDials = 0;
     link.connection->carryLink(link.shaper, meter);
@@ -302,6 +319,7 @@ private:
       link.connection.reset();
       backOff(link, reason);
     };
+    link.connection->onIdle = [&link] { useIdleTime(link); };
     if (options.trace)
       link.connection->onTransfer = std::bind_front(&Network::traceTransfer, this, link.peer);
     post([peer = link.peer, isNewSession](PeerEvents &to) { to.onConnected(peer, isNewSession); });

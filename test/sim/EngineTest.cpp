@@ -42,7 +42,7 @@ protected:
   std::vector<int64_t> checkpointsOf(CloudId cloud) {
     std::vector<int64_t> steps;
     for (Progress held :
-         CheckpointStore(job.runFolder(cloud) / "checkpoints", job.bundles[cloud]).list())
+         CheckpointStore(job.runFolder(cloud) / "checkpoints", job.bundles[cloud], cloud).list())
       steps.push_back(held.step);
     return steps;
   }
@@ -175,6 +175,45 @@ TEST_F(EngineTest, AnEmptyRunFolderDoesNotEraseTheOthers) {
   fs::rename(job.folder / "elsewhere", job.runFolder(away));
   finish();
   expectCorrectResults(job);
+}
+
+TEST_F(EngineTest, MirrorBringsTheLastStepHome) {
+  job.mirror(away, home);
+  finish();
+  for (const char *file : {"weights.safetensors", "optimizer.safetensors", "state.json"}) {
+    fs::path relative = fs::path("checkpoints/step-12") / file;
+    fs::path mirror = job.runFolder(home) / "mirrors" / fmt::format("cloud{}", away);
+    EXPECT_EQ(must(readFile(mirror / relative)), must(readFile(job.runFolder(away) / relative)));
+  }
+}
+
+TEST_F(EngineTest, MirrorReplacesALostDisk) {
+  job.mirror(away, home);
+  job.settings = {.steps = 100, .checkpointEvery = 2, .keepCheckpoints = 1, .mirrorEvery = 40};
+  runToStep(70);
+  EXPECT_EQ(checkpointsOf(home).front(), 40);
+  world.kill(away);
+  fs::remove_all(job.runFolder(away));
+  int updates = 0;
+  world.start(away);
+  countUpdates(away, updates);
+  finish();
+  EXPECT_EQ(updates, 60);
+  EXPECT_EQ(readResults(job).weights, computeAlone(job).weights);
+  EXPECT_THAT(checkpointsOf(home), ElementsAre(100));
+}
+
+TEST_F(EngineTest, DamagedMirrorIsNotReturned) {
+  job.mirror(away, home);
+  finish();
+  fs::remove_all(job.runFolder(away));
+  must(writeFile(job.runFolder(home) / fmt::format("mirrors/cloud{}/checkpoints/step-12", away) /
+                     "weights.safetensors",
+                 "bit rot"));
+  job.settings.steps = 14;
+  world.startAll();
+  EXPECT_THAT(failureOf(away).message, HasSubstr("this folder lacks that checkpoint"));
+  EXPECT_THAT(checkpointsOf(home), ElementsAre(8, 12));
 }
 
 TEST_F(EngineTest, DoesNotMixTwoRunsOfOnePlan) {

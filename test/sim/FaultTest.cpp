@@ -38,6 +38,7 @@ public:
   }
 
   bool hasFilledDisk = false;
+  bool hasLostDisk = false;
 
 private:
   Seconds outage() { return Seconds(world.dice.fraction() * (world.dice.chance(0.15) ? 90 : 2)); }
@@ -64,12 +65,27 @@ private:
     });
   }
 
+  /// A cloud that has finished does not come back for another that loses its disk.
+  bool isMirrored(CloudId cloud) const {
+    const proto::Cloud &entry = job.bundles[0].clouds(int(cloud));
+    return entry.has_mirror() && world.stepsRecorded(cloud) < job.settings.steps &&
+           !CheckpointStore(job.runFolder(entry.mirror()) / "mirrors" / entry.name() /
+                                "checkpoints",
+                            job.bundles[0], cloud)
+                .list()
+                .empty();
+  }
+
   void strike() {
     auto cloud = CloudId(world.dice.between(0, int(job.bundles.size()) - 1));
     int links = job.bundles[0].links_size();
     int fault = world.dice.between(0, 9);
     if (fault < 4 && world.isRunning(cloud)) {
       world.kill(cloud);
+      if (!hasLostDisk && isMirrored(cloud) && world.dice.chance(0.5)) {
+        std::filesystem::remove_all(job.runFolder(cloud));
+        hasLostDisk = true;
+      }
       startLater(cloud);
     } else if (fault < 5) {
       world.terminate(cloud);
@@ -94,11 +110,19 @@ void runSchedule(uint64_t seed) {
     link.set_bits_per_second(1e4 * std::pow(1e3, dice.fraction()));
     link.set_rtt_seconds(0.3 * dice.fraction());
   }
+  job.settings.mirrorEvery = dice.between(0, 3);
+  for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud)
+    if (std::vector peers = peersOf(job.bundles[cloud]); !peers.empty() && dice.chance(0.4))
+      job.mirror(cloud, peers.back());
   Simulator world(job, dice.bits());
   Operator staff(job, world);
   ASSERT_TRUE(world.runUntil([&] { return staff.isDone() || testing::Test::HasFailure(); }))
       << "the run did not end";
-  expectCorrectResults(job, /*mayLackPredictions=*/staff.hasFilledDisk);
+  // A mirror holds checkpoints, so a lost disk's metrics stay lost.
+  if (staff.hasLostDisk)
+    EXPECT_EQ(readResults(job).weights, computeAlone(job).weights);
+  else
+    expectCorrectResults(job, /*mayLackPredictions=*/staff.hasFilledDisk);
 }
 
 TEST(Faults, NeverLoseOrDoubleAStep) {

@@ -74,6 +74,15 @@ public:
     world.transmit(cloud.id(), peer, packet);
   }
 
+  void sendWhenIdle(CloudId peer, proto::Envelope envelope) override {
+    Seconds wait = std::max(idleAt[peer] - world.now(), Seconds()) + draw(world, 0.2);
+    idleAt[peer] = world.now() + wait;
+    world.inProcess(cloud.id(), wait, [=, session = sessions[peer].id()](Process &self) {
+      if (self.sessions[peer].id() == session)
+        self.send(peer, envelope);
+    });
+  }
+
   Traffic traffic() const override { return totals; }
 
   void receive(CloudId peer, const Packet &packet) {
@@ -82,6 +91,8 @@ public:
     if (std::optional<proto::Envelope> envelope = must(sessions[peer].receive(std::move(frame)))) {
       totals.receivedBytes += packet->size();
       totals.usefulBytes += packet->size();
+      if (world.onReceive)
+        world.onReceive(cloud.id(), *envelope);
       engine.onEnvelope(peer, std::move(*envelope));
     }
   }
@@ -100,6 +111,7 @@ public:
   Host host;
   Engine engine;
   std::map<CloudId, Session> sessions;
+  std::map<CloudId, Seconds> idleAt;
   Traffic totals;
 };
 

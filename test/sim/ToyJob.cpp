@@ -288,6 +288,11 @@ fs::path ToyJob::bundleFolder(CloudId cloud) const {
 
 fs::path ToyJob::runFolder(CloudId cloud) const { return folder / fmt::format("run{}", cloud); }
 
+void ToyJob::mirror(CloudId cloud, CloudId keeper) {
+  for (proto::Bundle &bundle : bundles)
+    bundle.mutable_clouds(int(cloud))->set_mirror(keeper);
+}
+
 void ToyJob::writeBundles() {
   for (proto::Bundle &bundle : bundles) {
     for (CloudId cloud = 0; cloud < bundles.size(); ++cloud)

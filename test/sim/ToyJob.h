@@ -60,6 +60,9 @@ struct ToyJob {
   std::filesystem::path dataFolder() const { return bundleFolder(owner()) / kBundleDataFolder; }
   CloudId owner() const { return bundles[0].data().owner(); }
 
+  /// Has `keeper` mirror `cloud`.
+  void mirror(CloudId cloud, CloudId keeper);
+
   /// Completes the bundles on disk, with keys and the present `settings`, as `neb-run` takes them.
   void writeBundles();
 

@@ -12,7 +12,7 @@ namespace {
 namespace fs = std::filesystem;
 
 TEST(Settings, SurviveTheirTextForm) {
-  RunSettings settings{7, 1.0 / 3, LrSchedule::Cosine, 2, 0, 5, 0, 3, Seconds(90)}, copy;
+  RunSettings settings{7, 1.0 / 3, LrSchedule::Cosine, 2, 0, 5, 0, 3, 9, Seconds(90)}, copy;
   for (const auto &[key, text] : settingsAsText(settings))
     must(setRunSetting(copy, key, text));
   EXPECT_EQ(settingsAsText(copy), settingsAsText(settings));

@@ -228,6 +228,17 @@ TEST_F(TransportTest, ACrawlingMessageIsNotSilence) {
   EXPECT_EQ(ends[0].resumptions, 0);
 }
 
+TEST_F(TransportTest, BackgroundEnvelopesGiveWay) {
+  bundles[1].mutable_links(0)->set_bits_per_second(800'000);
+  options[1].slowLinks = true;
+  connectBoth();
+  ends[1].transport->send(0, numbered(1, 100'000));
+  ends[1].transport->sendWhenIdle(0, numbered(2));
+  ends[1].transport->send(0, numbered(3));
+  waitFor([&] { return ends[0].received.size() == 3; });
+  EXPECT_EQ(ends[0].received, (std::vector<uint64_t>{1, 3, 2}));
+}
+
 TEST_F(TransportTest, BothEndsHearWhichSettingDiffers) {
   settings[0].steps = 600;
   settings[1].steps = 900;

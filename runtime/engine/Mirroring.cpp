@@ -1,0 +1,163 @@
+#include "runtime/engine/Mirroring.h"
+
+#include "runtime/log/Log.h"
+
+#include <algorithm>
+
+namespace neb {
+namespace {
+
+constexpr Seconds kRetryInterval{30};
+
+struct Pace {
+  size_t pieceBytes;
+  size_t piecesUnderWay;
+};
+
+/// A piece that has left cannot be overtaken. So each takes the link for only a moment, and few
+/// more are under way than fill the round trip, lest they queue in some router.
+Pace paceOf(const proto::Link &link) {
+  constexpr double kPieceSeconds = 0.01, kAssumedBitsPerSecond = 100e6;
+  double bytesPerSecond =
+      (link.bits_per_second() > 0 ? link.bits_per_second() : kAssumedBitsPerSecond) / 8;
+  return {size_t(std::clamp(bytesPerSecond * kPieceSeconds, 256.0, double(1 << 20))),
+          8 + size_t(std::min(link.rtt_seconds() / kPieceSeconds, 100.0))};
+}
+
+} // namespace
+
+Mirroring::Mirroring(LocalCloud &cloud, Host &host, Noticeboard &notices, const Start &start)
+    : cloud(cloud), host(host), notices(notices), attempt(start.attempt), mirrored(start.mirrored) {
+  for (CloudId owner = 0; owner < cloud.cloudCount(); ++owner)
+    if (cloud.mirrorOf(owner))
+      mirrored.try_emplace(owner, 0);
+  if (start.lacking.contains(cloud.id()))
+    awaitedStep = start.progress.step;
+}
+
+void Mirroring::offer(int64_t step) {
+  if (cloud.mirrorOf(cloud.id()) && cloud.mirrorsAt(step) && step > mirrored[cloud.id()])
+    offered = step;
+}
+
+void Mirroring::giveBack(CloudId owner, int64_t step) {
+  logInfo("returning the checkpoint of step {} to cloud \"{}\"", step, cloud.nameOf(owner));
+  startUpload(owner, owner, step);
+}
+
+void Mirroring::startUpload(CloudId owner, CloudId peer, int64_t step) {
+  Result<std::vector<MappedFile>> files = cloud.run.checkpointsOf(owner).open(step);
+  uploads[owner] = {peer, step, files.value_or(std::vector<MappedFile>())};
+  if (!files) {
+    logWarning("{}", files.error().message);
+    uploads[owner].failed = true;
+  }
+}
+
+void Mirroring::advance() {
+  // A link too slow for every mirror that is due skips to the newest.
+  if (offered > uploaded && !uploads.contains(cloud.id()) && host.clock.now() >= nextUpload)
+    startUpload(cloud.id(), *cloud.mirrorOf(cloud.id()), offered);
+  for (auto &[owner, upload] : uploads)
+    sendPieces(owner, upload);
+  std::erase_if(uploads, [&](const auto &entry) {
+    const auto &[owner, upload] = entry;
+    if (upload.unanswered == 0 && owner == cloud.id() && upload.failed)
+      nextUpload = host.clock.now() + kRetryInterval;
+    else if (upload.unanswered == 0 && owner == cloud.id())
+      uploaded = upload.step;
+    return upload.unanswered == 0;
+  });
+}
+
+void Mirroring::sendPieces(CloudId owner, Upload &upload) {
+  Pace pace = paceOf(*findLink(cloud.bundle, cloud.id(), upload.peer));
+  while (!upload.failed && upload.file < upload.files.size() &&
+         upload.unanswered < pace.piecesUnderWay) {
+    const MappedFile &file = upload.files[upload.file];
+    std::string_view data = asText(file.bytes()).substr(upload.offset, pace.pieceBytes);
+    proto::Envelope envelope;
+    proto::Piece &piece = *envelope.mutable_piece();
+    piece.set_attempt(attempt);
+    piece.set_cloud(owner);
+    piece.set_step(upload.step);
+    piece.set_file(upload.file);
+    piece.set_offset(upload.offset);
+    piece.set_data(std::string(data));
+    file.evict();
+    upload.offset += data.size();
+    if (upload.offset == file.bytes().size()) {
+      ++upload.file;
+      upload.offset = 0;
+    }
+    piece.set_last(upload.file == upload.files.size());
+    ++upload.unanswered;
+    host.transport.sendWhenIdle(upload.peer, std::move(envelope));
+  }
+}
+
+void Mirroring::receive(CloudId peer, const proto::Receipt &receipt) {
+  auto entry = uploads.find(receipt.cloud());
+  if (entry == uploads.end() || entry->second.peer != peer || entry->second.unanswered == 0)
+    return;
+  Upload &upload = entry->second;
+  --upload.unanswered;
+  if (!receipt.error().empty() && !std::exchange(upload.failed, true))
+    logWarning("cloud \"{}\" could not take the checkpoint of step {}: {}", cloud.nameOf(peer),
+               upload.step, receipt.error());
+}
+
+Status Mirroring::receive(CloudId peer, proto::Piece piece) {
+  // It waited for the link to be idle, so a later attempt may have overtaken it.
+  if (piece.attempt() != attempt)
+    return {};
+  CloudId owner = piece.cloud();
+  int64_t step = piece.step();
+  bool isExpected = owner == cloud.id() ? cloud.mirrorOf(owner) == peer && awaitedStep == step
+                                        : owner == peer && cloud.mirrorOf(owner) == cloud.id();
+  if (!isExpected || step <= 0)
+    return systemFailure("it sent a checkpoint that this cloud does not keep");
+  bool isLast = piece.last();
+  jobs.submit(
+      host.disk,
+      [&store = cloud.run.checkpointsOf(owner), piece = std::move(piece)]() -> Status {
+        NEB_TRY(store.addPiece(piece.file(), piece.offset(), asBytes(piece.data())));
+        return piece.last() ? store.adoptPieces(piece.step()) : Status();
+      },
+      std::bind_front(&Mirroring::conclude, this, peer, owner, step, isLast));
+  return {};
+}
+
+void Mirroring::conclude(CloudId peer, CloudId owner, int64_t step, bool isLast,
+                         const Status &status) {
+  proto::Envelope envelope;
+  envelope.mutable_receipt()->set_cloud(owner);
+  if (!status)
+    envelope.mutable_receipt()->set_error(status.error().message);
+  notices.tell(peer, std::move(envelope));
+
+  if (owner == cloud.id() && (isLast || !status) && std::exchange(awaitedStep, std::nullopt))
+    returnStatus = status;
+  if (owner == cloud.id() || !isLast || !status)
+    return;
+  logInfo("mirrored step {} of cloud \"{}\"", step, cloud.nameOf(owner));
+  proto::Notice notice;
+  notice.mutable_mirrored()->set_cloud(owner);
+  notice.mutable_mirrored()->set_step(step);
+  notices.post(std::move(notice));
+}
+
+bool Mirroring::hasReached(int64_t step) const {
+  return std::ranges::all_of(mirrored, [&](const auto &entry) {
+    return entry.second >= step ||
+           (entry.first != cloud.id() && cloud.mirrorOf(entry.first) != cloud.id());
+  });
+}
+
+bool Mirroring::pins(int64_t step) const {
+  return std::ranges::any_of(mirrored, [&](const auto &entry) {
+    return step == entry.second || (step > entry.second && cloud.mirrorsAt(step));
+  });
+}
+
+} // namespace neb

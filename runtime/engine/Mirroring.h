@@ -1,0 +1,62 @@
+// Copies a cloud's checkpoints to another cloud in their link's idle time, and back if its own are
+// lost. Only checkpoints that all clouds hold are copied, so a mirror is a step to resume from.
+#pragma once
+
+#include "runtime/engine/Noticeboard.h"
+#include "runtime/engine/RollCall.h"
+
+#include <map>
+
+namespace neb {
+
+class Mirroring {
+public:
+  Mirroring(LocalCloud &cloud, Host &host, Noticeboard &notices, const Start &start);
+
+  /// Says that all clouds hold the checkpoint of `step`. This cloud's is copied if that is due.
+  void offer(int64_t step);
+  /// Returns `owner`'s checkpoint to it from its mirror here.
+  void giveBack(CloudId owner, int64_t step);
+
+  Status receive(CloudId peer, proto::Piece piece);
+  void receive(CloudId peer, const proto::Receipt &receipt);
+  void note(const proto::Mirrored &news) { mirrored[news.cloud()] = news.step(); }
+  void advance();
+
+  /// Set once this cloud's own checkpoint has come back, or has failed to.
+  const std::optional<Status> &returned() const { return returnStatus; }
+  /// Whether all mirrors that this cloud sends or keeps have reached `step`.
+  bool hasReached(int64_t step) const;
+  /// Whether a cloud that loses its disk would, or soon might, make all resume from `step`.
+  bool pins(int64_t step) const;
+  bool busy() const { return jobs.busy(); }
+
+private:
+  struct Upload {
+    CloudId peer = 0;
+    int64_t step = 0;
+    std::vector<MappedFile> files;
+    size_t file = 0, offset = 0;
+    size_t unanswered = 0; ///< Pieces.
+    bool failed = false;
+  };
+
+  void startUpload(CloudId owner, CloudId peer, int64_t step);
+  void sendPieces(CloudId owner, Upload &upload);
+  void conclude(CloudId peer, CloudId owner, int64_t step, bool isLast, const Status &status);
+
+  LocalCloud &cloud;
+  Host &host;
+  Noticeboard &notices;
+  Jobs jobs;
+  uint64_t attempt;
+  std::map<CloudId, int64_t> mirrored; ///< For each cloud with a mirror, its newest step there.
+  int64_t offered = 0;
+  int64_t uploaded = 0;
+  Seconds nextUpload{};
+  std::map<CloudId, Upload> uploads;  ///< By whose checkpoint it is.
+  std::optional<int64_t> awaitedStep; ///< Of this cloud's own checkpoint, if it is coming back.
+  std::optional<Status> returnStatus;
+};
+
+} // namespace neb
