@@ -1,0 +1,96 @@
+"""`nebula compile`, a `neb-run` in each of two network namespaces, and `nebula export`."""
+
+import json
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import transformers
+
+from harness import TIMEOUT_SECONDS, losses, nebula, settings, tool
+
+SST2_JOB = Path(__file__).parents[2] / "examples/sst2/job.toml"
+# These addresses exist only inside the two namespaces, which have no route out.
+ADDRESSES = {"home": "192.0.2.1", "rented": "192.0.2.2"}
+LISTENING = settings({"cloud.rented.address": f"{ADDRESSES['rented']}:7400"})
+
+
+@pytest.fixture
+def hosts():
+    """The namespace of each cloud. One cable of 10 Mbit/s joins them."""
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("making network namespaces takes root and iproute2")
+
+    def run(command):
+        subprocess.run(command.split(), check=True)
+
+    names = {cloud: f"nebula-{os.getpid()}-{cloud}" for cloud in ADDRESSES}
+    with ExitStack() as cleanup:
+        for name in names.values():
+            if subprocess.run(["ip", "netns", "add", name]).returncode != 0:
+                pytest.skip("this system does not allow network namespaces")
+            cleanup.callback(run, f"ip netns delete {name}")
+        run(f"ip -n {names['home']} link add wan type veth peer name wan netns {names['rented']}")
+        for cloud, name in names.items():
+            run(f"ip -n {name} address add {ADDRESSES[cloud]}/24 dev wan")
+            run(f"ip -n {name} link set wan up")
+            run(f"tc -n {name} qdisc add dev wan root tbf rate 10mbit burst 16kb latency 100ms")
+        yield names
+
+
+def run_apart(hosts, job, options, folder, manifest_only, timeout=TIMEOUT_SECONDS):
+    """Leaves each cloud's run in `folder`/<cloud> and the model in `folder`/model."""
+    bundles, compiling, at_home = folder / "bundles", [*options, *LISTENING], []
+    if manifest_only:
+        nebula("prepare", job, *options, "--out", folder / "data")
+        (folder / "manifest").mkdir()
+        shutil.copy(folder / "data/manifest.json", folder / "manifest")
+        elsewhere = settings({"data.train": "absent", "data.eval": "absent"})
+        compiling += ["--data", folder / "manifest", *elsewhere]
+        at_home = ["--data", folder / "data"]
+    nebula("compile", job, *compiling, "--out", bundles)
+    assert (bundles / "home/data").exists() != manifest_only
+    assert not (bundles / "rented/data").exists()
+
+    with ExitStack() as cleanup:
+        processes = []
+        # The cloud that dials starts first, and must wait for the other.
+        for cloud, extra in (("home", at_home), ("rented", [])):
+            command = [tool("neb-run"), bundles / cloud, "--out", folder / cloud, *extra]
+            processes.append(subprocess.Popen(["ip", "netns", "exec", hosts[cloud], *command]))
+            cleanup.enter_context(processes[-1])
+            cleanup.callback(processes[-1].kill)
+        assert [process.wait(timeout) for process in processes] == [0, 0]
+    nebula("export", job, folder / "home", folder / "rented", *compiling, "--out", folder)
+
+
+@pytest.mark.parametrize("manifest_only", [False, True], ids=["local data", "manifest only"])
+def test_equals_the_run_on_one_machine(hosts, mlp_job, tmp_path, manifest_only):
+    apart, together = tmp_path / "apart", tmp_path / "together"
+    apart.mkdir()
+    run_apart(hosts, mlp_job, [], apart, manifest_only)
+    nebula("train", mlp_job, "--out", together)
+
+    assert losses(apart / "home") == losses(together)
+    assert losses(apart / "rented") == [None] * 40
+    model = "model/model.onnx"
+    assert (apart / model).read_bytes() == (together / model).read_bytes()
+
+
+@pytest.mark.soak
+def test_sst2(hosts, data_dir, tmp_path):
+    files = {"data.train": data_dir / "sst2/train.tsv", "data.eval": data_dir / "sst2/dev.tsv"}
+    run_apart(hosts, SST2_JOB, settings(files), tmp_path, manifest_only=True, timeout=3600)
+
+    rows = [line.split("\t") for line in files["data.eval"].read_text().splitlines()[1:]]
+    classify = transformers.pipeline("text-classification", str(tmp_path / "model"))
+    answers = classify([text for text, _ in rows], truncation=True, max_length=64)
+    right = [answer["label"] == label for answer, (_, label) in zip(answers, rows, strict=True)]
+    accuracy = sum(right) / len(rows)
+    print(f"accuracy by transformers: {accuracy:.4f}")
+    reported = json.loads((tmp_path / "home/summary.json").read_text())["eval"]["accuracy"]
+    assert accuracy == pytest.approx(reported, abs=1.5 / len(rows))
+    assert accuracy > 0.85
