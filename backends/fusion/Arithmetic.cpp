@@ -80,7 +80,7 @@ public:
     case UnaryKind::Tanh:
       return op<math::TanhOp>(x);
     case UnaryKind::Erf:
-      return op<math::ErfOp>(x);
+      return erf(x);
     case UnaryKind::Sigmoid:
       return op<arith::DivFOp>(
           number(x, 1), op<arith::AddFOp>(number(x, 1), op<math::ExpOp>(op<arith::NegFOp>(x))));
@@ -103,9 +103,9 @@ public:
     case BinaryKind::Pow:
       return op<math::PowFOp>(a, b);
     case BinaryKind::Max:
-      return either<arith::MaximumFOp, arith::MaxSIOp>(a, b);
+      return isReal(a) ? extreme(Predicate::Gt, a, b) : op<arith::MaxSIOp>(a, b);
     case BinaryKind::Min:
-      return either<arith::MinimumFOp, arith::MinSIOp>(a, b);
+      return isReal(a) ? extreme(Predicate::Lt, a, b) : op<arith::MinSIOp>(a, b);
     case BinaryKind::And:
       return op<arith::AndIOp>(a, b);
     case BinaryKind::Or:
@@ -190,6 +190,33 @@ private:
     if (isReal(like))
       return emitConstant(builder, builder.getFloatAttr(elementOf(like), value), like.getType());
     return integer(like, llvm::APInt(64, static_cast<int64_t>(value), true).trunc(widthOf(like)));
+  }
+
+  /// Passes a NaN on. `arith.maximumf` also orders the two zeros, which doubles its cost.
+  Value extreme(Predicate predicate, Value a, Value b) {
+    return select(compare(Predicate::Ne, a, a), a, select(compare(predicate, a, b), a, b));
+  }
+
+  /// The coefficients descend in degree.
+  Value polynomial(Value x, llvm::ArrayRef<double> coefficients) {
+    Value sum = number(x, coefficients.front());
+    for (double coefficient : coefficients.drop_front())
+      sum = op<math::FmaOp>(sum, x, number(x, coefficient));
+    return sum;
+  }
+
+  /// One rational function, with the coefficients that XLA uses. MLIR's own picks among three for
+  /// each element, and takes twice as long.
+  Value erf(Value x) {
+    constexpr double kSaturation = 3.8325069; // From here on, erf rounds to one.
+    Value square = op<arith::MulFOp>(x, x);
+    Value above =
+        polynomial(square, {2.2905066e-4, 3.4082910e-3, 5.0955695e-2, 1.8520832e-1, 1.1283791435});
+    Value below = polynomial(square, {-1.1791603e-7, 2.3547966e-5, 1.0179625e-3, 1.4070470e-2,
+                                      1.1098505e-1, 4.9746925e-1, 1});
+    return select(compare(Predicate::Ge, square, number(x, kSaturation * kSaturation)),
+                  op<math::CopySignOp>(number(x, 1), x),
+                  op<arith::DivFOp>(op<arith::MulFOp>(x, above), below));
   }
 
   /// Division traps on zero, and on the least integer over minus one. One stands in for both.

@@ -139,6 +139,16 @@ static mlir::Operation *soleProducer(mlir::Value value) {
   return llvm::isa_and_present<ReshapeOp, TransposeOp>(op) ? soleProducer(op->getOperand(0)) : op;
 }
 
+/// A sum of products, as a gradient with several paths is, builds up in the first one's memory.
+std::optional<Tensor> Lowering::sumInCall(BinaryOp sum) {
+  Tensor first = (*this)[sum.getLhs()];
+  mlir::Operation *producer = soleProducer(sum.getLhs());
+  if (!llvm::isa_and_present<MatmulOp, BinaryOp>(producer) || !graph.isWhole(first) ||
+      graph[first.node].kind != NodeKind::CallResult || !accumulateInCall(first.node, sum.getRhs()))
+    return std::nullopt;
+  return first;
+}
+
 /// Whether `value` is a product or a scatter, or a sum with such a term, as a tied weight's is.
 static bool hasCallTerm(mlir::Value value) {
   auto sum = value.getDefiningOp<BinaryOp>();

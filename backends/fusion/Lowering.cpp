@@ -88,6 +88,9 @@ Tensor Lowering::lowerPrimitive(mlir::Operation *operation) {
       .Case([&](IotaOp op) { return graph.iota(type, shape, op.getAxis()); })
       .Case([&](UnaryOp op) { return map(op.getKind(), op); })
       .Case([&](BinaryOp op) {
+        if (op.getKind() == BinaryKind::Add)
+          if (std::optional<Tensor> sum = sumInCall(op))
+            return *sum;
         return op.getKind() == BinaryKind::Pow ? power(op) : map(op.getKind(), op);
       })
       .Case([&](CompareOp op) { return map(op.getPredicate(), op); })
@@ -149,7 +152,7 @@ Tensor Lowering::power(BinaryOp op) {
   if (auto exponent =
           llvm::dyn_cast_if_present<mlir::FloatAttr>(graph[(*this)[op.getRhs()].node].splat)) {
     double count = exponent.getValueAsDouble();
-    if (count == 1 || count == 2 || count == 3) {
+    if (count == 2 || count == 3) {
       Tensor result = base;
       for (int factors = 1; factors < count; ++factors)
         result = graph.map(BinaryKind::Mul, {result, base});

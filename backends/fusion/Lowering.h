@@ -40,6 +40,7 @@ private:
   void write(NodeId &variable, mlir::Value value);
   void accumulate(NodeId &variable, mlir::Value value);
   bool accumulateInCall(NodeId &variable, mlir::Value value);
+  std::optional<Tensor> sumInCall(BinaryOp sum);
   Tensor detached(const Tensor &tensor) const;
 
   Tensor operator[](mlir::Value value) const { return tensors.at(value); }

@@ -138,7 +138,13 @@ private:
       if (rankOf(x) < 2)
         return x;
       bool transposeLhs = below(2);
-      return wrapped(b->matmul(x, b->broadcast(partner(x), shape), transposeLhs, !transposeLhs));
+      auto product = [&] {
+        return b->matmul(x, b->broadcast(partner(x), shape), transposeLhs, !transposeLhs);
+      };
+      Value sum = product();
+      for (int64_t more = below(3); more > 0; --more)
+        sum = b->add(sum, product());
+      return wrapped(sum);
     }
   }
 

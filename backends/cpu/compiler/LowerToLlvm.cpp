@@ -34,7 +34,7 @@ static mlir::LogicalResult approximateFunctions(mlir::ModuleOp kernels) {
   mlir::RewritePatternSet patterns(kernels.getContext());
   mlir::populateMathPolynomialApproximationPatterns(patterns, [](llvm::StringRef name) {
     return llvm::is_contained<llvm::StringRef>(
-        {"math.exp", "math.expm1", "math.log", "math.log1p", "math.tanh", "math.erf"}, name);
+        {"math.exp", "math.expm1", "math.log", "math.log1p", "math.tanh"}, name);
   });
   patterns.add(relaxFma);
   return mlir::applyPatternsGreedily(kernels, std::move(patterns));

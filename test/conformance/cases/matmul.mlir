@@ -20,6 +20,17 @@ func.func @linear(%x: tensor<2x5x7xf32>, %w: tensor<33x7xf32>, %bias: tensor<1x1
   return
 }
 
+!out = tensor<150x90xf32>
+func.func @sum_of_products(%a: !a, %b: !b, %c: tensor<150x8xf32>, %d: tensor<8x90xf32>)
+    attributes {steps = 3, most_scratch = 0} {
+  %0 = neb.matmul %a, %b {transpose_rhs} : (!a, !b) -> !out
+  %1 = neb.matmul %c, %d : (tensor<150x8xf32>, tensor<8x90xf32>) -> !out
+  %2 = neb.matmul %a, %b {transpose_rhs} : (!a, !b) -> !out
+  %3 = neb.binary add %0, %1 : !out
+  %4 = neb.binary add %3, %2 : !out
+  return
+}
+
 !batch = tensor<2x3x4x5xf32>
 func.func @batched(%a: !batch, %b: tensor<2x1x4x5xf32>, %shared: tensor<6x4xf32>) {
   %repeated = neb.broadcast %b : (tensor<2x1x4x5xf32>) -> !batch
