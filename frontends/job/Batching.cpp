@@ -35,8 +35,8 @@ struct DataAxis {
   std::vector<std::vector<int64_t>> batches;
   /// The longest row of each split that may be cut.
   int64_t longest = 0;
-  /// The lengths of splits that may not.
-  std::set<int64_t> exact;
+  /// The length of each split that may not.
+  std::map<const Split *, int64_t> exact;
   bool varies = false;
 
   /// How often the longest row of a micro-batch has each length.
@@ -75,7 +75,7 @@ DataAxis describeAxis(const ModelInput &input, size_t index, const Manifest &dat
     if (varies)
       axis.longest = std::max({axis.longest, lengths->second.rbegin()->first, int64_t{1}});
     else
-      axis.exact.insert(size);
+      axis.exact[split] = size;
     if (split == &data.train) {
       axis.varies = varies;
       axis.batches = sampleBatches(varies ? lengths->second : Histogram{{size, 1}}, batchSize);
@@ -175,7 +175,9 @@ std::set<int64_t> rowCounts(const Job &job, const Manifest &data, int64_t rows) 
 
 Result<std::set<int64_t>> axisLengths(const Job &job, const DataAxis &axis, const Histogram &needs,
                                       size_t varyingAxes) {
-  std::set<int64_t> lengths = axis.exact;
+  std::set<int64_t> lengths;
+  for (auto [split, length] : axis.exact)
+    lengths.insert(length);
   if (axis.longest == 0)
     return lengths;
   lengths.insert(axis.longest);
@@ -218,6 +220,16 @@ std::vector<Bucket> multiplyBuckets(const std::vector<Bucket> &buckets, const st
     }
   }
   return product;
+}
+
+/// A bucket that pairs one split's fixed length with another's would never run, and the model may
+/// not even take it.
+bool servesASplit(const Bucket &bucket, std::span<const DataAxis> axes, const Manifest &data) {
+  return std::ranges::any_of(data.splits(), [&](const Split *split) {
+    return std::ranges::all_of(axes, [&](const DataAxis &axis) {
+      return !axis.exact.contains(split) || axis.exact.at(split) == bucket.axes.at(axis.symbol);
+    });
+  });
 }
 
 Result<int64_t> chooseRows(const Job &job, std::span<const ModelInput> inputs,
@@ -306,6 +318,8 @@ Result<Batching> chooseBatching(const Job &job, std::span<const ModelInput> inpu
     NEB_ASSIGN(std::set<int64_t> lengths, axisLengths(job, axis, needs, varyingAxes));
     batching.buckets = multiplyBuckets(batching.buckets, axis.symbol, lengths, needs);
   }
+  std::erase_if(batching.buckets,
+                [&](const Bucket &bucket) { return !servesASplit(bucket, axes, data); });
   return batching;
 }
 

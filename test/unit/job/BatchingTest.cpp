@@ -69,6 +69,15 @@ TEST_F(BatchingTest, SplitsWithoutLengthsKeepTheirWidths) {
       ElementsAre("1x128", "1x129"));
 }
 
+TEST_F(BatchingTest, AxesThatDifferOnlyInNameAreNotMixedAcrossSplits) {
+  inputs.push_back({"mask", DType::I64, {{.symbol = "mask.0"}, {.symbol = "mask.1"}}});
+  Manifest data{split(9, 128), split(9, 129)};
+  data.train.tensors["mask"] = data.train.tensors["ids"];
+  data.eval->tensors["mask"] = data.eval->tensors["ids"];
+  EXPECT_THAT(shapes(choose(read(kOneCloud, {"train.batch_size=1"}), data)),
+              ElementsAre("1x128", "1x129"));
+}
+
 TEST_F(BatchingTest, TheLargestBucketHoldsTheLongestRowOfEitherSplit) {
   Manifest data{split(1000, 64, {{7, 900}, {30, 100}}), split(2, 64, {{41, 2}})};
   Result<Batching> batching = choose(read(kOneCloud, {"train.micro_batches=32"}), data);
