@@ -7,6 +7,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 import families
 import pytorch_reference as pytorch
@@ -55,7 +56,8 @@ def check_family(family, source, folder, steps, **placement):
     pytorch.assert_same_steps(out, reference)
     pytorch.assert_same_gradients(pytorch.first_gradients(out), reference.first_gradients)
     for run in out.glob("clouds/*"):
-        assert (run / "checkpoints/step-1/weights.safetensors").stat().st_size > 1000
+        held = load_file(run / "checkpoints/step-1/weights.safetensors")
+        assert any(weight.ndim == 2 and weight.size > 500 for weight in held.values()), run.name
 
     trained, report = families.AUTO_CLASSES[family.task].from_pretrained(
         out / "model", output_loading_info=True, attn_implementation="eager"

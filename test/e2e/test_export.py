@@ -73,15 +73,13 @@ def test_half_precision_stays_half(mlp_job, tmp_path):
     assert_scores_as_reported(tmp_path / "out", tmp_path / "eval.safetensors", tolerance=2e-2)
 
 
-def test_merged_initializers_are_split_on_request(mlp_job, tmp_path):
+def test_merged_initializers_come_back_apart(mlp_job, tmp_path):
     model = mlp.build()
     del model.graph.initializer[5]
     model.graph.node.insert(0, helper.make_node("Identity", ["layer1.bias"], ["layer2.bias"]))
     onnx.save(model, tmp_path / "model.onnx")
     out = tmp_path / "out"
-    assert "layer2.bias" in nebula("train", mlp_job, "--out", out, status=2).stderr
-
-    nebula("train", mlp_job, "--out", out, "--set=model.shared_initializers=split")
+    assert "layer2.bias" in nebula("train", mlp_job, "--out", out).stderr
     trained = weights(out / "model/model.onnx")
     assert not np.array_equal(trained["layer1.bias"], trained["layer2.bias"])
     assert_scores_as_reported(out, tmp_path / "eval.safetensors")

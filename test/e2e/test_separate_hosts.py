@@ -48,7 +48,8 @@ def run_apart(hosts, job, options, folder, manifest_only, timeout=TIMEOUT_SECOND
         nebula("prepare", job, *options, "--out", folder / "data")
         (folder / "manifest").mkdir()
         shutil.copy(folder / "data/manifest.json", folder / "manifest")
-        elsewhere = settings({"data.train": "absent", "data.eval": "absent"})
+        absent = "absent.tsv" if job == SST2_JOB else "absent.safetensors"
+        elsewhere = settings({"data.train": absent, "data.eval": absent})
         compiling += ["--data", folder / "manifest", *elsewhere]
         at_home = ["--data", folder / "data"]
     nebula("compile", job, *compiling, "--out", bundles)
