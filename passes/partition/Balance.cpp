@@ -16,6 +16,9 @@ constexpr double kFastBandwidth = 10e9;
 constexpr int kTrainedCopies = 4;
 /// Transfers overlap compute, but not wholly, and each one compressed loses a little.
 constexpr double kTrafficCharge = 0.25;
+/// A job lists a cloud to have it work, even where leaving it out would be faster. Each must do
+/// this much of the share that its speed suggests.
+constexpr double kLeastShare = 0.5;
 /// Far above any step's time: the price of a cloud that is idle or overfull.
 constexpr double kPenaltySeconds = 1e6;
 
@@ -131,9 +134,14 @@ private:
   /// relieving the second busiest also counts as progress.
   double combine(ArrayRef<double> work, ArrayRef<double> stored, ArrayRef<double> traffic) const {
     constexpr int kPower = 8;
-    double powers = 0, charges = 0;
+    double powers = 0, charges = 0, allSpeed = 0;
+    for (CloudOp cloud : clouds)
+      allSpeed += speedOf(cloud);
+    double evenSeconds = std::reduce(work.begin(), work.end()) / allSpeed;
     for (auto [i, cloud] : llvm::enumerate(clouds)) {
-      powers += std::pow(work[i] / speedOf(cloud), kPower);
+      double busy = work[i] / speedOf(cloud);
+      powers += std::pow(busy, kPower);
+      charges += kPenaltySeconds * std::max(0.0, kLeastShare - busy / evenSeconds);
       std::optional<uint64_t> memory = CloudOp(cloud).getMemory();
       if (stored[i] == 0)
         charges += kPenaltySeconds;

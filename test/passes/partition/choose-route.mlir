@@ -2,6 +2,7 @@
 // RUN: cat %t/shared %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/shared
 // RUN: cat %t/unequal %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/unequal
 // RUN: cat %t/private %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/private
+// RUN: cat %t/slow %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/slow
 // RUN: cat %t/pinned %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/pinned
 // RUN: cat %t/chain %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/chain
 // RUN: cat %t/misspelt %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/misspelt
@@ -22,6 +23,7 @@ neb.variable weight @layer.1 : !w
 neb.variable weight @layer.2 : !w
 neb.variable weight @layer.3 : !w
 neb.variable weight @head : tensor<512x1xf32>
+neb.variable weight @bias : tensor<1x1xf32>
 neb.graph forward @g attributes {rows = 64} {
   %x0 = neb.input data "x" : !x
   %labels = neb.input data "labels" : tensor<64xf32>
@@ -35,7 +37,10 @@ neb.graph forward @g attributes {rows = 64} {
   %x4 = neb.matmul %x3, %w3 : (!x, !w) -> !x
   %head = neb.read @head : tensor<512x1xf32>
   %y = neb.matmul %x4, %head : (!x, tensor<512x1xf32>) -> tensor<64x1xf32>
-  neb.output "y" %y : tensor<64x1xf32>
+  %bias = neb.read @bias : tensor<1x1xf32>
+  %wide = neb.broadcast %bias : (tensor<1x1xf32>) -> tensor<64x1xf32>
+  %z = neb.binary add %y, %wide : tensor<64x1xf32>
+  neb.output "y" %z : tensor<64x1xf32>
 }
 
 //--- shared
@@ -58,6 +63,13 @@ neb.link @home, @far
 neb.cloud @home data = owner {threads = 1}
 neb.cloud @far data = none {threads = 1}
 neb.link @home, @far
+
+//--- slow
+// However slow its link, a listed cloud works.
+// CHECK: neb.route through [@home, @far] cuts ["layer.2"]
+neb.cloud @home data = owner {threads = 1}
+neb.cloud @far data = shared {threads = 1}
+neb.link @home, @far {bandwidth = 1.0e8}
 
 //--- pinned
 // The job's cut stands, and the other is chosen.
