@@ -28,12 +28,16 @@ void fillWithPadding(std::string_view name, DType dtype, std::span<std::byte> ta
 
 } // namespace
 
-std::vector<int64_t> Dataset::lengthsOf(uint64_t row) const {
-  std::vector<int64_t> result(lengths.size());
-  for (size_t axis = 0; axis < lengths.size(); ++axis)
-    convertElements(lengths[axis]->spec.dtype, rowOf(*lengths[axis], row), DType::I64,
-                    std::as_writable_bytes(std::span(&result[axis], 1)));
-  return result;
+std::vector<int64_t> Dataset::measure(uint64_t row) const {
+  std::vector<int64_t> largest, values;
+  for (const TensorView *tensor : measures) {
+    std::span bytes = rowOf(*tensor, row);
+    values.assign(bytes.size() / byteWidth(tensor->spec.dtype) + 1, 0);
+    convertElements(tensor->spec.dtype, bytes, DType::I64,
+                    std::as_writable_bytes(std::span(values)));
+    largest.push_back(std::ranges::max(values));
+  }
+  return largest;
 }
 
 const Dataset::Bucket *Dataset::smallestBucket(size_t rows, std::span<const int64_t> needed) const {
@@ -46,22 +50,23 @@ const Dataset::Bucket *Dataset::smallestBucket(size_t rows, std::span<const int6
 Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int64_t step) const {
   struct Measured {
     MicroBatch::Row row;
-    std::vector<int64_t> lengths;
+    std::vector<int64_t> needs;
   };
   std::vector<Measured> sorted;
   sorted.reserve(rows.size());
   for (uint64_t row : rows)
-    sorted.push_back({{row, rowKey(bundle->data().seed(), step, sorted.size())}, lengthsOf(row)});
-  std::ranges::sort(sorted, {}, [](const Measured &entry) {
-    return std::pair(-std::reduce(entry.lengths.begin(), entry.lengths.end()), entry.row.index);
+    sorted.push_back({{row, rowKey(bundle->data().seed(), step, sorted.size())}, measure(row)});
+  std::ranges::sort(sorted, {}, [this](const Measured &entry) {
+    return std::pair(-std::reduce(entry.needs.begin(), entry.needs.begin() + axisCount),
+                     entry.row.index);
   });
 
   std::vector<MicroBatch> batches;
   for (std::span rest(sorted); !rest.empty();) {
     MicroBatch &batch = batches.emplace_back();
-    std::vector<int64_t> longest(lengths.size());
+    std::vector<int64_t> longest(measures.size());
     for (; !rest.empty(); rest = rest.subspan(1)) {
-      std::ranges::transform(longest, rest[0].lengths, longest.begin(), std::ranges::max);
+      std::ranges::transform(longest, rest[0].needs, longest.begin(), std::ranges::max);
       const Bucket *bucket = smallestBucket(batch.rows.size() + 1, longest);
       if (!bucket)
         break;

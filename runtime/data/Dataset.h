@@ -40,7 +40,7 @@ private:
   struct Bucket {
     uint32_t graph = 0;
     size_t rows = 0;
-    std::vector<int64_t> sizes; ///< One for each of `lengths`.
+    std::vector<int64_t> sizes; ///< For each of `measures`, the most that a row may hold.
   };
 
   Dataset(SafetensorsFile file, const proto::Bundle &bundle, const proto::Split &split)
@@ -51,18 +51,22 @@ private:
   Status checkType(const std::string &name, const TensorSpec &wanted) const;
   Status checkRange(const std::string &name, int64_t least, int64_t most) const;
   Status findBuckets(proto::Graph::Kind kind);
+  void addBucketLimits();
   bool holdsWholeRows(const proto::Graph &graph) const;
   Status checkLengths() const;
 
-  std::vector<int64_t> lengthsOf(uint64_t row) const;
+  std::vector<int64_t> measure(uint64_t row) const;
   const Bucket *smallestBucket(size_t rows, std::span<const int64_t> needed) const;
 
   SafetensorsFile file;
   const proto::Bundle *bundle;
   const proto::Split *split;
   std::filesystem::file_time_type checkedVersion;
-  std::vector<const TensorView *> lengths; ///< The `lengths.<axis>` tensors, into `file`.
-  std::vector<Bucket> buckets;             ///< The smallest first.
+  /// The tensors that decide which buckets a row fits: first the `lengths.<axis>`, and then the
+  /// inputs whose limit differs between buckets, as that of an answer's position does.
+  std::vector<const TensorView *> measures;
+  size_t axisCount = 0;
+  std::vector<Bucket> buckets; ///< The smallest first.
 };
 
 } // namespace neb

@@ -33,6 +33,12 @@ Range rangeOf(DType dtype) {
   return {INT64_MIN >> unusedBits, INT64_MAX >> unusedBits};
 }
 
+Range rangeOf(const proto::Input &input, DType dtype) {
+  if (!input.has_limit())
+    return rangeOf(dtype);
+  return {0, std::min(rangeOf(dtype).most, std::max<int64_t>(input.limit(), 0) - 1)};
+}
+
 } // namespace
 
 Result<Dataset> Dataset::open(const std::filesystem::path &folder, const proto::Bundle &bundle,
@@ -69,9 +75,9 @@ Status Dataset::checkInputs(proto::Graph::Kind kind) const {
       NEB_TRY(checkType(input.name(), spec));
       if (isFloat(spec.dtype))
         continue;
-      Range &range = ranges.try_emplace(input.name(), rangeOf(spec.dtype)).first->second;
-      if (input.has_limit())
-        range = {0, std::min(range.most, std::max<int64_t>(input.limit(), 0) - 1)};
+      Range own = rangeOf(input, spec.dtype);
+      Range &widest = ranges.try_emplace(input.name(), own).first->second;
+      widest = {std::max(widest.least, own.least), std::max(widest.most, own.most)};
     }
   }
   for (const auto &[name, range] : ranges)
@@ -131,8 +137,9 @@ Status Dataset::findBuckets(proto::Graph::Kind kind) {
   for (const std::string &axis : axes) {
     NEB_TRY(checkType("lengths." + axis, {DType::I64, {1}}));
     NEB_TRY(checkRange("lengths." + axis, 0, INT32_MAX));
-    lengths.push_back(file.find("lengths." + axis));
+    measures.push_back(file.find("lengths." + axis));
   }
+  axisCount = axes.size();
 
   for (int index = 0; index < bundle->graphs_size(); ++index) {
     const proto::Graph &graph = bundle->graphs(index);
@@ -150,17 +157,36 @@ Status Dataset::findBuckets(proto::Graph::Kind kind) {
       area *= double(size);
     return std::tuple(bucket.rows, area, bucket.graph);
   });
+  addBucketLimits();
   return {};
+}
+
+void Dataset::addBucketLimits() {
+  std::map<std::string, std::vector<int64_t>> most;
+  for (size_t index = 0; index < buckets.size(); ++index)
+    for (const proto::Input &input : bundle->graphs(int(buckets[index].graph)).inputs())
+      if (comesFromFile(input) && input.limit() > 0 &&
+          !isFloat(file.find(input.name())->spec.dtype))
+        most.try_emplace(input.name(), buckets.size(), INT64_MAX).first->second[index] =
+            input.limit() - 1;
+  for (const auto &[name, byBucket] : most) {
+    if (std::ranges::min(byBucket) == std::ranges::max(byBucket))
+      continue;
+    measures.push_back(file.find(name));
+    for (size_t index = 0; index < buckets.size(); ++index)
+      buckets[index].sizes.push_back(byBucket[index]);
+  }
 }
 
 Status Dataset::checkLengths() const {
   if (buckets.empty())
     return badInput("{}: its rows are wider than any shape that the job was compiled for",
                     file.path().string());
-  for (uint64_t row = 0; row < split->rows() && !lengths.empty(); ++row) {
-    if (std::vector<int64_t> needed = lengthsOf(row); !smallestBucket(1, needed))
+  for (uint64_t row = 0; row < split->rows() && !measures.empty(); ++row) {
+    if (std::vector<int64_t> needed = measure(row); !smallestBucket(1, needed))
       return badInput("{}: row {} has length {}, more than the job was compiled for",
-                      file.path().string(), row, fmt::join(needed, " by "));
+                      file.path().string(), row,
+                      fmt::join(std::span(needed).first(axisCount), " by "));
     if (row % kScanElements == 0)
       file.evict();
   }

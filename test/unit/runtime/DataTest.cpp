@@ -45,14 +45,14 @@ TEST(RowOrder, WrapsRoundAfterAShortBatch) {
 
 class DatasetTest : public testing::Test {
 protected:
-  void addBucket(int64_t rows, int64_t width) {
+  void addBucket(int64_t rows, int64_t width, int64_t limit = 10) {
     proto::Graph &graph = *bundle.add_graphs();
     graph.set_rows(rows);
     (*graph.mutable_axis_sizes())["sequence"] = width;
     *graph.add_values() = toProto({DType::I32, {rows, width}});
     proto::Input &input = *graph.add_inputs();
     input.set_name("labels");
-    input.set_limit(10);
+    input.set_limit(limit);
   }
 
   Result<Dataset> open() {
@@ -99,6 +99,14 @@ TEST_F(DatasetTest, TakesTheBucketWithFewestRows) {
   addBucket(2, 3);
   addBucket(1, 3);
   EXPECT_EQ(must(must(open()).cut(Rows{0, 1, 2}, 1)).back().graph, 1U);
+}
+
+TEST_F(DatasetTest, GivesARowABucketWhoseLimitItKeeps) {
+  addBucket(1, 2, /*limit=*/2);
+  addBucket(1, 3, /*limit=*/7);
+  Dataset data = must(open());
+  EXPECT_EQ(must(data.cut(Rows{0}, 1))[0].graph, 0U);
+  EXPECT_EQ(must(data.cut(Rows{2}, 1))[0].graph, 1U);
 }
 
 TEST_F(DatasetTest, NeverCropsRowsOfUnknownLength) {
