@@ -84,9 +84,9 @@ std::vector<Progress> CheckpointStore::list() const {
   return found;
 }
 
-Status CheckpointStore::draft(Progress progress, const Variables &variables) {
+Status CheckpointStore::draft(Progress progress, const TensorSource &writeTensors) {
   drafted = progress;
-  return cleanUp(writeDraft(variables));
+  return cleanUp(writeDraft(writeTensors));
 }
 
 Status CheckpointStore::commit() { return cleanUp(completeDraft()); }
@@ -101,12 +101,12 @@ Status CheckpointStore::cleanUp(Status status) {
   return status;
 }
 
-Status CheckpointStore::writeDraft(const Variables &variables) {
+Status CheckpointStore::writeDraft(const TensorSource &writeTensors) {
   draftFiles.clear();
   NEB_TRY(removeAfter(drafted.step - 1));
   NEB_TRY(createFolder(folder / kScratchFolder));
   for (auto [kind, name] : kTensorFiles) {
-    NEB_ASSIGN(SafetensorsWriter file, variables.write(kind, folder / kScratchFolder / name));
+    NEB_ASSIGN(SafetensorsWriter file, writeTensors(kind, folder / kScratchFolder / name));
     draftFiles.push_back(std::move(file));
   }
   return {};
@@ -137,6 +137,14 @@ Result<std::vector<MappedFile>> CheckpointStore::open(int64_t step) const {
   std::vector<MappedFile> files;
   for (const char *name : kFiles) {
     NEB_ASSIGN(files.emplace_back(), MappedFile::open(pathOf(step) / name));
+  }
+  return files;
+}
+
+Result<std::vector<SafetensorsFile>> CheckpointStore::openTensors(int64_t step) const {
+  std::vector<SafetensorsFile> files;
+  for (auto [kind, name] : kTensorFiles) {
+    NEB_ASSIGN(files.emplace_back(), SafetensorsFile::open(pathOf(step) / name));
   }
   return files;
 }

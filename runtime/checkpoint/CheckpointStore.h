@@ -4,6 +4,7 @@
 #include "runtime/checkpoint/Variables.h"
 
 #include <filesystem>
+#include <functional>
 #include <vector>
 
 namespace neb {
@@ -16,6 +17,10 @@ struct Progress {
   auto operator<=>(const Progress &) const = default;
 };
 
+/// Fills a file with the variables of one kind, as `Variables::write` does.
+using TensorSource =
+    std::function<Result<SafetensorsWriter>(Variables::Kind, const std::filesystem::path &)>;
+
 /// One thread at a time uses a store.
 class CheckpointStore {
 public:
@@ -26,7 +31,7 @@ public:
   std::vector<Progress> list() const;
 
   /// The first half of saving, after which the variables may change.
-  Status draft(Progress progress, const Variables &variables);
+  Status draft(Progress progress, const TensorSource &writeTensors);
   /// The second half, which waits for the disk. If either half fails, nothing is left behind.
   Status commit();
 
@@ -36,6 +41,8 @@ public:
 
   /// A checkpoint's files, for copying to another store. Any thread may call this.
   Result<std::vector<MappedFile>> open(int64_t step) const;
+  /// Its weights and its optimizer's state.
+  Result<std::vector<SafetensorsFile>> openTensors(int64_t step) const;
   /// Takes those files' bytes, in order. The first file's first piece starts a copy.
   Status addPiece(size_t file, size_t offset, std::span<const std::byte> bytes);
   /// Checks the copy, which then replaces all other checkpoints here.
@@ -50,7 +57,7 @@ public:
   std::filesystem::path pathOf(int64_t step) const;
 
 private:
-  Status writeDraft(const Variables &variables);
+  Status writeDraft(const TensorSource &writeTensors);
   Status completeDraft();
   Status writePiece(size_t file, size_t offset, std::span<const std::byte> bytes);
   Status completeCopy(int64_t step);

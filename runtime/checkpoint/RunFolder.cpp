@@ -18,7 +18,6 @@ constexpr const char *kRunFile = "run.json";
 constexpr const char *kMetricsFile = "metrics.jsonl";
 constexpr const char *kEvalFile = "eval.jsonl";
 constexpr const char *kSummaryFile = "summary.json";
-constexpr const char *kCheckpointsFolder = "checkpoints";
 constexpr const char *kMirrorsFolder = "mirrors";
 constexpr const char *kPredictionsFolder = "predictions";
 

@@ -10,6 +10,8 @@
 
 namespace neb {
 
+constexpr const char *kCheckpointsFolder = "checkpoints";
+
 /// A line of metrics.jsonl.
 struct StepRecord {
   int64_t step = 0;

@@ -35,8 +35,10 @@ void Saver::save(Progress progress) {
   jobs.submit(
       disk,
       [this, progress, drafted] {
-        return *drafted = cloud.run.syncRecords().and_then(
-                   [&] { return cloud.run.checkpoints().draft(progress, cloud.variables); });
+        return *drafted = cloud.run.syncRecords().and_then([&] {
+          return cloud.run.checkpoints().draft(
+              progress, std::bind_front(&Variables::write, &cloud.variables));
+        });
       },
       [this](const Status &) { reading = false; });
   jobs.submit(

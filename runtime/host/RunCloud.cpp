@@ -1,5 +1,6 @@
 #include "runtime/host/RunCloud.h"
 
+#include "runtime/checkpoint/CarryOver.h"
 #include "runtime/engine/Engine.h"
 #include "runtime/host/EventLoop.h"
 #include "runtime/log/Log.h"
@@ -79,6 +80,7 @@ Status runCloud(const RunOptions &options, const DeviceOpener &openDevice,
   NEB_ASSIGN(std::unique_ptr<RunFolder> run, RunFolder::open(options.out, bundle));
   const std::string &name = bundle.clouds(int(bundle.cloud())).name();
   setLogName(name);
+  NEB_TRY(seedRun(options.bundle, bundle, *run));
 
   std::unique_ptr<Trace> trace;
   if (options.profile) {

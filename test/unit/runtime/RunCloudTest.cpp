@@ -1,5 +1,6 @@
 // Whole toy jobs on real threads and sockets, as `neb-run` runs them.
 #include "runtime/host/RunCloud.h"
+#include "runtime/checkpoint/CarryOver.h"
 #include "test/sim/HashDevice.h"
 #include "test/sim/Oracle.h"
 #include "test/unit/runtime/Expectations.h"
@@ -74,6 +75,39 @@ TEST(RunCloud, StopsAndResumes) {
   local.stop = false;
   std::ranges::for_each(local.runAll(), must<void>);
   sim::expectCorrectResults(local.job);
+}
+
+TEST(RunCloud, CarriesARunOnInNewFolders) {
+  LocalJob local(1);
+  sim::ToyJob &job = local.job;
+  job.settings = {.steps = 5, .lrSchedule = LrSchedule::Constant};
+  job.writeBundles();
+  std::ranges::for_each(local.runAll(), must<void>);
+  std::vector<std::filesystem::path> old = {job.folder / "old"};
+  std::filesystem::rename(job.runFolder(0), old[0]);
+
+  job.settings.steps = 9;
+  job.writeBundles();
+  must(must(EarlierRun::open(old)).carryInto(job.bundleFolder(0)));
+  std::ranges::for_each(local.runAll(), must<void>);
+  sim::Results results = sim::readResults(job);
+  EXPECT_EQ(results.weights, sim::computeAlone(job).weights);
+  EXPECT_EQ(results.losses.front().first, 6);
+
+  job.bundles[0].mutable_variables(2)->set_name("velocity");
+  job.writeBundles();
+  EXPECT_TRUE(
+      isRefused(must(EarlierRun::open(old)).carryInto(job.bundleFolder(0)), "\"velocity\""));
+}
+
+TEST(RunCloud, CarriesOnOnlyFromAllCloudsOfARun) {
+  LocalJob local(2);
+  std::ranges::for_each(local.runAll(), must<void>);
+  std::vector runs = {local.job.runFolder(1)};
+  EXPECT_TRUE(isRefused(EarlierRun::open(runs), "cloud \"cloud0\""));
+  runs.push_back(local.job.runFolder(0));
+  EXPECT_EQ(must(EarlierRun::open(runs)).step(), local.job.settings.steps);
+  EXPECT_TRUE(isRefused(EarlierRun::open({&local.job.folder.path, 1}), "holds no checkpoint"));
 }
 
 TEST(RunCloud, AppliesSettingsThatAllCloudsShare) {
