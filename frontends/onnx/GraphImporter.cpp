@@ -2,6 +2,7 @@
 
 #include "frontends/onnx/Operators.h"
 
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/SaveAndRestore.h>
 
 using namespace mlir;
@@ -11,6 +12,14 @@ namespace {
 
 /// Deeper nesting means a function that calls itself.
 constexpr int kDeepestScope = 32;
+
+/// Says which bucket failed, since a constant that fixes a dynamic axis fails in only some.
+std::string describeBucket(const OnnxImportOptions &options) {
+  std::vector<std::string> sizes;
+  for (const auto &[symbol, size] : options.axisSizes)
+    sizes.push_back(fmt::format("{} = {}", symbol, size));
+  return sizes.empty() ? "" : "with " + llvm::join(sizes, ", ") + ": ";
+}
 
 /// Drops the shape arithmetic, whose results are now in the types.
 void eraseUnusedOps(GraphOp graph) {
@@ -105,8 +114,8 @@ Result<Outputs> GraphImporter::importBody(Scope &inner, const NodeList &nodes,
   NEB_TRY(checkSupported(needed, scope->opset, functions));
   for (const onnx::NodeProto *node : needed)
     if (Status imported = importNode(*node); !imported)
-      return badInput("node \"{}\" ({}): {}", nodeName(*node), node->op_type(),
-                      imported.error().message);
+      return badInput("{}node \"{}\" ({}): {}", scope == &modelScope ? describeBucket(options) : "",
+                      nodeName(*node), node->op_type(), imported.error().message);
 
   SmallVector<Binding, 1> results;
   for (const std::string &name : outputs) {

@@ -4,8 +4,6 @@
 #include "frontends/onnx/Operators.h"
 #include "support/Names.h"
 
-#include <llvm/ADT/StringExtras.h>
-
 using namespace mlir;
 
 namespace neb {
@@ -54,14 +52,6 @@ Result<OnnxPort> describePort(const onnx::ValueInfoProto &value, bool isInput) {
       port.shape.push_back({std::nullopt, axis.dim_param()});
   }
   return port;
-}
-
-/// Says which bucket failed, since a constant that fixes a dynamic axis fails in only some.
-std::string describeBucket(const OnnxImportOptions &options) {
-  std::vector<std::string> sizes;
-  for (const auto &[symbol, size] : options.axisSizes)
-    sizes.push_back(fmt::format("{} = {}", symbol, size));
-  return sizes.empty() ? "" : "with " + llvm::join(sizes, ", ") + ": ";
 }
 
 } // namespace
@@ -189,9 +179,6 @@ Result<GraphOp> OnnxModel::importGraph(ModuleOp module, StringRef name,
   if (imported)
     return graph;
   graph->erase();
-  std::string &message = imported.error().message;
-  if (message.starts_with("node"))
-    message.insert(0, describeBucket(options));
   return contents->inFile(imported.error());
 }
 

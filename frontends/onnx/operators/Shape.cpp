@@ -108,7 +108,7 @@ Result<Outputs> importTile(Node &node, Builder &b) {
     NEB_TRY(checkShape(spread));
     tiled[axis] *= count;
     // An axis of size one needs only a broadcast, which later passes see through.
-    result = tiled[axis] == count
+    result = shapeOf(result)[axis] == 1
                  ? b.broadcast(result, tiled)
                  : b.reshape(b.broadcast(b.unsqueeze(result, axis), spread), tiled);
   }

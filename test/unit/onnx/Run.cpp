@@ -20,6 +20,9 @@ namespace fs = std::filesystem;
 
 namespace {
 
+/// A damaged file may be a valid model of any size.
+constexpr int64_t kMostElements = int64_t{1} << 24;
+
 OnnxImportOptions describeBucket(const OnnxModel &model, const SafetensorsFile &inputs) {
   OnnxImportOptions options;
   options.dropout = inputs.find(kRowKeysInput.str()) != nullptr;
@@ -76,6 +79,9 @@ Status runCase(MLIRContext &context, const fs::path &folder) {
   NEB_ASSIGN(GraphOp graph, model.importGraph(*module, "main", describeBucket(model, file)));
   if (failed(verify(*module)))
     return systemFailure("the imported module is invalid");
+  for (Operation &op : *graph.getBody())
+    if (op.getNumResults() > 0 && sizeOf(op.getResult(0)) > kMostElements)
+      return badInput("a tensor is too large to interpret");
 
   Interpreter interpreter;
   NEB_ASSIGN(interpreter.variables, readVariables(model, *module));

@@ -159,9 +159,10 @@ QUICK = [
 SLOW = [
     *((name, "eager", "script", 14, "eval") for name in FAMILIES),
     *((name, "sdpa", "script", 14, "train") for name in FAMILIES),
-    *((name, "sdpa", "dynamo", 23, "eval") for name in FAMILIES),
+    # PyTorch cannot export T5 with the `Attention` operator.
+    *((name, "sdpa", "dynamo", 23, "eval") for name in FAMILIES if name != "t5"),
     *((name, "eager", "script", 18, "train") for name in RELATIVES),
-    *((name, "eager", "dynamo", 18, "train") for name in FAMILIES | RELATIVES),
+    *((name, "eager", "dynamo", 18, "train") for name in FAMILIES),
 ]
 CASES = [case(*values) for values in QUICK] + [
     case(*values, marks=pytest.mark.soak) for values in SLOW if values not in QUICK

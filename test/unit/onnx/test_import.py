@@ -317,6 +317,11 @@ def test_a_branch_on_a_length_differs_between_buckets(run_onnx):
     assert outcome.variables("weight") == {"w"}
 
 
+def test_tile_may_repeat_nothing(run_onnx):
+    model = parse("(float[2, 1] x) => (float y) { y = Tile(x, counts) }", counts=[0, 3])
+    run_onnx(model, {"x": floats(2, 1)}).assert_matches({"y": floats(0, 3)})
+
+
 def test_sequences_dissolve(run_onnx):
     model = parse(
         """(float[2, 3] x) => (float joined, float stacked, int64 count) {

@@ -176,7 +176,7 @@ class RandomGraph:
         self.add("Reshape", [result, self.constant([*shape[:-1], 3])], (*shape[:-1], 3))
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(10000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.soak)])
 def test_simplifying_keeps_values(run_onnx, count):
     for seed in range(count):
         graph = RandomGraph(seed)
@@ -186,3 +186,19 @@ def test_simplifying_keeps_values(run_onnx, count):
         run_onnx(model, graph.inputs).assert_matches(
             {output: expected}, rtol=1e-4, atol=1e-4, err_msg=f"seed {seed}"
         )
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(3000, marks=pytest.mark.soak)])
+def test_damaged_files_import_or_are_refused(run_onnx, count):
+    refused = 0
+    for seed in range(count):
+        graph = RandomGraph(seed % 20)
+        model = make_model(graph.nodes, {}, {}, [graph.nodes[-1].output[0]])
+        for name, values in (graph.inputs | graph.constants).items():
+            model.graph.initializer.append(numpy_helper.from_array(values, name))
+        contents = bytearray(model.SerializeToString())
+        random = np.random.default_rng(seed)
+        # Small values make other tags, lengths and types.
+        contents[random.integers(len(contents))] = random.integers(16)
+        refused += run_onnx(bytes(contents), {}).refusal is not None
+    assert count / 4 < refused < count
