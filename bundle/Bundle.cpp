@@ -72,6 +72,9 @@ void setRunTimeValues(const job::Job &job, std::span<const std::string> publicKe
        llvm::zip_equal(job.clouds, publicKeys, *bundle.mutable_clouds())) {
     entry.set_address(cloud.address);
     entry.set_public_key(key);
+    entry.clear_mirror();
+    if (cloud.mirror)
+      entry.set_mirror(*cloud.mirror);
   }
 }
 

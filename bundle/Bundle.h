@@ -12,7 +12,8 @@ constexpr const char *kStagesFile = "stages.mlir";
 /// how it is batched. It leaves out what may change on resume, and each cloud's hardware.
 Result<std::string> hashPlan(const Compilation &compilation);
 
-/// Sets what may change without compiling again: the settings, and each cloud's address and key.
+/// Sets what may change without compiling again: the settings, and each cloud's address, key and
+/// mirror.
 void setRunTimeValues(const job::Job &job, std::span<const std::string> publicKeys,
                       proto::Bundle &bundle);
 

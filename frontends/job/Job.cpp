@@ -27,10 +27,9 @@ Json withoutRunTimeValues(Json resolved) {
   for (const std::string &key : runSettingKeys())
     resolved["train"].erase(key);
   resolved["train"].erase("epochs");
-  for (Json &cloud : resolved["cloud"]) {
-    cloud.erase("address");
-    cloud.erase("public_key");
-  }
+  for (Json &cloud : resolved["cloud"])
+    for (const char *key : {"address", "public_key", "mirror_to"})
+      cloud.erase(key);
   return resolved;
 }
 

@@ -102,6 +102,8 @@ struct Cloud {
   std::string address;
   /// Empty if the compiler issues the cloud's key.
   std::string publicKey;
+  /// The cloud that keeps copies of this one's checkpoints.
+  std::optional<CloudId> mirror;
   std::optional<int64_t> memoryBytes;
   /// Empty for the machine that compiles.
   std::string target;
@@ -127,7 +129,7 @@ struct Job {
   std::map<std::string, std::string, std::less<>> locations;
   /// Every key with its default filled in, and `locations`.
   std::string json;
-  /// The same without what may change after compiling: settings, addresses, keys and locations.
+  /// The same without what may change after compiling: settings, addresses, keys and mirrors.
   std::string compiledJson;
 
   /// The place to blame for `key`, such as `job.toml:12` for `train.steps`.

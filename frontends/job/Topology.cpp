@@ -25,7 +25,8 @@ std::optional<T> readQuantity(Table &table, std::string_view name,
   return quantity;
 }
 
-Cloud readCloud(Table table, const Job &job) {
+/// A mirror may be a cloud that is listed later, so its name waits in `mirrorName`.
+Cloud readCloud(Table table, const Job &job, std::string &mirrorName) {
   Cloud cloud;
   cloud.name = table.text("name").value_or("");
   if (!table.has("name"))
@@ -52,6 +53,7 @@ Cloud readCloud(Table table, const Job &job) {
   else if (!cloud.publicKey.empty() &&
            std::ranges::count(job.clouds, cloud.publicKey, &Cloud::publicKey) > 0)
     table.fail("public_key", "two clouds have this public_key; make a key for each");
+  mirrorName = table.text("mirror_to").value_or("");
   cloud.memoryBytes = readQuantity(table, "memory", parseBytes, "a size such as \"16GiB\"");
   if (cloud.memoryBytes)
     table.record("memory", *cloud.memoryBytes);
@@ -127,6 +129,16 @@ void checkConnected(Table &root, const Job &job) {
                                    job.clouds[0].name, job.clouds[cloud].name));
 }
 
+CloudId resolveMirror(Table &root, const Job &job, CloudId cloud, const std::string &name) {
+  std::string key = fmt::format("cloud.{}.mirror_to", cloud);
+  CloudId mirror = resolveCloud(root, key, name, job);
+  if (!areLinked(job, cloud, mirror))
+    root.fail(key, fmt::format("cloud \"{}\" can mirror only to another cloud that a link joins it "
+                               "to, and \"{}\" is none",
+                               job.clouds[cloud].name, name));
+  return mirror;
+}
+
 } // namespace
 
 CloudId resolveCloud(Table &table, std::string_view name, const std::string &cloudName,
@@ -138,13 +150,17 @@ CloudId resolveCloud(Table &table, std::string_view name, const std::string &clo
 }
 
 void readTopology(Table &root, Job &job) {
-  for (size_t index = 0, count = root.entries("cloud"); index < count; ++index)
-    job.clouds.push_back(readCloud(root.entry("cloud", index), job));
+  std::vector<std::string> mirrorNames(root.entries("cloud"));
+  for (CloudId cloud = 0; cloud < mirrorNames.size(); ++cloud)
+    job.clouds.push_back(readCloud(root.entry("cloud", cloud), job, mirrorNames[cloud]));
   if (job.clouds.empty())
     root.fail("cloud", "the list of clouds is empty; remove it to train in one local cloud");
   for (size_t index = 0, count = root.entries("link"); index < count; ++index)
     job.links.push_back(readLink(root.entry("link", index), job));
   checkConnected(root, job);
+  for (CloudId cloud = 0; cloud < mirrorNames.size(); ++cloud)
+    if (!mirrorNames[cloud].empty())
+      job.clouds[cloud].mirror = resolveMirror(root, job, cloud, mirrorNames[cloud]);
 }
 
 Partition readPartition(Table table, const Job &job) {

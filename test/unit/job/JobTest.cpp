@@ -110,6 +110,8 @@ TEST_F(JobTest, RefusesWrongValuesAndAbsentFeatures) {
       {"cloud.home.address=host", "HOST:PORT"},
       {"cloud.home.memory=16", R"(such as "16GiB")"},
       {"cloud.home.public_key=abc", "nebula keygen"},
+      {"cloud.home.mirror_to=home", "only to another cloud"},
+      {"cloud.home.mirror_to=rentd", R"(did you mean "rented"?)"},
       {"cloud.hom.threads=1", R"(has no cloud "hom")"},
       {"link.0.bandwidth=0Mbit/s", "a rate such as"},
       {"link.0.between=[home,home]", "to itself"},
