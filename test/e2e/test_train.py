@@ -119,6 +119,14 @@ def test_a_dead_cloud_is_named_and_the_run_resumes(mlp_job, tmp_path):
     assert losses(out)[: len(earlier)] == earlier
 
 
+def test_stopping_one_cloud_stops_all(mlp_job, tmp_path):
+    with training(mlp_job, tmp_path / "out", *ENDLESS) as (process, clouds):
+        os.kill(clouds["rented"], signal.SIGTERM)
+        assert process.wait(TIMEOUT_SECONDS) == 75
+        assert 'Cloud "rented" was told to stop' in process.stderr.read()
+    assert not is_running(clouds["home"])
+
+
 def test_clouds_end_when_nebula_is_killed(mlp_job, tmp_path):
     with training(mlp_job, tmp_path / "out", *ENDLESS) as (process, clouds):
         assert clouds.keys() == {"home", "rented"}

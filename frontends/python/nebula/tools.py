@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-from nebula import console
+from nebula import console, processes
 from nebula.errors import NebulaError, from_status
 
 
@@ -22,12 +24,22 @@ def find(name: str) -> Path:
 def run(name: str, *arguments: str | Path) -> str:
     """Returns a tool's stdout. Its notes are shown, and its failure becomes ours."""
     result = subprocess.run(
-        [find(name), *arguments], capture_output=True, text=True, errors="replace", check=False
+        [find(name), *arguments],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+        preexec_fn=partial(processes.die_with, os.getpid()),
     )
     message = result.stderr.strip()
     if result.returncode != 0:
-        message = message.removeprefix("error: ") or f"{name} ended with {result.returncode}"
+        message = message.removeprefix("error: ") or _describe_exit(name, result.returncode)
         raise from_status(result.returncode, message)
     if message:
         console.say(message)
     return result.stdout
+
+
+def _describe_exit(name: str, status: int) -> str:
+    cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return f"{name} ended without a message ({cause})"

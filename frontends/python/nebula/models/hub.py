@@ -1,6 +1,7 @@
 """Finds a Hugging Face model's files, in a folder or on the hub, without importing PyTorch."""
 
 import fnmatch
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def fetch_weights(job: Job) -> str:
     raise job.error(
         "model.source",
         f'"{job.model.source}" has no model.safetensors or pytorch_model.bin; '
-        'to train from random weights set init = "random"',
+        "if it holds an .onnx file, download that and give its path, "
+        'or set init = "random" to train from random weights',
     )
 
 
@@ -58,7 +60,10 @@ def _digest(files: Sequence[Path]) -> str:
 def _fetch(job: Job, patterns: Sequence[str]) -> Path:
     source = Path(job.model.source)
     if not source.is_absolute():
-        return _download(job, patterns)
+        try:
+            return _download(job.model.source, job.model.revision, tuple(patterns))
+        except (OSError, ValueError) as failure:
+            raise _not_fetched(job, failure) from failure
     if not source.is_dir():
         raise job.error("model.source", f"there is no model folder {source}")
     if job.model.revision:
@@ -66,7 +71,8 @@ def _fetch(job: Job, patterns: Sequence[str]) -> Path:
     return source
 
 
-def _download(job: Job, patterns: Sequence[str]) -> Path:
+@functools.cache
+def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
@@ -75,15 +81,8 @@ def _download(job: Job, patterns: Sequence[str]) -> Path:
         enable_progress_bars()
     else:
         disable_progress_bars()
-    try:
-        folder = snapshot_download(
-            job.model.source,
-            revision=job.model.revision,
-            allow_patterns=list(patterns),
-            ignore_patterns=["*/*"],
-        )
-    except (OSError, ValueError) as failure:
-        raise _not_fetched(job, failure) from failure
+    files = list(patterns)
+    folder = snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
     return Path(str(folder))
 
 

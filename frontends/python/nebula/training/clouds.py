@@ -98,30 +98,35 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def _watch(clouds: Sequence[_Cloud], requests: list[int], on_poll: Callable[[], None]) -> None:
-    passed_on = 0
+    is_stopping = False
     while True:
         running = [cloud for cloud in clouds if cloud.process.poll() is None]
         on_poll()
-        if any(cloud.has_failed() for cloud in clouds) and not _died_of_request(clouds, passed_on):
+        failures = {cloud.process.returncode for cloud in clouds if cloud.has_failed()}
+        if is_stopping:
+            # A cloud that had only just started had no handler yet, and nothing to save.
+            failures.discard(-signal.SIGTERM)
+        if failures:
             time.sleep(_SECONDS_TO_FOLLOW)
             raise _failure(clouds)
         for cloud in clouds:
             _relay_warnings(cloud)
-        if not running or passed_on > 1:
+        if not running or len(requests) > 1:
             return
-        if len(requests) > passed_on:
-            passed_on += 1
-            if passed_on == 1:
-                console.say("Stopping after this step; interrupt again to stop without saving.")
-                for cloud in running:
-                    cloud.process.terminate()
+        if not is_stopping and (reason := _reason_to_stop(clouds, requests)):
+            is_stopping = True
+            console.say(reason)
+            for cloud in running:
+                cloud.process.terminate()
         time.sleep(_POLL_SECONDS)
 
 
-def _died_of_request(clouds: Sequence[_Cloud], passed_on: int) -> bool:
-    """A cloud that had only just started has no handler yet, and nothing to save."""
-    failed = [cloud.process.returncode for cloud in clouds if cloud.has_failed()]
-    return passed_on > 0 and set(failed) == {-signal.SIGTERM}
+def _reason_to_stop(clouds: Sequence[_Cloud], requests: Sequence[int]) -> str | None:
+    if requests:
+        return "Stopping after this step; interrupt again to stop without saving."
+    # The others would wait for it to come back, and here nothing would start it.
+    stopped = (cloud for cloud in clouds if cloud.process.returncode == Status.STOPPED)
+    return next((f'Cloud "{cloud.name}" was told to stop.' for cloud in stopped), None)
 
 
 def _relay_warnings(cloud: _Cloud) -> None:
