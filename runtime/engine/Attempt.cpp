@@ -121,8 +121,11 @@ void Attempt::advance() {
   if (abandoned || currentPhase >= Phase::Damaged)
     return;
   mirroring.advance();
-  if (currentPhase == Phase::Fetching && mirroring.returned())
-    *mirroring.returned() ? restore() : check(*mirroring.returned());
+  if (currentPhase == Phase::Fetching && mirroring.returned()) {
+    if (!*mirroring.returned())
+      return check(*mirroring.returned());
+    restore();
+  }
   if (currentPhase <= Phase::Restoring)
     return;
   check(readNotices());

@@ -10,6 +10,7 @@ namespace neb {
 
 class Attempt {
 public:
+  /// In the order in which they can come.
   enum class Phase {
     Fetching, ///< The checkpoint is on its way back from this cloud's mirror.
     Restoring,

@@ -70,7 +70,8 @@ void Engine::onMismatch(CloudId id, std::string reason) {
   // Of two that disagree, the one that has been training is taken to be right.
   if (!hasTrained)
     return end(badInput("cloud \"{}\" cannot work with this one: {}", cloud.nameOf(id), reason));
-  if (std::exchange(peers.at(id).trouble, reason) != reason)
+  peers.at(id).trouble = reason;
+  if (std::exchange(peers.at(id).lastRefusal, reason) != reason)
     logWarning("refused cloud \"{}\": {}", cloud.nameOf(id), reason);
 }
 
@@ -227,9 +228,12 @@ Seconds Engine::measureIdleness() {
 }
 
 void Engine::considerStopping(Seconds idle) {
-  // It lingers a moment, as word of the others' finishing may have to pass through it.
-  if (hasFinished())
-    return !attempt || idle >= kBriefOutage ? end({}) : void();
+  if (hasFinished()) {
+    // It lingers a moment, as word of the others' finishing may have to pass through it.
+    if (!attempt || idle >= kBriefOutage)
+      end({});
+    return;
+  }
   if (!attempt)
     return end(stopped("stopped while waiting for the other clouds"));
   if (attempt->phase() == Phase::Paused)

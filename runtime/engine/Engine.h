@@ -31,6 +31,7 @@ private:
     bool hasSession = false;
     bool isConnected = false;
     std::string trouble = "it has not connected";
+    std::string lastRefusal; ///< Each dial meets it again, and the user is told once.
     /// The attempt that its envelopes belong to.
     std::optional<uint64_t> attempt;
   };

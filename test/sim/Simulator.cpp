@@ -91,8 +91,6 @@ public:
     if (std::optional<proto::Envelope> envelope = must(sessions[peer].receive(std::move(frame)))) {
       totals.receivedBytes += packet->size();
       totals.usefulBytes += packet->size();
-      if (world.onReceive)
-        world.onReceive(cloud.id(), *envelope);
       engine.onEnvelope(peer, std::move(*envelope));
     }
   }

@@ -43,7 +43,6 @@ public:
   /// How each cloud's last process ended, unless it was killed.
   std::vector<std::optional<Status>> exits;
   std::function<void(CloudId)> onExit;
-  std::function<void(CloudId receiver, const proto::Envelope &)> onReceive;
   /// How long a stage takes, if not a random time.
   std::optional<Seconds> stageTime;
   Dice dice;
