@@ -2,22 +2,17 @@
 
 import itertools
 import json
-import os
 import socket
 import subprocess
-import time
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import save_file
 
+from harness import TIMEOUT_SECONDS, tool, wait_until
+
 VOCABULARY, LENGTH, WIDTH, CLASSES = 1000, 8, 64, 3
-
-
-def tool(name):
-    return Path(os.environ["NEBULA_BIN_DIR"]) / name
 
 
 def write_model(path, layers):
@@ -42,13 +37,6 @@ def write_model(path, layers):
         [numpy_helper.from_array(w.astype(np.float32), name) for name, w in weights.items()],
     )
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]), path)
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
 
 
 class Job:
@@ -122,13 +110,13 @@ class Run:
         self.processes[cloud].kill()
         self.processes[cloud].wait()
 
-    def expect_exit(self, status, *clouds, seconds=120):
+    def expect_exit(self, status, *clouds):
         for cloud in clouds or self.job.clouds:
-            assert self.processes[cloud].wait(seconds) == status, self.log(cloud)
+            assert self.processes[cloud].wait(TIMEOUT_SECONDS) == status, self.log(cloud)
 
-    def finish(self, seconds=120):
+    def finish(self):
         self.start()
-        self.expect_exit(0, seconds=seconds)
+        self.expect_exit(0)
         return self
 
     def log(self, cloud):
@@ -141,8 +129,8 @@ class Run:
     def metrics(self, field, cloud="home"):
         return [json.loads(line)[field] for line in self.lines(cloud)]
 
-    def reach(self, step, seconds=120):
-        wait_until(lambda: len(self.lines("home")) >= step, seconds)
+    def reach(self, step):
+        wait_until(lambda: len(self.lines("home")) >= step)
 
     def final_state(self, step):
         return {

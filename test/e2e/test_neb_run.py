@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import signal
 import socket
 import ssl
@@ -11,17 +12,18 @@ from pathlib import Path
 
 import pytest
 
-from bare_clouds import Job, Run, tool, wait_until
+from bare_clouds import Job, Run
+from harness import tool, wait_until
 
 # A slowed step takes long enough that a test can act between two of them.
 STEPS = 60
+LINK = ("link.0.bandwidth=8Mbit/s", "link.0.rtt=10ms")
 SLOW = ("--slow-links", f"--set=train.steps={STEPS}", "--set=train.checkpoint_every=10")
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    settings = ["link.0.bandwidth=8Mbit/s", "link.0.rtt=10ms"]
-    return Job(tmp_path_factory.mktemp("job"), settings=settings)
+    return Job(tmp_path_factory.mktemp("job"), settings=LINK)
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +61,21 @@ def test_a_survivor_names_a_killed_cloud_and_goes_on_when_it_returns(job, undist
         run.start("home")
         run.expect_exit(0)
         assert_same_training(run, undisturbed)
+
+
+def test_a_mirror_replaces_a_deleted_run_folder(undisturbed, tmp_path):
+    settings = [*LINK, "cloud.rented.mirror_to=home", "train.mirror_every=10"]
+    with Run(Job(tmp_path, settings=settings), tmp_path / "run", *SLOW) as run:
+        run.start()
+        wait_until(lambda: "mirrored step" in run.log("home"))
+        run.kill("rented")
+        shutil.rmtree(run.folder / "rented")
+        run.start("rented")
+        run.expect_exit(0)
+    assert "gets it from its mirror" in run.log("rented")
+    assert run.final_state(STEPS) == undisturbed.final_state(STEPS)
+    at_home = run.folder / f"home/mirrors/rented/checkpoints/step-{STEPS}/weights.safetensors"
+    assert at_home.read_bytes() == run.final_state(STEPS)["rented", "weights.safetensors"]
 
 
 def test_a_finished_run_exits_at_once_and_alone(job, undisturbed):
@@ -206,9 +223,9 @@ def test_memory_stays_flat_over_20000_steps(job, tmp_path):
 
     with Run(job, tmp_path, "--set=train.steps=1000000", "--set=train.eval_every=500") as run:
         run.start()
-        run.reach(2000, seconds=600)
+        run.reach(2000)
         early = resident_bytes(run)
-        run.reach(22000, seconds=1800)
+        run.reach(22000)
         late = resident_bytes(run)
     print(f"resident bytes of both clouds: {early} at step 2000, {late} at step 22000")
     assert late < early + 2_000_000
