@@ -176,8 +176,9 @@ Result<bool> OutputFolder::refresh(const job::Job &job,
       NEB_TRY(writeBundle(folder, bundle));
   }
   NEB_TRY(deliverKeys(job, path));
-  int64_t steps = job.train.settingsFor(bundles[0].second.data().train().rows()).steps;
-  if (std::exchange(plan["steps"], steps) != steps)
+  Json before = plan;
+  updatePlan(job, plan);
+  if (plan != before)
     NEB_TRY(writeFile(path / kPlanFile, printJson(plan)));
   return true;
 }
@@ -211,7 +212,6 @@ Status OutputFolder::write(const Compilation &compilation, std::span<const job::
   NEB_ASSIGN(Json plan, makePlan(compilation));
   NEB_ASSIGN(std::string planHash, hashPlan(compilation));
   NEB_TRY(checkOwnership(job, planHash));
-  plan["summary"] = printSummary(plan);
   plan["plan_hash"] = planHash;
   plan["job_hash"] = fingerprint.job;
   plan["job"] = Json::parse(job.compiledJson);

@@ -188,20 +188,29 @@ Result<Json> makePlan(const Compilation &compilation) {
     for (int64_t direction : link["bytes_per_step"])
       bytes += direction;
 
-  return Json{{"version", kPlanVersion},
-              {"steps", job.train.settingsFor(data.train.rows).steps},
-              {"train_rows", data.train.rows},
-              {"eval_rows", data.eval ? data.eval->rows : 0},
-              {"batch_size", job.train.batchSize},
-              {"micro_batches", compilation.batching.microBatches},
-              {"in_flight", *findOp<ScheduleOp>(module).getInFlight()},
-              {"buckets", describeBuckets(compilation.batching)},
-              {"route", describeRoute(compilation)},
-              {"clouds", clouds},
-              {"links", links},
-              {"wire_bytes_per_step", bytes},
-              {"predicted_seconds_per_step", time.seconds},
-              {"notes", compilation.notes}};
+  Json plan{{"version", kPlanVersion},
+            {"train_rows", data.train.rows},
+            {"eval_rows", data.eval ? data.eval->rows : 0},
+            {"batch_size", job.train.batchSize},
+            {"micro_batches", compilation.batching.microBatches},
+            {"in_flight", *findOp<ScheduleOp>(module).getInFlight()},
+            {"buckets", describeBuckets(compilation.batching)},
+            {"route", describeRoute(compilation)},
+            {"clouds", clouds},
+            {"links", links},
+            {"wire_bytes_per_step", bytes},
+            {"predicted_seconds_per_step", time.seconds},
+            {"notes", compilation.notes}};
+  updatePlan(job, plan);
+  return plan;
+}
+
+void updatePlan(const job::Job &job, Json &plan) {
+  plan["steps"] = job.train.settingsFor(plan.at("train_rows")).steps;
+  for (auto [id, cloud] : llvm::enumerate(job.clouds))
+    plan.at("clouds").at(id)["mirror_to"] =
+        cloud.mirror ? Json(job.clouds[*cloud.mirror].name) : Json();
+  plan["summary"] = printSummary(plan);
 }
 
 std::string printJson(const Json &plan) {

@@ -12,6 +12,9 @@ using Json = nlohmann::ordered_json;
 /// Fails if a cloud needs more than the `memory` that the job gives it.
 Result<Json> makePlan(const Compilation &compilation);
 
+/// Sets the fields that may change without compiling again: the steps, mirrors and summary.
+void updatePlan(const job::Job &job, Json &plan);
+
 std::string printJson(const Json &plan);
 
 /// For people: a page, and a few lines on who holds and sees what.

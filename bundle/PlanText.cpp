@@ -97,6 +97,9 @@ std::string printCloud(const Json &cloud, double stepSeconds) {
                      rights.at(cloud["data"])) +
          printVariables("trains", cloud["trained"]) + printVariables("frozen", cloud["frozen"]) +
          printVariables("buffers", cloud["buffers"]) + printReceived(cloud["receives"]) +
+         (cloud["mirror_to"].is_null() ? ""
+                                       : line("mirrors", "its weights and optimizer state to " +
+                                                             textOf(cloud["mirror_to"]))) +
          line("predicted", fmt::format("{} of memory, idle {:.0f}% of the time",
                                        formatBytes(cloud["memory_bytes"]),
                                        std::max(0.0, 100 * (1 - busy / stepSeconds))));
@@ -136,6 +139,8 @@ std::string printSummary(const Json &plan) {
       text += " and holds the data";
     else if (!seen.empty())
       text += fmt::format(" and receives {}", fmt::join(seen, ", "));
+    if (!cloud["mirror_to"].is_null())
+      text += fmt::format("; {} keeps a copy of its checkpoints", textOf(cloud["mirror_to"]));
     text += ".\n";
   }
   for (const Json &link : plan["links"]) {

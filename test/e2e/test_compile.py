@@ -124,7 +124,8 @@ def test_one_cloud_at_a_time_from_the_manifest_gives_the_same_plan(mlp_job, out,
 def test_a_mirror_reaches_every_bundle_without_compiling(mlp_job, out):
     before = snapshot(out)
     neb_compile(mlp_job, "--out", out, cloud__rented__mirror_to="home")
-    assert changed(out, before) == {"home/bundle.pb", "rented/bundle.pb"}
+    assert changed(out, before) == {"plan.json", "home/bundle.pb", "rented/bundle.pb"}
+    assert "home keeps a copy of its checkpoints" in plan(out)["summary"]
     neb_compile(mlp_job, "--out", out)
     assert (out / "home/bundle.pb").read_bytes() == before["home/bundle.pb"][1]
 
