@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-from harness import losses, nebula, read_lines, topology, write_job
 
 import pytorch_training
+from harness import losses, nebula, read_lines, topology, write_job
 from nebula import job as jobs
 from nebula.inputs import Inputs
 from nebula.tasks import TASKS, preparation, trained

@@ -43,6 +43,13 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+def test_plan(mlp_job, tmp_path):
+    before = contents(tmp_path)
+    assert "rented" in nebula("plan", mlp_job).stdout
+    assert json.loads(nebula("plan", mlp_job, "--json", "--set=train.steps=7").stdout)["steps"] == 7
+    assert contents(tmp_path) == before
+
+
 def test_outputs(mlp_job, tmp_path):
     out = tmp_path / "out"
     link = {"link.0.bandwidth": "100Mbit/s", "link.0.rtt": "2ms", "train.eval_every": 15}
@@ -132,6 +139,17 @@ def test_clouds_end_when_nebula_is_killed(mlp_job, tmp_path):
         assert clouds.keys() == {"home", "rented"}
         process.kill()
     wait_until(lambda: not any(map(is_running, clouds.values())))
+
+
+def test_a_run_goes_on_in_one_cloud(mlp_job, tmp_path):
+    out, alone = tmp_path / "out", tmp_path / "alone.toml"
+    nebula("train", mlp_job, "--out", out)
+    alone.write_text(mlp_job.read_text().partition("[[cloud]]")[0])
+    nebula("compile", alone, "--set=train.steps=45", "--from", out, "--out", tmp_path / "bundles")
+    subprocess.run([tool("neb-run"), "bundles/local", "--out", "run"], cwd=tmp_path, check=True)
+    later = read_lines(tmp_path / "run/metrics.jsonl")
+    assert [step["step"] for step in later] == [41, 42, 43, 44, 45]
+    assert later[0]["loss"] < losses(out)[0] / 2
 
 
 def test_a_loss_that_is_not_finite_names_its_step(mlp_job, tmp_path):

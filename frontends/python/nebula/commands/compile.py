@@ -18,15 +18,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
     commands.add_data_argument(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the bundles")
     parser.add_argument("--cloud", metavar="NAME", help="write only this cloud's bundle")
+    parser.add_argument(
+        "--from",
+        type=Path,
+        nargs="+",
+        default=[],
+        dest="earlier",
+        metavar="RUN",
+        help="carry on from the checkpoint in these run folders, on this job's clouds",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     from nebula.inputs import Inputs
+    from nebula.training.folder import cloud_runs
 
     job = commands.load_job(arguments)
     names = [arguments.cloud] if arguments.cloud else [cloud.name for cloud in job.clouds]
-    selection = [f"--cloud={arguments.cloud}"] if arguments.cloud else []
-    Inputs(job, arguments.data).compile(f"--out={arguments.out}", *selection)
+    options = [f"--cloud={arguments.cloud}"] if arguments.cloud else []
+    options += [f"--from={run}" for run in cloud_runs(arguments.earlier)]
+    Inputs(job, arguments.data).compile(f"--out={arguments.out}", *options)
     console.say("Run each bundle in its cloud:")
     for name in names:
         console.say(f"  neb-run {arguments.out / name} --out runs/{name}")

@@ -32,10 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from nebula.inputs import Inputs
     from nebula.training import checkpoints, trained_model
-    from nebula.training.folder import TrainingFolder
+    from nebula.training.folder import cloud_runs
 
     inputs = Inputs(commands.load_job(arguments), arguments.data)
-    runs = [run for path in arguments.runs for run in TrainingFolder(path).runs() or [path]]
-    checkpoint = checkpoints.join(runs, arguments.step)
+    checkpoint = checkpoints.join(cloud_runs(arguments.runs), arguments.step)
     trained_model.write(inputs, checkpoint, arguments.out)
     console.say(f"The model after step {checkpoint.step} is in {arguments.out / 'model'}")

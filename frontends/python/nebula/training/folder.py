@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -151,6 +151,11 @@ class TrainingFolder:
             if path.is_dir():
                 shutil.rmtree(path)
             path.unlink(missing_ok=True)
+
+
+def cloud_runs(paths: Iterable[Path]) -> list[Path]:
+    """Run folders as the user names them: a folder from `nebula train` stands for its clouds'."""
+    return [run for path in paths for run in TrainingFolder(path).runs() or [path]]
 
 
 def write_json(file: Path, value: object) -> None:
