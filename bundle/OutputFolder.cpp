@@ -21,6 +21,7 @@ namespace fs = std::filesystem;
 
 constexpr const char *kPlanFile = "plan.json";
 constexpr const char *kStampFile = "stamp";
+constexpr const char *kStartFolder = "start";
 /// No cloud's name has a dot.
 constexpr const char *kStagingFolder = ".compiling";
 constexpr const char *kScratchFolder = ".data";
@@ -122,6 +123,10 @@ Fingerprint takeFingerprint(const job::Job &job, std::span<const fs::path> files
     inputs += identityOf(file);
   return {sha256(inputs),
           sha256(inputs + identityOf("/proc/self/exe") + llvm::sys::getHostCPUName().str())};
+}
+
+Status dropCarriedState(const fs::path &bundleFolder) {
+  return removeAll(bundleFolder / kStartFolder);
 }
 
 Result<OutputFolder> OutputFolder::open(const fs::path &path, Fingerprint fingerprint) {

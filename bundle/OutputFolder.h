@@ -16,6 +16,9 @@ struct Fingerprint {
 
 Fingerprint takeFingerprint(const job::Job &job, std::span<const std::filesystem::path> files);
 
+/// Removes from a bundle the checkpoint that an earlier `--from` gave it to start from.
+Status dropCarriedState(const std::filesystem::path &bundleFolder);
+
 /// Holds the folder against other compilers for as long as it lives. All is written in a staging
 /// folder and moved into place, so a bundle.pb always stands beside the files that it describes.
 class OutputFolder {

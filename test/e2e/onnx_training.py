@@ -81,13 +81,13 @@ class Run:
             dynamo=False,
         )
 
-    def compile(self):
-        command = [tool("neb-compile"), self.job, "--out", self.folder / "bundles"]
+    def compile(self, *arguments):
+        command = [tool("neb-compile"), self.job, "--out", self.folder / "bundles", *arguments]
         return subprocess.run(command, capture_output=True, text=True)
 
-    def start(self):
+    def start(self, *compile_arguments):
         """Runs each cloud to its end, dialling those before it. Returns statuses and logs."""
-        compiled = self.compile()
+        compiled = self.compile(*compile_arguments)
         assert compiled.returncode == 0, compiled.stderr
         with ExitStack() as stack:
             processes, ports = [], {}

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from harness import checkpoint, topology
+from harness import checkpoint, losses, topology
 from onnx_training import VOCABULARY, Run, cross_entropy, points, sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -116,6 +116,35 @@ def test_a_loss_that_is_not_a_number_names_its_step_and_spares_the_checkpoint(tm
     weights = checkpoint(tmp_path, 2, "weights")
     assert len(weights) == 6
     assert all(np.isfinite(weight).all() for weight in weights.values())
+
+
+def test_saved_on_three_clouds_and_resumed_on_two_at_a_new_rate(tmp_path):
+    model, rows = Perceptron(), points(24)
+
+    def run_of(name, steps, rate, **tables):
+        (tmp_path / name).mkdir()
+        train = {"optimizer": "adamw", "steps": steps, "learning_rate": rate}
+        return Run(tmp_path / name, model, rows, train=train, **tables)
+
+    before = run_of("before", 2, 0.01, partition={}, **topology(3))
+    assert before.start()[0] == [0, 0, 0]
+    after, folders = run_of("after", 5, 0.003), sorted(before.folder.glob("clouds/*"))
+    assert '"rented" is missing' in after.compile("--from", *folders[:-1]).stderr
+    assert after.start("--from", *folders)[0] == [0, 0]
+
+    optimizer, expected = torch.optim.AdamW(model.parameters(), weight_decay=0), []
+    for step, batch in enumerate((torch.arange(24).split(8) * 2)[:5]):
+        optimizer.param_groups[0]["lr"] = 0.01 if step < 2 else 0.003
+        loss = after.loss_of({name: tensor[batch] for name, tensor in rows.items()})
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    np.testing.assert_allclose(losses(after.folder / "clouds/home"), expected[2:], rtol=1e-4)
+
+    assert (after.folder / "bundles/home/start").exists()
+    assert after.compile().returncode == 0
+    assert not (after.folder / "bundles/home/start").exists()
 
 
 def test_mean_squared_error(tmp_path):

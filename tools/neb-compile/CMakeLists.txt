@@ -1,6 +1,6 @@
 # neb-translate shares this part.
 neb_library(NebOpenJob MLIR SOURCES Diagnostics.cpp OpenJob.cpp LINK NebJobModule NebOnnx)
-neb_library(NebCompileCommands MLIR SOURCES Commands.cpp LINK NebOpenJob NebBundle)
+neb_library(NebCompileCommands MLIR SOURCES Commands.cpp LINK NebOpenJob NebBundle NebCheckpoint)
 
 neb_tool(neb-compile SOURCES Main.cpp LINK NebCompileCommands CLI11::CLI11)
 target_compile_options(neb-compile PRIVATE -O0)

@@ -6,6 +6,7 @@
 #include "frontends/job/JobModule.h"
 #include "frontends/job/TensorData.h"
 #include "passes/Pipeline.h"
+#include "runtime/checkpoint/CarryOver.h"
 #include "tools/neb-compile/OpenJob.h"
 
 using namespace mlir;
@@ -66,6 +67,19 @@ void warnOfKeys(const job::Job &job, const fs::path &folder, std::span<const job
                                   cloud.name, folder.string())}});
 }
 
+Status compileInto(const bundle::OutputFolder &output, OpenJob &source,
+                   std::span<const job::CloudId> clouds) {
+  bool isPrepared = !source.dataFolder.empty();
+  fs::path dataFolder = isPrepared ? source.dataFolder : output.scratch();
+  NEB_ASSIGN(job::Manifest data, isPrepared ? job::readManifest(dataFolder)
+                                            : job::prepareTensors(source.job, dataFolder));
+  MLIRContext context;
+  NEB_ASSIGN(bundle::Compilation compilation, lower(context, source, std::move(data)));
+  NEB_TRY(output.write(compilation, clouds, dataFolder));
+  printWarnings(compilation.notes);
+  return {};
+}
+
 } // namespace
 
 Status printJob(const JobOptions &options) {
@@ -96,25 +110,26 @@ Status printPlan(const JobOptions &options, bool asJson) {
   return {};
 }
 
-Status compileJob(const JobOptions &options, const fs::path &folder, const std::string &cloud) {
+Status compileJob(const JobOptions &options, const OutputOptions &outputs) {
   NEB_ASSIGN(OpenJob source, OpenJob::open(options));
   const job::Job &job = source.job;
-  NEB_ASSIGN(std::vector<job::CloudId> clouds, selectClouds(job, cloud));
-  NEB_ASSIGN(bundle::OutputFolder output,
-             bundle::OutputFolder::open(folder, bundle::takeFingerprint(job, source.files())));
-  NEB_ASSIGN(bool isCurrent, output.refresh(job, clouds));
-  if (isCurrent)
-    return {};
+  NEB_ASSIGN(std::vector<job::CloudId> clouds, selectClouds(job, outputs.cloud));
+  std::optional<EarlierRun> earlier;
+  if (!outputs.earlierRun.empty()) {
+    NEB_ASSIGN(earlier, EarlierRun::open(outputs.earlierRun));
+  }
 
-  bool isPrepared = !source.dataFolder.empty();
-  fs::path dataFolder = isPrepared ? source.dataFolder : output.scratch();
-  NEB_ASSIGN(job::Manifest data,
-             isPrepared ? job::readManifest(dataFolder) : job::prepareTensors(job, dataFolder));
-  MLIRContext context;
-  NEB_ASSIGN(bundle::Compilation compilation, lower(context, source, std::move(data)));
-  NEB_TRY(output.write(compilation, clouds, dataFolder));
-  printWarnings(compilation.notes);
-  warnOfKeys(job, folder, clouds);
+  NEB_ASSIGN(
+      bundle::OutputFolder output,
+      bundle::OutputFolder::open(outputs.folder, bundle::takeFingerprint(job, source.files())));
+  NEB_ASSIGN(bool isCurrent, output.refresh(job, clouds));
+  if (!isCurrent)
+    NEB_TRY(compileInto(output, source, clouds));
+  for (job::CloudId cloud : clouds) {
+    fs::path folder = outputs.folder / job.clouds[cloud].name;
+    NEB_TRY(earlier ? earlier->carryInto(folder) : bundle::dropCarriedState(folder));
+  }
+  warnOfKeys(job, outputs.folder, clouds);
   return {};
 }
 

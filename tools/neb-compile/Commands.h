@@ -13,8 +13,15 @@ Status prepareData(const JobOptions &options, const std::filesystem::path &folde
 
 Status printPlan(const JobOptions &options, bool asJson);
 
-/// Writes the plan and the bundle of `cloud`, or of every cloud if that is empty.
-Status compileJob(const JobOptions &options, const std::filesystem::path &folder,
-                  const std::string &cloud);
+struct OutputOptions {
+  std::filesystem::path folder;
+  /// Empty for every cloud.
+  std::string cloud;
+  /// The run folders of a run to carry on, if any.
+  std::vector<std::filesystem::path> earlierRun;
+};
+
+/// Writes the plan and the bundles.
+Status compileJob(const JobOptions &options, const OutputOptions &outputs);
 
 } // namespace neb

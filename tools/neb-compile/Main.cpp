@@ -5,22 +5,28 @@ int main(int argc, char **argv) {
   CLI::App app("Compiles a job with ONNX and tensor files to a stage bundle for each cloud.",
                "neb-compile");
   neb::JobOptions job;
-  std::filesystem::path folder;
-  std::string cloud;
+  neb::OutputOptions outputs;
   bool printsJob = false;
   bool plans = false;
   bool asJson = false;
   bool prepares = false;
 
   neb::addJobOptions(app, app.add_option("JOB", job.file, "The job file")->required(), job);
-  CLI::Option *out = app.add_option("--out", folder, "The folder to write")->type_name("DIR");
+  CLI::Option *out =
+      app.add_option("--out", outputs.folder, "The folder to write")->type_name("DIR");
   CLI::Option *oneCloud =
-      app.add_option("--cloud", cloud, "Writes only this cloud's bundle")->type_name("NAME");
+      app.add_option("--cloud", outputs.cloud, "Writes only this cloud's bundle")
+          ->type_name("NAME");
+  CLI::Option *from =
+      app.add_option("--from", outputs.earlierRun,
+                     "Carries on the run in these folders, one for each of its clouds")
+          ->type_name("RUN")
+          ->needs(out);
   CLI::Option *plan = app.add_flag("--plan", plans, "Prints the plan and writes nothing");
   app.add_flag("--json", asJson, "Prints the plan as JSON")->needs(plan);
   app.add_flag("--prepare", prepares, "Writes only the prepared form of .safetensors data")
       ->needs(out)
-      ->excludes(oneCloud);
+      ->excludes(oneCloud, from);
   app.add_flag("--print-job", printsJob, "Checks the job and prints it as JSON, with its defaults")
       ->excludes(out, plan);
   oneCloud->needs(out);
@@ -31,8 +37,8 @@ int main(int argc, char **argv) {
       return neb::printJob(job);
     if (plans)
       return neb::printPlan(job, asJson);
-    if (folder.empty())
+    if (outputs.folder.empty())
       return neb::badInput("give --out DIR to compile, or --plan to see what that would do");
-    return prepares ? neb::prepareData(job, folder) : neb::compileJob(job, folder, cloud);
+    return prepares ? neb::prepareData(job, outputs.folder) : neb::compileJob(job, outputs);
   });
 }

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[3]
 COMPILER = ["ir/", "mlir/", "llvm/"]
 SETTINGS = ["runtime/format/Settings.h", "runtime/format/Keys.h"]
 DEVICE = ["runtime/device/"]
+TOOLS = ["tools/", "bundle/", "frontends/", "passes/", "backends/Backends.h", *COMPILER]
 BACKEND = "backends/{backend}/"
 
 # What a file may include besides support/, by the first pattern that matches it.
@@ -38,7 +39,8 @@ ALLOWED = {
         *COMPILER,
     ],
     "tools/neb-run/*": ["tools/neb-run/", "runtime/"],
-    "tools/*": ["tools/", "bundle/", "frontends/", "passes/", "backends/Backends.h", *COMPILER],
+    "tools/neb-compile/*": [*TOOLS, "runtime/checkpoint/CarryOver.h"],
+    "tools/*": TOOLS,
 }
 GUARDED = ("ir/", "mlir/", "llvm/", "passes/", "frontends/", "runtime/", "backends/", "bundle/")
 GUARDED += ("tools/", "test/")
