@@ -215,12 +215,15 @@ Cuts balanceCuts(const Skeleton &skeleton, const WeightOrder &order, const Route
         std::tie(best, bestScore) = std::tie(trial, score);
     }
   };
+  auto open = llvm::filter_to_vector(llvm::seq(choices.size()), [&](size_t i) {
+    return !choices[i].pinned && !choices[i].relay;
+  });
   for (Cuts before; before != best;) {
     before = best;
     // Moving neighbours together passes work through a cloud that is itself just right.
-    for (size_t span = 0; span < std::min<size_t>(best.size(), 2); ++span)
-      for (size_t first = best.size() - span; first-- > 0;)
-        slide(first, first + span);
+    for (size_t span = 0; span < std::min<size_t>(open.size(), 2); ++span)
+      for (size_t first = open.size() - span; first-- > 0;)
+        slide(open[first], open[first + span]);
   }
   return best;
 }
