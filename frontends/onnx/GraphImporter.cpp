@@ -15,7 +15,7 @@ constexpr int kDeepestScope = 32;
 
 /// Says which bucket failed, since a constant that fixes a dynamic axis fails in only some.
 std::string describeBucket(const OnnxImportOptions &options) {
-  std::vector<std::string> sizes;
+  SmallVector<std::string> sizes;
   for (const auto &[symbol, size] : options.axisSizes)
     sizes.push_back(fmt::format("{} = {}", symbol, size));
   return sizes.empty() ? "" : "with " + llvm::join(sizes, ", ") + ": ";
