@@ -25,7 +25,9 @@ from nebula.tasks.task import Decoding, Example, Model, Scores, Setup, Task, bat
 # BERT's values for SQuAD, which the field has kept.
 _MAX_QUESTION_TOKENS = 64
 _MAX_ANSWER_TOKENS = 30
-_PADDING_LOGIT = -1e4  # vanishes in a softmax, and fits a half-precision float
+# Low enough to vanish in a softmax, but no lower: these logits may cross a link as int8, where a
+# block's largest magnitude sets the precision of the real logits beside it.
+_PADDING_LOGIT = -30.0
 _QUESTION, _PASSAGE = 0, 1
 
 

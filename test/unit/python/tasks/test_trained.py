@@ -177,3 +177,14 @@ def test_onnx_runtime_gives_what_transformers_gives(saved, predict, name):
     if TASKS[name].generates:
         arguments = ("--text", "the film", "--max-new-tokens", 6)
         assert predict(name, *arguments, model=onnx_file) == predict(name, *arguments)
+
+
+def test_padding_does_not_spoil_answer_logits_that_cross_as_int8(saved):
+    model, tokenizer = load(saved("question-answering")[0], "question-answering")
+    inputs = tokenizer(
+        ["who"] * 2, ["anna", "the city was good"], padding=True, return_tensors="pt"
+    )
+    logits = TASKS["question-answering"].logits(model, inputs)[0]
+    step = logits.abs().max() / 127
+    assert logits.softmax(-1)[:, inputs["attention_mask"][0] == 0].max() < 1e-9
+    assert ((logits / step).round() * step - logits).abs().max() < 0.125
