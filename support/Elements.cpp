@@ -56,7 +56,7 @@ void withType(DType dtype, Visitor visitor) {
   switch (dtype) {
   case DType::Bool:
     return visitor(Flag(), int64_t());
-  case DType::U8:
+  case DType::U8: // NOLINT(bugprone-branch-clone): the branches differ in type.
     return visitor(uint8_t(), int64_t());
   case DType::I8:
     return visitor(int8_t(), int64_t());
@@ -70,7 +70,7 @@ void withType(DType dtype, Visitor visitor) {
     return visitor(ShortFloat<10>(), double());
   case DType::BF16:
     return visitor(ShortFloat<7>(), double());
-  case DType::F32:
+  case DType::F32: // NOLINT(bugprone-branch-clone)
     return visitor(float(), double());
   case DType::F64:
     return visitor(double(), double());

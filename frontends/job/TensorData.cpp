@@ -1,5 +1,6 @@
 #include "frontends/job/TensorData.h"
 
+#include "support/Elements.h"
 #include "support/Random.h"
 #include "support/Safetensors.h"
 #include "support/Sha256.h"
@@ -170,6 +171,23 @@ Status summarizeIntegers(const RowSet &set, const std::string &name, Split &spli
   return {};
 }
 
+/// Infinities pass, since a mask may hold them.
+Status checkNumbers(const RowSet &set, const std::string &name, const Split &split) {
+  const TensorSpec &spec = split.tensors.at(name).spec;
+  std::vector<float> values;
+  int64_t before = 0;
+  return set.forEachRun(name, [&](std::span<const std::byte> bytes) -> Status {
+    values.resize(bytes.size() / byteWidth(spec.dtype));
+    convertElements(spec.dtype, bytes, DType::F32, std::as_writable_bytes(std::span(values)));
+    auto found = std::ranges::find_if(values, [](float value) { return std::isnan(value); });
+    before += found - values.begin();
+    if (found == values.end())
+      return {};
+    return badInput("{}: tensor \"{}\" holds NaN in row {} of the split, counted from 0",
+                    split.origin, name, before / rowSpec(spec).elements());
+  });
+}
+
 Status writeRows(const RowSet &set, const Split &split, const fs::path &path) {
   std::vector<NamedSpec> specs;
   specs.reserve(split.tensors.size());
@@ -192,8 +210,8 @@ Result<Split> makeSplit(const RowSet &set, std::string_view name, const fs::path
   for (const auto &[key, view] : set.files[0].tensors()) {
     TensorSpec &spec = split.tensors[key].spec = view.spec;
     spec.shape[0] = split.rows;
-    if (!isFloat(spec.dtype))
-      NEB_TRY(summarizeIntegers(set, key, split));
+    NEB_TRY(isFloat(spec.dtype) ? checkNumbers(set, key, split)
+                                : summarizeIntegers(set, key, split));
   }
   if (!folder.empty()) {
     NEB_TRY(createFolder(folder));

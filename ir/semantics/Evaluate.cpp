@@ -16,8 +16,11 @@ void forEachIndex(Index shape, function_ref<void(Index, int64_t)> visit) {
   for (int64_t position = 0, count = ShapedType::getNumElements(shape); position < count;
        ++position) {
     visit(index, position);
-    for (size_t axis = shape.size(); axis-- > 0 && ++index[axis] == shape[axis];)
+    for (size_t axis = shape.size(); axis-- > 0;) {
+      if (++index[axis] < shape[axis])
+        break;
       index[axis] = 0;
+    }
   }
 }
 

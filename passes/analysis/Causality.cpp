@@ -8,8 +8,8 @@ using namespace mlir;
 namespace neb {
 namespace {
 
-/// Computes an attention's bias for rows without padding. Weights and buffers count as zeros,
-/// which at worst makes attention look causal that is not.
+/// Computes attention's bias for rows without padding. Products, weights and buffers count as
+/// zeros, which at worst makes attention look causal that is not.
 class BiasProbe {
 public:
   const Tensor &get(Value value) {
@@ -40,6 +40,12 @@ private:
   std::map<Operation *, Tensors> known;
 };
 
+/// Whether the first query is barred from the second key.
+bool barsSecondKey(Value scores, BiasProbe &probe) {
+  constexpr double kBarred = -1e3;
+  return shapeOf(scores).back() > 1 && probe.get(scores).reals[1] < kBarred;
+}
+
 bool isCausal(AttentionOp attention, BiasProbe &probe) {
   if (attention.getCausal())
     return true;
@@ -48,9 +54,14 @@ bool isCausal(AttentionOp attention, BiasProbe &probe) {
   Value bias = attention.getBias();
   if (auto broadcast = bias.getDefiningOp<BroadcastOp>())
     bias = broadcast.getInput();
-  // Whether the first query is barred from the second key.
-  constexpr double kBarred = -1e3;
-  return shapeOf(bias).back() > 1 && probe.get(bias).reals[1] < kBarred;
+  return barsSecondKey(bias, probe);
+}
+
+/// Attention that was not raised shows as a softmax over a square of positions.
+bool isCausal(SoftmaxOp softmax, BiasProbe &probe) {
+  ArrayRef<int64_t> shape = shapeOf(softmax);
+  return shape.size() > 2 && shape.back() == shape.end()[-2] &&
+         barsSecondKey(softmax.getInput(), probe);
 }
 
 } // namespace
@@ -62,9 +73,10 @@ DenseSet<Value> findCausalValues(GraphOp graph) {
   DenseSet<Value> after, before;
   for (Operation &op : forward) {
     auto attention = dyn_cast<AttentionOp>(op);
-    bool causal = attention && isCausal(attention, probe);
+    auto softmax = dyn_cast<SoftmaxOp>(op);
+    bool causal = attention ? isCausal(attention, probe) : softmax && isCausal(softmax, probe);
     if (causal)
-      before.insert(attention.getQuery());
+      before.insert(op.getOperand(0));
     if (causal || llvm::any_of(op.getOperands(), [&](Value each) { return after.contains(each); }))
       after.insert_range(op.getResults());
   }

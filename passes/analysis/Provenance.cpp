@@ -42,8 +42,11 @@ void Provenance::visit(Block &block, const SymbolTable &symbols) {
 }
 
 Origin Provenance::combine(Operation *op) const {
+  // Shifting or scaling by a weight leaves data as plain as it was. It takes a product with one, a
+  // lookup in one, or an activation.
   bool mixes = llvm::any_of(op->getOperands(), [&](Value operand) {
-    return (*this)[operand].learned && !(*this)[operand].raw;
+    Origin origin = (*this)[operand];
+    return origin.learned && !origin.raw && (origin.data || isa<MatmulOp, GatherOp>(op));
   });
   Origin result;
   for (OpOperand &operand : op->getOpOperands()) {

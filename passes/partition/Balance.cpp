@@ -19,6 +19,9 @@ constexpr double kTrafficCharge = 0.25;
 /// A job lists a cloud to have it work, even where leaving it out would be faster. Each must do
 /// this much of the share that its speed suggests.
 constexpr double kLeastShare = 0.5;
+/// The gradient of the logits spells out the labels, so the last layer should stand where they may
+/// be. This outweighs any time, but yields to giving every cloud some work.
+constexpr double kExposedLabelsSeconds = 1e4;
 /// Far above any step's time: the price of a cloud that is idle or overfull.
 constexpr double kPenaltySeconds = 1e6;
 
@@ -75,7 +78,8 @@ public:
       work[cloudOfWeight(i)] +=
           estimateMemorySeconds(weight.trained * kTrainedCopies * weight.bytes);
     }
-    return combine(work, stored, traffic);
+    bool exposesLabels = head && !CloudOp(route[segments[*head]]).mayHoldData();
+    return combine(work, stored, traffic) + exposesLabels * kExposedLabelsSeconds;
   }
 
   /// Each weight's share of the work, as a running total.
@@ -107,6 +111,8 @@ private:
     bool toWeights =
         llvm::any_of(node.weights, [&](int weight) { return weights[weight].trained; });
     double bytes = node.op->getNumResults() ? bytesOf(node.op->getResult(0)) : 0;
+    if (isa<MatmulOp>(node.op) && !node.weights.empty())
+      head = nodes.size();
     nodes.push_back({bytes, toInputs || toWeights});
     // A gradient costs about as much as the op, and an op without weights has two to find.
     int gradients = node.weights.empty() ? 2 * toInputs : toInputs + toWeights;
@@ -162,6 +168,7 @@ private:
   std::vector<int> cloudOfSegment;
   std::vector<Tensor> nodes, weights;
   std::vector<double> seconds;
+  std::optional<size_t> head; ///< The node of the last product with a weight.
   std::vector<SmallVector<Hop>> paths;
 };
 
@@ -215,9 +222,8 @@ Cuts balanceCuts(const Skeleton &skeleton, const WeightOrder &order, const Route
         std::tie(best, bestScore) = std::tie(trial, score);
     }
   };
-  auto open = llvm::filter_to_vector(llvm::seq(choices.size()), [&](size_t i) {
-    return !choices[i].pinned && !choices[i].relay;
-  });
+  auto open = llvm::filter_to_vector(
+      llvm::seq(choices.size()), [&](size_t i) { return !choices[i].pinned && !choices[i].relay; });
   for (Cuts before; before != best;) {
     before = best;
     // Moving neighbours together passes work through a cloud that is itself just right.

@@ -56,7 +56,7 @@ public:
     auto schedule = findOp<ScheduleOp>(module);
     Cuts cuts =
         balanceCuts(skeleton, order, route, *choices, schedule ? schedule.getMicroBatches() : 1);
-    if (failed(check(cuts, /*mayIdle=*/pinned || op.getCuts())))
+    if (failed(check(cuts, *choices, /*mayIdle=*/pinned || op.getCuts())))
       return failure();
     record(cuts);
     return success();
@@ -112,15 +112,23 @@ private:
       FailureOr<int> position = findCut(pattern, order, start, op.getLoc());
       if (failed(position))
         return failure();
-      choice.pinned = *position;
-      start = *position + 1;
+      start = *position;
+      choice.pinned = start++;
     }
     return choices;
   }
 
-  LogicalResult check(const Cuts &cuts, bool mayIdle) {
+  LogicalResult check(const Cuts &cuts, ArrayRef<CutChoice> choices, bool mayIdle) {
     Placer placer(route, cuts, order.size());
     placer.place(skeleton);
+    for (auto [choice, wanted] : llvm::zip(choices, llvm::drop_begin(route))) {
+      if (!choice.pinned || route[placer.segmentOfWeight(*choice.pinned)] == wanted)
+        continue;
+      return emitError(op.getLoc())
+             << "cloud \"" << wanted.getName() << "\" cannot start at weight \""
+             << VariableOp(order[*choice.pinned]).getName() << "\", whose layer needs raw data or "
+             << "another cloud's weight; cut later, or add the cloud to share_with";
+    }
     for (CloudOp cloud : module.getOps<CloudOp>()) {
       if (!llvm::is_contained(route, cloud))
         return emitError(op.getLoc()) << "the route leaves out cloud \"" << cloud.getName()

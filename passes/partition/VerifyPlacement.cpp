@@ -54,6 +54,10 @@ private:
       auto variable = symbols.lookup<VariableOp>(name.getValue());
       if (variable.getKind() != VariableKind::Buffer && variable.getCloud() != stage.getCloud())
         return op.emitOpError() << "is in @" << stage.getCloud() << ", but " << name << " is not";
+      bool isStored = variable.isParameter() || variable.getKind() == VariableKind::Buffer;
+      if (graph.getMode() != GraphMode::Update &&
+          (isa<WriteOp>(op) || (isa<ReadOp>(op) && !isStored)))
+        return op.emitOpError() << "of " << name << " belongs in the update";
       if (!isa<AccumulateOp>(op))
         continue;
       StringRef adder = adders.try_emplace(name, stage.getName()).first->second;

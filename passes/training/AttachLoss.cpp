@@ -29,11 +29,51 @@ void removeDropout(GraphOp graph) {
   }
 }
 
+Value withoutReshapes(Value value) {
+  while (auto reshape = value.getDefiningOp<ReshapeOp>())
+    value = reshape.getInput();
+  return value;
+}
+
+/// A value times a constant.
+struct Scaled {
+  Value value;
+  double factor;
+};
+
+std::optional<Scaled> matchScaled(Value value) {
+  auto op = withoutReshapes(value).getDefiningOp<BinaryOp>();
+  if (!op || !llvm::is_contained({BinaryKind::Mul, BinaryKind::Div}, op.getKind()))
+    return std::nullopt;
+  bool divides = op.getKind() == BinaryKind::Div;
+  APFloat number(0.0);
+  if (matchPattern(op.getRhs(), m_ConstantFloat(&number)))
+    return Scaled{op.getLhs(), divides ? 1 / number.convertToDouble() : number.convertToDouble()};
+  if (!divides && matchPattern(op.getLhs(), m_ConstantFloat(&number)))
+    return Scaled{op.getRhs(), number.convertToDouble()};
+  return std::nullopt;
+}
+
+/// Whether a scalar is a weighted sum of means in which every row counts alike.
+bool isMeanOverRows(Value value, int64_t rows) {
+  if (std::optional<Scaled> scaled = matchScaled(value)) {
+    auto sum = withoutReshapes(scaled->value).getDefiningOp<ReduceOp>();
+    if (!sum || sum.getKind() != ReduceKind::Sum)
+      return isMeanOverRows(scaled->value, rows);
+    double perRow = 1 / (scaled->factor * rows);
+    return perRow > 0.5 && std::abs(perRow / std::round(perRow) - 1) < 1e-6;
+  }
+  auto sum = withoutReshapes(value).getDefiningOp<BinaryOp>();
+  return sum && llvm::is_contained({BinaryKind::Add, BinaryKind::Sub}, sum.getKind()) &&
+         isMeanOverRows(sum.getLhs(), rows) && isMeanOverRows(sum.getRhs(), rows);
+}
+
 /// Builds one graph's loss at its end.
 class LossBuilder {
 public:
-  LossBuilder(GraphOp graph, LossOp loss)
-      : graph(graph), loss(loss), ops(OpBuilder::atBlockEnd(graph.getBody())),
+  /// If `warns`, it says when the loss may depend on how a batch is cut.
+  LossBuilder(GraphOp graph, LossOp loss, bool warns)
+      : graph(graph), loss(loss), warns(warns), ops(OpBuilder::atBlockEnd(graph.getBody())),
         b(ops, loss.getLoc()) {}
 
   LogicalResult attach(const SymbolTable &symbols) {
@@ -104,16 +144,29 @@ private:
       return Scores{total(value), total(b.splatLike(value, 1))};
     }
     // One number cannot leave filler rows out, so such a job has a bucket for every row count.
-    // A mean is taken apart, so that micro-batches weigh by their targets and not equally.
-    while (auto reshape = value.getDefiningOp<ReshapeOp>())
-      value = reshape.getInput();
-    if (auto mean = value.getDefiningOp<BinaryOp>(); mean && mean.getKind() == BinaryKind::Div) {
-      Origin count = Provenance(graph, symbols)[mean.getRhs()];
-      if (!count.learned && !matchPattern(mean.getRhs(), m_Constant()))
-        return Scores{b.reshape(mean.getLhs(), {}), b.reshape(mean.getRhs(), {})};
-    }
+    if (std::optional<Scores> parts = splitMean(value, Provenance(graph, symbols)))
+      return *parts;
+    if (warns && !isMeanOverRows(value, graph.getRows()))
+      emitWarning(loss.getLoc())
+          << "output \"" << output.getName() << "\" is not a plain mean, so a step's loss will be "
+          << "the mean of its micro-batches' by their rows; set train.micro_batches = 1 to have "
+          << "it over the whole batch";
     Value rows = b.splat({}, elementTypeOf(value), graph.getRows());
     return Scores{b.mul(b.reshape(value, {}), rows), rows};
+  }
+
+  /// Takes a mean over counted targets apart, so that micro-batches weigh by their targets.
+  std::optional<Scores> splitMean(Value value, const Provenance &provenance) {
+    auto binary = withoutReshapes(value).getDefiningOp<BinaryOp>();
+    if (std::optional<Scaled> scaled = matchScaled(value)) {
+      std::optional<Scores> parts = splitMean(scaled->value, provenance);
+      if (parts)
+        parts->lossSum = b.mul(parts->lossSum, scaled->factor);
+      return parts;
+    }
+    if (!binary || binary.getKind() != BinaryKind::Div || provenance[binary.getRhs()].learned)
+      return std::nullopt;
+    return Scores{b.reshape(binary.getLhs(), {}), b.reshape(binary.getRhs(), {})};
   }
 
   LogicalResult checkRows(OutputOp output) {
@@ -159,6 +212,7 @@ private:
 
   GraphOp graph;
   LossOp loss;
+  bool warns;
   OpBuilder ops;
   Builder b;
 };
@@ -172,7 +226,10 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
       return signalPassFailure();
     }
     SymbolTable symbols(module);
-    for (GraphOp forward : graphsOf(module, GraphMode::Forward)) {
+    auto schedule = findOp<ScheduleOp>(module);
+    bool isCut = schedule && schedule.getMicroBatches() > 1;
+    SmallVector<GraphOp> forwards = graphsOf(module, GraphMode::Forward);
+    for (GraphOp forward : forwards) {
       for (GraphMode mode : {GraphMode::Train, GraphMode::Eval}) {
         GraphOp graph = forward.clone();
         graph.setMode(mode);
@@ -180,7 +237,8 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
         symbols.insert(graph);
         if (mode == GraphMode::Eval || !loss.getDropout())
           removeDropout(graph);
-        if (failed(LossBuilder(graph, loss).attach(symbols)))
+        bool warns = isCut && mode == GraphMode::Train && forward == forwards.back();
+        if (failed(LossBuilder(graph, loss, warns).attach(symbols)))
           return signalPassFailure();
         eraseDeadOps(*graph.getBody());
       }

@@ -8,6 +8,14 @@ namespace neb {
 
 namespace {
 
+/// Whether `op` replaces only a negative marker, as an ONNX loss does with its `ignore_index`.
+bool replacesNegative(SelectOp op) {
+  auto test = op.getCondition().getDefiningOp<CompareOp>();
+  APInt marker;
+  return test && llvm::is_contained({Predicate::Eq, Predicate::Ne}, test.getPredicate()) &&
+         matchPattern(test.getRhs(), m_ConstantInt(&marker)) && marker.isNegative();
+}
+
 /// Lowers the limit of the inputs whose elements `value` holds unchanged.
 void bound(Value value, int64_t limit, bool labels) {
   Operation *op = value.getDefiningOp();
@@ -15,6 +23,9 @@ void bound(Value value, int64_t limit, bool labels) {
     return;
   if (auto input = dyn_cast<InputOp>(op))
     input.setLimit(std::min<int64_t>(limit, input.getLimit().value_or(limit)));
+  if (auto select = dyn_cast<SelectOp>(op); select && replacesNegative(select))
+    for (Value operand : op->getOperands().drop_front())
+      bound(operand, limit, labels);
   // A slice of ids may be one of several columns, each with a table of its own. One of labels is
   // their shift.
   if (isa<SliceOp>(op) ? labels : isView(op) || isa<ConvertOp, ConcatOp>(op))

@@ -17,7 +17,7 @@ size_t packedBytes(size_t count, uint32_t bits) { return (count * bits + 7) / 8;
 template <typename Visitor>
 void withInteger(DType dtype, Visitor visitor) {
   switch (dtype) {
-  case DType::Bool:
+  case DType::Bool: // NOLINT(bugprone-branch-clone): the branches differ in type.
   case DType::U8:
     return visitor(uint8_t());
   case DType::I8:
@@ -48,7 +48,7 @@ void narrow(proto::Tensor &tensor) {
     most = std::max(most, elementAt<T>(bytes, i));
   }
   uint32_t bits = std::bit_width(uint64_t(most) - uint64_t(least));
-  if (bits > kMaxBits || bits == 8 * sizeof(T))
+  if (bits >= std::min<size_t>(kMaxBits + 1, 8 * sizeof(T)))
     return;
 
   std::string packed(packedBytes(count, bits) + sizeof(uint64_t), '\0');

@@ -176,7 +176,8 @@ private:
       if (!transferIds.insert(transfer.id()).second ||
           !findLink(bundle, bundle.cloud(), transfer.peer()))
         return badInput("transfer {} is repeated or crosses no link", transfer.id());
-      if ((bytes[transfer.peer()] += specOf(transfer.value()).bytes()) > kMaxTransferBytes)
+      bytes[transfer.peer()] += specOf(transfer.value()).bytes();
+      if (bytes[transfer.peer()] > kMaxTransferBytes)
         return badInput("one micro-batch moves more than {} bytes over a link; use more "
                         "micro-batches or another cut",
                         kMaxTransferBytes);

@@ -145,6 +145,7 @@ void Connection::finishPiece(size_t bytes, Seconds linkFreed) {
     sent.onSent();
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the handler may destroy the caller's text.
 void Connection::close(std::string reason) {
   if (!std::exchange(open, false))
     return;

@@ -277,7 +277,8 @@ private:
 
   void refuse(Connection &connection, const std::string &reason) {
     // A public port is probed all day, and the log must not fill with it.
-    if (std::has_single_bit(++refusals) || refusals <= 8)
+    ++refusals;
+    if (std::has_single_bit(refusals) || refusals <= 8)
       logInfo("refused a connection from {}: {}", connection.remote(),
               hasUntrustedKey(connection.tls()) ? "its key is not a peer's in this job" : reason);
     std::erase(strangers, connection.shared_from_this());

@@ -72,13 +72,14 @@ def test_external_data_outside_the_models_folder(mlp_job, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "phrases"),
     [
+        (lambda rows: {**rows, "x": rows["x"] * float("nan")}, ['"x"', "NaN in row 0"]),
         (lambda rows: {"x": rows["x"]}, ["labels"]),
         (lambda rows: {"y": rows["x"], "labels": rows["labels"]}, ['"x"']),
         (lambda rows: rows | {"x": np.zeros((200, 5), np.float32)}, ["x", "5", "8"]),
         (lambda rows: rows | {"labels": rows["labels"][:7]}, ["train.safetensors", "7"]),
         (lambda rows: rows | {"labels": rows["labels"] + 5}, ["labels", "7"]),
     ],
-    ids=["no labels", "no input", "wrong width", "unequal rows", "label out of range"],
+    ids=["NaN", "no labels", "no input", "wrong width", "unequal rows", "label out of range"],
 )
 def test_tensors(mlp_job, tmp_path, spoil, phrases):
     file = tmp_path / "train.safetensors"

@@ -170,6 +170,7 @@ void addUpdateGraph(std::vector<proto::Bundle> &bundles, bool exchangesNorms) {
       stage.add_variables(variable);
     return stage;
   };
+  norms.reserve(bundles.size());
   for (CloudId cloud = 0; cloud < bundles.size(); ++cloud)
     norms.push_back(builder.stage(cloud, withAllVariables(cloud, "norm"), {}, {kScalar})[0]);
   for (CloudId cloud = 0; cloud < bundles.size(); ++cloud) {

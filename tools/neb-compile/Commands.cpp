@@ -71,8 +71,8 @@ Status compileInto(const bundle::OutputFolder &output, OpenJob &source,
                    std::span<const job::CloudId> clouds) {
   bool isPrepared = !source.dataFolder.empty();
   fs::path dataFolder = isPrepared ? source.dataFolder : output.scratch();
-  NEB_ASSIGN(job::Manifest data, isPrepared ? job::readManifest(dataFolder)
-                                            : job::prepareTensors(source.job, dataFolder));
+  NEB_ASSIGN(job::Manifest data,
+             isPrepared ? source.describeData() : job::prepareTensors(source.job, dataFolder));
   MLIRContext context;
   NEB_ASSIGN(bundle::Compilation compilation, lower(context, source, std::move(data)));
   NEB_TRY(output.write(compilation, clouds, dataFolder));

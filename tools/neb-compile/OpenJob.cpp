@@ -110,7 +110,18 @@ std::vector<fs::path> OpenJob::files() const {
 }
 
 Result<job::Manifest> OpenJob::describeData() const {
-  return dataFolder.empty() ? job::describeTensors(job) : job::readManifest(dataFolder);
+  if (dataFolder.empty())
+    return job::describeTensors(job);
+  NEB_ASSIGN(job::Manifest manifest, job::readManifest(dataFolder));
+  // The folder may be a cache, so an error names the user's own file first.
+  auto blame = [](job::Split &split, std::span<const fs::path> files) {
+    if (!files.empty())
+      split.origin = fmt::format("{}, prepared as {}", files[0].string(), split.origin);
+  };
+  blame(manifest.train, job.data.train);
+  if (manifest.eval)
+    blame(*manifest.eval, job.data.eval);
+  return manifest;
 }
 
 Result<ImportedJob> OpenJob::import(MLIRContext &context, Diagnostics &diagnostics,

@@ -2,6 +2,7 @@
 #include "backends/cpu/runtime/Steps.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace neb::cpu {
 
@@ -38,11 +39,11 @@ static void combineSlice(format::Scatter::Kind kind, T *target, const T *update,
     return apply([](T a, T b) { return add(a, b); });
   case format::Scatter::MUL:
     return apply([](Wrapping<T> a, Wrapping<T> b) { return static_cast<T>(a * b); });
-  // A NaN on either side passes on: only a NaN differs from itself.
+  // A NaN on either side passes on.
   case format::Scatter::MAX:
-    return apply([](T a, T b) { return a > b || a != a ? a : b; });
+    return apply([](T a, T b) { return a > b || std::isnan(a) ? a : b; });
   case format::Scatter::MIN:
-    return apply([](T a, T b) { return a < b || a != a ? a : b; });
+    return apply([](T a, T b) { return a < b || std::isnan(a) ? a : b; });
   default:
     std::copy_n(update, size, target);
   }

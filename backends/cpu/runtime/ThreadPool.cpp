@@ -87,7 +87,7 @@ void ThreadPool::takeTasks(int thread) {
       seen = range;
     }
   }
-  if (finished > 0 && (unfinished -= finished) == 0)
+  if (finished > 0 && unfinished.fetch_sub(finished) == finished)
     unfinished.notify_one();
 }
 

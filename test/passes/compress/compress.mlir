@@ -74,3 +74,22 @@ neb.graph train @decoder {
   %1 = neb.reshape %0 {neb.segment = 1} : (!t) -> !h
   %2 = neb.attention %1, %1, %1 bias %bias {scale = 1.0, neb.segment = 1} : (!h, !h, !h, tensor<1x1x2x2xf32>) -> !h
 }
+
+// -----
+
+// It shows in attention that was not raised, too.
+!t = tensor<1x2x16xf32>
+!s = tensor<1x2x2xf32>
+neb.cloud @a data = owner
+neb.cloud @b data = none
+// expected-error @+1 {{mixes positions}}
+neb.link @a, @b {forward = "svd(0.5)"}
+neb.route through [@a, @b]
+neb.graph train @loose {
+  %x = neb.input data "x" in @a : !t
+  %bias = neb.constant dense<[[[0.0, -1.0e9], [0.0, 0.0]]]> : !s
+  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
+  %1 = neb.matmul %0, %0 {transpose_rhs, neb.segment = 1} : (!t, !t) -> !s
+  %2 = neb.binary add %1, %bias {neb.segment = 1} : !s
+  %3 = neb.softmax %2 {neb.segment = 1} : !s
+}

@@ -7,6 +7,7 @@
 // RUN: cat %t/chain %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/chain
 // RUN: cat %t/misspelt %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/misspelt
 // RUN: cat %t/disordered %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/disordered
+// RUN: cat %t/early %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/early
 // RUN: cat %t/crowded %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/crowded
 // RUN: cat %t/stranded %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/stranded
 // RUN: cat %t/foreign %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/foreign
@@ -58,8 +59,8 @@ neb.cloud @far data = shared {threads = 3}
 neb.link @home, @far
 
 //--- private
-// The labels stay home, so the route comes back, where least crosses.
-// CHECK: neb.route through [@home, @far, @home] cuts ["layer.2", {{"(bias)?"}}]
+// The labels stay home, so the route comes back, and before the last layer.
+// CHECK: neb.route through [@home, @far, @home] cuts ["layer.2", "head"]
 neb.cloud @home data = owner {threads = 1}
 neb.cloud @far data = none {threads = 1}
 neb.link @home, @far
@@ -73,7 +74,7 @@ neb.link @home, @far {bandwidth = 1.0e8}
 
 //--- pinned
 // The job's cut stands, and the other is chosen.
-// CHECK: neb.route through [@home, @far, @home] cuts ["layer.3", {{"(bias)?"}}]
+// CHECK: neb.route through [@home, @far, @home] cuts ["layer.3", "head"]
 neb.cloud @home data = owner {threads = 1}
 neb.cloud @far data = none {threads = 1}
 neb.link @home, @far
@@ -81,7 +82,7 @@ neb.route cuts ["layer.3"]
 
 //--- chain
 // The way home leads through the middle cloud, which takes no weights on it.
-// CHECK: neb.route through [@home, @far, @end, @far, @home] cuts ["layer.1", "layer.2", "", {{"(bias)?"}}]
+// CHECK: neb.route through [@home, @far, @end, @far, @home] cuts ["layer.1", "layer.2", "", "head"]
 neb.cloud @home data = owner {threads = 1}
 neb.cloud @far data = none {threads = 1}
 neb.link @home, @far
@@ -136,3 +137,10 @@ neb.cloud @home data = owner {threads = 1}
 neb.cloud @far data = none {threads = 1}
 neb.link @home, @far
 neb.cloud @end data = none
+
+//--- early
+// CHECK: error: cloud "far" cannot start at weight "layer.0", whose layer needs raw data
+neb.cloud @home data = owner
+neb.cloud @far data = none
+neb.link @home, @far
+neb.route cuts ["layer.0"]

@@ -11,7 +11,8 @@ neb.graph train @g {
   %0 = neb.stage forward "s" in @home (%x) : (!t) -> !t {
   ^bb0(%a: !t):
     %w = neb.read @w : !t
-    %r = neb.binary mul %a, %w : !t
+    %i = neb.convert %a : (!t) -> tensor<4xi32>
+    %r = neb.gather %w, %i {axis = 0} : (!t, tensor<4xi32>) -> !t
     neb.yield %r : !t
   }
   %1 = neb.transfer %0 from @home to @far : !t
@@ -269,5 +270,39 @@ neb.graph train @g {
     // expected-error @+1 {{adds to @sum as stage "s" does}}
     neb.accumulate %a to @sum : !t
     neb.yield %a : !t
+  }
+}
+
+// -----
+
+!t = tensor<4xf32>
+neb.cloud @home data = owner
+neb.cloud @far data = none
+neb.link @home, @far
+neb.variable weight @w in @home : !t
+neb.graph train @g {
+  %x = neb.input data "x" in @home : !t
+  %0 = neb.stage forward "s" in @home (%x) : (!t) -> !t {
+  ^bb0(%a: !t):
+    // Subtracting a learned mean hides nothing.
+    %w = neb.read @w : !t
+    %r = neb.binary sub %a, %w : !t
+    neb.yield %r : !t
+  }
+  // expected-error @+1 {{data from "x" would reach cloud "far"}}
+  %1 = neb.transfer %0 from @home to @far : !t
+}
+
+// -----
+
+!t = tensor<4xf32>
+neb.cloud @home data = owner
+neb.cloud @far data = none
+neb.link @home, @far
+neb.variable accumulator @sum in @home : !t
+neb.graph train @g {
+  neb.stage forward "s" in @home () : () -> () {
+    // expected-error @+1 {{of @sum belongs in the update}}
+    %r = neb.read @sum : !t
   }
 }

@@ -40,14 +40,41 @@ neb.graph forward @values attributes {rows = 2} {
 // CHECK-LABEL: neb.graph train @mean.train
 // CHECK:         %[[SUM:.*]] = neb.input data "sum"
 // CHECK:         %[[COUNT:.*]] = neb.input data "count"
-// CHECK:         neb.output "loss_sum" %[[SUM]]
+// CHECK:         %[[HALF:.*]] = neb.binary mul %[[SUM]]
+// CHECK:         neb.output "loss_sum" %[[HALF]]
 // CHECK:         neb.output "targets" %[[COUNT]]
 neb.loss output "loss"
 neb.graph forward @mean attributes {rows = 2} {
   %sum = neb.input data "sum" : tensor<f32>
   %count = neb.input data "count" : tensor<f32>
   %mean = neb.binary div %sum, %count : tensor<f32>
-  neb.output "loss" %mean : tensor<f32>
+  %half = neb.constant dense<0.5> : tensor<f32>
+  %loss = neb.binary mul %half, %mean : tensor<f32>
+  neb.output "loss" %loss : tensor<f32>
+}
+
+// -----
+
+// expected-warning @+1 {{output "loss" is not a plain mean}}
+neb.loss output "loss"
+neb.schedule {micro_batches = 2}
+neb.graph forward @sum attributes {rows = 2} {
+  %x = neb.input data "x" : tensor<2xf32>
+  %sum = neb.reduce sum %x {axes = array<i64: 0>} : (tensor<2xf32>) -> tensor<1xf32>
+  neb.output "loss" %sum : tensor<1xf32>
+}
+
+// -----
+
+// A mean over all rows needs no warning.
+neb.loss output "loss"
+neb.schedule {micro_batches = 2}
+neb.graph forward @plain attributes {rows = 2} {
+  %x = neb.input data "x" : tensor<2x3xf32>
+  %sum = neb.reduce sum %x {axes = array<i64: 0, 1>} : (tensor<2x3xf32>) -> tensor<1x1xf32>
+  %six = neb.constant dense<6.0> : tensor<1x1xf32>
+  %mean = neb.binary div %sum, %six : tensor<1x1xf32>
+  neb.output "loss" %mean : tensor<1x1xf32>
 }
 
 // -----

@@ -12,7 +12,10 @@ neb.graph train @g {
   %table = neb.read @table : tensor<10x3xf32>
   %flat = neb.reshape %ids : (tensor<2x1xi64>) -> tensor<2xi64>
   %0 = neb.gather %table, %flat {axis = 0} : (tensor<10x3xf32>, tensor<2xi64>) -> tensor<2x3xf32>
-  %1 = neb.cross_entropy %0, %labels : (tensor<2x3xf32>, tensor<2xi32>) -> tensor<2xf32>
+  %marker = neb.constant dense<-100> : tensor<2xi32>
+  %ignored = neb.compare eq %labels, %marker : tensor<2xi32>
+  %kept = neb.select %ignored, %marker, %labels : tensor<2xi32>
+  %1 = neb.cross_entropy %0, %kept : (tensor<2x3xf32>, tensor<2xi32>) -> tensor<2xf32>
   %ten = neb.constant dense<10> : tensor<2xi64>
   %2 = neb.binary rem %hashed, %ten : tensor<2xi64>
   %3 = neb.gather %table, %2 {axis = 0} : (tensor<10x3xf32>, tensor<2xi64>) -> tensor<2x3xf32>
