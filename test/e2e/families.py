@@ -129,6 +129,7 @@ MORE_RELATIVES = [
     Family("mistral", "causal-lm", _SMALL | {"num_key_value_heads": 2, "sliding_window": 6}),
     Family("opt", "causal-lm", {"ffn_dim": 48, "word_embed_proj_dim": 16}),
     Family("bloom", "causal-lm"),
+    Family("cohere", "causal-lm", _SMALL | {"num_key_value_heads": 2}),  # Its trace is invalid.
     Family("phi", "causal-lm", _SMALL),
     Family("t5", "seq2seq", _T5 | {"feed_forward_proj": "gated-gelu"}),
 ]

@@ -46,7 +46,11 @@ def with_lora(model, lora, start):
     [
         (families.BERT, {"targets": ["*.query.*", "*.value.*"], "also_train": ["classifier.*"]}),
         (families.GPT2, {"targets": ["*.c_attn.*", "*.c_proj.*"]}),
-        pytest.param(families.LLAMA, {"targets": ["*.k_proj.*"]}, marks=pytest.mark.soak),
+        pytest.param(
+            families.LLAMA,
+            {"targets": ["*.v_proj.*", "*.o_proj.*", "*.up_proj.*", "*.down_proj.*"]},
+            marks=pytest.mark.soak,
+        ),
     ],
     ids=lambda value: getattr(value, "model_type", ""),
 )

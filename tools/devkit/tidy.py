@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,23 +28,22 @@ def compile_commands() -> dict[Path, str]:
 
 
 def included_files() -> dict[str, list[str]]:
-    """What each source file read when it was last compiled; Ninja lists the source first."""
+    """What was read to compile each object file."""
     included = {}
-    for record in output_of("ninja", "-C", BUILD, "-t", "deps").split("\n\n"):
-        files = [os.path.normpath(BUILD / line.strip()) for line in record.splitlines()[1:]]
-        if files:
-            included[files[0]] = files
+    for record in output_of("ninja", "-C", BUILD, "-t", "deps").strip().split("\n\n"):
+        heading, *files = record.splitlines()
+        if heading.endswith("(VALID)"):
+            target = heading.partition(": ")[0]
+            included[target] = [os.path.normpath(BUILD / file.strip()) for file in files]
     return included
 
 
 @functools.cache
 def fingerprint(file: str) -> bytes:
     """The same in every clone. A precompiled header is not, but its sources are listed too."""
-    return b"" if file.endswith(".pch") else hashlib.sha256(portable(Path(file))).digest()
-
-
-def portable(file: Path) -> bytes:
-    return file.read_bytes().replace(bytes(ROOT), b"")
+    path = Path(file)
+    content = path.read_bytes() if path.exists() and path.suffix != ".pch" else b""
+    return hashlib.sha256(content.replace(bytes(ROOT), b"")).digest()
 
 
 def passes(source: Path, stamp: Path | None) -> bool:
@@ -69,11 +69,13 @@ def main() -> int:
     version = output_of(CLANG_TIDY, "--version")
 
     def stamp(source: Path) -> Path | None:
-        if str(source) not in included:
+        words = shlex.split(commands[source])
+        target = words[words.index("-o") + 1]
+        if target not in included:
             return None
         key = hashlib.sha256((version + commands[source].replace(str(ROOT), "")).encode())
         settings = (folder / ".clang-tidy" for folder in source.parents)
-        for file in [*included[str(source)], *(str(path) for path in settings if path.exists())]:
+        for file in [*included[target], *(str(path) for path in settings if path.exists())]:
             key.update(fingerprint(file))
         return cache / key.hexdigest()
 
