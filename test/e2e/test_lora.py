@@ -48,7 +48,11 @@ def with_lora(model, lora, start):
         (families.GPT2, {"targets": ["*.c_attn.*", "*.c_proj.*"]}),
         pytest.param(
             families.LLAMA,
-            {"targets": ["*.v_proj.*", "*.o_proj.*", "*.up_proj.*", "*.down_proj.*"]},
+            {
+                "targets": [
+                    f"*.{layer}_proj.*" for layer in ("q", "k", "v", "o", "gate", "up", "down")
+                ]
+            },
             marks=pytest.mark.soak,
         ),
     ],
