@@ -1,5 +1,7 @@
 """Small ONNX models train as in PyTorch, at the corners where training systems go wrong."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -106,9 +108,21 @@ def test_all_clouds_clip_by_the_whole_norm_and_a_tied_weight_counts_once(tmp_pat
     assert all(step["gradient_norm"] > 1 for step in run.assert_matches_pytorch())
 
 
+def test_a_tied_weight_pinned_apart_trains_and_the_plan_counts_its_traffic(tmp_path):
+    route = {"clouds": ["home", "rented"], "cuts": ["middle"]}
+    run = Run(tmp_path, Tagger(), sentences([4, 6, 2]), partition=route)
+    run.job.write_text(run.job.read_text().replace("[data]", '[data]\nshare_with = ["rented"]'))
+    run.assert_matches_pytorch()
+    plan = json.loads((tmp_path / "bundles/plan.json").read_text())
+    # The weight goes out and its gradient comes back.
+    for cloud in plan["clouds"]:
+        received = {tensor["type"]: tensor["bytes"] for tensor in cloud["receives"]}
+        assert received[f"F32[{VOCABULARY}, {WIDTH}]"] == 4 * VOCABULARY * WIDTH
+
+
 def test_a_loss_that_is_not_a_number_names_its_step_and_spares_the_checkpoint(tmp_path):
     rows = points(24)
-    rows["x"][20, 0] = torch.nan
+    rows["x"][20] = torch.inf  # Weights of both signs make NaN of this.
     statuses, log = Run(tmp_path, Perceptron(), rows, train={"checkpoint_every": 1}).start()
     assert statuses == [1, 1]
     assert "step 3" in log
