@@ -56,6 +56,8 @@ class Run:
         tables = topology(2) | {"partition": THERE_AND_BACK} | tables
         self.clouds = [cloud["name"] for cloud in tables["cloud"]]
         self.links = [link["between"] for link in tables["link"]]
+        # The cloud that knows the loss.
+        self.last = tables["partition"].get("clouds", ["home"])[-1]
         self._export()
         save_file(rows, folder / "train.safetensors")
         save_file(self.evaluation, folder / "eval.safetensors")
@@ -147,7 +149,7 @@ class Run:
         starts = {name: weight.detach().numpy().copy() for name, weight in trained.items()}
         expected = list(self.train_in_pytorch())
 
-        steps = read_lines(self.folder / "clouds/home/metrics.jsonl")
+        steps = read_lines(self.folder / f"clouds/{self.last}/metrics.jsonl")
         actual = [
             [step[key] for key in ("loss", "gradient_norm", "learning_rate")] for step in steps
         ]
@@ -157,7 +159,7 @@ class Run:
         for name, weight in trained.items():
             error = np.linalg.norm(weights[name] - weight.detach().numpy())
             assert error <= tolerance * np.linalg.norm(weights[name] - starts[name]), name
-        summary = json.loads((self.folder / "clouds/home/summary.json").read_text())
+        summary = json.loads((self.folder / f"clouds/{self.last}/summary.json").read_text())
         loss = self.loss_of(self.evaluation).item()
         assert summary["eval"]["loss"] == pytest.approx(loss, rel=tolerance)
         return steps
