@@ -1,5 +1,7 @@
 #include "ir/Builder.h"
 
+#include "ir/Verify.h"
+
 using namespace mlir;
 
 namespace neb {
@@ -183,7 +185,8 @@ Value Builder::argmax(Value input, int64_t axis) {
 
 Value Builder::matmul(Value lhs, Value rhs, bool transposeLhs, bool transposeRhs) {
   Shape shape = matmulShape(shapeOf(lhs), shapeOf(rhs), transposeLhs, transposeRhs).value();
-  return create<MatmulOp>(typeOf(lhs).clone(shape), lhs, rhs, transposeLhs, transposeRhs);
+  return create<MatmulOp>(RankedTensorType::get(shape, productTypeOf(lhs)), lhs, rhs, transposeLhs,
+                          transposeRhs);
 }
 
 Value Builder::read(VariableOp variable) {

@@ -29,8 +29,11 @@ LogicalResult verifyAttention(Op op, Value output) {
   for (Value value : {Value(op.getQuery()), Value(op.getKey()), Value(op.getValue())})
     if (rankOf(value) != 4)
       return op.emitOpError() << "needs query, key and value of rank 4";
-  for (Value value : {Value(op.getKey()), Value(op.getValue()), Value(op.getBias()), output})
-    if (value && elementTypeOf(value) != elementTypeOf(op.getQuery()))
+  for (Value value : op->getOperands().take_front(isa<AttentionOp>(op.getOperation()) ? 3 : 4))
+    if (elementTypeOf(value) != elementTypeOf(op.getQuery()))
+      return op.emitOpError() << "mixes element types";
+  for (Value value : {Value(op.getBias()), Value(op->getResult(0))})
+    if (value && elementTypeOf(value) != productTypeOf(op.getQuery()))
       return op.emitOpError() << "mixes element types";
 
   ArrayRef<int64_t> query = shapeOf(op.getQuery());
@@ -77,7 +80,7 @@ LogicalResult AttentionGradOp::verify() {
     return failure();
   for (auto [gradient, operand] :
        llvm::zip(getResults(), std::array<Value, 4>{getQuery(), getKey(), getValue(), getBias()}))
-    if (!operand || gradient.getType() != operand.getType())
+    if (!operand || gradient.getType() != typeOf(operand).clone(productTypeOf(operand)))
       return emitOpError() << "result " << gradient.getResultNumber()
                            << " lacks an operand of its type";
   return success();

@@ -3,7 +3,7 @@
 #ifndef NEB_COMPOSITE_OPS_TD
 #define NEB_COMPOSITE_OPS_TD
 
-include "ir/Base.td"
+include "ir/TensorOps.td"
 
 class Neb_ActivationOp<string mnemonic> : Neb_TensorOp<mnemonic, [SameOperandsAndResultType]> {
   let results = (outs Neb_FloatTensor:$result);
@@ -69,7 +69,7 @@ def Neb_DropoutOp : Neb_TensorOp<"dropout", [AllTypesMatch<["input", "result"]>]
 }
 
 defvar Neb_AttentionInputs = (ins
-    Neb_FloatTensor:$query, Neb_FloatTensor:$key, Neb_FloatTensor:$value,
+    Neb_FactorTensor:$query, Neb_FactorTensor:$key, Neb_FactorTensor:$value,
     Optional<Neb_FloatTensor>:$bias, Optional<Neb_KeyTensor>:$dropout_keys,
     Neb_RealAttr:$scale, UnitAttr:$causal, DefaultValuedAttr<Neb_RealAttr, "0.0">:$rate,
     DefaultValuedAttr<I64Attr, "0">:$stream);
@@ -85,6 +85,8 @@ def Neb_AttentionOp : Neb_TensorOp<"attention", [AttrSizedOperandSegments]> {
     `query` is `[B, H, Q, D]`, `key` is `[B, H, K, D]`, `value` is `[B, H, K, E]`, `bias` is
     `[B, H, Q, K]` (as a rule a broadcast) and the result is `[B, H, Q, E]`. If `causal`, query `i`
     sees the keys up to `i`. Dropout is as `neb.dropout`, and applies if `dropout_keys` is given.
+    With `bf16` matrices, the bias and the results are `f32`, and a backend may round probabilities
+    and their gradients to `bf16`.
   }];
   let arguments = Neb_AttentionInputs;
   let results = (outs Neb_FloatTensor:$result);
@@ -93,7 +95,7 @@ def Neb_AttentionOp : Neb_TensorOp<"attention", [AttrSizedOperandSegments]> {
 
 def Neb_AttentionGradOp : Neb_TensorOp<"attention_grad", [AttrSizedOperandSegments]> {
   let summary = "The gradients of `attention`, which compute its probabilities again";
-  let arguments = !con((ins Neb_FloatTensor:$gradient), Neb_AttentionInputs);
+  let arguments = !con((ins Neb_FactorTensor:$gradient), Neb_AttentionInputs);
   let results = (outs Neb_FloatTensor:$query_gradient, Neb_FloatTensor:$key_gradient,
                       Neb_FloatTensor:$value_gradient, Optional<Neb_FloatTensor>:$bias_gradient);
   let assemblyFormat = !strconcat("$gradient `of` ", Neb_AttentionFormat);

@@ -164,6 +164,8 @@ LogicalResult MatmulOp::verify() {
   if (!shape)
     return emitOpError() << "cannot multiply " << formatShape(shapeOf(getLhs())) << " by "
                          << formatShape(shapeOf(getRhs()));
+  if (elementTypeOf(getResult()) != productTypeOf(getLhs()))
+    return emitOpError() << "must give " << productTypeOf(getLhs());
   return verifyShape(*this, "the result", getResult(), *shape);
 }
 

@@ -152,13 +152,17 @@ def Neb_CumsumOp : Neb_TensorOp<"cumsum", [SameOperandsAndResultType]> {
   let assemblyFormat = "$input attr-dict `:` type($result)";
 }
 
-def Neb_MatmulOp : Neb_TensorOp<"matmul", [SameOperandsAndResultElementType]> {
+// What a matrix product may multiply.
+def Neb_FactorTensor : StaticShapeTensorOf<[BF16, F32, F64]>;
+
+def Neb_MatmulOp : Neb_TensorOp<"matmul", [AllElementTypesMatch<["lhs", "rhs"]>]> {
   let summary = "Matrix products over the last two axes";
   let description = [{
     `[..., M, K] x [..., K, N]` gives `[..., M, N]`. The leading axes are equal, or `rhs` has none
     and serves every matrix of `lhs`. A transpose flag swaps its operand's last two axes first.
+    The result has the operands' type, except that products of `bf16` are summed and given in `f32`.
   }];
-  let arguments = (ins Neb_FloatTensor:$lhs, Neb_FloatTensor:$rhs, UnitAttr:$transpose_lhs,
+  let arguments = (ins Neb_FactorTensor:$lhs, Neb_FactorTensor:$rhs, UnitAttr:$transpose_lhs,
                        UnitAttr:$transpose_rhs);
   let results = (outs Neb_FloatTensor:$result);
 }

@@ -5,6 +5,12 @@
 
 namespace neb {
 
+/// The element type of a matrix product of `factor`.
+inline mlir::Type productTypeOf(mlir::Value factor) {
+  mlir::Type element = elementTypeOf(factor);
+  return element.isBF16() ? mlir::Float32Type::get(element.getContext()) : element;
+}
+
 inline mlir::LogicalResult verifyShape(mlir::Operation *op, llvm::StringRef what, mlir::Value value,
                                        llvm::ArrayRef<int64_t> expected) {
   if (shapeOf(value) == expected)
