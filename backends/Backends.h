@@ -4,6 +4,7 @@
 
 #include "ir/Ops.h"
 #include "support/Error.h"
+#include "support/Precision.h"
 
 #include <cstdint>
 #include <filesystem>
@@ -14,7 +15,10 @@ namespace neb {
 /// What a cloud says of its hardware.
 struct DeviceTarget {
   std::string device = "cpu";
-  std::string target; ///< The instruction set to build for. Empty means that of this machine.
+  std::string target;    ///< The instruction set to build for. Empty means that of this machine.
+  std::string arch;      ///< Of a GPU.
+  std::string npuTarget; ///< The OpenVINO device that stands for an NPU.
+  Precision precision = Precision::Fp32;
 };
 
 struct CompiledProgram {

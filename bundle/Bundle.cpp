@@ -1,6 +1,5 @@
 #include "bundle/Bundle.h"
 
-#include "backends/Backends.h"
 #include "bundle/CloudProgram.h"
 #include "runtime/format/BundleFile.h"
 #include "support/Files.h"
@@ -105,13 +104,21 @@ proto::Bundle describeJob(const Compilation &compilation, const std::string &pla
   return bundle;
 }
 
+DeviceTarget targetOf(const job::Job &job, job::CloudId cloud) {
+  const job::Cloud &spec = job.clouds[cloud];
+  return {spec.device, spec.target, spec.arch, spec.npuTarget, job.train.precision};
+}
+
 Status writeCloud(const Compilation &compilation, proto::Bundle common, job::CloudId cloud,
                   const std::filesystem::path &folder) {
   const job::Cloud &spec = compilation.job.clouds[cloud];
+  if (spec.devices > 1 || spec.replicas > 1)
+    return badInput("{}: this release runs each cloud as one process on one device",
+                    compilation.job.where(fmt::format("cloud.{}", cloud)));
   CloudProgram program(*compilation.module, spec.name);
   NEB_TRY(createFolder(folder / kBundleProgramFolder));
-  NEB_TRY(
-      compileStages({spec.device, spec.target}, program.stages(), folder / kBundleProgramFolder));
+  NEB_TRY(compileStages(targetOf(compilation.job, cloud), program.stages(),
+                        folder / kBundleProgramFolder));
   NEB_TRY(compilation.weights.write(program.variables(), folder / kBundleWeightsFile));
   NEB_TRY(writeStages(program, folder / kStagesFile));
 
@@ -119,6 +126,7 @@ Status writeCloud(const Compilation &compilation, proto::Bundle common, job::Clo
   bundle.set_cloud(cloud);
   bundle.set_device(spec.device);
   bundle.set_threads(spec.threads.value_or(0));
+  bundle.set_speed(ModuleOp(*compilation.module).lookupSymbol<CloudOp>(spec.name).getSpeed());
   program.describe(bundle);
   return writeBundle(folder, std::move(bundle));
 }

@@ -1,6 +1,7 @@
 // Writes one cloud's bundle. docs/formats.md describes the folder.
 #pragma once
 
+#include "backends/Backends.h"
 #include "bundle/Compilation.h"
 #include "runtime/format/Bundle.pb.h"
 
@@ -24,5 +25,7 @@ proto::Bundle describeJob(const Compilation &compilation, const std::string &pla
 /// Compiles the stages of `cloud` and fills the empty `folder` with all but the data.
 Status writeCloud(const Compilation &compilation, proto::Bundle common, job::CloudId cloud,
                   const std::filesystem::path &folder);
+
+DeviceTarget targetOf(const job::Job &job, job::CloudId cloud);
 
 } // namespace neb::bundle

@@ -1,5 +1,6 @@
 #include "bundle/CloudProgram.h"
 
+#include "passes/Cost.h"
 #include "runtime/format/BundleFile.h"
 
 using namespace mlir;
@@ -57,6 +58,7 @@ public:
   void describe(GraphOp graph) {
     result.set_kind(kindOf(graph));
     result.set_rows(graph.getRows());
+    result.set_first_step(graph.getFirstStep());
     if (DictionaryAttr lengths = graph.getLengthsAttr())
       for (NamedAttribute axis : lengths)
         (*result.mutable_axis_sizes())[axis.getName().str()] =
@@ -97,6 +99,7 @@ private:
     stage.set_name(op.getName().str());
     stage.set_phase(stringifyEnum(op.getPhase()).str());
     stage.set_priority(static_cast<int32_t>(op.getPriority()));
+    stage.set_predicted_seconds(estimateSeconds(op));
     stage.set_entry(indices.entries.at(op));
     for (Value operand : op.getInputs())
       stage.add_operands(indexOf(operand));
@@ -122,9 +125,7 @@ private:
 };
 
 void cloneOwnPart(GraphOp graph, StringRef cloud, OpBuilder &ops) {
-  auto copy = GraphOp::create(ops, graph.getLoc(), graph.getMode(), graph.getName(),
-                              graph.getRows(), graph.getLengthsAttr());
-  auto inside = OpBuilder::atBlockEnd(copy.getBody());
+  auto inside = OpBuilder::atBlockEnd(&ops.cloneWithoutRegions(graph).getRegion().emplaceBlock());
   IRMapping mapping;
   for (Operation &op : *graph.getBody()) {
     if (!involves(&op, cloud))
@@ -179,7 +180,7 @@ void CloudProgram::describe(proto::Bundle &bundle) const {
   }
   for (GraphOp graph : whole.getOps<GraphOp>())
     GraphDescriber(indices, cloud, *bundle.add_graphs()).describe(graph);
-  bundle.set_in_flight(*findOp<ScheduleOp>(whole).getInFlight());
+  bundle.set_in_flight(*whole.lookupSymbol<CloudOp>(cloud).getInFlight());
 }
 
 void CloudProgram::print(raw_ostream &stream) const {

@@ -77,6 +77,10 @@ def Neb_LossKind : Neb_Enum<"LossKind", "loss", [
 def Neb_OptimizerKind : Neb_Enum<"OptimizerKind", "optimizer", [
   ["AdamW", "adamw"], ["Sgd", "sgd"]]>;
 
+def Neb_ScheduleKind : Neb_Enum<"ScheduleKind", "order of a step's stages", [
+  ["Auto", "auto"], ["Blocking", "blocking"], ["GPipe", "gpipe"],
+  ["OneForwardOneBackward", "one_forward_one_backward"]]>;
+
 def Neb_Tensor : StaticShapeTensorOf<[I1, I8, I32, I64, F16, BF16, F32, F64]>;
 def Neb_ComputeTensor : StaticShapeTensorOf<[I1, I8, I32, I64, F32, F64]>;
 def Neb_NumberTensor : StaticShapeTensorOf<[I8, I32, I64, F32, F64]>;
@@ -86,6 +90,11 @@ def Neb_BoolTensor : StaticShapeTensorOf<[I1]>;
 def Neb_KeyTensor : StaticShapeTensorOf<[I32]>;
 
 def Neb_AxisAttr : ConfinedAttr<I64Attr, [IntNonNegative]> {
+  let returnType = "int64_t";
+  let convertFromStorage = "$_self.getInt()";
+}
+
+def Neb_CountAttr : ConfinedAttr<I64Attr, [IntPositive]> {
   let returnType = "int64_t";
   let convertFromStorage = "$_self.getInt()";
 }

@@ -29,6 +29,9 @@ constexpr llvm::StringLiteral kRowKeysInput = "row_keys";
 constexpr llvm::StringLiteral kSegmentAttr = "neb.segment";
 constexpr llvm::StringLiteral kPhaseAttr = "neb.phase";
 
+/// On the module: "tf32" or "bf16", unless the job trains in fp32.
+constexpr llvm::StringLiteral kPrecisionAttr = "neb.precision";
+
 /// The module's first op of a kind that it holds once, or null.
 template <typename Op>
 Op findOp(mlir::ModuleOp module) {
@@ -39,7 +42,7 @@ Op findOp(mlir::ModuleOp module) {
 /// The variable that a `read`, `write` or `accumulate` names, or null for another op.
 mlir::FlatSymbolRefAttr accessedVariable(mlir::Operation *op);
 
-/// The link between two clouds, or null.
+/// The link between two clouds or devices, or null.
 LinkOp findLink(mlir::ModuleOp module, llvm::StringRef first, llvm::StringRef second);
 
 } // namespace neb

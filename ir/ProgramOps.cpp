@@ -48,6 +48,16 @@ FlatSymbolRefAttr accessedVariable(Operation *op) {
 }
 
 LinkOp findLink(ModuleOp module, StringRef first, StringRef second) {
+  if (first == second)
+    return {};
+  auto siteOf = [&](StringRef name) {
+    for (CloudOp cloud : module.getOps<CloudOp>())
+      if (cloud.getName() == name)
+        return cloud.getSiteName();
+    return name;
+  };
+  first = siteOf(first);
+  second = siteOf(second);
   for (LinkOp link : module.getOps<LinkOp>())
     if ((link.getFirst() == first && link.getSecond() == second) ||
         (link.getFirst() == second && link.getSecond() == first))
@@ -68,8 +78,15 @@ LogicalResult NebDialect::verifyOperationAttribute(Operation *op, NamedAttribute
   return success();
 }
 
+void CloudOp::build(OpBuilder &builder, OperationState &state, StringRef name, DataAccess access) {
+  Properties &properties = state.getOrAddProperties<Properties>();
+  properties.sym_name = builder.getStringAttr(name);
+  properties.access = DataAccessAttr::get(builder.getContext(), access);
+}
+
 LogicalResult LinkOp::verify() {
-  if (getFirst() == getSecond())
+  auto isSecondDevice = [&](CloudOp cloud) { return cloud.getSite() == getFirst(); };
+  if (getFirst() == getSecond() && llvm::none_of(getParentOp().getOps<CloudOp>(), isSecondDevice))
     return emitOpError() << "joins a cloud to itself";
   for (StringRef text : {getForward(), getBackward()})
     if (Result<Codec> codec = Codec::parse(text); !codec)

@@ -12,14 +12,30 @@ defvar Neb_UsesSymbols = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
 
 def Neb_CloudOp : Neb_Op<"cloud", [Neb_InModule, Symbol]> {
   let summary = "A cluster that takes a share of the work";
-  let description = "With `threads` at zero it uses every core. `memory` is in bytes.";
+  let description = [{
+    With `threads` at zero it uses every core. `memory` is in bytes, for each device. `speed` is a
+    multiple of the nominal speed of such a device. A cloud of several `devices` becomes an op for
+    each, and all but the first name the first as their `site`.
+
+    The planner sets how many micro-batches may be alive here, `in_flight`, and whether the cloud
+    drops its activations and `recompute`s them.
+  }];
   let arguments = (ins SymbolNameAttr:$sym_name, Neb_DataAccess:$access,
                        DefaultValuedStrAttr<StrAttr, "cpu">:$device,
                        DefaultValuedAttr<I64Attr, "0">:$threads, OptionalAttr<StrAttr>:$target,
-                       OptionalAttr<I64Attr>:$memory);
+                       OptionalAttr<I64Attr>:$memory, OptionalAttr<StrAttr>:$arch,
+                       DefaultValuedAttr<Neb_RealAttr, "1.0">:$speed,
+                       DefaultValuedAttr<Neb_CountAttr, "1">:$devices,
+                       DefaultValuedAttr<Neb_CountAttr, "1">:$replicas,
+                       OptionalAttr<FlatSymbolRefAttr>:$site, OptionalAttr<Neb_CountAttr>:$in_flight,
+                       UnitAttr:$recompute);
   let assemblyFormat = "$sym_name `data` `=` $access attr-dict";
+  let skipDefaultBuilders = 1;
+  let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "DataAccess":$access)>];
   let extraClassDeclaration = [{
     bool mayHoldData() { return getAccess() != DataAccess::None; }
+    /// The job's name for the cloud that this device is in.
+    ::llvm::StringRef getSiteName() { return getSite().value_or(getName()); }
   }];
 }
 
@@ -27,12 +43,15 @@ def Neb_LinkOp : Neb_Op<"link", [Neb_InModule, Neb_UsesSymbols]> {
   let summary = "A connection between two clouds";
   let description = [{
     `bandwidth` is in bits a second each way and `rtt` in seconds. Activations take the `forward`
-    codec and gradients the `backward` one, whichever way they travel.
+    codec and gradients the `backward` one, whichever way they travel. Each of `phases` gives
+    another `forward` and `backward` from its `from_step` on. A link from a cloud to itself joins
+    that cloud's devices.
   }];
   let arguments = (ins FlatSymbolRefAttr:$first, FlatSymbolRefAttr:$second,
                        OptionalAttr<Neb_RealAttr>:$bandwidth, OptionalAttr<Neb_RealAttr>:$rtt,
                        DefaultValuedStrAttr<StrAttr, "auto">:$forward,
-                       DefaultValuedStrAttr<StrAttr, "auto">:$backward);
+                       DefaultValuedStrAttr<StrAttr, "auto">:$backward,
+                       OptionalAttr<TypedArrayAttrBase<DictionaryAttr, "phases">>:$phases);
   let assemblyFormat = "$first `,` $second attr-dict";
   let hasVerifier = 1;
   let extraClassDeclaration = [{
@@ -79,11 +98,12 @@ def Neb_OptimizerOp : Neb_Op<"optimizer", [Neb_InModule]> {
 }
 
 def Neb_ScheduleOp : Neb_Op<"schedule", [Neb_InModule]> {
-  let summary = "How many micro-batches make a full batch, and how many may be alive in a cloud";
-  let description = "The job gives the first, and the schedule pass the second.";
-  let arguments = (ins ConfinedAttr<I64Attr, [IntPositive]>:$micro_batches,
-                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$in_flight);
-  let assemblyFormat = "attr-dict";
+  let summary = "How many micro-batches make a full batch, and the order of their stages";
+  let description = "`in_flight` and `recompute` pin those of every cloud.";
+  let arguments = (ins Neb_CountAttr:$micro_batches,
+                       DefaultValuedAttr<Neb_ScheduleKind, "ScheduleKind::Auto">:$kind,
+                       OptionalAttr<Neb_CountAttr>:$in_flight, OptionalAttr<BoolAttr>:$recompute);
+  let assemblyFormat = "($kind^)? attr-dict";
 }
 
 def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]> {
@@ -136,11 +156,15 @@ def Neb_GraphOp : Neb_Op<"graph",
   let description = [{
     A `forward` graph is the model as imported, for one bucket: `rows` rows, and a size for each
     symbolic axis in `lengths`. It becomes a `train` and an `eval` graph, which run once for each
-    micro-batch of that bucket. The `update` graph runs once a step.
+    micro-batch of that bucket. The `update` graph runs once a step. A step takes the `train` graphs
+    with the greatest `first_step` that it has reached. `share` is the part of all micro-batches
+    that this bucket is expected to run.
   }];
   let arguments = (ins Neb_GraphMode:$mode, SymbolNameAttr:$sym_name,
                        DefaultValuedAttr<I64Attr, "0">:$rows,
-                       OptionalAttr<DictionaryAttr>:$lengths);
+                       OptionalAttr<DictionaryAttr>:$lengths,
+                       DefaultValuedAttr<I64Attr, "0">:$first_step,
+                       OptionalAttr<Neb_RealAttr>:$share);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$mode $sym_name attr-dict-with-keyword $region";
   let skipDefaultBuilders = 1;

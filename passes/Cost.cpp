@@ -40,6 +40,14 @@ double estimateMemorySeconds(double bytes) { return bytes / kBytesPerSecond; }
 
 double speedOf(CloudOp cloud) { return cloud.getThreads() ? cloud.getThreads() : kUsualThreads; }
 
+double estimateSeconds(StageOp stage) {
+  auto cloud = stage->getParentOfType<ModuleOp>().lookupSymbol<CloudOp>(stage.getCloud());
+  double seconds = 0;
+  for (Operation &op : *stage.getBody())
+    seconds += estimateSeconds(&op, cloud);
+  return seconds;
+}
+
 double estimateThreadSeconds(Operation *op) {
   if (isView(op) || isa<ConstantOp, IotaOp, ReadOp, InputOp, OutputOp, TransferOp, YieldOp>(op))
     return 0;

@@ -16,6 +16,9 @@ inline double estimateSeconds(mlir::Operation *op, CloudOp cloud) {
   return estimateThreadSeconds(op) / speedOf(cloud);
 }
 
+/// The time that a stage takes in its cloud.
+double estimateSeconds(StageOp stage);
+
 /// The time that one thread needs to pass over this many bytes of memory.
 double estimateMemorySeconds(double bytes);
 

@@ -21,6 +21,7 @@ void readTables(Table root, const std::filesystem::path &folder, Job &job) {
   readTopology(root, job);
   job.data = readData(root.table("data"), folder, job);
   job.partition = readPartition(root.table("partition"), job);
+  readPlanning(root.table("plan"), folder, job);
 }
 
 Json withoutRunTimeValues(Json resolved) {
@@ -47,11 +48,6 @@ RunSettings Training::settingsFor(int64_t rows) const {
         std::llround(std::clamp<double>(*epochs * stepsPerEpoch, 1, Table::kLargestCount));
   }
   return result;
-}
-
-void refuseIfPresent(Table &table, std::string_view name, std::string_view feature) {
-  if (table.raw(name))
-    table.fail(name, fmt::format("this release has no {}; remove {}", feature, table.keyOf(name)));
 }
 
 std::string Job::where(std::string_view key) const { return locate(locations, key); }

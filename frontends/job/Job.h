@@ -7,6 +7,7 @@
 #include "runtime/format/Settings.h"
 #include "support/Codec.h"
 #include "support/Error.h"
+#include "support/Precision.h"
 #include "support/Units.h"
 
 #include <filesystem>
@@ -24,6 +25,7 @@ using CloudId = size_t;
 enum class Loss { CrossEntropy, MeanSquaredError, GraphOutput };
 enum class Optimizer { AdamW, Sgd };
 enum class SharedInitializers { Tie, Split };
+enum class Schedule { Auto, Blocking, GPipe, OneForwardOneBackward };
 
 struct Lora {
   int64_t rank = 0;
@@ -32,6 +34,12 @@ struct Lora {
   /// Empty for every linear layer but the model's head.
   std::vector<std::string> targets;
   std::vector<std::string> alsoTrain;
+};
+
+struct LowRankSplit {
+  /// Counted from 1.
+  int64_t block = 0;
+  int64_t rank = 0;
 };
 
 struct Model {
@@ -46,6 +54,7 @@ struct Model {
   bool keepsLogits = false;
   std::vector<std::string> freeze;
   std::optional<Lora> lora;
+  std::optional<LowRankSplit> lowRankSplit;
   std::optional<SharedInitializers> sharedInitializers;
 };
 
@@ -78,6 +87,7 @@ struct Training {
   double beta1 = 0;
   double beta2 = 0;
   double epsilon = 0;
+  Precision precision = Precision::Fp32;
   bool dropout = true;
   bool shuffle = true;
   uint64_t seed = 0;
@@ -91,6 +101,13 @@ struct Partition {
   std::vector<CloudId> route;
   /// Patterns of the first weight of each segment after the first, or empty.
   std::vector<std::string> cuts;
+};
+
+/// What is unset is the planner's to choose.
+struct Planning {
+  Schedule schedule = Schedule::Auto;
+  std::optional<int64_t> inFlight;
+  std::optional<bool> recompute;
 };
 
 struct Cloud {
@@ -107,6 +124,20 @@ struct Cloud {
   std::optional<int64_t> memoryBytes;
   /// Empty for the machine that compiles.
   std::string target;
+  /// Of a GPU. Empty for another device.
+  std::string arch;
+  /// The OpenVINO device that stands for an NPU. Empty for another device.
+  std::string npuTarget;
+  int64_t devices = 1;
+  int64_t replicas = 1;
+  /// A multiple of the nominal speed of such a device.
+  std::optional<double> speed;
+};
+
+struct CodecPhase {
+  int64_t fromStep = 0;
+  Codec forward;
+  Codec backward;
 };
 
 struct Link {
@@ -116,6 +147,8 @@ struct Link {
   std::optional<Seconds> roundTrip;
   Codec forward;
   Codec backward;
+  /// In the order of their steps.
+  std::vector<CodecPhase> phases;
 };
 
 struct Job {
@@ -123,6 +156,7 @@ struct Job {
   Data data;
   Training train;
   Partition partition;
+  Planning plan;
   std::vector<Cloud> clouds;
   std::vector<Link> links;
 

@@ -23,8 +23,8 @@ public:
     addRoute();
     addObjective();
     addLora();
-    ScheduleOp::create(ops, at("train.micro_batches"), ops.getI64IntegerAttr(batching.microBatches),
-                       IntegerAttr());
+    addLowRankSplit();
+    addSchedule(batching);
     model.declareVariables(module);
     NEB_TRY(freeze());
     NEB_ASSIGN(std::string output, chooseOutput());
@@ -62,13 +62,30 @@ private:
     for (auto [id, cloud] : llvm::enumerate(job.clouds)) {
       DataAccess access =
           llvm::is_contained(job.data.sharedWith, id) ? DataAccess::Shared : DataAccess::None;
-      CloudOp::create(ops, at(fmt::format("cloud.{}", id)), cloud.name,
-                      id == job.data.owner ? DataAccess::Owner : access, cloud.device,
-                      cloud.threads.value_or(0),
-                      cloud.target.empty() ? StringAttr() : ops.getStringAttr(cloud.target),
-                      cloud.memoryBytes ? ops.getI64IntegerAttr(*cloud.memoryBytes)
-                                        : IntegerAttr());
+      auto op = CloudOp::create(ops, at(fmt::format("cloud.{}", id)), cloud.name,
+                                id == job.data.owner ? DataAccess::Owner : access);
+      op.setDevice(cloud.device);
+      op.setThreads(cloud.threads.value_or(0));
+      op.setMemory(cloud.memoryBytes);
+      op.setSpeedAttr(ops.getF64FloatAttr(cloud.speed.value_or(1)));
+      op.setDevices(cloud.devices);
+      op.setReplicas(cloud.replicas);
+      if (!cloud.target.empty())
+        op.setTarget(cloud.target);
+      if (!cloud.arch.empty())
+        op.setArch(cloud.arch);
     }
+  }
+
+  ArrayAttr phasesAttr(const Link &link) {
+    SmallVector<Attribute> phases;
+    for (const CodecPhase &phase : link.phases)
+      phases.push_back(ops.getDictionaryAttr({
+          {"from_step", ops.getI64IntegerAttr(phase.fromStep)},
+          {"forward", ops.getStringAttr(phase.forward.str())},
+          {"backward", ops.getStringAttr(phase.backward.str())},
+      }));
+    return phases.empty() ? ArrayAttr() : ops.getArrayAttr(phases);
   }
 
   void addLinks() {
@@ -77,7 +94,16 @@ private:
           ops, at(fmt::format("link.{}", index)), symbolOf(link.first), symbolOf(link.second),
           link.bandwidth ? ops.getF64FloatAttr(link.bandwidth->bitsPerSecond) : FloatAttr(),
           link.roundTrip ? ops.getF64FloatAttr(link.roundTrip->count()) : FloatAttr(),
-          ops.getStringAttr(link.forward.str()), ops.getStringAttr(link.backward.str()));
+          ops.getStringAttr(link.forward.str()), ops.getStringAttr(link.backward.str()),
+          phasesAttr(link));
+  }
+
+  void addSchedule(const Batching &batching) {
+    const Planning &plan = job.plan;
+    ScheduleOp::create(ops, at("plan"), batching.microBatches,
+                       static_cast<ScheduleKind>(plan.schedule),
+                       plan.inFlight ? ops.getI64IntegerAttr(*plan.inFlight) : IntegerAttr(),
+                       plan.recompute ? ops.getBoolAttr(*plan.recompute) : BoolAttr());
   }
 
   void addRoute() {
@@ -104,6 +130,9 @@ private:
                         train.optimizer == Optimizer::Sgd ? OptimizerKind::Sgd
                                                           : OptimizerKind::AdamW,
                         train.weightDecay, train.momentum, train.beta1, train.beta2, train.epsilon);
+    if (train.precision != Precision::Fp32)
+      module->setAttr(kPrecisionAttr,
+                      ops.getStringAttr(train.precision == Precision::Bf16 ? "bf16" : "tf32"));
   }
 
   void addLora() {
@@ -118,6 +147,16 @@ private:
                                     {"also_train", textsAttr(lora->alsoTrain)},
                                     {"location", LocationAttr(at("model.lora"))},
                                 }));
+  }
+
+  void addLowRankSplit() {
+    if (const std::optional<LowRankSplit> &split = job.model.lowRankSplit)
+      module->setAttr("neb.low_rank_split",
+                      ops.getDictionaryAttr({
+                          {"block", ops.getI64IntegerAttr(split->block)},
+                          {"rank", ops.getI64IntegerAttr(split->rank)},
+                          {"location", LocationAttr(at("model.low_rank_split"))},
+                      }));
   }
 
   std::string_view lossKey() const {
@@ -177,6 +216,7 @@ private:
 
     NEB_ASSIGN(GraphOp graph, model.importGraph(module, name, sizes, output));
     graph.setRows(bucket.rows);
+    graph.setShareAttr(ops.getF64FloatAttr(bucket.share));
     graph.setLengthsAttr(lengths.getDictionary(ops.getContext()));
     for (InputOp input : graph.getOps<InputOp>())
       if (input.getRole() == InputRole::Data && input.getName().ends_with("attention_mask"))

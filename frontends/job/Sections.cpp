@@ -88,6 +88,12 @@ Lora readLora(Table table) {
   return lora;
 }
 
+LowRankSplit readLowRankSplit(Table table) {
+  if (!table.has("block"))
+    table.fail("block", "say where to split, as in low_rank_split = { block = 11, rank = 8 }");
+  return {table.integer("block", 1).value_or(0), table.integerOr("rank", 8, 1, 1 << 16)};
+}
+
 std::string escapeGlob(const std::string &text) {
   std::string escaped;
   for (char letter : text) {
@@ -256,7 +262,8 @@ Model readModel(Table table, const fs::path &folder) {
     model.lora = readLora(table.table("lora"));
   if (std::optional<size_t> choice = table.choice("shared_initializers", {"tie", "split"}))
     model.sharedInitializers = SharedInitializers(*choice);
-  refuseIfPresent(table, "low_rank_split", "low-rank split");
+  if (table.raw("low_rank_split"))
+    model.lowRankSplit = readLowRankSplit(table.table("low_rank_split"));
   return model;
 }
 
@@ -286,8 +293,7 @@ Training readTraining(Table table) {
   readEpochs(table, train);
   readBatching(table, train);
   readOptimizer(table, train);
-  if (table.choiceOrFirst<bool>("precision", {"fp32", "bf16"}))
-    table.fail("precision", "this release has no bf16 arithmetic; use precision = \"fp32\"");
+  train.precision = table.choiceOrFirst<Precision>("precision", {"fp32", "tf32", "bf16"});
   train.dropout = table.flag("dropout", true);
   train.shuffle = table.flag("shuffle", true);
   train.seed = table.integerOr("seed", 0, 0, std::numeric_limits<int64_t>::max());

@@ -16,12 +16,11 @@ Training readTraining(Table table);
 void readTopology(Table &root, Job &job);
 /// `job` has its clouds and links.
 Partition readPartition(Table table, const Job &job);
+/// Fills in `job.plan`, and what was measured of the clouds and links that `job` has.
+void readPlanning(Table table, const std::filesystem::path &folder, Job &job);
 
 /// Looks up the cloud that the key `name` gives as `cloudName`.
 CloudId resolveCloud(Table &table, std::string_view name, const std::string &cloudName,
                      const Job &job);
-
-/// Refuses the key `name` if it is present, as part of a `feature` that this release lacks.
-void refuseIfPresent(Table &table, std::string_view name, std::string_view feature);
 
 } // namespace neb::job

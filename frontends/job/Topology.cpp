@@ -25,6 +25,17 @@ std::optional<T> readQuantity(Table &table, std::string_view name,
   return quantity;
 }
 
+/// Reads a key that only clouds with this `device` take.
+std::string readDeviceKey(Table &table, std::string_view name, const Cloud &cloud,
+                          std::string_view device, std::string_view fallback) {
+  if (cloud.device == device)
+    return table.textOr(name, fallback);
+  if (table.raw(name))
+    table.fail(name,
+               fmt::format("{} is for device = \"{}\"; remove it", table.keyOf(name), device));
+  return {};
+}
+
 /// A mirror may be a cloud that is listed later, so its name waits in `mirrorName`.
 Cloud readCloud(Table table, const Job &job, std::string &mirrorName) {
   Cloud cloud;
@@ -37,9 +48,10 @@ Cloud readCloud(Table table, const Job &job, std::string &mirrorName) {
     table.fail("name", fmt::format("two clouds are named \"{}\"; rename one", cloud.name));
 
   cloud.device = table.textOr("device", "cpu");
-  if (table.choice("device", {"cpu", "cuda", "npu"}) > 0U)
-    table.fail("device",
-               fmt::format("this release has no {} backend; use device = \"cpu\"", cloud.device));
+  table.choice("device", {"cpu", "cuda", "npu"});
+  cloud.arch = readDeviceKey(table, "arch", cloud, "cuda", "sm_90");
+  cloud.npuTarget = readDeviceKey(table, "npu_target", cloud, "npu", "NPU");
+  cloud.speed = table.number("speed", {.least = 1e-6, .most = 1e6});
   cloud.threads = table.integer("threads", 1, 4096);
   if (std::string target = table.textOr("target", "native"); target != "native")
     cloud.target = target;
@@ -58,20 +70,25 @@ Cloud readCloud(Table table, const Job &job, std::string &mirrorName) {
   if (cloud.memoryBytes)
     table.record("memory", *cloud.memoryBytes);
 
-  for (std::string_view name : {"devices", "replicas"})
-    if (table.integerOr(name, 1, 1) > 1)
-      table.fail(name, fmt::format("this release runs each cloud as one process on one device; "
-                                   "remove {}, or list more clouds",
-                                   table.keyOf(name)));
-  refuseIfPresent(table, "arch", "GPU backend to choose an architecture for");
+  cloud.devices = table.integerOr("devices", 1, 1, 256);
+  cloud.replicas = table.integerOr("replicas", 1, 1, 4096);
   return cloud;
 }
 
-Codec readCodec(Table &table, std::string_view name) {
-  Result<Codec> codec = Codec::parse(table.textOr(name, "auto"));
+Codec readCodec(Table &table, std::string_view name, std::string_view fallback = "auto") {
+  Result<Codec> codec = Codec::parse(table.textOr(name, fallback));
   if (!codec)
     table.fail(name, fmt::format("{}: {}", table.keyOf(name), codec.error().message));
   return codec.value_or(Codec());
+}
+
+/// A codec that a phase does not name stays as it was.
+CodecPhase readPhase(Table table, const CodecPhase &before) {
+  if (!table.has("from_step"))
+    table.fail("from_step", "a phase needs from_step, the first step that takes its codecs");
+  return {table.integer("from_step", before.fromStep + 1).value_or(before.fromStep),
+          readCodec(table, "forward", before.forward.str()),
+          readCodec(table, "backward", before.backward.str())};
 }
 
 bool areLinked(const Job &job, CloudId a, CloudId b) {
@@ -112,6 +129,9 @@ Link readLink(Table table, const Job &job) {
     table.record("rtt", link.roundTrip->count());
   link.forward = readCodec(table, "forward");
   link.backward = readCodec(table, "backward");
+  CodecPhase phase{1, link.forward, link.backward};
+  for (size_t index = 0, count = table.entries("phases"); index < count; ++index)
+    link.phases.push_back(phase = readPhase(table.entry("phases", index), phase));
   return link;
 }
 

@@ -43,14 +43,16 @@ struct Schedule : impl::SchedulePassBase<Schedule> {
     auto schedule = findOp<ScheduleOp>(module);
     if (!schedule) {
       auto ops = OpBuilder::atBlockBegin(module.getBody());
-      schedule = ScheduleOp::create(ops, module.getLoc(), 1, IntegerAttr());
+      schedule = ScheduleOp::create(ops, module.getLoc(), 1, ScheduleKind::Auto, nullptr, nullptr);
     }
     // Behind a slow link every micro-batch may be under way. On fast ones, two for each segment
     // keep all busy, and more would only take memory.
     bool slow = llvm::any_of(module.getOps<LinkOp>(),
                              [](LinkOp link) { return link.getBandwidth() || link.getRtt(); });
     int64_t all = schedule.getMicroBatches();
-    schedule.setInFlight(mostSegments == 1 ? 1 : slow ? all : std::min(all, 2 * mostSegments));
+    for (CloudOp cloud : module.getOps<CloudOp>())
+      cloud.setInFlight(mostSegments == 1 ? 1 : slow ? all : std::min(all, 2 * mostSegments));
+    schedule.setInFlight(findOp<CloudOp>(module).getInFlight());
   }
 };
 

@@ -124,14 +124,16 @@ fs::path RunFolder::predictionsPath(int64_t step) const {
 }
 
 void RunFolder::record(const StepRecord &step) {
-  metrics.append(Json{{"step", step.step},
-                      {"loss", orNull(step.loss)},
-                      {"learning_rate", step.learningRate},
-                      {"gradient_norm", orNull(step.gradientNorm)},
-                      {"seconds", step.seconds},
-                      {"wire_bytes", step.sentBytes + step.receivedBytes},
-                      {"sent_bytes", step.sentBytes}}
-                     .dump());
+  Json line = {{"step", step.step},
+               {"loss", orNull(step.loss)},
+               {"learning_rate", step.learningRate},
+               {"gradient_norm", orNull(step.gradientNorm)},
+               {"seconds", step.seconds},
+               {"wire_bytes", step.sentBytes + step.receivedBytes},
+               {"sent_bytes", step.sentBytes}};
+  for (const auto &[name, value] : step.others)
+    line.emplace(name, value);
+  metrics.append(line.dump());
 }
 
 void RunFolder::record(const EvalRecord &evaluation) {

@@ -21,6 +21,7 @@ struct StepRecord {
   double seconds = 0;
   uint64_t sentBytes = 0;
   uint64_t receivedBytes = 0;
+  std::map<std::string, double> others; ///< The update's further outputs.
 };
 
 /// A line of eval.jsonl.

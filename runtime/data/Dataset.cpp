@@ -40,9 +40,15 @@ std::vector<int64_t> Dataset::measure(uint64_t row) const {
   return largest;
 }
 
-const Dataset::Bucket *Dataset::smallestBucket(size_t rows, std::span<const int64_t> needed) const {
+const Dataset::Bucket *Dataset::smallestBucket(size_t rows, std::span<const int64_t> needed,
+                                               int64_t step) const {
+  int64_t phase = 0;
+  for (const Bucket &bucket : buckets)
+    if (bucket.firstStep <= step)
+      phase = std::max(phase, bucket.firstStep);
   auto found = std::ranges::find_if(buckets, [&](const Bucket &bucket) {
-    return rows <= bucket.rows && std::ranges::equal(needed, bucket.sizes, std::less_equal());
+    return bucket.firstStep == phase && rows <= bucket.rows &&
+           std::ranges::equal(needed, bucket.sizes, std::less_equal());
   });
   return found == buckets.end() ? nullptr : &*found;
 }
@@ -67,7 +73,7 @@ Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int
     std::vector<int64_t> longest(measures.size());
     for (; !rest.empty(); rest = rest.subspan(1)) {
       std::ranges::transform(longest, rest[0].needs, longest.begin(), std::ranges::max);
-      const Bucket *bucket = smallestBucket(batch.rows.size() + 1, longest);
+      const Bucket *bucket = smallestBucket(batch.rows.size() + 1, longest, step);
       if (!bucket)
         break;
       batch.graph = bucket->graph;

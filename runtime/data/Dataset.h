@@ -40,6 +40,7 @@ private:
   struct Bucket {
     uint32_t graph = 0;
     size_t rows = 0;
+    int64_t firstStep = 0;
     std::vector<int64_t> sizes; ///< For each of `measures`, the most that a row may hold.
   };
 
@@ -56,7 +57,8 @@ private:
   Status checkLengths() const;
 
   std::vector<int64_t> measure(uint64_t row) const;
-  const Bucket *smallestBucket(size_t rows, std::span<const int64_t> needed) const;
+  const Bucket *smallestBucket(size_t rows, std::span<const int64_t> needed,
+                               int64_t step = 0) const;
 
   SafetensorsFile file;
   const proto::Bundle *bundle;

@@ -146,7 +146,8 @@ Status Dataset::findBuckets(proto::Graph::Kind kind) {
     // Without lengths, no part of a row is known to be padding.
     if (graph.kind() != kind || (axes.empty() && !holdsWholeRows(graph)))
       continue;
-    Bucket &bucket = buckets.emplace_back(Bucket{uint32_t(index), graph.rows()});
+    Bucket &bucket =
+        buckets.emplace_back(Bucket{uint32_t(index), graph.rows(), graph.first_step()});
     for (const std::string &axis : axes)
       bucket.sizes.push_back(graph.axis_sizes().contains(axis) ? graph.axis_sizes().at(axis)
                                                                : INT64_MAX);

@@ -10,6 +10,7 @@ namespace {
 
 constexpr Seconds kReportInterval{10};
 constexpr Seconds kRetryInterval{5};
+constexpr double kLargeCodecError = 0.25;
 
 Status loadState(LocalCloud &cloud, int64_t step) {
   std::filesystem::path initial = cloud.bundleFolder / kBundleWeightsFile;
@@ -241,6 +242,8 @@ Status Attempt::finishStage(StageRun &run) {
       record.loss = output.scalar();
     else if (output.name == kGradientNormOutput)
       record.gradientNorm = output.scalar();
+    else
+      record.others.emplace(output.name, output.scalar());
   }
   return scheduler.finish(run.firing);
 }
@@ -268,6 +271,7 @@ Status Attempt::closeStep() {
   record.sentBytes = trafficBefore.sentBytes - before.sentBytes;
   record.receivedBytes = trafficBefore.receivedBytes - before.receivedBytes;
   cloud.run.record(record);
+  warnOfCodecs();
   if (measuredSince >= nextReport) {
     nextReport = measuredSince + kReportInterval;
     logInfo("step {} of {}: {}{}", record.step, cloud.settings.steps,
@@ -279,6 +283,15 @@ Status Attempt::closeStep() {
   if (cloud.savesAt(step()))
     saver.save(agenda.progress());
   return {};
+}
+
+void Attempt::warnOfCodecs() {
+  for (const auto &[name, error] : record.others)
+    if (name.starts_with(kCodecErrorPrefix) && error > kLargeCodecError &&
+        warnedCodecs.insert(name).second)
+      logWarning("step {}: {} is {:.0f}% of the tensor, which may cost quality; give that link a "
+                 "milder codec",
+                 record.step, name, 100 * error);
 }
 
 void Attempt::closeEvaluationRound() {

@@ -58,6 +58,7 @@ private:
   Result<std::optional<Round>> nextRound();
   Status openRound();
   Status closeStep();
+  void warnOfCodecs();
   void closeEvaluationRound();
   void startMeasuring();
   Status fireStage();
@@ -88,6 +89,7 @@ private:
   std::optional<Round> round;
   std::optional<Evaluation> evaluation;
   StepRecord record;
+  std::set<std::string> warnedCodecs;
   Seconds measuredSince{};
   Traffic trafficBefore;
   Seconds nextReport{};

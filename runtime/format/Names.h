@@ -17,6 +17,8 @@ constexpr std::string_view kStepInput = "step";
 
 constexpr std::string_view kLossOutput = "loss";
 constexpr std::string_view kGradientNormOutput = "gradient_norm";
+/// Starts the names of outputs that give a codec's error relative to its tensor.
+constexpr std::string_view kCodecErrorPrefix = "codec_error.";
 
 constexpr std::string_view kLossSumOutput = "loss_sum";
 constexpr std::string_view kTargetsOutput = "targets";

@@ -1,6 +1,6 @@
 #include "tools/neb-compile/Commands.h"
 
-#include "backends/Backends.h"
+#include "bundle/Bundle.h"
 #include "bundle/OutputFolder.h"
 #include "bundle/Plan.h"
 #include "frontends/job/JobModule.h"
@@ -50,7 +50,7 @@ Result<std::vector<job::CloudId>> selectClouds(const job::Job &job, const std::s
   for (auto [id, cloud] : llvm::enumerate(job.clouds)) {
     if (!name.empty() && cloud.name != name)
       continue;
-    if (Status known = checkTarget({cloud.device, cloud.target}); !known)
+    if (Status known = checkTarget(bundle::targetOf(job, id)); !known)
       return job::blame(job.where(fmt::format("cloud.{}.target", id)), known.error());
     clouds.push_back(id);
   }

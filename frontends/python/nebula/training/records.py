@@ -33,6 +33,8 @@ def cut_back(file: Path, step: int) -> int:
 def merge_step(records: Sequence[Record]) -> Record:
     """A step as the cloud that knows the loss saw it, with the traffic of all links."""
     merged = dict(next((record for record in records if record["loss"] is not None), records[0]))
+    for record in records:
+        merged |= {name: value for name, value in record.items() if name not in merged}
     merged["wire_bytes"] = sum(record["sent_bytes"] for record in records)
     del merged["sent_bytes"]
     return merged
