@@ -5,27 +5,53 @@ using namespace mlir;
 namespace neb {
 namespace {
 
-LogicalResult verifyBlocks(Operation *op, Value values, Value codes, Value scales) {
-  if (failed(verifyAxis(op, values, 0)) || failed(verifyAxis(op, codes, rankOf(values))))
+/// `shapeOf(like)` with another last axis.
+Shape withWidth(Value like, int64_t width) {
+  Shape shape(shapeOf(like));
+  shape.back() = width;
+  return shape;
+}
+
+LogicalResult verifyBlocks(Operation *op, Value values, Value codes, Value scales, Value keys) {
+  return success(succeeded(verifyAxis(op, values, 0)) &&
+                 succeeded(verifyShape(op, "codes", codes, shapeOf(values))) &&
+                 succeeded(verifyShape(op, "scales", scales, withWidth(values, 1))) &&
+                 (!keys || succeeded(verifyShape(op, "keys", keys, {shapeOf(values)[0]}))));
+}
+
+LogicalResult verifySparse(Operation *op, Value dense, Value values, Value kept) {
+  if (failed(verifyAxis(op, dense, 0)) || failed(verifyAxis(op, values, 0)))
     return failure();
-  int64_t size = std::max<int64_t>(shapeOf(codes).back(), 1);
-  Shape shape(shapeOf(values));
-  shape.back() = llvm::divideCeil(shape.back(), size);
-  shape.push_back(size);
-  if (failed(verifyShape(op, "codes", codes, shape)))
-    return failure();
-  shape.back() = 1;
-  return verifyShape(op, "scales", scales, shape);
+  int64_t count = shapeOf(values).back();
+  if (count < 1 || count > shapeOf(dense).back())
+    return op->emitOpError() << "cannot keep " << count << " values of "
+                             << formatShape(shapeOf(dense));
+  return success(succeeded(verifyShape(op, "values", values, withWidth(dense, count))) &&
+                 succeeded(verifyShape(op, "kept", kept, shapeOf(dense))));
 }
 
 } // namespace
 
+LogicalResult RotateOp::verify() {
+  if (rankOf(getInput()) == 0 || !llvm::isPowerOf2_64(shapeOf(getInput()).back()))
+    return emitOpError() << "needs a last axis whose size is a power of two";
+  return success();
+}
+
 LogicalResult QuantizeOp::verify() {
-  return verifyBlocks(*this, getInput(), getCodes(), getScales());
+  if (getBits() < 2 || getBits() > 8)
+    return emitOpError() << "needs 2 to 8 bits";
+  return verifyBlocks(*this, getInput(), getCodes(), getScales(), getKeys());
 }
 
 LogicalResult DequantizeOp::verify() {
-  return verifyBlocks(*this, getResult(), getCodes(), getScales());
+  return verifyBlocks(*this, getResult(), getCodes(), getScales(), getKeys());
+}
+
+LogicalResult TopKOp::verify() { return verifySparse(*this, getInput(), getValues(), getKept()); }
+
+LogicalResult SpreadOp::verify() {
+  return verifySparse(*this, getResult(), getValues(), getKept());
 }
 
 LogicalResult SvdOp::verify() {

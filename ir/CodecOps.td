@@ -1,5 +1,5 @@
 // Ops that compress a tensor for a link. Their results are ordinary tensors, so they compose and
-// their types bound what crosses. `Decompose.h` defines all but `svd` by primitives.
+// their types bound what crosses. `DefineCodecs.h` defines all but `svd` by primitives.
 
 #ifndef NEB_CODEC_OPS_TD
 #define NEB_CODEC_OPS_TD
@@ -13,20 +13,56 @@ def Neb_NarrowOp : Neb_TensorOp<"narrow", [SameOperandsAndResultShape]> {
   let hasVerifier = 0;
 }
 
-def Neb_QuantizeOp : Neb_TensorOp<"quantize"> {
-  let summary = "Rounds to 8-bit codes, with a scale for each block of the last axis";
+def Neb_RotateOp : Neb_TensorOp<"rotate", [SameOperandsAndResultType]> {
+  let summary = "Spreads each value over the last axis, whose size is a power of two";
   let description = [{
-    `[..., N]` gives codes of `[..., blocks, size]` and scales of `[..., blocks, 1]`, with zeros
-    after the last element. An outlier spoils only its own block. A block that is not finite
-    stays so.
+    It flips a fixed choice of signs and applies the orthonormal Hadamard transform, so lengths
+    stay and no value stands out. `inverse` undoes it.
   }];
-  let arguments = (ins StaticShapeTensorOf<[F32]>:$input);
+  let arguments = (ins StaticShapeTensorOf<[F32]>:$input, UnitAttr:$inverse);
+  let results = (outs StaticShapeTensorOf<[F32]>:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+}
+
+def Neb_QuantizeOp : Neb_TensorOp<"quantize"> {
+  let summary = "Rounds to codes of `bits` bits, with a scale for each block: a run of the last axis";
+  let description = [{
+    `[..., size]` gives codes of that shape and scales of `[..., 1]`. A scale is the step between
+    codes. It has four significant bits, so that it packs well, and is large enough that nothing is
+    clipped. With `keys`, one for each row of the first axis, rounding is stochastic: an element's
+    draw follows from its row's key, `stream` and its index. A block of zeros has scale and codes
+    zero, and a block that is not finite stays so.
+  }];
+  let arguments = (ins StaticShapeTensorOf<[F32]>:$input, Optional<Neb_KeyTensor>:$keys,
+                       I32Attr:$bits, DefaultValuedAttr<I32Attr, "0">:$stream);
   let results = (outs StaticShapeTensorOf<[I8]>:$codes, StaticShapeTensorOf<[BF16]>:$scales);
 }
 
 def Neb_DequantizeOp : Neb_TensorOp<"dequantize"> {
   let summary = "The inverse of `quantize`";
-  let arguments = (ins StaticShapeTensorOf<[I8]>:$codes, StaticShapeTensorOf<[BF16]>:$scales);
+  let description = [{
+    Given the same `keys` and `stream`, it takes the rounding's random draws out again. The error
+    then has mean zero, and is at most half a step.
+  }];
+  let arguments = (ins StaticShapeTensorOf<[I8]>:$codes, StaticShapeTensorOf<[BF16]>:$scales,
+                       Optional<Neb_KeyTensor>:$keys, DefaultValuedAttr<I32Attr, "0">:$stream);
+  let results = (outs StaticShapeTensorOf<[F32]>:$result);
+}
+
+def Neb_TopKOp : Neb_TensorOp<"top_k"> {
+  let summary = "The `k` values of greatest magnitude on the last axis, and where they stand";
+  let description = [{
+    `[..., N]` gives `values` of `[..., k]`, in their order in the input, and the mask `kept` of
+    `[..., N]`. Magnitudes count in 65,535ths of the greatest, rounded up, and the earlier of two
+    equals wins. Zeros are never kept, so `values` may end in zeros. What is not finite wins.
+  }];
+  let arguments = (ins StaticShapeTensorOf<[F32]>:$input);
+  let results = (outs StaticShapeTensorOf<[F32]>:$values, Neb_BoolTensor:$kept);
+}
+
+def Neb_SpreadOp : Neb_TensorOp<"spread"> {
+  let summary = "The inverse of `top_k`: puts the values back, with zeros between them";
+  let arguments = (ins StaticShapeTensorOf<[F32]>:$values, Neb_BoolTensor:$kept);
   let results = (outs StaticShapeTensorOf<[F32]>:$result);
 }
 

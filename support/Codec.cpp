@@ -11,7 +11,9 @@ namespace neb {
 namespace {
 
 /// Indexed by `NumberFormat`.
-constexpr std::array<std::string_view, 4> kFormatNames = {"none", "fp16", "bf16", "int8"};
+constexpr std::array<std::string_view, 9> kFormatNames = {"none", "fp16", "bf16", "int8", "int6",
+                                                          "int5", "int4", "int3", "int2"};
+constexpr std::array<int, 9> kFormatBits = {32, 16, 16, 8, 6, 5, 4, 3, 2};
 
 /// `name(argument)`, or a bare `name`.
 struct Call {
@@ -40,7 +42,7 @@ Result<double> parseRatio(const Call &call) {
 
 tl::unexpected<Error> unknownCodec(std::string_view name) {
   std::vector<std::string> known(kFormatNames.begin(), kFormatNames.end());
-  known.insert(known.end(), {"svd", "auto"});
+  known.insert(known.end(), {"svd", "topk", "auto"});
   std::string list;
   for (const std::string &each : known)
     list += (list.empty() ? "" : ", ") + each;
@@ -48,6 +50,8 @@ tl::unexpected<Error> unknownCodec(std::string_view name) {
 }
 
 } // namespace
+
+int bitsOf(NumberFormat format) { return kFormatBits[static_cast<size_t>(format)]; }
 
 Result<Codec> Codec::parse(std::string_view text) {
   std::string compact(text);
@@ -62,13 +66,14 @@ Result<Codec> Codec::parse(std::string_view text) {
     if (!call.argument)
       return codec;
     NEB_ASSIGN(call, splitCall(*call.argument));
-    if (call.name != "svd")
-      return badInput("in codec \"{}\", only svd can stand inside {}, as in {}(svd(0.6))", text,
-                      *found, *found);
+    if (call.name != "svd" && call.name != "topk")
+      return badInput("in codec \"{}\", only svd or topk can stand inside {}, as in {}(svd(0.6))",
+                      text, *found, *found);
   }
-  if (call.name != "svd")
+  if (call.name != "svd" && call.name != "topk")
     return unknownCodec(call.name);
-  NEB_ASSIGN(codec.svdRatio, parseRatio(call));
+  codec.reduction = call.name == "svd" ? Reduction::Svd : Reduction::TopK;
+  NEB_ASSIGN(codec.share, parseRatio(call));
   return codec;
 }
 
@@ -76,9 +81,9 @@ std::string Codec::str() const {
   if (automatic)
     return "auto";
   std::string_view name = kFormatNames[static_cast<size_t>(format)];
-  if (!svdRatio)
+  if (reduction == Reduction::None)
     return std::string(name);
-  std::string inner = fmt::format("svd({})", *svdRatio);
+  std::string inner = fmt::format("{}({})", reduction == Reduction::Svd ? "svd" : "topk", share);
   return format == NumberFormat::Fp32 ? inner : fmt::format("{}({})", name, inner);
 }
 

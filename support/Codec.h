@@ -10,11 +10,18 @@
 namespace neb {
 
 /// How each number that crosses is stored.
-enum class NumberFormat { Fp32, Fp16, Bf16, Int8 };
+enum class NumberFormat { Fp32, Fp16, Bf16, Int8, Int6, Int5, Int4, Int3, Int2 };
 
-/// An optional factorisation, then a number format: `fp16(svd(0.6))` is {0.6, Fp16}.
+int bitsOf(NumberFormat format);
+inline bool isQuantized(NumberFormat format) { return format >= NumberFormat::Int8; }
+
+/// How a tensor is reduced to fewer numbers.
+enum class Reduction { None, Svd, TopK };
+
+/// An optional reduction, then a number format: `fp16(svd(0.6))` is {Svd, 0.6, Fp16}.
 struct Codec {
-  std::optional<double> svdRatio; ///< The share of singular values kept, in (0, 1].
+  Reduction reduction = Reduction::None;
+  double share = 1; ///< Of the singular values or of a token's values, in (0, 1].
   NumberFormat format = NumberFormat::Fp32;
   bool automatic = false; ///< `auto`: the compiler chooses.
 

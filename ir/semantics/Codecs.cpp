@@ -1,19 +1,47 @@
+#include "ir/DefineCodecs.h"
 #include "ir/semantics/Kernels.h"
+#include "support/Random.h"
 
 #include <cmath>
+#include <numeric>
 
 namespace neb::kernels {
 namespace {
 
-/// Calls `visit(position of a value, position of its code, position of its scale)`.
-void forEachCoded(const Tensor &values, const Tensor &codes,
-                  llvm::function_ref<void(int64_t, int64_t, int64_t)> visit) {
-  int64_t width = values.shape().back(), size = codes.shape().back();
-  int64_t padded = codes.shape().end()[-2] * size;
-  for (int64_t i = 0; i < values.size(); ++i) {
-    int64_t code = i / width * padded + i % width;
-    visit(i, code, code / size);
-  }
+/// Where in its step the element at `index` rounds.
+template <typename Op>
+float ditherAt(Op op, Frame frame, Index index) {
+  if (!op.getKeys())
+    return 0.5;
+  uint32_t seed = deriveKey(frame[op.getKeys()].integers[index[0]], op.getStream());
+  return (std::accumulate(index.begin() + 1, index.end(), seed, deriveKey) >> 8) * 0x1p-24F;
+}
+
+/// The `index`th run of the last axis.
+llvm::ArrayRef<double> blockOf(const Tensor &tensor, int64_t index) {
+  return llvm::ArrayRef(tensor.reals).slice(index * tensor.shape().back(), tensor.shape().back());
+}
+
+float scaleOf(llvm::ArrayRef<double> block, unsigned bits) {
+  float largest = 0;
+  for (double x : block)
+    if (std::abs(x) > largest || std::isnan(x))
+      largest = std::abs(x);
+  float fine = largest * scalePerMagnitude(bits);
+  float rounder = std::min(fine * kScaleRounder, kLargestRounder);
+  return (rounder + fine) - rounder;
+}
+
+std::vector<float> magnitudesOf(llvm::ArrayRef<double> token) {
+  float largest = FLT_MIN;
+  for (double x : token)
+    if (std::isfinite(x))
+      largest = std::max<float>(largest, std::abs(x));
+  std::vector<float> magnitudes;
+  for (float x : token)
+    magnitudes.push_back(std::isfinite(x) ? std::ceil(std::abs(x) / largest * kTopMagnitude)
+                                          : kTopMagnitude);
+  return magnitudes;
 }
 
 } // namespace
@@ -25,26 +53,70 @@ void run(NarrowOp op, Frame frame) {
     result = std::clamp(x, -largest, largest);
 }
 
+void run(RotateOp op, Frame frame) {
+  std::vector<double> &x = frame.result().reals;
+  x = frame[op.getInput()].reals;
+  size_t size = shapeOf(op).back();
+  auto flipSigns = [&] {
+    for (auto [i, each] : llvm::enumerate(x))
+      each *= rotationFlips(i % size) ? -1 : 1;
+  };
+  if (!op.getInverse())
+    flipSigns();
+  for (size_t half = 1; half < size; half *= 2)
+    for (size_t i = 0; i < x.size(); ++i)
+      if ((i & half) == 0)
+        std::tie(x[i], x[i + half]) =
+            std::pair((x[i] + x[i + half]) * M_SQRT1_2, (x[i] - x[i + half]) * M_SQRT1_2);
+  if (op.getInverse())
+    flipSigns();
+}
+
 void run(QuantizeOp op, Frame frame) {
   const Tensor &input = frame[op.getInput()];
   Tensor &codes = frame.result(0), &scales = frame.result(1);
-  forEachCoded(input, codes, [&](int64_t i, int64_t, int64_t block) {
-    float needed = std::abs(input.reals[i]) / 127;
-    if (needed > scales.reals[block] || std::isnan(needed))
-      scales.reals[block] = needed;
-  });
-  scales.fitToType();
-  forEachCoded(input, codes, [&](int64_t i, int64_t code, int64_t block) {
-    float steps = input.reals[i] / scales.reals[block];
-    codes.integers[code] = std::isnan(steps) ? 0 : std::clamp(std::nearbyint(steps), -128.F, 127.F);
+  for (auto [block, scale] : llvm::enumerate(scales.reals))
+    scale = scaleOf(blockOf(input, block), op.getBits());
+  forEachIndex(input.shape(), [&](Index index, int64_t i) {
+    float x = input.reals[i], scale = scales.reals[i / input.shape().back()];
+    float steps = x / scale - 0.5F + ditherAt(op, frame, index);
+    codes.integers[i] = std::isfinite(steps) ? std::floor(steps) : 0;
   });
 }
 
 void run(DequantizeOp op, Frame frame) {
   const Tensor &codes = frame[op.getCodes()], &scales = frame[op.getScales()];
-  forEachCoded(frame.result(), codes, [&](int64_t i, int64_t code, int64_t block) {
-    frame.result().reals[i] = codes.integers[code] * scales.reals[block];
+  forEachIndex(codes.shape(), [&](Index index, int64_t i) {
+    float steps = (codes.integers[i] + 1) - ditherAt(op, frame, index);
+    frame.result().reals[i] = steps * scales.reals[i / codes.shape().back()];
   });
+}
+
+void run(TopKOp op, Frame frame) {
+  const Tensor &input = frame[op.getInput()];
+  Tensor &values = frame.result(0), &kept = frame.result(1);
+  int64_t width = input.shape().back(), count = values.shape().back();
+  for (int64_t token = 0; token < input.size() / width; ++token) {
+    std::vector<float> magnitudes = magnitudesOf(blockOf(input, token));
+    auto order = llvm::to_vector(llvm::seq(width));
+    llvm::stable_sort(order, [&](int64_t a, int64_t b) { return magnitudes[a] > magnitudes[b]; });
+    order.resize(count);
+    llvm::erase_if(order, [&](int64_t i) { return magnitudes[i] == 0; });
+    llvm::sort(order);
+    for (auto [slot, i] : llvm::enumerate(order)) {
+      values.reals[token * count + slot] = input.reals[token * width + i];
+      kept.integers[token * width + i] = 1;
+    }
+  }
+}
+
+void run(SpreadOp op, Frame frame) {
+  const Tensor &values = frame[op.getValues()], &kept = frame[op.getKept()];
+  int64_t width = kept.shape().back(), count = values.shape().back();
+  for (int64_t token = 0; token < kept.size() / width; ++token)
+    for (int64_t i = token * width, slot = 0; i < (token + 1) * width; ++i)
+      if (kept.integers[i] != 0)
+        frame.result().reals[i] = values.reals[token * count + std::min(slot++, count - 1)];
 }
 
 } // namespace neb::kernels
