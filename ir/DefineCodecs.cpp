@@ -112,7 +112,7 @@ Values define(Builder &b, TopKOp op) {
   }
   Value above = b.compare(Predicate::Gt, magnitudes, least);
   Value tied = b.compare(Predicate::Eq, magnitudes, b.max(least, 1));
-  Value room = b.select(b.compare(Predicate::Eq, least, 0), 0, b.sub(wanted, countTrue(b, above)));
+  Value room = b.sub(wanted, countTrue(b, above));
   Value early = b.compare(Predicate::Le, countTrueSoFar(b, tied), room);
   Value kept = b.binary(BinaryKind::Or, above, b.binary(BinaryKind::And, tied, early));
 

@@ -1,5 +1,7 @@
 #include "passes/compress/Codecs.h"
 
+#include "passes/Placement.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -7,64 +9,77 @@ using namespace mlir;
 namespace neb {
 namespace {
 
-constexpr int64_t kBlockSize = 32;
+constexpr int64_t kLargestBlock = 64, kSmallestBlock = 4;
 
-/// The two ends of a link.
-struct Channel {
-  Builder &sender, &receiver;
-  function_ref<Value(Value)> send;
-};
+/// A narrower tensor has no redundancy to spare.
+constexpr int64_t kNarrowWidth = 16;
 
-Value sendNarrowed(Channel channel, Value tensor, Type narrow) {
-  Value sent = channel.send(channel.sender.create<NarrowOp>(typeOf(tensor).clone(narrow), tensor));
-  return channel.receiver.convert(sent, elementTypeOf(tensor));
+/// What packing leaves of a scale, and takes off a code: rotated values are near to normal, so
+/// the outer codes are rare.
+constexpr double kScaleBits = 5, kBitsSavedByPacking = 0.4;
+
+constexpr CodecPair pairOf(NumberFormat forward, NumberFormat backward) {
+  return {{.format = forward}, {.format = backward}};
 }
 
-Value sendQuantized(Channel channel, Value tensor) {
-  // Blocks are as even as can be, so that few zeros fill the last.
-  Shape shape(shapeOf(tensor));
-  int64_t width = shape.back();
-  shape.back() = llvm::divideCeil(width, kBlockSize);
-  shape.push_back(llvm::divideCeil(width, shape.back()));
-  OpBuilder &types = channel.sender.ops;
-  auto quantized = channel.sender.create<QuantizeOp>(
-      RankedTensorType::get(shape, types.getI8Type()),
-      RankedTensorType::get(reduceShape(shape, shape.size() - 1), types.getBF16Type()), tensor);
-  Value codes = channel.send(quantized.getCodes()), scales = channel.send(quantized.getScales());
-  return channel.receiver.create<DequantizeOp>(tensor.getType(), codes, scales);
-}
-
-Value sendAs(NumberFormat format, Channel channel, Value tensor) {
-  switch (format) {
-  case NumberFormat::Fp32:
-    return channel.send(tensor);
-  case NumberFormat::Fp16:
-    return sendNarrowed(channel, tensor, channel.sender.ops.getF16Type());
-  case NumberFormat::Bf16:
-    return sendNarrowed(channel, tensor, channel.sender.ops.getBF16Type());
-  case NumberFormat::Int8:
-    return sendQuantized(channel, tensor);
+/// Whether no matrix product lies between `tensor` and the loss: it holds logits, or their
+/// gradient. An error there is not averaged over a token's values.
+bool bordersLoss(Value tensor) {
+  Operation *source = tensor.getDefiningOp();
+  Phase phase = placeOf(source).phase;
+  llvm::SetVector<Operation *> reached;
+  auto reach = [&](Operation *op) {
+    if (placeOf(op).phase == phase)
+      reached.insert(op);
+  };
+  if (phase == Phase::Forward)
+    llvm::for_each(tensor.getUsers(), reach);
+  else
+    reach(source);
+  for (size_t i = 0; i < reached.size(); ++i) { // NOLINT(modernize-loop-convert): it grows.
+    Operation *op = reached[i];
+    if (isa<MatmulOp, AttentionOp, AttentionGradOp>(op))
+      return false;
+    if (phase == Phase::Forward)
+      llvm::for_each(op->getUsers(), reach);
+    else
+      for (Value operand : op->getOperands())
+        reach(operand.getDefiningOp());
   }
-  llvm_unreachable("every format is handled");
+  return true;
 }
 
-Value sendFactors(const Codec &codec, Channel channel, Value tensor) {
-  int64_t rows = shapeOf(tensor)[0], length = shapeOf(tensor)[1], width = shapeOf(tensor)[2];
-  // The small term keeps 0.6 * 5 from rounding up to 4.
-  int64_t rank = std::max(1.0, std::ceil(*codec.svdRatio * std::min(length, width) - 1e-9));
-  RankedTensorType type = typeOf(tensor);
-  auto svd =
-      channel.sender.create<SvdOp>(type.clone({rows, length, rank}), type.clone({rows, rank}),
-                                   type.clone({rows, rank, width}), tensor);
-  Value left = sendAs(codec.format, channel, svd.getLeft());
-  // The singular values are few, and carry all of the magnitude.
-  Value values = channel.send(svd.getValues());
-  Value right = sendAs(codec.format, channel, svd.getRight());
-  Builder &b = channel.receiver;
-  return b.matmul(b.mul(left, b.unsqueeze(values, 1)), right);
+/// Whether `tensor` stands for whole sequences by one position each, as a classifier's input does.
+bool summarisesSequence(Value tensor) {
+  return sizeOf(tensor) == shapeOf(tensor).front() * shapeOf(tensor).back() &&
+         !tensor.getParentBlock()->getOps<AttentionOp>().empty();
+}
+
+double bitsPerBlock(NumberFormat format, int64_t size) {
+  return size * (bitsOf(format) - kBitsSavedByPacking) + kScaleBits;
+}
+
+double bitsPerToken(NumberFormat format, int64_t width) {
+  if (!isQuantized(format))
+    return width * bitsOf(format);
+  int64_t size = blockSizeFor(width);
+  return llvm::divideCeil(width, size) * bitsPerBlock(format, size);
+}
+
+/// The entropy of a mask with this share set, for each element.
+double bitsPerFlag(double share) {
+  return share >= 1 ? 0 : -share * std::log2(share) - (1 - share) * std::log2(1 - share);
 }
 
 } // namespace
+
+ArrayRef<CodecPair> safeCodecs() {
+  using enum NumberFormat;
+  static constexpr std::array kLadder = {pairOf(Fp32, Fp32), pairOf(Fp16, Bf16),
+                                         pairOf(Int8, Int8), pairOf(Int6, Int6),
+                                         pairOf(Int5, Int5), pairOf(Int4, Int4)};
+  return kLadder;
+}
 
 Codec codecOf(LinkOp link, Phase phase) {
   Codec codec = phase == Phase::Forward ? link.getForwardCodec() : link.getBackwardCodec();
@@ -73,19 +88,69 @@ Codec codecOf(LinkOp link, Phase phase) {
   return {.format = link.getBandwidth() ? NumberFormat::Int8 : NumberFormat::Fp32};
 }
 
-double estimateRatio(const Codec &codec) {
-  double bits = codec.format == NumberFormat::Fp32   ? 32
-                : codec.format == NumberFormat::Int8 ? 8 + 16.0 / kBlockSize
-                                                     : 16;
-  return codec.svdRatio.value_or(1) * bits / 32;
+Codec codecFor(const Codec &codec, Value tensor) {
+  if (codec.isNone() || !elementTypeOf(tensor).isF32() || rankOf(tensor) < 2)
+    return {};
+  int64_t width = shapeOf(tensor).back();
+  if (width < (rankOf(tensor) == 2 ? kNarrowWidth : kSmallestBlock) || bordersLoss(tensor))
+    return {};
+  if (width < kNarrowWidth || summarisesSequence(tensor))
+    return {.format = isQuantized(codec.format) ? NumberFormat::Int8 : codec.format};
+  if (codec.reduction == Reduction::Svd && rankOf(tensor) != 3)
+    return {.format = codec.format};
+  return codec;
 }
 
-Value buildCodec(const Codec &codec, Value tensor, Builder &sender, Builder &receiver,
-                 function_ref<Value(Value)> send) {
-  Channel channel{sender, receiver, send};
-  if (codec.svdRatio && rankOf(tensor) == 3)
-    return sendFactors(codec, channel, tensor);
-  return sendAs(codec.format, channel, tensor);
+double estimateRatio(const Codec &codec) {
+  double bits = codec.share * bitsPerToken(codec.format, kLargestBlock) / kLargestBlock;
+  return (bits + (codec.reduction == Reduction::TopK ? bitsPerFlag(codec.share) : 0)) / 32;
+}
+
+double estimateBytes(const Codec &codec, Value tensor) {
+  Codec taken = codecFor(codec, tensor);
+  if (taken.isNone())
+    return bytesOf(tensor);
+  int64_t width = shapeOf(tensor).back(), tokens = sizeOf(tensor) / width;
+  if (taken.reduction == Reduction::Svd) {
+    int64_t rank = keptOf(taken, std::min(shapeOf(tensor)[1], width));
+    return (tokens * bitsPerToken(taken.format, rank) +
+            shapeOf(tensor)[0] * rank * (32 + bitsPerToken(taken.format, width))) /
+           8;
+  }
+  double flags = taken.reduction == Reduction::TopK ? width * bitsPerFlag(taken.share) : 0;
+  return tokens * (bitsPerToken(taken.format, keptOf(taken, width)) + flags) / 8;
+}
+
+double estimateBytes(TransferOp transfer) {
+  auto part = cast<OpResult>(transfer.getInput());
+  if (auto stage = dyn_cast<StageOp>(part.getOwner()))
+    part = dyn_cast<OpResult>(stage.getBody()->getTerminator()->getOperand(part.getResultNumber()));
+  Operation *source = part ? part.getOwner() : nullptr;
+  double bits = 0;
+  if (auto quantize = dyn_cast_if_present<QuantizeOp>(source))
+    bits = part == quantize.getCodes() ? quantize.getBits() - kBitsSavedByPacking : kScaleBits;
+  else if (auto topK = dyn_cast_if_present<TopKOp>(source); topK && part == topK.getKept())
+    bits = bitsPerFlag(static_cast<double>(sizeOf(topK.getValues())) / sizeOf(part));
+  else
+    return bytesOf(transfer.getResult());
+  return sizeOf(part) * bits / 8;
+}
+
+int64_t blockSizeFor(int64_t width) {
+  // Zeros fill the last block, and cost as much as values once they are rotated.
+  auto cost = [&](int64_t size) {
+    return llvm::divideCeil(width, size) * bitsPerBlock(NumberFormat::Int4, size);
+  };
+  int64_t best = kLargestBlock;
+  for (int64_t size = best / 2; size >= kSmallestBlock; size /= 2)
+    if (cost(size) < cost(best))
+      best = size;
+  return best;
+}
+
+int64_t keptOf(const Codec &codec, int64_t available) {
+  // The small term keeps 0.6 * 5 from rounding up to 4.
+  return std::max(1.0, std::ceil(codec.share * available - 1e-9));
 }
 
 } // namespace neb

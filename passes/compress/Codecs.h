@@ -1,20 +1,43 @@
-// Each codec as the ops on the two sides of a link.
+// Which codec a tensor takes, and how many bytes it then sends.
 #pragma once
 
-#include "ir/Builder.h"
+#include "ir/Ops.h"
 
 namespace neb {
 
-/// The codec of a link for activations (`Phase::Forward`) or gradients, with `auto` settled.
+struct CodecPair {
+  Codec forward, backward;
+};
+
+/// What `auto` chooses from, mildest first, starting with none at all. `docs/codecs.md` has the
+/// convergence runs that show the last to be safe.
+llvm::ArrayRef<CodecPair> safeCodecs();
+
+/// The codec of a link for activations (`Phase::Forward`) or gradients. An `auto` that the planner
+/// has not settled is `int8` if the link states a bandwidth.
 Codec codecOf(LinkOp link, Phase phase);
 
-/// About what share of a tensor's bytes the codec sends.
+/// What `tensor`, an activation or its gradient, takes on a link with this codec: the same, a
+/// milder one, or none. An activation and its gradient are treated alike, so the first may stand
+/// for both.
+Codec codecFor(const Codec &codec, mlir::Value tensor);
+
+/// About what share of a wide tensor's bytes the codec sends, after packing and without padding.
 double estimateRatio(const Codec &codec);
 
-/// Builds the ops that compress `tensor` and those that restore it, and returns the restored
-/// tensor. `send` takes each part that crosses and returns it as received; the ops that use
-/// received parts are built by `receiver`. `svd` applies only to tensors of rank 3.
-mlir::Value buildCodec(const Codec &codec, mlir::Value tensor, Builder &sender, Builder &receiver,
-                       llvm::function_ref<mlir::Value(mlir::Value)> send);
+/// About how many bytes `tensor` sends on a link with this codec. It applies `codecFor`.
+double estimateBytes(const Codec &codec, mlir::Value tensor);
+
+/// About how many bytes a transfer sends once codecs are ops. Packed codes take less than their
+/// type says.
+double estimateBytes(TransferOp transfer);
+
+// The shapes of what crosses.
+
+/// How many values of a token share a scale. A power of two.
+int64_t blockSizeFor(int64_t width);
+
+/// How many of `available` values, or singular values, the codec's reduction keeps.
+int64_t keptOf(const Codec &codec, int64_t available);
 
 } // namespace neb

@@ -1,6 +1,7 @@
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "passes/analysis/Causality.h"
+#include "passes/compress/Channel.h"
 #include "passes/compress/Codecs.h"
 
 using namespace mlir;
@@ -51,7 +52,7 @@ public:
 
 private:
   static bool factorsActivations(TransferOp transfer, const Codec &codec) {
-    return codec.svdRatio && rankOf(transfer) == 3 &&
+    return codec.reduction == Reduction::Svd && rankOf(transfer) == 3 &&
            placeOf(transfer.getResult()).phase == Phase::Forward;
   }
 
@@ -79,9 +80,10 @@ private:
       tensor =
           sender.select(sender.unsqueeze(sender.convert(mask, sending.getI1Type()), -1), tensor, 0);
     }
-    transfer.replaceAllUsesWith(buildCodec(codec, tensor, sender, receiver, [&](Value part) {
+    auto send = [&](Value part) -> Value {
       return receiver.create<TransferOp>(part, transfer.getSource(), transfer.getTarget(), true);
-    }));
+    };
+    transfer.replaceAllUsesWith(buildCodec(codec, tensor, {{sender}, {receiver}, send}).restored);
     transfer.erase();
   }
 

@@ -1,5 +1,5 @@
 #include "ir/Decompose.h"
-#include "passes/compress/Codecs.h"
+#include "passes/compress/Channel.h"
 #include "test/unit/passes/Workbench.h"
 
 #include <cmath>
@@ -16,10 +16,11 @@ struct Trip : Workbench {
   explicit Trip(StringRef codec, int64_t width = kWidth) : Workbench(GraphMode::Train, 1) {
     auto type = RankedTensorType::get({1, kLength, width}, ops.getF32Type());
     Value sent = input(InputRole::Data, "x", draw(type, -1, 1));
-    b.create<OutputOp>("y", buildCodec(*Codec::parse(codec), sent, b, b, [&](Value part) {
-                         bytes += bytesOf(part);
-                         return part;
-                       }));
+    auto send = [&](Value part) {
+      bytes += bytesOf(part);
+      return part;
+    };
+    b.create<OutputOp>("y", buildCodec(*Codec::parse(codec), sent, {{b}, {b}, send}).restored);
   }
 
   std::vector<double> &sent() { return inputs.at("x").reals; }
