@@ -33,8 +33,32 @@ struct StageBindings {
   std::span<const DeviceAddress> variables; ///< In the order of `StageOp::getVariables`.
 };
 
-/// One device with one cloud's stages loaded. One thread at a time calls it, but for this: while a
-/// checkpoint is written, a second thread downloads variables that no running stage changes.
+struct DeviceRange {
+  DeviceAddress start = nullptr;
+  size_t bytes = 0;
+};
+
+/// Joins one device to its twins in the cloud's other replicas. All make the same calls in the same
+/// order, perhaps while stages run on other tensors. A call returns when its results are in place,
+/// and they are the same in every run.
+class Collectives {
+public:
+  virtual ~Collectives() = default;
+  /// Replaces each F32 tensor by its sum over the replicas.
+  virtual Status allReduce(std::span<const DeviceRange> tensors) = 0;
+  /// Each tensor has an equal slice for each replica, which gives its own to the others.
+  virtual Status allGather(std::span<const DeviceRange> tensors) = 0;
+};
+
+struct ReplicaGroup {
+  int replica = 0;
+  int replicas = 1;
+  /// Overwrites the bytes with replica 0's. All replicas must call it alike.
+  std::function<Status(std::span<std::byte>)> broadcast;
+};
+
+/// One device with one cloud's stages loaded. One thread at a time runs stages. Meanwhile others
+/// may upload, download and reduce tensors that the running stage does not change or see changed.
 class Device {
 public:
   virtual ~Device() = default;
@@ -46,6 +70,13 @@ public:
   /// Runs the stage at index `entry` of those that the backend compiled, and waits for it.
   /// Scratch memory is the device's own.
   virtual Status run(size_t entry, const StageBindings &bindings) = 0;
+
+  /// Whether this process may dereference the device's addresses, which spares MPI a copy.
+  virtual bool isHostMemory() const { return false; }
+  /// The vendor's collectives, or null to leave them to MPI. All replicas must answer alike.
+  virtual Result<std::unique_ptr<Collectives>> joinReplicas(const ReplicaGroup &group) {
+    return nullptr;
+  }
 };
 
 /// Told of each op or fused kernel, on the thread that called `Device::run`.
@@ -57,6 +88,7 @@ struct DeviceOptions {
   std::filesystem::path programFolder; ///< What the backend's compiler half wrote.
   int threads = 0;                     ///< 0 takes every core.
   OpObserver observeOp;                ///< Set only for a profile.
+  int localRank = 0; ///< Counts the cloud's processes on this machine, to give each its own card.
 };
 
 /// Opens the backend that a job calls `kind`, such as "cpu". `backends/` defines this.
