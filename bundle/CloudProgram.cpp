@@ -1,6 +1,7 @@
 #include "bundle/CloudProgram.h"
 
 #include "passes/Cost.h"
+#include "passes/precision/Attributes.h"
 #include "runtime/format/BundleFile.h"
 
 using namespace mlir;
@@ -27,7 +28,8 @@ proto::Variable::Kind kindOf(VariableOp variable) {
   case VariableKind::Weight:
     return proto::Variable::WEIGHT;
   case VariableKind::State:
-    return proto::Variable::OPTIMIZER_STATE;
+    return variable->hasAttr(kRoundedAttr) ? proto::Variable::ROUNDED_WEIGHT
+                                           : proto::Variable::OPTIMIZER_STATE;
   case VariableKind::Accumulator:
     return proto::Variable::ACCUMULATOR;
   case VariableKind::Frozen:
@@ -176,6 +178,8 @@ void CloudProgram::describe(proto::Bundle &bundle) const {
     proto::Variable &variable = *bundle.add_variables();
     variable.set_name(op.getName().str());
     variable.set_kind(kindOf(op));
+    if (variable.kind() == proto::Variable::ROUNDED_WEIGHT)
+      variable.set_of(op.getOfAttr().str());
     *variable.mutable_type() = toProto(specOf(op.getType()));
   }
   for (GraphOp graph : whole.getOps<GraphOp>())

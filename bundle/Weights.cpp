@@ -1,6 +1,8 @@
 #include "bundle/Weights.h"
 
+#include "passes/precision/Attributes.h"
 #include "passes/rewrite/Attributes.h"
+#include "support/Elements.h"
 #include "support/Random.h"
 #include "support/Safetensors.h"
 
@@ -28,6 +30,12 @@ bool InitialWeights::isStored(VariableOp variable) {
 }
 
 Status InitialWeights::stream(VariableOp variable, const ByteSink &sink) const {
+  if (variable->hasAttr(kRoundedAttr))
+    return readModel(variable.getName().str(), [&](std::span<const std::byte> piece) {
+      std::vector<std::byte> rounded(piece.size() / 2);
+      convertElements(DType::F32, piece, DType::BF16, rounded);
+      return sink(rounded);
+    });
   auto bound = variable->getAttrOfType<FloatAttr>(kUniformAttr);
   if (!bound)
     return readModel(variable.getName().str(), sink);
