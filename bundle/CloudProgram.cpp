@@ -102,6 +102,7 @@ private:
     stage.set_phase(stringifyEnum(op.getPhase()).str());
     stage.set_priority(static_cast<int32_t>(op.getPriority()));
     stage.set_predicted_seconds(estimateSeconds(op));
+    stage.set_yields(op.getYields());
     stage.set_entry(indices.entries.at(op));
     for (Value operand : op.getInputs())
       stage.add_operands(indexOf(operand));

@@ -215,10 +215,12 @@ def Neb_StageOp : Neb_Op<"stage",
   let summary = "The work that one cloud does at once, when its operands have arrived";
   let description = [{
     A stage has the same name in every bucket. Of the stages that are ready, the one with the
-    lowest `priority` runs first. A stage stores to a variable only after all its reads of it.
+    lowest `priority` runs first. One that `yields` also waits until no other kind is left in its
+    cloud. A stage stores to a variable only after all its reads of it.
   }];
   let arguments = (ins Neb_Phase:$phase, StrAttr:$name, FlatSymbolRefAttr:$cloud,
-                       Variadic<Neb_Tensor>:$inputs, DefaultValuedAttr<I64Attr, "0">:$priority);
+                       Variadic<Neb_Tensor>:$inputs, DefaultValuedAttr<I64Attr, "0">:$priority,
+                       UnitAttr:$yields);
   let results = (outs Variadic<Neb_Tensor>:$results);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{

@@ -39,6 +39,8 @@ struct StagePlan {
   std::vector<size_t> writtenBlocks;
   std::map<CloudId, std::vector<const proto::Transfer *>> sends;
   std::vector<const proto::Output *> outputs;
+
+  bool yields() const { return stage && stage->yields(); }
 };
 
 struct GraphPlan {

@@ -92,6 +92,7 @@ Result<std::optional<Firing>> Scheduler::next(bool mayUpdate) {
     size_t age, stage;
   };
   std::optional<Candidate> best;
+  bool isOutranked = false;
   // Only the oldest unfired stage of each name may run, so gradients add up in one order.
   std::vector<bool> nameTaken(program.stageNames);
   for (size_t age = 0; age < alive.size(); ++age) {
@@ -100,11 +101,12 @@ Result<std::optional<Firing>> Scheduler::next(bool mayUpdate) {
       if (alive[age].waiting[index] == kFired || nameTaken[stage.nameId])
         continue;
       nameTaken[stage.nameId] = true;
+      isOutranked |= !stage.yields();
       if (canFire(age, index) && (!best || stage.priority < best->priority))
         best = {stage.priority, age, index};
     }
   }
-  if (!best)
+  if (!best || (isOutranked && alive[best->age].graph->stages[best->stage].yields()))
     return std::nullopt;
   return fire(best->age, best->stage);
 }
