@@ -1,5 +1,6 @@
 #include "ir/Decompose.h"
 
+#include "ir/DefineCodecs.h"
 #include "support/Random.h"
 
 #include <llvm/ADT/TypeSwitch.h>
@@ -116,38 +117,6 @@ Values define(Builder &b, AttentionGradOp op) {
   return gradients;
 }
 
-Values define(Builder &b, NarrowOp op) {
-  auto narrow = cast<FloatType>(elementTypeOf(op));
-  double largest = APFloat::getLargest(narrow.getFloatSemantics()).convertToDouble();
-  return {b.convert(b.min(b.max(op.getInput(), -largest), largest), narrow)};
-}
-
-/// The shape of blocks laid end to end: `[..., blocks * size]`.
-Shape joinedShape(Value codes) {
-  Shape shape(shapeOf(codes));
-  int64_t size = shape.pop_back_val();
-  shape.back() *= size;
-  return shape;
-}
-
-Values define(Builder &b, QuantizeOp op) {
-  Shape joined = joinedShape(op.getCodes());
-  Value blocks =
-      b.reshape(b.pad(op.getInput(), Shape(joined.size(), 0), joined), shapeOf(op.getCodes()));
-  Value largest = b.reduce(ReduceKind::Max, b.unary(UnaryKind::Abs, blocks), -1);
-  Value scales = b.convert(b.div(largest, 127), b.ops.getBF16Type());
-  // An all-zero block divides to NaN, which converts to code zero.
-  Value steps = b.div(blocks, b.convert(scales, b.ops.getF32Type()));
-  return {b.convert(b.unary(UnaryKind::Round, steps), b.ops.getI8Type()), scales};
-}
-
-Values define(Builder &b, DequantizeOp op) {
-  Type real = b.ops.getF32Type();
-  Value codes = b.convert(op.getCodes(), real);
-  Value blocks = b.mul(codes, b.convert(op.getScales(), real));
-  return {b.sliceAxis(b.reshape(blocks, joinedShape(codes)), -1, 0, shapeOf(op).back())};
-}
-
 } // namespace
 
 Normalized buildNormalized(Builder &b, Value input, double epsilon, bool centered) {
@@ -193,12 +162,11 @@ Value buildDerivedKey(Builder &b, Value key, Operand counter) {
 bool decompose(Operation *op) {
   OpBuilder ops(op);
   Builder b(ops, op->getLoc());
-  Values results =
-      llvm::TypeSwitch<Operation *, Values>(op)
-          .Case<GeluOp, SiluOp, SoftmaxOp, LayerNormOp, RmsNormOp, ArgmaxOp, CrossEntropyOp,
-                DropoutOp, AttentionOp, AttentionGradOp, NarrowOp, QuantizeOp, DequantizeOp>(
-              [&](auto composite) { return define(b, composite); })
-          .Default(Values());
+  Values results = llvm::TypeSwitch<Operation *, Values>(op)
+                       .Case<GeluOp, SiluOp, SoftmaxOp, LayerNormOp, RmsNormOp, ArgmaxOp,
+                             CrossEntropyOp, DropoutOp, AttentionOp, AttentionGradOp>(
+                           [&](auto composite) { return define(b, composite); })
+                       .Default([&](Operation *other) { return defineCodec(b, other); });
   if (results.empty())
     return false;
   op->replaceAllUsesWith(results);

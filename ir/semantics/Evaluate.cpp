@@ -41,20 +41,20 @@ bool isTensorOp(Operation *op) {
 Result<Tensors> evaluate(Operation *op, ArrayRef<const Tensor *> operands) {
   Tensors results(op->result_type_begin(), op->result_type_end());
   kernels::Frame frame{op, operands, results};
-  NEB_TRY((llvm::TypeSwitch<Operation *, Status>(op)
-               .Case<ConstantOp, IotaOp, UnaryOp, BinaryOp, CompareOp, SelectOp, ConvertOp,
-                     ReshapeOp, TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp,
-                     ScatterOp, ReduceOp, ArgmaxOp, CumsumOp, MatmulOp, GeluOp, SiluOp, SoftmaxOp,
-                     LayerNormOp, RmsNormOp, CrossEntropyOp, DropoutOp, AttentionOp,
-                     AttentionGradOp, NarrowOp, QuantizeOp, DequantizeOp>([&](auto known) {
-                 kernels::run(known, frame);
-                 return Status();
-               })
-               .Case([&](SvdOp svd) { return kernels::run(svd, frame); })
-               .Default([](Operation *other) {
-                 return systemFailure("{} is not a tensor op",
-                                      other->getName().getStringRef().str());
-               })));
+  NEB_TRY(
+      (llvm::TypeSwitch<Operation *, Status>(op)
+           .Case<ConstantOp, IotaOp, UnaryOp, BinaryOp, CompareOp, SelectOp, ConvertOp, ReshapeOp,
+                 TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp, ScatterOp, ReduceOp,
+                 ArgmaxOp, CumsumOp, MatmulOp, GeluOp, SiluOp, SoftmaxOp, LayerNormOp, RmsNormOp,
+                 CrossEntropyOp, DropoutOp, AttentionOp, AttentionGradOp, NarrowOp, RotateOp,
+                 QuantizeOp, DequantizeOp, TopKOp, SpreadOp>([&](auto known) {
+             kernels::run(known, frame);
+             return Status();
+           })
+           .Case([&](SvdOp svd) { return kernels::run(svd, frame); })
+           .Default([](Operation *other) {
+             return systemFailure("{} is not a tensor op", other->getName().getStringRef().str());
+           })));
   for (Tensor &result : results)
     result.fitToType();
   return results;

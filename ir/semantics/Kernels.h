@@ -66,8 +66,11 @@ void run(AttentionGradOp op, Frame frame);
 
 // Codecs.cpp and Svd.cpp
 void run(NarrowOp op, Frame frame);
+void run(RotateOp op, Frame frame);
 void run(QuantizeOp op, Frame frame);
 void run(DequantizeOp op, Frame frame);
+void run(TopKOp op, Frame frame);
+void run(SpreadOp op, Frame frame);
 Status run(SvdOp op, Frame frame);
 
 } // namespace neb::kernels
