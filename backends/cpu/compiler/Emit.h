@@ -5,9 +5,11 @@
 #pragma once
 
 #include "backends/cpu/compiler/Interface.h"
-#include "backends/cpu/compiler/Passes.h"
+#include "backends/fusion/RowPasses.h"
 
 namespace neb::cpu {
+
+using fusion::RowPasses;
 
 /// Loads the dialects that `emitKernel` writes.
 void loadKernelDialects(mlir::MLIRContext &context);

@@ -1,11 +1,8 @@
-#include "backends/cpu/compiler/Passes.h"
+#include "backends/fusion/RowPasses.h"
 
-namespace neb::cpu {
+namespace neb::fusion {
 
-using fusion::Instruction;
-using fusion::Opcode;
-
-RowPasses::RowPasses(const fusion::Kernel &kernel) {
+RowPasses::RowPasses(const Kernel &kernel) {
   const std::vector<Instruction> &code = kernel.instructions;
   int count = static_cast<int>(code.size());
 
@@ -48,7 +45,7 @@ RowPasses::RowPasses(const fusion::Kernel &kernel) {
       if (computed[i] && !code[i].operands.empty()) {
         pass.reload.push_back(i);
         if (keptAt.try_emplace(i, keptBytesPerColumn).second)
-          keptBytesPerColumn += std::max<int64_t>(fusion::byteWidth(code[i].type), sizeof(float));
+          keptBytesPerColumn += std::max<int64_t>(byteWidth(code[i].type), sizeof(float));
         continue;
       }
       computed[i] = true;
@@ -60,4 +57,4 @@ RowPasses::RowPasses(const fusion::Kernel &kernel) {
   }
 }
 
-} // namespace neb::cpu
+} // namespace neb::fusion

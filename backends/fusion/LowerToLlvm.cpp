@@ -1,4 +1,4 @@
-#include "backends/cpu/compiler/LowerToLlvm.h"
+#include "backends/fusion/LowerToLlvm.h"
 
 #include <llvm/IR/Module.h>
 #include <mlir/Conversion/ArithToLLVM/ArithToLLVM.h>
@@ -19,7 +19,7 @@
 #include <mlir/Transforms/DialectConversion.h>
 #include <mlir/Transforms/GreedyPatternRewriteDriver.h>
 
-namespace neb::cpu {
+namespace neb::fusion {
 
 /// Polynomials need not round as a fused multiply-add does, which is a slow call where the target
 /// has none.
@@ -64,4 +64,4 @@ std::unique_ptr<llvm::Module> lowerToLlvm(mlir::ModuleOp kernels, llvm::LLVMCont
   return mlir::translateModuleToLLVMIR(kernels, context, "kernels");
 }
 
-} // namespace neb::cpu
+} // namespace neb::fusion

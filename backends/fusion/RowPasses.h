@@ -4,7 +4,7 @@
 
 #include "backends/fusion/Kernel.h"
 
-namespace neb::cpu {
+namespace neb::fusion {
 
 struct RowPasses {
   struct Pass {
@@ -13,7 +13,7 @@ struct RowPasses {
     std::vector<int> loop;   ///< The instructions that run for each vector of columns.
   };
 
-  explicit RowPasses(const fusion::Kernel &kernel);
+  explicit RowPasses(const Kernel &kernel);
 
   std::vector<Pass> passes;
   /// Whether an instruction has a value for each column, and not one for the row.
@@ -23,4 +23,4 @@ struct RowPasses {
   int64_t keptBytesPerColumn = 0;
 };
 
-} // namespace neb::cpu
+} // namespace neb::fusion

@@ -10,9 +10,9 @@ class LLVMContext;
 class Module;
 } // namespace llvm
 
-namespace neb::cpu {
+namespace neb::fusion {
 
 /// Lowers `kernels` in place, and translates them. Returns null after a diagnostic.
 std::unique_ptr<llvm::Module> lowerToLlvm(mlir::ModuleOp kernels, llvm::LLVMContext &context);
 
-} // namespace neb::cpu
+} // namespace neb::fusion
