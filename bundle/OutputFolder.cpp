@@ -31,14 +31,6 @@ bool isPresent(const fs::path &path) {
   return fs::exists(path, error);
 }
 
-Status removeAll(const fs::path &path) {
-  std::error_code error;
-  fs::remove_all(path, error);
-  if (error)
-    return systemFailure("{}: cannot remove it: {}", path.string(), error.message());
-  return {};
-}
-
 /// Changes whenever the file is written or replaced.
 std::string identityOf(const fs::path &file) {
   struct stat status{};

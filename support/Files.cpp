@@ -59,6 +59,14 @@ Status createFolder(const fs::path &folder) {
   return {};
 }
 
+Status removeAll(const fs::path &path) {
+  std::error_code error;
+  fs::remove_all(path, error);
+  if (error)
+    return systemFailure("{}: cannot remove it: {}", path.string(), error.message());
+  return {};
+}
+
 Status renameDurably(const fs::path &from, const fs::path &to) {
   if (::rename(from.c_str(), to.c_str()) != 0)
     return cannotWrite(to);

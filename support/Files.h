@@ -51,6 +51,9 @@ Result<std::string> readFile(const std::filesystem::path &path, size_t maxBytes 
 /// Creates `folder` and its parents, if need be.
 Status createFolder(const std::filesystem::path &folder);
 
+/// Removes a file, or a folder with all that it holds. One that is not there is no fault.
+Status removeAll(const std::filesystem::path &path);
+
 /// Renames a file or folder, and returns once the new name would survive a power cut.
 Status renameDurably(const std::filesystem::path &from, const std::filesystem::path &to);
 
