@@ -36,7 +36,7 @@ TEST_F(JobTest, OverridesByNameAndNumberWithoutQuotes) {
   EXPECT_EQ(job.clouds[0].memoryBytes, int64_t{2} << 30);
   EXPECT_DOUBLE_EQ(job.links[0].roundTrip->count(), 0.08);
   EXPECT_EQ(job.links[0].bandwidth->bitsPerSecond, 1e9);
-  EXPECT_EQ(job.links[0].forward.svdRatio, 0.6);
+  EXPECT_EQ(job.links[0].forward.share, 0.6);
   EXPECT_THAT(job.data.sharedWith, ElementsAre(1));
   EXPECT_THAT(job.model.freeze, ElementsAre("layer.0"));
 }
