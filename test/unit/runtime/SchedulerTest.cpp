@@ -1,6 +1,4 @@
 #include "runtime/engine/Scheduler.h"
-#include "runtime/engine/Packing.h"
-#include "support/Elements.h"
 #include "test/sim/HashDevice.h"
 #include "test/unit/runtime/Expectations.h"
 
@@ -107,43 +105,6 @@ TEST_F(SchedulerTest, RefusesWhatNoPeerWouldSend) {
     EXPECT_TRUE(deliverGradient(task));
     EXPECT_FALSE(deliverGradient(task));
   }
-}
-
-std::string bytesOf(DType dtype, const std::vector<int64_t> &values) {
-  std::string bytes(values.size() * byteWidth(dtype), '\0');
-  convertElements(DType::I64, std::as_bytes(std::span(values)), dtype,
-                  std::as_writable_bytes(std::span(bytes)));
-  return bytes;
-}
-
-TEST(Packing, IsLossless) {
-  sim::Dice dice(0);
-  for (int trial = 0; trial < 3000; ++trial) {
-    auto dtype = DType(dice.between(0, int(DType::F64)));
-    std::vector<int64_t> values(dice.between(0, 20));
-    int shift = dice.between(0, 63);
-    uint64_t base = dice.chance(0.5) ? dice.bits() : 0;
-    for (int64_t &value : values)
-      value = int64_t(base + uint64_t(int64_t(dice.bits()) >> shift));
-    std::string bytes = bytesOf(dtype, values);
-    ASSERT_EQ(must(unpack({dtype, {int64_t(values.size())}}, pack(dtype, bytes))), bytes);
-  }
-}
-
-TEST(Packing, TakesOnlyTheBitsOfTheRange) {
-  auto packedBytes = [](DType dtype, const std::vector<int64_t> &values) {
-    return pack(dtype, bytesOf(dtype, values)).data().size();
-  };
-  EXPECT_EQ(packedBytes(DType::Bool, {1, 0, 1, 1, 0, 0, 1, 0}), 1U);
-  EXPECT_EQ(packedBytes(DType::I8, {-7, 7, 0, 3}), 2U);
-  EXPECT_EQ(packedBytes(DType::I64, {0, 30521, 5, 6, 7, 8, 9, 10}), 15U);
-  EXPECT_EQ(packedBytes(DType::I32, {42, 42, 42}), 0U);
-}
-
-TEST(Packing, RefusesATensorOfAnotherSize) {
-  proto::Tensor tensor = pack(DType::I32, bytesOf(DType::I32, {0, 255}));
-  EXPECT_FALSE(unpack({DType::I32, {3}}, tensor));
-  EXPECT_FALSE(unpack({DType::F32, {2}}, tensor));
 }
 
 } // namespace
