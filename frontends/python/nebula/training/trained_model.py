@@ -12,7 +12,7 @@ from nebula.data.tokenizer import tokenizer_folder
 from nebula.errors import InputError
 from nebula.inputs import Inputs
 from nebula.models import hub, peft_adapter
-from nebula.models.source import copy_tokenizer
+from nebula.models.source import GRAPH_FILE, copy_tokenizer
 from nebula.models.trained_weights import TrainedWeights
 from nebula.tasks.preparation import is_text
 from nebula.training.checkpoints import Checkpoint
@@ -30,6 +30,7 @@ def write(inputs: Inputs, checkpoint: Checkpoint, out: Path) -> None:
         inputs.model.write(trained, folder)
         if not hub.is_huggingface(job) and is_text(job):
             copy_tokenizer(tokenizer_folder(job), folder)
+        if (folder / GRAPH_FILE).exists() and is_text(job):
             origin["label_names"] = inputs.data.label_names
 
     # An adapter is of no use without the weights that it adapts.
