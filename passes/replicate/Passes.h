@@ -1,0 +1,25 @@
+// The passes of Passes.td.
+#pragma once
+
+#include "ir/Ops.h"
+
+#include <mlir/Pass/Pass.h>
+#include <mlir/Pass/PassManager.h>
+
+namespace neb {
+
+#define GEN_PASS_DECL
+#define GEN_PASS_REGISTRATION
+#include "passes/replicate/Passes.h.inc"
+
+constexpr llvm::StringLiteral kSlicedAttr = "neb.sliced";
+constexpr llvm::StringLiteral kSliceOfAttr = "neb.slice_of";
+
+/// Fits finished stages to their clouds' replicas. It changes nothing that another cloud or a
+/// checkpoint sees, so it runs as a bundle is written, and the plan's hash does not cover it.
+inline void buildReplicaPipeline(mlir::OpPassManager &passes) {
+  passes.addPass(createSplitBackwardPass());
+  passes.addPass(createSliceUpdatePass());
+}
+
+} // namespace neb

@@ -1,0 +1,49 @@
+#include "passes/Passes.h"
+#include "passes/replicate/Passes.h"
+#include "passes/replicate/SplitStage.h"
+
+using namespace mlir;
+
+namespace neb {
+#define GEN_PASS_DEF_SPLITBACKWARDPASS
+#include "passes/replicate/Passes.h.inc"
+
+namespace {
+
+/// Only the last part's reduction is waited for, and each part costs a little fusion.
+constexpr int64_t kParts = 8;
+
+/// Deals out the accumulators that have no part yet, in the order in which they are complete.
+void chooseParts(StageOp stage, DenseMap<Attribute, int> &parts) {
+  int64_t total = 0, filled = 0;
+  for (AccumulateOp store : stage.getOps<AccumulateOp>())
+    total += sizeOf(store.getValue());
+  int part = 0;
+  for (AccumulateOp store : stage.getOps<AccumulateOp>()) {
+    // A large tensor, such as an embedding's, is not to hold back those before it.
+    int64_t size = sizeOf(store.getValue());
+    if (filled > 0 && std::max(filled, size) * kParts >= total) {
+      ++part;
+      filled = 0;
+    }
+    filled += size;
+    parts.try_emplace(store.getVariableAttr(), part);
+  }
+}
+
+struct SplitBackward : impl::SplitBackwardPassBase<SplitBackward> {
+  void runOnOperation() override {
+    DenseMap<Attribute, int> parts;
+    for (GraphOp graph : graphsOf(getOperation(), GraphMode::Train)) {
+      for (StageOp stage : llvm::to_vector(graph.getOps<StageOp>())) {
+        if (stage.getPhase() != Phase::WeightGradient || replicasOf(stage) == 1)
+          continue;
+        chooseParts(stage, parts);
+        splitStage(stage, [&](Operation *store) { return parts.lookup(accessedVariable(store)); });
+      }
+    }
+  }
+};
+
+} // namespace
+} // namespace neb

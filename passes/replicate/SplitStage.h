@@ -1,0 +1,17 @@
+// Cuts one stage into several.
+#pragma once
+
+#include "ir/Ops.h"
+
+namespace neb {
+
+/// The number of replicas that run `stage`.
+int64_t replicasOf(StageOp stage);
+
+/// Replaces `stage` by a chain of stages, one for each number that `partOf` gives its stores. Any
+/// other op goes to the first part that needs it. The first part keeps the name, and the others add
+/// their number. Returns the parts in order.
+llvm::SmallVector<StageOp> splitStage(StageOp stage,
+                                      llvm::function_ref<int(mlir::Operation *store)> partOf);
+
+} // namespace neb
