@@ -89,6 +89,8 @@ struct DeviceOptions {
   int threads = 0;                     ///< 0 takes every core.
   OpObserver observeOp;                ///< Set only for a profile.
   int localRank = 0; ///< Counts the cloud's processes on this machine, to give each its own card.
+  /// Tells the user of a shortcoming that does not stop the run. It may be unset.
+  std::function<void(std::string_view)> warn;
 };
 
 /// Opens the backend that a job calls `kind`, such as "cpu". `backends/` defines this.

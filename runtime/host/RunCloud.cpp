@@ -29,6 +29,7 @@ Status openData(const RunOptions &options, LocalCloud &cloud) {
 
 DeviceOptions deviceOptions(const RunOptions &options, const proto::Bundle &bundle, Trace *trace) {
   DeviceOptions result{options.bundle / kBundleProgramFolder, int(bundle.threads())};
+  result.warn = [](std::string_view text) { logWarning("{}", text); };
   if (trace)
     result.observeOp = [trace](std::string_view name, Trace::Time start, Trace::Time end) {
       trace->record({"compute", "op", name, start, end});
