@@ -42,15 +42,17 @@ std::set<CloudId> RollCall::absent() const {
 Start RollCall::decide() const {
   // For each point in training: the clouds whose state exists, and whether they have it themselves.
   std::map<Progress, std::map<CloudId, bool>> states;
-  int64_t onceCommon = 0;
+  Start start{current.attempt()};
   for (const auto &[holder, presence] : current.clouds()) {
-    onceCommon = std::max(onceCommon, presence.common_step());
+    start.run = std::max(start.run, presence.run());
+    start.furthestStep = std::max(start.furthestStep, presence.common_step());
     for (const proto::Checkpoint &held : presence.checkpoints())
       if (held.cloud() < cloudCount && held.step() > 0)
         states[{held.step(), held.history()}][held.cloud()] |= held.cloud() == holder;
   }
 
-  Start start{current.attempt()};
+  if (start.run == 0)
+    start.run = current.clouds().at(0).process();
   for (const auto &[progress, clouds] : states)
     if (clouds.size() == cloudCount)
       start.progress = progress;
@@ -62,8 +64,8 @@ Start RollCall::decide() const {
       if (held.cloud() != holder && held.step() <= start.progress.step &&
           states[{held.step(), held.history()}].size() == cloudCount)
         start.mirrored[held.cloud()] = std::max(start.mirrored[held.cloud()], held.step());
-  if (start.progress.step == 0 && onceCommon > 0)
-    start.lostStep = onceCommon;
+  if (start.progress.step == 0 && start.furthestStep > 0)
+    start.lostStep = start.furthestStep;
   return start;
 }
 

@@ -23,10 +23,16 @@ std::optional<std::string> findMismatch(const proto::Hello &ours, const proto::H
     return fmt::format("it speaks protocol version {} and this cloud version {}; run one release "
                        "of neb-run in all clouds",
                        theirs.version(), ours.version());
+  if (theirs.probing() != ours.probing())
+    return fmt::format("it is {} and this cloud is not; probe all clouds, and train afterwards",
+                       theirs.probing() ? "probing" : "training");
   if (theirs.plan_hash() != ours.plan_hash())
     return fmt::format("its bundle has plan {:.12} and this cloud's {:.12}; give all clouds "
                        "bundles compiled from the same job, model and data",
                        theirs.plan_hash(), ours.plan_hash());
+  if (theirs.run() != 0 && ours.run() != 0 && theirs.run() != ours.run())
+    return "its run folder belongs to another run of this job; give each cloud its own earlier "
+           "--out, or all clouds new ones";
   auto mirrorsIn = [](const proto::Hello &hello) {
     return std::map<uint32_t, uint32_t>(hello.mirrors().begin(), hello.mirrors().end());
   };

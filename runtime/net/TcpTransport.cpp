@@ -1,9 +1,8 @@
 #include "runtime/net/TcpTransport.h"
 
-#include "runtime/format/Limits.h"
 #include "runtime/log/Log.h"
-#include "runtime/net/Connection.h"
 #include "runtime/net/Hello.h"
+#include "runtime/net/Link.h"
 #include "runtime/net/Listener.h"
 #include "runtime/net/Tls.h"
 
@@ -17,7 +16,6 @@ namespace neb {
 namespace {
 
 using asio::ip::tcp;
-using ConnectionPtr = std::shared_ptr<Connection>;
 
 constexpr Seconds kSweepInterval{0.05};
 constexpr Seconds kFirstBackOff{0.05};
@@ -26,37 +24,10 @@ constexpr Seconds kMaxBackOff{2};
 constexpr Seconds kConnectLimit{5};
 constexpr Seconds kCloseLimit{20};
 
-struct Link {
-  CloudId peer = 0;
-  Shaper shaper;
-  size_t maxFrameBytes = 0;
-  Session session;
-  std::deque<proto::Envelope> background; ///< For idle time, and not yet in the session.
-  ConnectionPtr connection;
-  Seconds lastHeartbeat{};
-
-  ConnectionPtr dial; ///< Until its handshake is over.
-  bool isDialConnected = false;
-  unsigned failedDials = 0;
-  Seconds nextDial{};
-};
-
-size_t maxFrameBytes(const proto::Bundle &bundle, CloudId peer) {
-  size_t most = 0;
-  for (const proto::Graph &graph : bundle.graphs()) {
-    size_t bytes = 0;
-    for (const proto::Transfer &receive : graph.receives())
-      if (receive.peer() == peer)
-        bytes += toSpec(graph.values(int(receive.value()))).bytes();
-    most = std::max(most, bytes);
-  }
-  return most + kMaxControlBytes;
-}
-
 class Network final : public TcpTransport {
 public:
   Network(const proto::Bundle &bundle, const RunSettings &settings, NetworkOptions options)
-      : bundle(bundle), options(std::move(options)), hello(helloOf(bundle, settings)) {
+      : bundle(bundle), settings(settings), options(std::move(options)) {
     for (const proto::Link &spec : bundle.links()) {
       if (spec.first() != bundle.cloud() && spec.second() != bundle.cloud())
         continue;
@@ -106,7 +77,7 @@ public:
   void sendWhenIdle(CloudId peer, proto::Envelope envelope) override {
     asio::post(context, [&link = links.at(peer), envelope = std::move(envelope)]() mutable {
       link.background.push_back(std::move(envelope));
-      useIdleTime(link);
+      link.useIdleTime();
     });
   }
 
@@ -122,13 +93,15 @@ public:
       closingSince = steadyNow();
       for (auto &[peer, link] : links)
         if (link.connection)
-          link.connection->send(link.session.heartbeat(/*goodbye=*/true));
+          link.sendHeartbeat(/*goodbye=*/true);
     });
     thread.join();
   }
 
 private:
   const std::string &nameOf(CloudId cloud) const { return bundle.clouds(int(cloud)).name(); }
+
+  Seconds heartbeatInterval() const { return options.silenceLimit / 10; }
 
   /// Does all that depends on time.
   void sweep() {
@@ -151,8 +124,8 @@ private:
       if (link.connection->silence() > options.silenceLimit + link.shaper.roundTrip())
         return link.connection->close(
             fmt::format("nothing came from it for {}", formatSeconds(options.silenceLimit)));
-      if (steadyNow() - link.lastHeartbeat > options.silenceLimit / 10)
-        sendHeartbeat(link);
+      if (steadyNow() - link.lastHeartbeat > heartbeatInterval())
+        link.sendHeartbeat();
     } else if (link.dial) {
       if (link.dial->age() >
           kConnectLimit + (link.isDialConnected ? options.silenceLimit : Seconds()))
@@ -160,18 +133,6 @@ private:
     } else if (options.dial.contains(link.peer) && steadyNow() >= link.nextDial && !closingSince) {
       dial(link);
     }
-  }
-
-  static void useIdleTime(Link &link) {
-    if (link.background.empty() || !link.connection || link.connection->isSending())
-      return;
-    link.connection->send(link.session.send(std::move(link.background.front())));
-    link.background.pop_front();
-  }
-
-  static void sendHeartbeat(Link &link) {
-    link.lastHeartbeat = steadyNow();
-    link.connection->send(link.session.heartbeat());
   }
 
   void backOff(Link &link, std::string reason) {
@@ -218,9 +179,12 @@ private:
         });
   }
 
-  Packet helloPacket(uint64_t session) {
+  proto::Hello ourHello(uint64_t session = 0) const {
+    proto::Hello hello = helloOf(bundle, settings);
     hello.set_session(session);
-    return toPacket(hello);
+    hello.set_run(options.runId());
+    hello.set_probing(options.probing);
+    return hello;
   }
 
   /// Reads a hello, and checks that its cloud is the peer whose key the connection has proved.
@@ -241,11 +205,13 @@ private:
   }
 
   void greet(Link &link) {
-    link.dial->send(helloPacket(link.session.id()));
+    link.dial->send(toPacket(ourHello(link.session.id())));
     receiveHello(*link.dial, [this, &link](Link &answerer, const proto::Hello &theirs) {
-      std::optional<std::string> mismatch = findMismatch(hello, theirs);
+      std::optional<std::string> mismatch = findMismatch(ourHello(), theirs);
       if (&answerer != &link)
         mismatch = fmt::format("cloud \"{}\" answers at its address", nameOf(answerer.peer));
+      if (!mismatch && theirs.is_taken())
+        return link.dial->close("another process of this cloud is connected to it");
       if (!mismatch)
         return adopt(link, std::move(link.dial), theirs.session());
       link.dial->close(*mismatch);
@@ -285,22 +251,28 @@ private:
   }
 
   void answer(const ConnectionPtr &connection, Link &link, const proto::Hello &theirs) {
-    if (std::optional<std::string> mismatch = findMismatch(hello, theirs)) {
+    proto::Hello ours = ourHello();
+    std::optional<std::string> mismatch = findMismatch(ours, theirs);
+    // A second process with a peer's key, started by mistake, must not push the first one out.
+    ours.set_is_taken(link.connection && theirs.session() != link.session.id() &&
+                      link.connection->silence() < 3 * heartbeatInterval());
+    if (mismatch || ours.is_taken()) {
       // It hears our side too, so that its user is told the same.
-      return connection->send(helloPacket(0), [this, &link, raw = connection.get(), mismatch] {
-        raw->close(*mismatch);
-        reportMismatch(link, *mismatch);
+      return connection->send(toPacket(ours), [this, &link, raw = connection.get(), mismatch] {
+        raw->close(mismatch.value_or("its cloud is connected already"));
+        if (mismatch && !link.connection)
+          reportMismatch(link, *mismatch);
       });
     }
     uint64_t session = link.session.id();
     if (session == 0 || session != theirs.session())
       session = std::uniform_int_distribution<uint64_t>(1)(entropy);
     std::erase(strangers, connection);
-    connection->send(helloPacket(session));
+    connection->send(toPacket(ourHello(session)));
     adopt(link, connection, session);
   }
 
-  /// The newest connection wins, since an older one may be dead without our knowing.
+  /// An older connection gives way, since it may be dead without our knowing.
   void adopt(Link &link, ConnectionPtr connection, uint64_t session) {
     for (const ConnectionPtr &other : {std::move(link.dial), std::move(link.connection)}) {
       if (!other)
@@ -320,12 +292,14 @@ private:
       link.connection.reset();
       backOff(link, reason);
     };
-    link.connection->onIdle = [&link] { useIdleTime(link); };
+    link.connection->onIdle = [&link] { link.useIdleTime(); };
     if (options.trace)
       link.connection->onTransfer = std::bind_front(&Network::traceTransfer, this, link.peer);
     post([peer = link.peer, isNewSession](PeerEvents &to) { to.onConnected(peer, isNewSession); });
     for (const Packet &packet : link.session.unacknowledged())
       link.connection->send(packet);
+    if (closingSince)
+      link.sendHeartbeat(/*goodbye=*/true);
     receiveFrames(link);
   }
 
@@ -346,7 +320,7 @@ private:
           events.onEnvelope(peer, std::move(envelope));
         });
       if (link.session.owesAcknowledgement())
-        sendHeartbeat(link);
+        link.sendHeartbeat();
       receiveFrames(link);
     });
   }
@@ -358,8 +332,8 @@ private:
   }
 
   const proto::Bundle &bundle;
+  RunSettings settings;
   NetworkOptions options;
-  proto::Hello hello;
   std::vector<std::string> trustedKeys;
   TrafficMeter meter;
   Post post;

@@ -23,6 +23,9 @@ struct NetworkOptions {
   PrivateKey key;
   bool slowLinks = false; ///< To the bandwidth and round trip in the bundle.
   Trace *trace = nullptr;
+  /// Gives `proto::Hello::run`, on the network's thread.
+  std::function<uint64_t()> runId = [] { return 0; };
+  bool probing = false;
 
   /// A connection that is silent for this long is dropped. Ten heartbeats fit in it.
   Seconds silenceLimit{10};
