@@ -2,6 +2,7 @@
 
 #include "runtime/checkpoint/JsonFile.h"
 #include "runtime/format/BundleFile.h"
+#include "support/Sha256.h"
 
 #include <algorithm>
 #include <deque>
@@ -13,6 +14,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *kStartFolder = "start";
+constexpr const char *kStateFile = "state.json";
+constexpr const char *kWeightsFile = "weights.safetensors";
 constexpr size_t kPieceBytes = size_t{4} << 20;
 
 /// One cloud's checkpoints, read without the bundle that made them.
@@ -30,7 +33,7 @@ struct Source {
 Json anyStateIn(const fs::path &runFolder) {
   std::error_code missing;
   for (const auto &entry : fs::directory_iterator(runFolder / kCheckpointsFolder, missing))
-    if (Json state = readJson(entry.path() / "state.json"); state.contains("clouds"))
+    if (Json state = readJson(entry.path() / kStateFile); state["clouds"].is_array())
       return state;
   return nullptr;
 }
@@ -44,7 +47,7 @@ Status openSources(std::span<const fs::path> runFolders, std::deque<Source> &sou
                       folder.string());
     if (sources.empty())
       for (const Json &cloud : state["clouds"])
-        missing.insert(cloud.is_string() ? cloud.get<std::string>() : cloud.dump());
+        missing.insert(cloud.is_string() ? cloud.get<std::string>() : "?");
     const proto::Bundle &identity = sources.emplace_back(folder, state).identity;
     if (identity.plan_hash() != sources.front().identity.plan_hash())
       return badInput("{}: is a run of another job than {}", folder.string(),
@@ -57,7 +60,39 @@ Status openSources(std::span<const fs::path> runFolders, std::deque<Source> &sou
   return {};
 }
 
+Status checkModel(const fs::path &checkpoint, const ModelIdentity &model) {
+  Json state = readJson(checkpoint / kStateFile);
+  for (const auto &[key, now] : model) {
+    std::string then = member<std::string>(state["model"], key.c_str()).value_or(now);
+    if (then == now)
+      continue;
+    return badInput(
+        "{}: {}; give the model and the --set options that the run was compiled with",
+        checkpoint.string(),
+        key == kWeightsIdentity
+            ? "was trained from other weights than those of this job's model"
+            : fmt::format("was trained with {} = {}, and this job has {}", key, then, now));
+  }
+  return {};
+}
+
 } // namespace
+
+Status checkTrainedWeights(std::span<const fs::path> checkpoints, const ModelIdentity &model) {
+  for (const fs::path &checkpoint : checkpoints) {
+    Json state = readJson(checkpoint / kStateFile);
+    NEB_ASSIGN(std::string digest, sha256OfFile(checkpoint / kWeightsFile));
+    if (member<std::string>(state["sha256"], kWeightsFile) != digest)
+      return badInput("{}: has changed since it was saved; copy it again, or choose another --step",
+                      (checkpoint / kWeightsFile).string());
+    if (member<std::string>(state, "history") !=
+        member<std::string>(readJson(checkpoints[0] / kStateFile), "history"))
+      return badInput("{} and {} are of two runs with different settings", checkpoint.string(),
+                      checkpoints[0].string());
+    NEB_TRY(checkModel(checkpoint, model));
+  }
+  return {};
+}
 
 Result<EarlierRun> EarlierRun::open(std::span<const fs::path> runFolders) {
   std::deque<Source> sources;
@@ -76,8 +111,11 @@ Result<EarlierRun> EarlierRun::open(std::span<const fs::path> runFolders) {
   for (const Source &source : sources) {
     NEB_TRY(source.store->verify(run.step()));
     NEB_ASSIGN(std::vector<SafetensorsFile> files, source.store->openTensors(run.step()));
+    for (const auto &[name, tensor] : files.front().tensors())
+      run.weightNames.push_back(name);
     std::ranges::move(files, std::back_inserter(run.files));
   }
+  run.anyCheckpoint = sources.front().store->pathOf(run.step());
   return run;
 }
 
@@ -86,6 +124,15 @@ const TensorView *EarlierRun::find(std::string_view name) const {
     if (const TensorView *tensor = file.find(name))
       return tensor;
   return nullptr;
+}
+
+Status EarlierRun::checkNoneDropped(const std::function<bool(const std::string &)> &jobHas) const {
+  auto dropped = std::ranges::find_if_not(weightNames, jobHas);
+  if (dropped == weightNames.end())
+    return {};
+  return badInput("the earlier run trained \"{}\", which this job lacks, so its training would be "
+                  "lost; export that run, and make the result this job's model",
+                  *dropped);
 }
 
 Status EarlierRun::checkFits(const proto::Variable &variable) const {
@@ -121,6 +168,7 @@ Status EarlierRun::carryInto(const fs::path &bundleFolder) const {
   NEB_ASSIGN(proto::Bundle bundle, readBundle(bundleFolder));
   for (const proto::Variable &variable : bundle.variables())
     NEB_TRY(checkFits(variable));
+  NEB_TRY(checkModel(anyCheckpoint, {bundle.model().begin(), bundle.model().end()}));
   CheckpointStore start(bundleFolder / kStartFolder, bundle, bundle.cloud());
   NEB_TRY(start.removeAfter(0));
   NEB_TRY(start.draft(progress, std::bind_front(&EarlierRun::write, this, std::cref(bundle))));
@@ -130,8 +178,12 @@ Status EarlierRun::carryInto(const fs::path &bundleFolder) const {
 Status seedRun(const fs::path &bundleFolder, const proto::Bundle &bundle, RunFolder &run) {
   CheckpointStore start(bundleFolder / kStartFolder, bundle, bundle.cloud());
   std::vector<Progress> carried = start.list();
-  if (carried.empty() || run.milestones().commonStep > 0)
+  std::error_code ignored;
+  if (!fs::exists(bundleFolder / kStartFolder, ignored) || run.milestones().commonStep > 0)
     return {};
+  if (carried.empty())
+    return badInput("{}: holds no checkpoint of this bundle; copy or compile the bundle again",
+                    (bundleFolder / kStartFolder).string());
   int64_t step = carried.back().step;
   NEB_TRY(start.verify(step));
   NEB_ASSIGN(std::vector<MappedFile> files, start.open(step));
