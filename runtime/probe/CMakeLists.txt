@@ -1,0 +1,2 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+neb_library(NebProbe SOURCES ${sources} LINK NebHost)
