@@ -13,6 +13,13 @@ endif()
 add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers)
 add_link_options(LINKER:--as-needed)
 
+set(NEBULA_SANITIZERS "" CACHE STRING "What to pass to -fsanitize, as in address,undefined")
+if(NEBULA_SANITIZERS)
+  add_compile_options(-O1 -fsanitize=${NEBULA_SANITIZERS} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer -gline-tables-only)
+  add_link_options(-fsanitize=${NEBULA_SANITIZERS})
+endif()
+
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # ccache needs these settings to cache files that use a precompiled header.
