@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/Program.pb.h"
+#include "backends/cpu/Units.h"
 
 #include <cstddef>
 #include <cstdint>
@@ -24,9 +25,6 @@ constexpr int64_t kWidestVector = 16;
 /// Attention holds the scores of this many queries at a time, in each thread.
 constexpr int64_t kQueriesPerTile = 64;
 static_assert(kQueriesPerTile % kWidestVector == 0, "causal tiles must end on whole vectors");
-
-constexpr int64_t divideUp(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
-constexpr int64_t roundUp(int64_t count, int64_t unit) { return divideUp(count, unit) * unit; }
 
 /// The floats that one task's share of one column sum takes.
 inline int64_t partialSumSize(const format::Kernel &kernel) {

@@ -5,6 +5,7 @@
 #include "backends/cpu/compiler/Library.h"
 #include "backends/fusion/Schedule.h"
 #include "backends/fusion/Scores.h"
+#include "ir/Hints.h"
 #include "support/Files.h"
 #include "support/Sha256.h"
 
@@ -138,6 +139,7 @@ private:
     matrices.mutable_batch_strides()->Assign(strides.begin(), strides.end() - 2);
     matrices.set_row_stride(strides[strides.size() - 2]);
     matrices.set_column_stride(strides.back());
+    matrices.set_bf16(schedule->graph.typeOf(tensor).isBF16());
     return matrices;
   }
 
@@ -151,7 +153,7 @@ private:
     return view;
   }
 
-  void addCall(MatmulOp, const Call &call, format::Step &step) {
+  void addCall(MatmulOp op, const Call &call, format::Step &step) {
     Sizes shape = call.outputs[0].shape(), batch = shape.drop_back(2);
     format::Matmul &matmul = *step.mutable_matmul();
     matmul.mutable_batch()->Assign(batch.begin(), batch.end());
@@ -162,6 +164,9 @@ private:
     *matmul.mutable_rhs() = matricesOf(call.inputs[1]);
     *matmul.mutable_result() = matricesOf(call.outputs[0]);
     matmul.set_accumulate(schedule->graph[call.outputs[0].node].overwrites != fusion::kNoNode);
+    if (op->hasAttr(kZeroTailAttr) && batch.empty() && matmul.result().column_stride() == 1)
+      matmul.set_zero_tail(op.getTransposeLhs() ? format::Matmul::COLUMNS : format::Matmul::ROWS);
+    program.set_multiplies_bf16(program.multiplies_bf16() || matmul.lhs().bf16());
     step.set_label(
         fmt::format("matmul {}x{}x{}x{}", product(batch), matmul.m(), matmul.n(), matmul.k()));
   }

@@ -19,31 +19,32 @@ public:
     if (!computeScores())
       return false;
     callKernel();
-    return gemm(rows, op.value_width(), keys, 1, buffer(0), ofHead(op.value()), 0,
-                ofTile(op.result()));
+    return gemm({rows, op.value_width(), keys, buffer(0), input(op.value()),
+                 output(op.result()).from(first, 0)});
   }
 
   /// The last tile must come first: it spans every key, and starts their gradients afresh.
   bool backward() const {
-    Matrix gradient = ofTile(op.result_gradient());
-    if (!computeScores() || !gemm(rows, keys, op.value_width(), 1, gradient,
-                                  ofHead(op.value()).transposed(), 0, buffer(1)))
+    Factor gradient = input(op.result_gradient()).from(first, 0);
+    if (!computeScores() ||
+        !gemm({rows, keys, op.value_width(), gradient, input(op.value()).transposed(), buffer(1)}))
       return false;
     callKernel();
     Matrix probabilities = buffer(0), scoreGradient = buffer(1);
-    float beta = isLast() ? 0 : 1;
-    return gemm(keys, op.value_width(), rows, 1, probabilities.transposed(), gradient, beta,
-                ofHead(op.value_gradient())) &&
-           gemm(keys, op.key_width(), rows, op.scale(), scoreGradient.transposed(),
-                ofTile(op.query()), beta, ofHead(op.key_gradient())) &&
-           gemm(rows, op.key_width(), keys, op.scale(), scoreGradient, ofHead(op.key()), 0,
-                ofTile(op.query_gradient()));
+    return gemm({keys, op.value_width(), rows, probabilities.transposed(), gradient,
+                 output(op.value_gradient()), 1, !isLast()}) &&
+           gemm({keys, op.key_width(), rows, scoreGradient.transposed(),
+                 input(op.query()).from(first, 0), output(op.key_gradient()), op.scale(),
+                 !isLast()}) &&
+           gemm({rows, op.key_width(), keys, scoreGradient, input(op.key()),
+                 output(op.query_gradient()).from(first, 0), op.scale()});
   }
 
 private:
   bool isLast() const { return first + rows == op.queries(); }
-  Matrix ofHead(const format::Matrices &all) const { return frame.matrix(all, op.batch(), head); }
-  Matrix ofTile(const format::Matrices &all) const { return ofHead(all).from(first, 0); }
+  bool gemm(const Product &product) const { return (*frame.threads[thread].gemm)(product); }
+  Factor input(const format::Matrices &all) const { return frame.factor(all, op.batch(), head); }
+  Matrix output(const format::Matrices &all) const { return frame.matrix(all, op.batch(), head); }
   std::byte *memory(int64_t index) const {
     return frame.threads[thread].bytes + index * tileBytes(op);
   }
@@ -52,8 +53,8 @@ private:
   }
 
   bool computeScores() const {
-    return gemm(rows, keys, op.key_width(), op.scale(), ofTile(op.query()),
-                ofHead(op.key()).transposed(), 0, buffer(0));
+    return gemm({rows, keys, op.key_width(), input(op.query()).from(first, 0),
+                 input(op.key()).transposed(), buffer(0), op.scale()});
   }
 
   /// The kernel numbers its rows across all heads, as if the whole score tensor existed.

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/Target.h"
 #include "backends/cpu/runtime/Memory.h"
+#include "backends/cpu/runtime/PanelGemm.h"
 #include "backends/cpu/runtime/Steps.h"
 #include "support/Files.h"
 #include "support/Sha256.h"
@@ -95,9 +96,12 @@ public:
     NEB_ASSIGN(partialSums, reserve(program.partial_sum_bytes()));
     NEB_ASSIGN(constants, reserve(program.constants().size()));
     std::ranges::copy(asBytes(program.constants()), constants);
+    NEB_ASSIGN(Target host, findTarget(""));
     for (int thread = 0, operands = mostOperands(program); thread < pool.size(); ++thread) {
       NEB_ASSIGN(std::byte * bytes, reserve(program.thread_bytes()));
-      threads.push_back({bytes, std::vector<std::byte *>(operands)});
+      NEB_ASSIGN(std::byte * workspace, reserve(kPanelWorkspaceBytes));
+      threads.push_back({bytes, std::vector<std::byte *>(operands),
+                         std::make_unique<Gemm>(host.lanes, workspace)});
     }
     return {};
   }
@@ -115,6 +119,8 @@ public:
     std::copy_n(source, target.size(), target.data());
     return {};
   }
+
+  bool isHostMemory() const override { return true; }
 
   Status run(size_t entry, const StageBindings &bindings) override {
     NEB_ASSIGN(const format::Stage *stage, findStage(entry, bindings));
@@ -166,6 +172,9 @@ private:
 Result<std::unique_ptr<Device>> openDevice(const DeviceOptions &options) {
   NEB_ASSIGN(format::Program program, readProgram(options.programFolder / kProgramFile));
   NEB_ASSIGN(Library library, openLibrary(options.programFolder / kLibraryFile, program));
+  if (program.multiplies_bf16() && !hasBf16Instructions() && options.warn)
+    options.warn("this processor has no bf16 instructions, so precision \"bf16\" saves memory here "
+                 "but no time");
   auto device = std::make_unique<CpuDevice>(std::move(program), std::move(library), options);
   NEB_TRY(device->prepare());
   return device;

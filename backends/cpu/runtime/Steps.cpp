@@ -20,13 +20,26 @@ std::byte *Frame::resolve(const format::Address &address) const {
   }
 }
 
-Matrix Frame::matrix(const format::Matrices &matrices, const Sizes &batch, int64_t index) const {
-  float *data = at<float>(matrices.address());
+/// How many elements after the first matrix of a batch the one at `index` starts.
+static int64_t offsetOf(const format::Matrices &matrices, const Sizes &batch, int64_t index) {
+  int64_t offset = 0;
   for (int axis = batch.size() - 1; axis >= 0; --axis) {
-    data += index % batch[axis] * matrices.batch_strides(axis);
+    offset += index % batch[axis] * matrices.batch_strides(axis);
     index /= batch[axis];
   }
-  return {data, matrices.row_stride(), matrices.column_stride()};
+  return offset;
+}
+
+Matrix Frame::matrix(const format::Matrices &matrices, const Sizes &batch, int64_t index) const {
+  return {at<float>(matrices.address()) + offsetOf(matrices, batch, index), matrices.row_stride(),
+          matrices.column_stride()};
+}
+
+Factor Frame::factor(const format::Matrices &matrices, const Sizes &batch, int64_t index) const {
+  Factor result(resolve(matrices.address()), matrices.row_stride(), matrices.column_stride(),
+                matrices.bf16());
+  result.data += offsetOf(matrices, batch, index) * result.elementBytes();
+  return result;
 }
 
 int64_t product(const Sizes &sizes) {
@@ -52,46 +65,6 @@ void runKernel(const Frame &frame, const format::Kernel &kernel) {
     for (int64_t task = 1; task < tasks; ++task)
       std::transform(total, total + kernel.columns(), partial(task, sum), total, std::plus());
   }
-}
-
-namespace {
-/// How one matrix product is cut among threads.
-struct Tiling {
-  int64_t rows;
-  int64_t columns;
-};
-} // namespace
-
-/// Each tile packs its own copy of the panels that it reads, so the best tiles are few and near
-/// to square.
-static Tiling chooseTiling(const format::Matmul &matmul, int64_t wanted) {
-  constexpr int64_t kLeastTileWork = 1 << 18;
-  int64_t m = matmul.m(), n = matmul.n();
-  wanted = std::clamp<int64_t>(m * n * matmul.k() / kLeastTileWork, 1, wanted);
-  Tiling best = {m, n};
-  for (int64_t across = 1; across <= wanted; ++across) {
-    if (wanted % across != 0)
-      continue;
-    Tiling tiling = {divideUp(m, wanted / across), roundUp(divideUp(n, across), kWidestVector)};
-    if (tiling.rows + tiling.columns < best.rows + best.columns)
-      best = tiling;
-  }
-  return best;
-}
-
-Status runMatmul(const Frame &frame, const format::Matmul &matmul) {
-  int64_t m = matmul.m(), n = matmul.n(), matrices = product(matmul.batch());
-  Tiling tiling = chooseTiling(matmul, divideUp(frame.pool.size(), matrices));
-  int64_t across = divideUp(n, tiling.columns), tiles = divideUp(m, tiling.rows) * across;
-  return forEachProduct(frame.pool, matrices * tiles, [&](int64_t task, int) {
-    int64_t index = task / tiles, tile = task % tiles;
-    int64_t row = tile / across * tiling.rows, column = tile % across * tiling.columns;
-    return gemm(std::min(tiling.rows, m - row), std::min(tiling.columns, n - column), matmul.k(), 1,
-                frame.matrix(matmul.lhs(), matmul.batch(), index).from(row, 0),
-                frame.matrix(matmul.rhs(), matmul.batch(), index).from(0, column),
-                matmul.accumulate() ? 1 : 0,
-                frame.matrix(matmul.result(), matmul.batch(), index).from(row, column));
-  });
 }
 
 } // namespace neb::cpu

@@ -14,6 +14,7 @@ using Sizes = google::protobuf::RepeatedField<int64_t>;
 struct ThreadMemory {
   std::byte *bytes;
   std::vector<std::byte *> operands; ///< Room for those of any kernel.
+  std::unique_ptr<Gemm> gemm;
 };
 
 /// Everything that the steps of a running stage can reach.
@@ -36,6 +37,7 @@ struct Frame {
 
   /// The matrix at row-major position `index` of a batch with the sizes `batch`.
   Matrix matrix(const format::Matrices &matrices, const Sizes &batch, int64_t index) const;
+  Factor factor(const format::Matrices &matrices, const Sizes &batch, int64_t index) const;
 
   /// Calls a generated function, where `taskBuffer(i)` gives the address of task buffer `i`.
   template <typename TaskBuffer>
@@ -60,7 +62,7 @@ void runScatter(const Frame &frame, const format::Scatter &scatter);
 void runCumsum(const Frame &frame, const format::Cumsum &cumsum);
 Status runSvd(const Frame &frame, const format::Svd &svd);
 
-/// `ThreadPool::forEach` for tasks that return whether all their calls of `gemm` succeeded.
+/// `ThreadPool::forEach` for tasks that return whether all their products succeeded.
 template <typename Body>
 Status forEachProduct(ThreadPool &pool, int64_t tasks, const Body &body) {
   std::atomic<bool> failed = false;

@@ -1,4 +1,4 @@
-// The one pool of compute threads. oneDNN is held to the thread that calls it (see Gemm.h).
+// The one pool of compute threads. oneDNN is held to the thread that calls it (see OneDnn.h).
 #pragma once
 
 #include <atomic>

@@ -1,0 +1,14 @@
+// Nebula's own matrix product, for where oneDNN's is slow or absent; Gemm.cpp chooses.
+#pragma once
+
+#include "backends/cpu/runtime/Matrix.h"
+
+namespace neb::cpu {
+
+constexpr size_t kPanelWorkspaceBytes = size_t{512} << 10;
+
+/// Runs on the calling thread, with vectors of `lanes` floats, which the processor must have. The
+/// rows of `c` must be contiguous. Factors of bf16 are widened, which changes no product.
+void multiplyByPanels(const Product &product, int lanes, std::byte *workspace);
+
+} // namespace neb::cpu

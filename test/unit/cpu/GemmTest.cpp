@@ -1,0 +1,137 @@
+// Each way to multiply, against the definition. Elements are small integers, so results are exact.
+#include "backends/cpu/runtime/Gemm.h"
+#include "backends/cpu/Target.h"
+#include "backends/cpu/runtime/Memory.h"
+#include "backends/cpu/runtime/PanelGemm.h"
+#include "support/Elements.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <functional>
+#include <optional>
+#include <random>
+
+namespace neb::cpu {
+namespace {
+
+/// A matrix with gaps between its lines, which also hold numbers.
+struct Stored {
+  Stored(std::mt19937 &random, int64_t rows, int64_t columns, bool byRows) {
+    int64_t pitch = (byRows ? columns : rows) + random() % 3;
+    values.resize(pitch * (byRows ? rows : columns));
+    for (float &value : values)
+      value = static_cast<float>(random() % 7) - 3;
+    halves.resize(2 * values.size());
+    convertElements(DType::F32, std::as_bytes(std::span(values)), DType::BF16, halves);
+    // As in a compiled program, an axis of size one has stride zero.
+    matrix = {values.data(), (rows > 1) * (byRows ? pitch : 1),
+              (columns > 1) * (byRows ? 1 : pitch)};
+  }
+
+  Factor as(bool isBf16) const {
+    return isBf16 ? Factor(halves.data(), matrix.rowStride, matrix.columnStride, true) : matrix;
+  }
+
+  std::vector<float> values;
+  std::vector<std::byte> halves;
+  Matrix matrix{};
+};
+
+/// What a way to multiply can take.
+struct Forms {
+  bool scaled = true;
+  bool transposedResult = false;
+  std::optional<bool> isBf16; ///< If set, of both factors.
+};
+
+void checkRandomProducts(Forms forms, const std::function<bool(const Product &)> &multiply) {
+  // Each spans several blocks or panels along one side, or is large along all.
+  std::vector<std::array<int64_t, 3>> sizes = {
+      {530, 9, 5}, {7, 300, 250}, {13, 70, 600}, {130, 131, 133}, {300, 3, 270}};
+  std::mt19937 random(0);
+  auto side = [&]() -> int64_t { return 1 + random() % (random() % 3 == 0 ? 3 : 70); };
+  while (sizes.size() < 150)
+    sizes.push_back({side(), side(), side()});
+
+  for (auto [m, n, k] : sizes) {
+    SCOPED_TRACE(fmt::format("{}x{}x{}", m, n, k));
+    auto coin = [&] { return random() % 2 == 0; };
+    Stored a(random, m, k, coin()), b(random, k, n, coin());
+    Stored c(random, m, n, !forms.transposedResult || coin());
+    Product product = {m,
+                       n,
+                       k,
+                       a.as(forms.isBf16.value_or(coin())),
+                       b.as(forms.isBf16.value_or(coin())),
+                       c.matrix,
+                       forms.scaled && coin() ? 0.5F : 1,
+                       coin()};
+    std::vector<float> expected = c.values;
+    for (int64_t row = 0; row < m; ++row)
+      for (int64_t column = 0; column < n; ++column) {
+        const float *left = a.matrix.from(row, 0).data, *right = b.matrix.from(0, column).data;
+        float sum = 0, &old = *c.matrix.from(row, column).data;
+        for (int64_t i = 0; i < k; ++i)
+          sum += left[i * a.matrix.columnStride] * right[i * b.matrix.rowStride];
+        expected[&old - c.values.data()] = product.alpha * sum + (product.adds ? old : 0);
+        old = product.adds ? old : NAN;
+      }
+    ASSERT_TRUE(multiply(product));
+    ASSERT_EQ(c.values, expected);
+  }
+}
+
+TEST(Gemm, PanelsMultiplyWithEachInstructionSet) {
+  auto workspace = allocatePages(kPanelWorkspaceBytes).value();
+  for (const Target &target : knownTargets()) {
+    SCOPED_TRACE(target.name);
+    if (target.runsHere)
+      checkRandomProducts({}, [&](const Product &product) {
+        multiplyByPanels(product, target.lanes, workspace->address());
+        return true;
+      });
+  }
+}
+
+TEST(Gemm, OneDnnMultiplies) { checkRandomProducts({.isBf16 = false}, multiplyByOneDnn); }
+
+/// oneDNN may have no fast primitive for an odd shape, but must have one for most.
+void checkPrimitives(bool isBf16) {
+  auto workspace = allocatePages(kPanelWorkspaceBytes).value();
+  Primitives primitives;
+  int balance = 0;
+  checkRandomProducts({.scaled = false, .isBf16 = isBf16}, [&](const Product &product) {
+    bool done = primitives.multiply(product);
+    if (!done)
+      multiplyByPanels(product, findTarget("")->lanes, workspace->address());
+    balance += done ? 1 : -1;
+    return true;
+  });
+  EXPECT_GT(balance, 0);
+}
+
+TEST(Gemm, PrimitivesMultiplyF32) {
+#if !defined(__x86_64__)
+  GTEST_SKIP() << "primitives are used only on x86";
+#endif
+  checkPrimitives(/*isBf16=*/false);
+}
+
+TEST(Gemm, PrimitivesMultiplyBf16) {
+  if (!hasBf16Instructions())
+    GTEST_SKIP() << "this processor has no bf16 instructions";
+  checkPrimitives(/*isBf16=*/true);
+}
+
+TEST(Gemm, TakesEveryForm) {
+  auto workspace = allocatePages(kPanelWorkspaceBytes).value();
+  for (const Target &target : knownTargets())
+    if (target.runsHere) {
+      Gemm gemm(target.lanes, workspace->address());
+      checkRandomProducts({.transposedResult = true}, std::ref(gemm));
+    }
+}
+
+} // namespace
+} // namespace neb::cpu
