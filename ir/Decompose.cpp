@@ -80,6 +80,11 @@ Values define(Builder &b, DropoutOp op) {
   return {b.select(dropped, 0, b.mul(op.getInput(), 1 / (1 - op.getRate())))};
 }
 
+/// Multiplies what attention has computed by one of its operands, in the type of that.
+Value multiplyBy(Builder &b, Value computed, Value factor, bool transposeComputed = false) {
+  return b.matmul(b.convert(computed, elementTypeOf(factor)), factor, transposeComputed);
+}
+
 template <typename Op>
 Value attentionProbabilities(Builder &b, Op op) {
   Value scores = b.mul(b.matmul(op.getQuery(), op.getKey(), false, true), op.getScale());
@@ -101,7 +106,7 @@ Value attentionDropout(Builder &b, Op op, Value input) {
 }
 
 Values define(Builder &b, AttentionOp op) {
-  return {b.matmul(attentionDropout(b, op, attentionProbabilities(b, op)), op.getValue())};
+  return {multiplyBy(b, attentionDropout(b, op, attentionProbabilities(b, op)), op.getValue())};
 }
 
 Values define(Builder &b, AttentionGradOp op) {
@@ -110,8 +115,9 @@ Values define(Builder &b, AttentionGradOp op) {
       attentionDropout(b, op, b.matmul(op.getGradient(), op.getValue(), false, true));
   Value ofScores = buildSoftmaxGradient(b, probabilities, ofProbabilities);
   Value ofProducts = b.mul(ofScores, op.getScale());
-  Values gradients = {b.matmul(ofProducts, op.getKey()), b.matmul(ofProducts, op.getQuery(), true),
-                      b.matmul(attentionDropout(b, op, probabilities), op.getGradient(), true)};
+  Values gradients = {
+      multiplyBy(b, ofProducts, op.getKey()), multiplyBy(b, ofProducts, op.getQuery(), true),
+      multiplyBy(b, attentionDropout(b, op, probabilities), op.getGradient(), true)};
   if (op.getBiasGradient())
     gradients.push_back(ofScores);
   return gradients;

@@ -1,5 +1,7 @@
+#include "ir/Hints.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
+#include "passes/autodiff/Chunks.h"
 #include "passes/autodiff/Rules.h"
 
 #include "passes/autodiff/Differentiable.cpp.inc"
@@ -49,12 +51,15 @@ public:
     SmallVector<Operation *> activeOps = findActiveOps();
     ops.setInsertionPointToEnd(&body);
     enter(loss);
-    give(loss.getValue(), splatLike(loss.getValue(), 1));
+    Value seed = splatLike(loss.getValue(), 1);
+    seed.getDefiningOp()->setAttr(kSeedAttr, ops.getUnitAttr());
+    give(loss.getValue(), seed);
     for (Operation *op : llvm::reverse(activeOps))
       if (llvm::any_of(op->getResults(), [&](Value result) { return parts.contains(result); }))
         visit(op);
     eraseDeadOps(body);
     deferWeightGradients();
+    moveChunksToTheirGradients(body);
     return failure(refused);
   }
 
@@ -113,19 +118,25 @@ private:
     } else {
       cast<Differentiable>(op).pullBack(*this);
     }
+    if (isa<MatmulOp>(op) && op->hasAttr(kChunkAttr))
+      if (auto read = op->getOperand(1).getDefiningOp<ReadOp>(); read && needs(read))
+        urgent.insert(
+            accumulators.get(variableOf(read), placeOf(read.getOperation()).segment).getName());
   }
 
   /// Moves to the later phase what only matrices' gradients need. A vector's gradient does not
-  /// wait: it costs little, and waiting would keep whole activations alive.
+  /// wait: it costs little, and waiting would keep whole activations alive. Nor does that of a
+  /// head in chunks, which would keep every chunk.
   void deferWeightGradients() {
     for (Operation &op : llvm::reverse(body)) {
       Place own = placeOf(&op), later = {own.segment, Phase::WeightGradient};
       if (own.phase != Phase::InputGradient || isa<TransferOp>(op))
         continue;
       auto accumulate = dyn_cast<AccumulateOp>(op);
-      if (accumulate ? rankOf(accumulate.getValue()) > 1
-                     : llvm::all_of(op.getUsers(),
-                                    [&](Operation *user) { return placeOf(user) == later; }))
+      if (accumulate
+              ? rankOf(accumulate.getValue()) > 1 && !urgent.contains(accumulate.getVariable())
+              : llvm::all_of(op.getUsers(),
+                             [&](Operation *user) { return placeOf(user) == later; }))
         setPlace(&op, later);
     }
   }
@@ -137,6 +148,7 @@ private:
   DenseSet<Value> active;
   /// The terms of each value's gradient. They are summed in the segment that made the value.
   DenseMap<Value, SmallVector<Value, 2>> parts;
+  DenseSet<StringRef> urgent; ///< Accumulators.
   bool refused = false;
 };
 

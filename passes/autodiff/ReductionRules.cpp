@@ -1,3 +1,4 @@
+#include "ir/Hints.h"
 #include "passes/autodiff/Rules.h"
 
 using namespace mlir;
@@ -51,11 +52,17 @@ void rule(MatmulOp op, Pullback &p) {
   Value lhs = op.getLhs(), rhs = op.getRhs(), g = p.gradient;
   bool transposeLhs = op.getTransposeLhs(), transposeRhs = op.getTransposeRhs();
   bool sharesRhs = rankOf(rhs) < rankOf(lhs);
+  // The left operand of each product below is `lhs` or its gradient, row for row.
+  auto hinted = [&](Value product) {
+    if (op->hasAttr(kZeroTailAttr))
+      product.getDefiningOp()->setAttr(kZeroTailAttr, p.ops.getUnitAttr());
+    return product;
+  };
 
   if (transposeLhs && !sharesRhs) {
     p.give(lhs, p.matmul(rhs, g, transposeRhs, true));
   } else {
-    Value ofLhs = p.matmul(g, rhs, false, !transposeRhs);
+    Value ofLhs = hinted(p.matmul(g, rhs, false, !transposeRhs));
     p.give(lhs, transposeLhs ? swapLastAxes(p, ofLhs) : ofLhs);
   }
 
@@ -64,8 +71,8 @@ void rule(MatmulOp op, Pullback &p) {
     lhs = stacked(p, std::exchange(transposeLhs, false) ? swapLastAxes(p, lhs) : lhs);
     g = stacked(p, g);
   }
-  p.give(rhs,
-         transposeRhs ? p.matmul(g, lhs, true, transposeLhs) : p.matmul(lhs, g, !transposeLhs));
+  p.give(rhs, hinted(transposeRhs ? p.matmul(g, lhs, true, transposeLhs)
+                                  : p.matmul(lhs, g, !transposeLhs)));
 }
 
 } // namespace

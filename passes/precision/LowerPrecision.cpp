@@ -1,0 +1,136 @@
+#include "ir/Builder.h"
+#include "passes/Passes.h"
+#include "passes/Placement.h"
+#include "passes/analysis/Provenance.h"
+#include "passes/precision/Weights.h"
+
+using namespace mlir;
+
+namespace neb {
+#define GEN_PASS_DEF_LOWERPRECISIONPASS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+/// The operands that `op` multiplies as matrices.
+MutableArrayRef<OpOperand> factorsOf(Operation *op) {
+  size_t count = isa<MatmulOp>(op)          ? 2
+                 : isa<AttentionOp>(op)     ? 3
+                 : isa<AttentionGradOp>(op) ? 4
+                                            : 0;
+  return op->getOpOperands().take_front(count);
+}
+
+/// The operands of an activation function, or of the product by which one gates another tensor.
+/// They are the widest tensors that the backward pass keeps, and it needs them only roughly.
+ValueRange activationInputsOf(Operation *op) {
+  auto isActivation = [](Value value) { return isa<GeluOp, SiluOp>(value.getDefiningOp()); };
+  auto binary = dyn_cast<BinaryOp>(op);
+  bool isRelu = binary && binary.getKind() == BinaryKind::Max &&
+                matchPattern(binary.getRhs(), m_AnyZeroFloat());
+  bool isGate = binary && binary.getKind() == BinaryKind::Mul &&
+                llvm::any_of(op->getOperands(), isActivation);
+  return isa<GeluOp, SiluOp>(op) || isRelu || isGate ? ValueRange(op->getOperands()) : ValueRange();
+}
+
+class GraphRounder {
+public:
+  GraphRounder(GraphOp graph, const SymbolTable &symbols, const Route &route)
+      : body(*graph.getBody()), provenance(graph, symbols), route(route), ops(graph.getContext()) {}
+
+  void run() {
+    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body))) {
+      // An NPU chooses its own precision.
+      if (CloudOp(route[placeOf(op).segment]).getDevice() == "npu")
+        continue;
+      // A product that involves no weight, as of rotary angles, needs all its digits.
+      if (!factorsOf(op).empty() && isRoundable(op->getResult(0)))
+        for (OpOperand &factor : factorsOf(op))
+          factor.set(rounded(factor.get(), op));
+      if (placeOf(op).phase == Phase::Forward)
+        for (Value input : activationInputsOf(op))
+          if (isRoundable(input) && !isVariable(input))
+            saveRounded(input);
+    }
+    eraseDeadOps(body);
+  }
+
+private:
+  bool isRoundable(Value value) const {
+    return elementTypeOf(value).isF32() && provenance[value].learned;
+  }
+
+  /// Attention writes its results in the order of a transpose that follows, so that one stays.
+  static bool looksThrough(Operation *op) {
+    return isView(op) && !(isa<TransposeOp>(op) &&
+                           isa<AttentionOp, AttentionGradOp>(op->getOperand(0).getDefiningOp()));
+  }
+
+  static bool isVariable(Value value) {
+    Operation *source = value.getDefiningOp();
+    return isView(source) ? isVariable(source->getOperand(0)) : isa<ReadOp>(source);
+  }
+
+  /// Rounds where the value is made, so that later stages keep only the rounded one. A variable is
+  /// rounded where `user` stands instead, or each micro-batch would keep a copy of it.
+  Value rounded(Value value, Operation *user) {
+    if (Value known = roundings.lookup(value))
+      return known;
+    Operation *source = value.getDefiningOp();
+    Value input = looksThrough(source) ? rounded(source->getOperand(0), user) : value;
+    bool isShared = !isVariable(value);
+    isShared ? ops.setInsertionPointAfter(source) : ops.setInsertionPoint(user);
+    ops.place = placeOf(isShared ? source : user);
+    Value result;
+    if (input == value) {
+      result = Builder(ops, value.getLoc()).convert(value, ops.getBF16Type());
+    } else {
+      Operation *view = ops.clone(*source);
+      view->setOperand(0, input);
+      result = view->getResult(0);
+      result.setType(typeOf(value).clone(ops.getBF16Type()));
+    }
+    if (isShared)
+      roundings[value] = result;
+    return result;
+  }
+
+  /// Makes the backward pass read `value` from its rounding. Products do so anyway.
+  void saveRounded(Value value) {
+    for (OpOperand &use : llvm::make_early_inc_range(value.getUses())) {
+      Operation *user = use.getOwner();
+      if (placeOf(user).phase == Phase::Forward || isView(user) || !factorsOf(user).empty())
+        continue;
+      Value saved = rounded(value, user);
+      ops.setInsertionPoint(user);
+      ops.place = placeOf(user);
+      use.set(Builder(ops, user->getLoc()).convert(saved, ops.getF32Type()));
+    }
+  }
+
+  Block &body;
+  Provenance provenance;
+  const Route &route;
+  PlacingBuilder ops;
+  DenseMap<Value, Value> roundings;
+};
+
+struct LowerPrecision : impl::LowerPrecisionPassBase<LowerPrecision> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    auto precision = module->getAttrOfType<StringAttr>(kPrecisionAttr);
+    if (!precision || precision != "bf16")
+      return markAllAnalysesPreserved();
+    FailureOr<Route> route = readRoute(module);
+    if (failed(route))
+      return signalPassFailure();
+    SymbolTable symbols(module);
+    for (GraphMode mode : {GraphMode::Train, GraphMode::Eval})
+      for (GraphOp graph : graphsOf(module, mode))
+        GraphRounder(graph, symbols, *route).run();
+    keepWeightsRounded(module, symbols);
+  }
+};
+
+} // namespace
+} // namespace neb
