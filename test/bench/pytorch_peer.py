@@ -1,6 +1,7 @@
 """PyTorch's side of the speed benchmark: `pytorch_peer.py JOB eager|compiled`.
 
-For each line on its input it runs the job's steps, and prints their seconds and its peak memory.
+Each line on its input is a step's index. It runs the job's steps from that one on, and prints
+their seconds and its peak memory.
 The model is transformers' own, with its default fused attention, and the optimizer is fused AdamW.
 """
 
@@ -76,9 +77,9 @@ def main() -> None:
     )
     forward = torch.compile(model) if sys.argv[2] == "compiled" else model
     all_batches = list(batches(job, data))
-    for _ in sys.stdin:
+    for line in sys.stdin:
         seconds = []
-        for batch in all_batches:
+        for batch in all_batches[int(line) :]:
             start = time.perf_counter()
             forward(**batch).loss.backward()
             torch.nn.utils.clip_grad_norm_(weights, settings["clip_norm"])

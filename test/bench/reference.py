@@ -5,7 +5,8 @@ in turn, and each figure is the median over the rounds of a round's mean step. T
 faster of eager PyTorch and torch.compile.
 
   tools/dev bench reference
-  tools/dev bench reference sst2 bert-base distilgpt2 smollm2-lora --eager-only
+  tools/dev bench reference sst2 bert-base distilgpt2 smollm2-lora --peer eager
+  tools/dev bench reference --peer none --threads 1 --set train.micro_batches=32
   tools/dev bench reference long-rows start-up
 
 `long-rows` gives Nebula's peak memory from 512 to 4,096 tokens. `start-up` gives the time from
@@ -27,7 +28,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ import numpy as np
 from workloads import WARMUP_STEPS, WORKLOADS, long_rows, write_job
 
 MEBIBYTE = 1 << 20
+PEERS = {"both": ["eager", "compiled"], "eager": ["eager"], "compiled": ["compiled"], "none": []}
 # The arithmetic of an op in a profile, for each unit of the product of the sizes in its name.
 FLOPS = {
     "matmul": 2,
@@ -48,12 +50,12 @@ FLOPS = {
 
 @dataclass(frozen=True)
 class Round:
-    seconds: list[float]
+    seconds: list[float]  # Of the timed steps.
     memory: int
 
     @property
     def step(self) -> float:
-        return statistics.mean(self.seconds[WARMUP_STEPS:])
+        return statistics.mean(self.seconds)
 
 
 def run_quietly(*command: Any) -> None:
@@ -79,11 +81,11 @@ class Nebula:
         run_quietly("neb-run", self.bundles / "local", "--out", self.run, *options)
         shutil.rmtree(self.run / "checkpoints")
         memory = json.loads((self.run / "summary.json").read_text())["peak_memory_bytes"]["local"]
-        return Round([line["seconds"] for line in read_metrics(self.run)], memory)
+        return Round([line["seconds"] for line in read_metrics(self.run)[WARMUP_STEPS:]], memory)
 
     def flops_per_step(self) -> float:
         """Counts the matrix products that a profiled run really made."""
-        steps, total = len(self("--profile").seconds), 0
+        steps, total = WARMUP_STEPS + len(self("--profile").seconds), 0
         for event in json.loads((self.run / "trace.json").read_text())["traceEvents"]:
             name, _, sizes = event["name"].partition(" ")
             if name in FLOPS:
@@ -97,13 +99,13 @@ def pytorch(job: Path, mode: str) -> Iterator[Callable[[], Round]]:
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as peer:
 
-        def run_round() -> Round:
+        def run_round(first_step: int = WARMUP_STEPS) -> Round:
             assert peer.stdin and peer.stdout
-            print(file=peer.stdin, flush=True)
+            print(first_step, file=peer.stdin, flush=True)
             return Round(**json.loads(peer.stdout.readline() or sys.exit("PyTorch failed")))
 
-        if mode == "compiled":
-            run_round()  # It compiles again when it meets a new length.
+        # The process stays, so it warms up once. torch.compile must see every length for that.
+        run_round(first_step=0)
         yield run_round
 
 
@@ -124,7 +126,7 @@ def compare(name: str, job: Path, arguments: argparse.Namespace) -> None:
     nebula = Nebula(job, arguments.settings)
     with contextlib.ExitStack() as stack:
         sides: dict[str, Callable[[], Round]] = {"Nebula": nebula}
-        for mode in ["eager"] if arguments.eager_only else ["eager", "compiled"]:
+        for mode in PEERS[arguments.peer]:
             sides[f"PyTorch, {mode}"] = stack.enter_context(pytorch(job, mode))
         rounds = [{side: run() for side, run in sides.items()} for _ in range(arguments.rounds)]
 
@@ -132,15 +134,19 @@ def compare(name: str, job: Path, arguments: argparse.Namespace) -> None:
     memory = {side: max(each[side].memory for each in rounds) for side in sides}
     print(name)
     for side in sides:
-        print(f"  {side:18} {steps[side]:7.3f} s a step {memory[side] // MEBIBYTE:7} MiB")
-    peer = min(sides.keys() - {"Nebula"}, key=steps.__getitem__)
-    speed, peak = nebula.flops_per_step() / steps["Nebula"], onednn_peak()
-    print(
-        f"  {steps[peer] / steps['Nebula']:.2f} times PyTorch's throughput, in "
-        f"{memory['Nebula'] / memory[peer]:.0%} of its memory; {speed / 1e9:.0f} GFLOP/s, "
-        f"{speed / peak:.0%} of oneDNN's peak of {peak / 1e9:.0f}",
-        flush=True,
-    )
+        each = " ".join(f"{times[side].step:.3f}" for times in rounds)
+        print(f"  {side:18} {steps[side]:7.3f} s a step {memory[side] // MEBIBYTE:7} MiB  ({each})")
+    if peer := min(sides.keys() - {"Nebula"}, key=steps.__getitem__, default=None):
+        print(
+            f"  {steps[peer] / steps['Nebula']:.2f} times PyTorch's throughput, in "
+            f"{memory['Nebula'] / memory[peer]:.0%} of its memory"
+        )
+    if name == "reference" or arguments.profile:
+        speed, peak = nebula.flops_per_step() / steps["Nebula"], onednn_peak()
+        print(
+            f"  {speed / 1e9:.0f} GFLOP/s, {speed / peak:.0%} of oneDNN's peak of {peak / 1e9:.0f}"
+        )
+    sys.stdout.flush()
 
 
 def seconds_to_next_step(job: Path, out: Path) -> float:
@@ -173,7 +179,8 @@ def measure(name: str, folder: Path, arguments: argparse.Namespace) -> None:
         first, again = seconds_to_next_step(job, out), seconds_to_next_step(job, out)
         print(f"{name}\n  {first:.1f} s from ONNX to the first step, {again:.1f} s after a stop")
     else:
-        compare(name, job_of(WORKLOADS[name]), arguments)
+        steps = arguments.steps or WORKLOADS[name].timed_steps
+        compare(name, job_of(replace(WORKLOADS[name], timed_steps=steps)), arguments)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -184,7 +191,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(names))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--eager-only", action="store_true", help="torch.compile takes minutes")
+    parser.add_argument("--steps", type=int, help="timed steps in a round")
+    parser.add_argument("--peer", choices=PEERS, default="both", help="compiling takes minutes")
+    parser.add_argument("--profile", action="store_true", help="counts any workload's arithmetic")
     parser.add_argument("--set", action="append", default=[], help="changes Nebula's job only")
     parser.add_argument("--out", type=Path, help="keeps the jobs, bundles and profiles here")
     data = Path(os.environ.get("NEBULA_DATA_DIR", "."), "sst2")

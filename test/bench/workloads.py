@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-# The first steps touch fresh memory and fill caches, on both sides.
-WARMUP_STEPS = 2
+# The first step touches fresh memory and fills caches, on both sides.
+WARMUP_STEPS = 1
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ WORKLOADS = {
 def long_rows(tokens: int) -> Workload:
     """One row through four of SmolLM2's layers."""
     config = {**_SMOLLM2, "num_hidden_layers": 4}
-    return replace(WORKLOADS["distilgpt2"], config=config, rows=1, tokens=tokens, timed_steps=0)
+    return replace(WORKLOADS["distilgpt2"], config=config, rows=1, tokens=tokens, timed_steps=1)
 
 
 def write_job(workload: Workload, folder: Path, threads: int, sst2: Path) -> Path:
