@@ -7,7 +7,7 @@ from nebula import cache, tools
 from nebula.data.manifest import Manifest
 from nebula.data.tokenizer import hide_pytorch
 from nebula.job import Job
-from nebula.models import hub
+from nebula.models import hollow, hub
 from nebula.models.source import ModelSource
 from nebula.tasks.preparation import prepare_cached
 
@@ -40,9 +40,15 @@ class Inputs:
         """Equal digests compile to equal bundles."""
         return cache.digest([self.job.settings, self.model.digest(), self.data.splits])
 
-    def compile(self, *options: str) -> str:
+    def plan(self, *options: str) -> str:
+        """A large model is planned from its shapes, and its weights are not even fetched."""
+        is_large = hub.is_huggingface(self.job) and hollow.is_large(self.job)
+        graph = hollow.graph(self.job, self.data) if is_large else None
+        return self.compile("--plan", *options, graph=graph)
+
+    def compile(self, *options: str, graph: Path | None = None) -> str:
         """Runs `neb-compile`, and returns what it prints."""
         files = [f"--data={self.data.folder}"]
         if hub.is_huggingface(self.job):
-            files.append(f"--onnx={self.model.graph}")
+            files.append(f"--onnx={graph or self.model.graph}")
         return tools.run("neb-compile", *self.job.arguments(), *files, *options)

@@ -1,7 +1,8 @@
 """Show how a job would run, without running it.
 
 The plan gives the cuts, codecs, schedule and memory, what each cloud sees, and the predicted
-step time.
+step time, beside the alternatives that the planner turned down. A large Hugging Face model is
+planned from its config.json alone.
 
 example:
   nebula plan job.toml --set link.0.bandwidth=100Mbit/s
@@ -22,4 +23,4 @@ def run(arguments: argparse.Namespace) -> None:
     from nebula.inputs import Inputs
 
     inputs = Inputs(commands.load_job(arguments), arguments.data)
-    print(inputs.compile("--plan", *(["--json"] if arguments.json else [])), end="")
+    print(inputs.plan(*(["--json"] if arguments.json else [])), end="")

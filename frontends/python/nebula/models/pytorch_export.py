@@ -46,6 +46,27 @@ class _Graph(torch.nn.Module):  # type: ignore[misc]
         return self.signature.logits(self.get_submodule(_WRAPPED), inputs)
 
 
+class _GraphOfInputs(torch.nn.Module):  # type: ignore[misc]
+    """Takes the weights as further inputs, because the exporter would copy those of a module."""
+
+    def __init__(self, model: Any, signature: Signature, order: Sequence[str]) -> None:
+        super().__init__()
+        self.graph = _Graph(model, signature)
+        names = stored_names(model)
+        self.places = []
+        for path, module in model.named_modules(remove_duplicate=False):
+            module._non_persistent_buffers_set.update(module._buffers)
+            for name, _ in list(module.named_parameters(recurse=False)):
+                delattr(module, name)
+                self.places.append((module, name, order.index(names[f"{path}.{name}".lstrip(".")])))
+
+    def forward(self, *tensors: Any) -> Any:
+        count = len(self.graph.signature.inputs)
+        for module, name, index in self.places:
+            setattr(module, name, tensors[count + index])
+        return self.graph(*tensors[:count])
+
+
 def export(model: Any, signature: Signature, folder: Path, metadata: Mapping[str, Any]) -> None:
     """Writes GRAPH_FILE and WEIGHTS_FILE with the first exporter whose graph proves right.
 
@@ -67,11 +88,30 @@ def export(model: Any, signature: Signature, folder: Path, metadata: Mapping[str
         except Exception as failure:  # The exporters run model code, which may raise anything.
             failures.append(f"\n  by {label}: {_first_cause(failure)}")
             continue
-        described = {**_describe(model, names, graph.graph), **metadata}
-        onnx.helper.set_model_props(graph, {k: json.dumps(v) for k, v in described.items()})
-        onnx.save(graph, folder / GRAPH_FILE)
+        _save(graph, {**_describe(model, names, graph.graph), **metadata}, folder)
         return
     raise InputError(f"PyTorch cannot export {type(model).__name__} to ONNX" + "".join(failures))
+
+
+def export_shapes(
+    model: Any, signature: Signature, weights: Mapping[str, Any], folder: Path, fresh: Sequence[str]
+) -> None:
+    """Writes GRAPH_FILE for the WEIGHTS_FILE that is there. It takes `model` apart, and cannot
+    check the graph against it."""
+    names = stored_names(model)
+    trained = {names[name] for name, value in model.named_parameters() if value.requires_grad}
+    further = {f"{_WRAPPED}.{name}": weight for name, weight in weights.items()}
+    graph = trace(
+        _GraphOfInputs(model, signature, list(weights)).train(), signature.inputs, further
+    )
+    _attach_weights(graph.graph, names, folder / WEIGHTS_FILE)
+    used = sorted(trained & {tensor.name for tensor in graph.graph.initializer})
+    _save(graph, {"nebula.weights": used, "nebula.fresh_weights": fresh}, folder)
+
+
+def _save(graph: onnx.ModelProto, metadata: Mapping[str, Any], folder: Path) -> None:
+    onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in metadata.items()})
+    onnx.save(graph, folder / GRAPH_FILE)
 
 
 def stored_names(model: Any) -> dict[str, str]:
@@ -87,16 +127,19 @@ def stored_names(model: Any) -> dict[str, str]:
     return {name: leaders[id(tensor)] for name, tensor in state.items()}
 
 
-def trace(module: Any, inputs: Mapping[str, Sequence[str]]) -> onnx.ModelProto:
+def trace(
+    module: Any, inputs: Mapping[str, Sequence[str]], further: Mapping[str, Any] | None = None
+) -> onnx.ModelProto:
     """Exports through TorchScript. The module's state comes out as further inputs."""
+    further = further or {}
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         file = Path(scratch, GRAPH_FILE)
         torch.onnx.export(
             module,
-            _example(inputs, smallest_size=3),
+            (*_example(inputs, smallest_size=3), *further.values()),
             file,
             dynamo=False,
-            input_names=list(inputs),
+            input_names=[*inputs, *further],
             output_names=["logits"],
             dynamic_axes={name: dict(enumerate(axes)) for name, axes in inputs.items()},
             opset_version=_OPSET,

@@ -15,7 +15,7 @@ from nebula.models import pytorch_export
 from nebula.tasks import task_of
 
 # Both of PyTorch's exporters lose the dropout inside fused attention.
-_OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager"}
+OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) 
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
     torch.manual_seed(job.train.seed)
     if job.model.init == "random":
-        return _Loaded(auto_class.from_config(config, trust_remote_code=False, **_OPTIONS), [])
+        return _Loaded(auto_class.from_config(config, trust_remote_code=False, **OPTIONS), [])
 
     model, report = auto_class.from_pretrained(
         source,
@@ -59,10 +59,10 @@ def _load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) 
         trust_remote_code=False,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
-        **_OPTIONS,
+        **OPTIONS,
     )
     resized = {name for name, *_ in report["mismatched_keys"]}
-    if in_body := sorted(resized - set(_head_weights(model))):
+    if in_body := sorted(resized - set(head_weights(model))):
         raise ValueError(f"the shape of {in_body[0]} in the weights does not fit config.json")
     weights = dict(model.named_parameters()).keys()
     fresh = sorted((resized | set(report["missing_keys"])) & weights)
@@ -71,7 +71,7 @@ def _load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) 
     return _Loaded(model, fresh)
 
 
-def _head_weights(model: Any) -> list[str]:
+def head_weights(model: Any) -> list[str]:
     """The weights that the task's class adds to the family's base model."""
     body = {id(weight) for weight in model.base_model.parameters()}
     return [name for name, weight in model.named_parameters() if id(weight) not in body]
