@@ -1,7 +1,6 @@
 """`nebula compile`, a `neb-run` in each of two network namespaces, and `nebula export`."""
 
 import json
-import os
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -11,34 +10,19 @@ import pytest
 import transformers
 
 from harness import TIMEOUT_SECONDS, losses, nebula, settings, tool
+from namespaces import ADDRESSES, Unavailable, two_hosts
 
 SST2_JOB = Path(__file__).parents[2] / "examples/sst2/job.toml"
-# These addresses exist only inside the two namespaces, which have no route out.
-ADDRESSES = {"home": "192.0.2.1", "rented": "192.0.2.2"}
 LISTENING = settings({"cloud.rented.address": f"{ADDRESSES['rented']}:7400"})
 
 
 @pytest.fixture
 def hosts():
-    """The namespace of each cloud. One cable of 10 Mbit/s joins them."""
-    if os.geteuid() != 0 or not shutil.which("ip"):
-        pytest.skip("making network namespaces takes root and iproute2")
-
-    def run(command):
-        subprocess.run(command.split(), check=True)
-
-    names = {cloud: f"nebula-{os.getpid()}-{cloud}" for cloud in ADDRESSES}
-    with ExitStack() as cleanup:
-        for name in names.values():
-            if subprocess.run(["ip", "netns", "add", name]).returncode != 0:
-                pytest.skip("this system does not allow network namespaces")
-            cleanup.callback(run, f"ip netns delete {name}")
-        run(f"ip -n {names['home']} link add wan type veth peer name wan netns {names['rented']}")
-        for cloud, name in names.items():
-            run(f"ip -n {name} address add {ADDRESSES[cloud]}/24 dev wan")
-            run(f"ip -n {name} link set wan up")
-            run(f"tc -n {name} qdisc add dev wan root tbf rate 10mbit burst 16kb latency 100ms")
-        yield names
+    try:
+        with two_hosts() as names:
+            yield names
+    except Unavailable as reason:
+        pytest.skip(str(reason))
 
 
 def run_apart(hosts, job, options, folder, manifest_only, timeout=TIMEOUT_SECONDS):
