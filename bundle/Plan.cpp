@@ -3,6 +3,8 @@
 #include "bundle/CloudProgram.h"
 #include "bundle/Timeline.h"
 #include "passes/Passes.h"
+#include "passes/Topology.h"
+#include "passes/plan/Alternatives.h"
 #include "support/Safetensors.h"
 
 #include <set>
@@ -61,9 +63,18 @@ private:
   DenseMap<Value, std::set<std::string>> inputs;
 };
 
+/// The job's names of the clouds at a transfer's ends.
+std::pair<StringRef, StringRef> sitesOf(TransferOp transfer, const Topology &topology) {
+  auto siteOf = [&](StringRef device) {
+    return CloudOp(topology.clouds[topology.indexOf(device)]).getSiteName();
+  };
+  return {siteOf(transfer.getSource()), siteOf(transfer.getTarget())};
+}
+
 /// What reaches each cloud in the largest bucket and in the update.
 llvm::StringMap<Json> listReceived(ModuleOp module) {
   llvm::StringMap<Json> received;
+  Topology topology(module);
   for (GraphMode mode : {GraphMode::Train, GraphMode::Update, GraphMode::Eval}) {
     SmallVector<GraphOp> graphs = graphsOf(module, mode);
     if (graphs.empty())
@@ -71,8 +82,9 @@ llvm::StringMap<Json> listReceived(ModuleOp module) {
     GraphOp graph = graphs.back();
     RawValues raw(module, graph);
     for (TransferOp transfer : graph.getOps<TransferOp>())
-      received[transfer.getTarget()].push_back(
-          {{"from", transfer.getSource().str()},
+      if (auto [source, target] = sitesOf(transfer, topology); source != target)
+      received[target].push_back(
+          {{"from", source.str()},
            {"phase", stringifyEnum(transfer.getInput().getDefiningOp<StageOp>().getPhase()).str()},
            {"type", describe(specOf(transfer.getType()))},
            {"bytes", std::llround(wireBytes(transfer))},
@@ -81,25 +93,10 @@ llvm::StringMap<Json> listReceived(ModuleOp module) {
   return received;
 }
 
-/// The variables, and the tensors that stages hand on for as many micro-batches as may be alive.
-int64_t predictMemory(const Compilation &compilation, const CloudProgram &program,
-                      StringRef cloud) {
-  ModuleOp module = *compilation.module;
-  int64_t microBatch = 0;
-  for (Operation &op : *graphsOf(module, GraphMode::Train).back().getBody())
-    for (Value result : op.getResults())
-      microBatch += cloudOf(result) == cloud ? bytesOf(result) : 0;
-  int64_t bytes = microBatch * std::min<int64_t>(*findOp<ScheduleOp>(module).getInFlight(),
-                                                 compilation.batching.microBatches);
-  for (VariableOp variable : program.variables())
-    bytes += specOf(variable.getType()).bytes();
-  return bytes;
-}
-
-Json describeVariables(const CloudProgram &program, VariableKind kind) {
+Json describeVariables(ArrayRef<VariableOp> variables, VariableKind kind) {
   std::vector<std::string> names;
   int64_t values = 0;
-  for (VariableOp variable : program.variables()) {
+  for (VariableOp variable : variables) {
     if (variable.getKind() != kind)
       continue;
     names.push_back(variable.getName().str());
@@ -108,25 +105,67 @@ Json describeVariables(const CloudProgram &program, VariableKind kind) {
   return {{"values", values}, {"names", names}};
 }
 
-Result<Json> describeCloud(const Compilation &compilation, job::CloudId id) {
-  const job::Job &job = compilation.job;
+/// Says by how much the fullest device is over, and all devices together.
+Status checkMemory(const job::Job &job, ModuleOp module, const llvm::StringMap<int64_t> &needs) {
+  CloudOp fullest;
+  int64_t most = 0, total = 0;
+  for (CloudOp cloud : module.getOps<CloudOp>()) {
+    int64_t over = cloud.getMemory() ? needs.at(cloud.getName()) - *cloud.getMemory() : 0;
+    total += std::max<int64_t>(over, 0);
+    if (over > most)
+      std::tie(fullest, most) = std::tie(cloud, over);
+  }
+  if (!fullest)
+    return {};
+  std::string site = fullest.getSiteName().str();
+  return badInput("{}: cloud \"{}\" needs about {}, which is {} more than its memory{}; add memory, "
+                  "devices or clouds, train fewer weights (freeze, lora), shorten the rows, or "
+                  "leave the cuts and micro-batches to the planner",
+                  job.where(fmt::format("cloud.{}.memory", *job.findCloud(site))), site,
+                  formatBytes(needs.at(fullest.getName())), formatBytes(most),
+                  total > most ? fmt::format(", and all devices lack {}", formatBytes(total)) : "");
+}
+
+/// A cloud's figures are those of its fullest and its busiest device.
+Json describeCloud(const job::Job &job, job::CloudId id, ModuleOp module,
+                   const llvm::StringMap<int64_t> &memory, const StepTime &time) {
   const job::Cloud &cloud = job.clouds[id];
-  CloudProgram program(*compilation.module, cloud.name);
-  int64_t memory = predictMemory(compilation, program, cloud.name);
-  if (cloud.memoryBytes && memory > *cloud.memoryBytes)
-    return badInput("{}: cloud \"{}\" needs about {}, which is {} more than its memory; use more "
-                    "micro-batches or clouds, move a cut, or train fewer weights",
-                    job.where(fmt::format("cloud.{}.memory", id)), cloud.name, formatBytes(memory),
-                    formatBytes(memory - *cloud.memoryBytes));
+  llvm::SetVector<VariableOp> variables;
+  Json devices = Json::array();
+  for (CloudOp device : module.getOps<CloudOp>()) {
+    if (device.getSiteName() != cloud.name)
+      continue;
+    variables.insert_range(CloudProgram(module, device.getName()).variables());
+    devices.push_back({{"memory_bytes", memory.at(device.getName())},
+                       {"busy_seconds_per_step", time.busySeconds.lookup(device.getName())},
+                       {"in_flight", *device.getInFlight()},
+                       {"recomputes", device.getRecompute()}});
+  }
   bool isShared = llvm::is_contained(job.data.sharedWith, id);
-  return Json{{"name", cloud.name},
+  Json result{{"name", cloud.name},
               {"device", cloud.device},
               {"threads", cloud.threads ? Json(*cloud.threads) : Json()},
-              {"data", id == job.data.owner ? "owner" : (isShared ? "shared" : "none")},
-              {"memory_bytes", memory},
-              {"trained", describeVariables(program, VariableKind::Weight)},
-              {"frozen", describeVariables(program, VariableKind::Frozen)},
-              {"buffers", describeVariables(program, VariableKind::Buffer)}};
+              {"replicas", cloud.replicas},
+              {"speed", module.lookupSymbol<CloudOp>(cloud.name).getSpeed()},
+              {"data", id == job.data.owner ? "owner" : (isShared ? "shared" : "none")}};
+  for (const Json &device : devices)
+    for (const auto &[key, value] : device.items())
+      result[key] = std::max(result.value(key, value), value);
+  result["devices"] = devices;
+  result["trained"] = describeVariables(variables.getArrayRef(), VariableKind::Weight);
+  result["frozen"] = describeVariables(variables.getArrayRef(), VariableKind::Frozen);
+  result["buffers"] = describeVariables(variables.getArrayRef(), VariableKind::Buffer);
+  return result;
+}
+
+Json describeAlternatives(ScheduleOp schedule, double seconds) {
+  Json alternatives = Json::array();
+  for (const plan::Alternative &other : plan::readAlternatives(schedule))
+    alternatives.push_back({{"changes", other.topic},
+                            {"to", other.choice},
+                            {"predicted_seconds_per_step", seconds * other.slowdown},
+                            {"missing_memory_bytes", std::llround(other.missingBytes)}});
+  return alternatives;
 }
 
 Json describeRoute(const Compilation &compilation) {
@@ -142,11 +181,13 @@ Json describeRoute(const Compilation &compilation) {
 
 Json describeLinks(ModuleOp module, ArrayRef<GraphOp> step) {
   DenseMap<std::pair<StringRef, StringRef>, double> bytes;
+  Topology topology(module);
   for (GraphOp graph : step)
     for (TransferOp transfer : graph.getOps<TransferOp>())
-      bytes[{transfer.getSource(), transfer.getTarget()}] += wireBytes(transfer);
+      bytes[sitesOf(transfer, topology)] += wireBytes(transfer);
   Json links = Json::array();
-  for (LinkOp link : module.getOps<LinkOp>())
+  for (LinkOp link : topology.links)
+    if (link.getFirst() != link.getSecond())
     links.push_back({{"between", Json::array({link.getFirst().str(), link.getSecond().str()})},
                      {"bandwidth", link.getBandwidth() ? Json(*link.getBandwidth()) : Json()},
                      {"rtt", link.getRtt() ? Json(*link.getRtt()) : Json()},
@@ -171,14 +212,17 @@ Result<Json> makePlan(const Compilation &compilation) {
   const job::Job &job = compilation.job;
   const job::Manifest &data = compilation.data;
   ModuleOp module = *compilation.module;
-  SmallVector<GraphOp> step = typicalStep(module, compilation.batching);
+  SmallVector<GraphOp> step = typicalStep(module);
   StepTime time = predictStep(module, step);
+
+  llvm::StringMap<int64_t> memory = predictMemory(module);
+  NEB_TRY(checkMemory(job, module, memory));
+  auto schedule = findOp<ScheduleOp>(module);
 
   Json clouds = Json::array();
   llvm::StringMap<Json> received = listReceived(module);
   for (auto [id, spec] : llvm::enumerate(job.clouds)) {
-    NEB_ASSIGN(Json cloud, describeCloud(compilation, id));
-    cloud["busy_seconds_per_step"] = time.busySeconds[spec.name];
+    Json cloud = describeCloud(job, id, module, memory, time);
     cloud["receives"] = received.contains(spec.name) ? received[spec.name] : Json::array();
     clouds.push_back(std::move(cloud));
   }
@@ -193,13 +237,14 @@ Result<Json> makePlan(const Compilation &compilation) {
             {"eval_rows", data.eval ? data.eval->rows : 0},
             {"batch_size", job.train.batchSize},
             {"micro_batches", compilation.batching.microBatches},
-            {"in_flight", *findOp<ScheduleOp>(module).getInFlight()},
+            {"schedule", plan::nameOf(schedule.getKind()).str()},
             {"buckets", describeBuckets(compilation.batching)},
             {"route", describeRoute(compilation)},
             {"clouds", clouds},
             {"links", links},
             {"wire_bytes_per_step", bytes},
             {"predicted_seconds_per_step", time.seconds},
+            {"alternatives", describeAlternatives(schedule, time.seconds)},
             {"notes", compilation.notes}};
   updatePlan(job, plan);
   return plan;

@@ -1,5 +1,7 @@
 #include "bundle/Plan.h"
 
+#include "passes/plan/Alternatives.h"
+
 #include <fmt/format.h>
 
 namespace neb::bundle {
@@ -18,6 +20,8 @@ std::string count(const Json &number, std::string_view noun, std::string_view pl
 }
 
 std::string roundCount(double number) {
+  if (number >= 1e9)
+    return fmt::format("{:.1f} billion", number / 1e9);
   return number < 1e6 ? fmt::format("{:.0f}", number) : fmt::format("{:.1f} million", number / 1e6);
 }
 
@@ -42,6 +46,9 @@ std::string printTraining(const Json &plan) {
   }
   Texts segments;
   for (const Json &segment : plan["route"]) {
+    // Only the further devices of a cloud have a dot in their names.
+    if (textOf(segment["cloud"]).find('.') != std::string::npos)
+      continue;
     std::string &text = segments.emplace_back(textOf(segment["cloud"]));
     if (!segment["first_weight"].is_null())
       text += fmt::format(" (from {})", textOf(segment["first_weight"]));
@@ -50,9 +57,8 @@ std::string printTraining(const Json &plan) {
          line("steps", fmt::format("{} of {}, out of {}; {} to evaluate on", textOf(plan["steps"]),
                                    count(plan["batch_size"], "row"), textOf(plan["train_rows"]),
                                    textOf(plan["eval_rows"]))) +
-         line("schedule", fmt::format("{} a step, up to {} in flight",
-                                      count(plan["micro_batches"], "micro-batch", "es"),
-                                      textOf(plan["in_flight"]))) +
+         line("schedule", fmt::format("{}, with {} a step", textOf(plan["schedule"]),
+                                      count(plan["micro_batches"], "micro-batch", "es"))) +
          line("buckets", fmt::to_string(fmt::join(shapes, ", "))) +
          line("route", fmt::to_string(fmt::join(segments, " -> ")));
 }
@@ -88,21 +94,73 @@ std::string printReceived(const Json &received) {
   return text;
 }
 
+std::string printHardware(const Json &cloud) {
+  Texts parts{textOf(cloud["device"])};
+  if (cloud["device"] == "cpu")
+    parts.push_back(cloud["threads"].is_null() ? "every core" : count(cloud["threads"], "thread"));
+  if (cloud["devices"].size() > 1)
+    parts.push_back(count(cloud["devices"].size(), "device"));
+  if (cloud["replicas"] > 1)
+    parts.push_back(count(cloud["replicas"], "replica"));
+  parts.push_back(fmt::format("speed {:.2f}", cloud["speed"].get<double>()));
+  return fmt::to_string(fmt::join(parts, ", "));
+}
+
 std::string printCloud(const Json &cloud, double stepSeconds) {
   const std::map<std::string, std::string> rights{
       {"owner", "owns the data"}, {"shared", "may hold the data"}, {"none", "holds no raw data"}};
   double busy = cloud["busy_seconds_per_step"];
-  return fmt::format("Cloud {} ({}, {}, {})\n", textOf(cloud["name"]), textOf(cloud["device"]),
-                     cloud["threads"].is_null() ? "every core" : count(cloud["threads"], "thread"),
+  return fmt::format("Cloud {} ({}; {})\n", textOf(cloud["name"]), printHardware(cloud),
                      rights.at(cloud["data"])) +
          printVariables("trains", cloud["trained"]) + printVariables("frozen", cloud["frozen"]) +
          printVariables("buffers", cloud["buffers"]) + printReceived(cloud["receives"]) +
          (cloud["mirror_to"].is_null() ? ""
                                        : line("mirrors", "its weights and optimizer state to " +
                                                              textOf(cloud["mirror_to"]))) +
-         line("predicted", fmt::format("{} of memory, idle {:.0f}% of the time",
+         line("keeps", fmt::format("up to {} in flight{}", count(cloud["in_flight"], "micro-batch", "es"),
+                                   cloud["recomputes"] ? ", and recomputes their activations" : "")) +
+         line("predicted", fmt::format("{} of memory{}, idle {:.0f}% of the time",
                                        formatBytes(cloud["memory_bytes"]),
+                                       cloud["devices"].size() > 1 ? " on its fullest device" : "",
                                        std::max(0.0, 100 * (1 - busy / stepSeconds))));
+}
+
+/// Of each kind of change, those that come nearest to the plan.
+std::string printAlternatives(const Json &plan) {
+  constexpr size_t kMostShown = 5;
+  auto secondsOf = [](const Json &entry) -> double { return entry["predicted_seconds_per_step"]; };
+  Json kinds = Json::object();
+  for (const Json &other : plan["alternatives"])
+    kinds[textOf(other["changes"])].push_back(other);
+  std::string text;
+  for (const auto &[kind, entries] : kinds.items()) {
+    std::vector<Json> others = entries;
+    std::ranges::stable_sort(others, {}, secondsOf);
+    others.resize(std::min(others.size(), kMostShown));
+    for (const Json &other : others) {
+      int64_t missing = other["missing_memory_bytes"];
+      text += fmt::format("  {:<14} {:>8} {:>+6.0f}%  {}{}\n", &other == others.data() ? kind : "",
+                          formatSeconds(Seconds(secondsOf(other))),
+                          100 * (secondsOf(other) / secondsOf(plan) - 1), textOf(other["to"]),
+                          missing > 0 ? fmt::format(" (lacks {})", formatBytes(missing)) : "");
+    }
+  }
+  return text.empty() ? "" : "Alternatives, with their predicted steps\n" + text;
+}
+
+/// Says so if the job would run faster without some of its clouds.
+std::string printAdvice(const Json &plan) {
+  const char *kSeconds = "predicted_seconds_per_step";
+  const Json *best = &plan;
+  for (const Json &other : plan["alternatives"])
+    if (other["changes"] == plan::kFewerClouds.str() && other["missing_memory_bytes"] == 0 &&
+        other[kSeconds] < (*best)[kSeconds])
+      best = &other;
+  if (best == &plan)
+    return "";
+  return fmt::format("Fewer clouds would be faster, if their memory allows: {} is predicted to take {} a step, not {}.\n",
+                     textOf((*best)["to"]), formatSeconds(Seconds((*best)[kSeconds].get<double>())),
+                     formatSeconds(Seconds(plan[kSeconds].get<double>())));
 }
 
 std::string printLink(const Json &link) {
@@ -151,7 +209,7 @@ std::string printSummary(const Json &plan) {
         formatBytes(bytes[0].get<double>() + bytes[1].get<double>()), textOf(link["forward"]),
         textOf(link["backward"]));
   }
-  return text;
+  return text + printAdvice(plan);
 }
 
 std::string printText(const Json &plan) {
@@ -161,7 +219,9 @@ std::string printText(const Json &plan) {
     parts.push_back(printCloud(cloud, seconds));
   for (const Json &link : plan["links"])
     parts.push_back(printLink(link));
-  parts.push_back(fmt::format("Predicted: {} a step, {} in all\n", formatSeconds(Seconds(seconds)),
+  if (std::string alternatives = printAlternatives(plan); !alternatives.empty())
+    parts.push_back(alternatives);
+  parts.push_back(printAdvice(plan) + fmt::format("Predicted: {} a step, {} in all\n", formatSeconds(Seconds(seconds)),
                               formatSeconds(Seconds(seconds * plan["steps"].get<double>()))));
   return fmt::to_string(fmt::join(parts, "\n"));
 }

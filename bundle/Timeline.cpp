@@ -1,183 +1,149 @@
 #include "bundle/Timeline.h"
 
+#include "bundle/CloudProgram.h"
 #include "passes/Cost.h"
 #include "passes/Passes.h"
+#include "passes/compress/Codecs.h"
+#include "passes/plan/Simulation.h"
 
 using namespace mlir;
 
 namespace neb::bundle {
 namespace {
 
-using TaskId = size_t;
+/// Replicas share an update, and exchange what it reads and writes.
+double secondsOf(StageOp stage, CloudOp cloud, bool isUpdate) {
+  if (!isUpdate || cloud.getReplicas() == 1)
+    return estimateSeconds(stage);
+  double stored = 0;
+  for (WriteOp write : stage.getOps<WriteOp>())
+    stored += bytesOf(write.getValue());
+  return estimateSeconds(stage) / cloud.getReplicas() + exchangeSeconds(cloud, stored / 2);
+}
 
-/// A run of a stage on a cloud, a tensor's turn on one direction of a link, or a mere meeting
-/// point, which takes no resource.
-struct Task {
-  Attribute resource;
-  double seconds = 0;
-  /// How long after the resource is free again the result arrives.
-  double latency = 0;
-  int64_t priority = 0;
-  SmallVector<TaskId, 2> successors;
-  int waitingFor = 0;
-  double readyAt = 0;
-};
-
-class Timeline {
-public:
-  explicit Timeline(ModuleOp module)
-      : module(module), inFlight(*findOp<ScheduleOp>(module).getInFlight()) {
-    for (CloudOp cloud : module.getOps<CloudOp>())
-      clouds[cloud.getNameAttr()] = {.op = cloud, .stepStart = addTask({})};
-  }
-
-  /// Returns the task that ends when the step has ended in every cloud.
-  TaskId addStep(ArrayRef<GraphOp> graphs) {
-    for (GraphOp graph : graphs)
-      addGraph(graph);
-    TaskId end = addTask({});
-    for (auto &[name, cloud] : clouds) {
-      cloud.stepStart = cloud.graphEnds.back();
-      cloud.graphEnds.clear();
-      order(cloud.stepStart, end);
-    }
-    return end;
-  }
-
-  /// Of the tasks that can start soonest, the most urgent and then the oldest goes first.
-  void play() {
-    std::vector<TaskId> ready;
-    for (auto [id, task] : llvm::enumerate(tasks))
-      if (task.waitingFor == 0)
-        ready.push_back(id);
-    DenseMap<Attribute, double> freeAt;
-    auto rank = [&](TaskId id) {
-      const Task &task = tasks[id];
-      return std::tuple(std::max(task.readyAt, freeAt.lookup(task.resource)), task.priority, id);
-    };
-    while (!ready.empty()) {
-      auto next = std::ranges::min_element(ready, {}, rank);
-      const Task &task = tasks[*next];
-      double end = std::get<0>(rank(*next)) + task.seconds;
-      ready.erase(next);
-      if (task.resource)
-        freeAt[task.resource] = end;
-      for (TaskId id : task.successors) {
-        tasks[id].readyAt = std::max(tasks[id].readyAt, end + task.latency);
-        if (--tasks[id].waitingFor == 0)
-          ready.push_back(id);
-      }
+/// All that one stage sends to one cloud is one message.
+plan::Flow describeFlow(GraphOp graph, const Topology &topology) {
+  plan::Flow flow;
+  DenseMap<Operation *, int> positions;
+  std::map<std::pair<int, int>, std::pair<int, double>> messages;
+  for (Operation &op : *graph.getBody()) {
+    if (auto stage = dyn_cast<StageOp>(op)) {
+      int cloud = topology.indexOf(stage.getCloud());
+      llvm::SmallSetVector<int, 4> needs;
+      for (Value operand : stage.getInputs())
+        if (auto source = positions.find(operand.getDefiningOp()); source != positions.end())
+          needs.insert(source->second);
+      positions[stage] = flow.size();
+      flow.push_back({.cloud = cloud,
+                      .seconds = secondsOf(stage, topology.clouds[cloud],
+                                           graph.getMode() == GraphMode::Update),
+                      .priority = static_cast<int64_t>(stage.getPriority()),
+                      .yields = stage.getYields(),
+                      .needs = llvm::to_vector<2>(needs)});
+    } else if (auto transfer = dyn_cast<TransferOp>(op)) {
+      int from = topology.indexOf(transfer.getSource()), to = topology.indexOf(transfer.getTarget());
+      int source = positions.at(transfer.getInput().getDefiningOp());
+      LinkOp link = topology.links[*topology.linkBetween(from, to)];
+      auto [message, isNew] = messages.try_emplace({source, to}, flow.size(), 0);
+      if (isNew)
+        flow.push_back(
+            {.lane = topology.laneOf(from, to), .latency = latencyOf(link), .needs = {source}});
+      auto &[position, bytes] = message->second;
+      flow[position].seconds = sendingSeconds(link, bytes += wireBytes(transfer));
+      positions[transfer] = position;
     }
   }
+  return flow;
+}
 
-  double readyAt(TaskId id) const { return tasks[id].readyAt; }
-
-  double secondsOf(StageOp stage) {
-    auto [entry, isNew] = stageSeconds.try_emplace(stage, 0);
-    if (isNew)
-      for (Operation &op : stage.getBody()->without_terminator())
-        entry->second += estimateSeconds(&op, clouds[stage.getCloudAttr().getAttr()].op);
-    return entry->second;
-  }
-
-private:
-  struct Cloud {
-    CloudOp op;
-    TaskId stepStart = 0;
-    /// For each graph of this step so far, when it and all before it have ended here.
-    std::vector<TaskId> graphEnds;
+/// The most bytes alive at once inside a stage. Views take none, elementwise ops mostly fuse into
+/// their users, and a gradient is added to its accumulator as it is made.
+int64_t workingBytes(StageOp stage) {
+  auto takesRoom = [](Operation *op) {
+    return !isView(op) && !isa<ReadOp, ConstantOp, IotaOp, PadOp>(op) &&
+           llvm::none_of(op->getUsers(), llvm::IsaPred<YieldOp>) &&
+           !(isa<MatmulOp, ScatterOp>(op) ? isWeightSized(op->getResult(0)) : op->hasOneUse());
   };
-
-  TaskId addTask(Task task) {
-    tasks.push_back(std::move(task));
-    return tasks.size() - 1;
+  DenseSet<Value> alive;
+  int64_t bytes = 0, most = 0;
+  for (Operation &op : llvm::reverse(*stage.getBody())) {
+    for (Value operand : op.getOperands())
+      if (Value value = viewedValue(operand);
+          value.getDefiningOp() && takesRoom(value.getDefiningOp()) && alive.insert(value).second)
+        bytes += bytesOf(value);
+    most = std::max(most, bytes);
+    for (Value result : op.getResults())
+      bytes -= alive.erase(result) ? bytesOf(result) : 0;
   }
+  return most;
+}
 
-  void order(TaskId before, TaskId after) {
-    tasks[before].successors.push_back(after);
-    ++tasks[after].waitingFor;
-  }
-
-  TaskId addStage(StageOp stage, bool isUpdate) {
-    StringAttr name = stage.getCloudAttr().getAttr();
-    TaskId id = addTask({.resource = name,
-                         .seconds = secondsOf(stage),
-                         .priority = static_cast<int64_t>(stage.getPriority())});
-    const Cloud &cloud = clouds[name];
-    size_t current = cloud.graphEnds.size() - 1;
-    size_t window = isUpdate ? 1 : inFlight;
-    order(current >= window ? cloud.graphEnds[current - window] : cloud.stepStart, id);
-    order(id, cloud.graphEnds.back());
-    return id;
-  }
-
-  TaskId addTransfer(TransferOp transfer) {
-    LinkOp link = findLink(module, transfer.getSource(), transfer.getTarget());
-    std::optional<double> bandwidth = link.getBandwidth();
-    return addTask({.resource = ArrayAttr::get(
-                        module.getContext(), {transfer.getSourceAttr(), transfer.getTargetAttr()}),
-                    .seconds = bandwidth ? 8 * wireBytes(transfer) / *bandwidth : 0,
-                    .latency = link.getRtt().value_or(0) / 2});
-  }
-
-  void addGraph(GraphOp graph) {
-    for (auto &[name, cloud] : clouds) {
-      TaskId end = addTask({});
-      order(cloud.graphEnds.empty() ? cloud.stepStart : cloud.graphEnds.back(), end);
-      cloud.graphEnds.push_back(end);
-    }
-    DenseMap<Operation *, TaskId> ids;
-    for (Operation &op : *graph.getBody()) {
-      if (auto stage = dyn_cast<StageOp>(op))
-        ids[&op] = addStage(stage, graph.getMode() == GraphMode::Update);
-      else if (auto transfer = dyn_cast<TransferOp>(op))
-        ids[&op] = addTransfer(transfer);
-      else
-        continue;
-      for (Value operand : op.getOperands())
-        if (auto source = ids.find(operand.getDefiningOp()); source != ids.end())
-          order(source->second, ids.at(&op));
-    }
-  }
-
-  ModuleOp module;
-  size_t inFlight;
-  llvm::MapVector<StringAttr, Cloud> clouds;
-  DenseMap<Operation *, double> stageSeconds;
-  std::vector<Task> tasks;
-};
+SmallVector<GraphOp> firstTrainGraphs(ModuleOp module) {
+  return llvm::filter_to_vector(graphsOf(module, GraphMode::Train),
+                                [](GraphOp graph) { return graph.getFirstStep() == 0; });
+}
 
 } // namespace
 
-double wireBytes(Value value) {
-  return static_cast<double>(elementTypeOf(value).isInteger(1) ? llvm::divideCeil(sizeOf(value), 8)
-                                                               : bytesOf(value));
+double wireBytes(TransferOp transfer) {
+  Value sent = transfer.getInput();
+  if (auto stage = sent.getDefiningOp<StageOp>()) {
+    Value inside = stage.getBody()->back().getOperand(cast<OpResult>(sent).getResultNumber());
+    if (auto passed = dyn_cast<BlockArgument>(inside))
+      if (auto input = stage.getInputs()[passed.getArgNumber()].getDefiningOp<InputOp>();
+          input && input.getRole() == InputRole::Mask)
+        return sizeOf(sent) / 8.0;
+  }
+  return estimateBytes(transfer);
 }
 
-SmallVector<GraphOp> typicalStep(ModuleOp module, const job::Batching &batching) {
-  SmallVector<GraphOp> train = graphsOf(module, GraphMode::Train);
-  SmallVector<GraphOp> step;
-  double covered = 0;
-  for (size_t bucket = train.size(); bucket-- > 0;) {
-    covered += batching.buckets[bucket].share;
-    step.resize(std::llround(covered * batching.microBatches), train[bucket]);
-  }
+SmallVector<GraphOp> typicalStep(ModuleOp module) {
+  SmallVector<GraphOp> train = firstTrainGraphs(module), step;
+  auto counts = plan::apportion(sharesOf(train), findOp<ScheduleOp>(module).getMicroBatches());
+  for (auto [graph, count] : llvm::reverse(llvm::zip(train, counts)))
+    step.append(count, graph);
   step.push_back(graphsOf(module, GraphMode::Update).front());
   return step;
 }
 
-StepTime predictStep(ModuleOp module, ArrayRef<GraphOp> step) {
-  // A cloud starts a step while others still end the one before, so the second step is typical.
-  Timeline timeline(module);
-  TaskId first = timeline.addStep(step);
-  TaskId second = timeline.addStep(step);
-  timeline.play();
-
-  StepTime time{timeline.readyAt(second) - timeline.readyAt(first)};
-  for (GraphOp graph : step)
-    for (StageOp stage : graph.getOps<StageOp>())
-      time.busySeconds[stage.getCloud()] += timeline.secondsOf(stage);
+StepTime predictStep(ModuleOp module, ArrayRef<GraphOp> graphs) {
+  Topology topology(module);
+  std::map<Operation *, plan::Flow> flows;
+  plan::Step step;
+  StepTime time;
+  for (GraphOp graph : graphs) {
+    if (!flows.contains(graph))
+      flows[graph] = describeFlow(graph, topology);
+    const plan::Flow &flow = flows[graph];
+    bool isUpdate = graph.getMode() == GraphMode::Update;
+    (isUpdate ? step.update : step.microBatches.emplace_back()) = &flow;
+    for (const plan::Activity &activity : flow)
+      if (CloudOp cloud = activity.cloud ? topology.clouds[*activity.cloud] : CloudOp())
+        time.busySeconds[cloud.getName()] += activity.seconds / (isUpdate ? 1 : cloud.getReplicas());
+  }
+  for (CloudOp cloud : topology.clouds)
+    step.inFlight.push_back(*cloud.getInFlight());
+  time.seconds = plan::simulate(step, topology);
   return time;
+}
+
+llvm::StringMap<int64_t> predictMemory(ModuleOp module) {
+  llvm::StringMap<int64_t> handedOn, working, bytes;
+  for (Operation &op : *firstTrainGraphs(module).back().getBody()) {
+    for (Value result : op.getResults())
+      handedOn[cloudOf(result)] += bytesOf(result);
+    if (auto stage = dyn_cast<StageOp>(op))
+      working[stage.getCloud()] = std::max(working[stage.getCloud()], workingBytes(stage));
+  }
+  for (CloudOp cloud : module.getOps<CloudOp>()) {
+    StringRef name = cloud.getName();
+    bytes[name] = *cloud.getInFlight() * handedOn[name] + working[name];
+    CloudProgram program(module, name);
+    for (VariableOp variable : program.variables())
+      bytes[name] += specOf(variable.getType()).bytes() /
+                     (variable.getKind() == VariableKind::State ? cloud.getReplicas() : 1);
+  }
+  return bytes;
 }
 
 } // namespace neb::bundle

@@ -1,24 +1,27 @@
-// Predicts a step's time by playing the runtime's schedule with estimated costs.
+// Predicts the time and memory of the stages that the passes have made.
 #pragma once
 
-#include "frontends/job/Batching.h"
 #include "ir/Ops.h"
 
 namespace neb::bundle {
 
-/// What a tensor takes on a link, at most: the runtime packs integers by their range.
-double wireBytes(mlir::Value value);
+/// About what a transfer takes on its link. The runtime packs integers by their range.
+double wireBytes(TransferOp transfer);
 
 /// The graphs that a typical step runs: a `train` graph for each micro-batch, longest rows first,
-/// and then the `update` graph.
-llvm::SmallVector<GraphOp> typicalStep(mlir::ModuleOp module, const job::Batching &batching);
+/// and then the `update` graph. Codecs are those of the first steps.
+llvm::SmallVector<GraphOp> typicalStep(mlir::ModuleOp module);
 
 struct StepTime {
   double seconds = 0;
-  /// The part of it that each cloud computes for.
+  /// The part of it that each replica of each device computes for.
   llvm::StringMap<double> busySeconds;
 };
 
 StepTime predictStep(mlir::ModuleOp module, llvm::ArrayRef<GraphOp> step);
+
+/// For each replica of each device: its variables, the tensors that stages hand on for as many
+/// micro-batches as may be alive, and the most that one stage needs while it runs.
+llvm::StringMap<int64_t> predictMemory(mlir::ModuleOp module);
 
 } // namespace neb::bundle

@@ -9,71 +9,162 @@ using namespace mlir;
 namespace neb {
 namespace {
 
-// One core of a current server.
-constexpr double kFlopsPerSecond = 150e9;
-constexpr double kBytesPerSecond = 20e9;
+constexpr Rates kThread{.flops = kNominalThreadFlops, .bytes = 14e9, .kernelSeconds = 2e-6};
+/// Each further thread of a CPU adds this much of the first.
+constexpr double kThreadYield = 0.88;
+constexpr Rates kNpu{.flops = 2e12, .bytes = 40e9, .kernelSeconds = 5e-6};
 
-/// What a cloud that names no thread count is taken to have.
-constexpr double kUsualThreads = 2;
+/// The dense peaks and memory bandwidths of NVIDIA's data sheets, for the A100, L40S and H100.
+struct Gpu {
+  int arch;
+  double fp32, tf32, bf16, bytes;
+};
+constexpr std::array<Gpu, 3> kGpus{{{80, 19.5e12, 156e12, 312e12, 1.9e12},
+                                    {89, 91.6e12, 183e12, 362e12, 0.86e12},
+                                    {90, 67e12, 495e12, 989e12, 3.35e12}}};
+/// The share of a GPU's peaks that training is taken to reach.
+constexpr double kGpuYield = 0.5;
+constexpr double kGpuKernelSeconds = 3e-6;
+
+/// In bits a second, where no link says: between clouds, and among the devices of one.
+constexpr double kUnslowedBandwidth = 8e9, kInnerBandwidth = 100e9;
+constexpr double kLeastLatency = 1e-4;
+/// Framing and encryption, for each message.
+constexpr double kMessageBytes = 64;
 
 /// Elementwise ops fuse, so most of their results never reach memory.
 constexpr double kFusedShare = 0.15;
 
-double productSeconds(double multiplyAdds) { return 2 * multiplyAdds / kFlopsPerSecond; }
+Rates gpuRates(CloudOp cloud) {
+  int arch = kGpus.back().arch;
+  if (StringRef name = cloud.getArch().value_or(""); name.consume_front("sm_"))
+    std::ignore = name.consumeInteger(10, arch);
+  Gpu gpu = kGpus.front();
+  for (const Gpu &newer : kGpus)
+    if (newer.arch <= arch)
+      gpu = newer;
+  auto precision = cloud->getParentOp()->getAttrOfType<StringAttr>(kPrecisionAttr);
+  double peak = !precision ? gpu.fp32 : (precision == "bf16" ? gpu.bf16 : gpu.tf32);
+  return {kGpuYield * peak, kGpuYield * gpu.bytes, kGpuKernelSeconds};
+}
+
+Work productWork(MatmulOp product) {
+  double depth = shapeOf(product.getLhs()).end()[product.getTransposeLhs() ? -2 : -1];
+  Work work{.flops = 2 * depth * sizeOf(product), .kernels = 1};
+  for (Value matrix : {Value(product.getLhs()), Value(product.getRhs()), Value(product)}) {
+    bool isWeight = isWeightSized(matrix);
+    // Activations are mostly still in the cache.
+    (isWeight ? work.weightBytes : work.bytes) += bytesOf(matrix) * (isWeight ? 1 : 0.25);
+  }
+  return work;
+}
 
 /// Small products and the softmax between them run at about half a large product's speed.
 template <typename Op>
-double attentionSeconds(Op op, int products) {
-  return 2 * products * productSeconds(sizeOf(op.getQuery()) * shapeOf(op.getKey())[2]);
+Work attentionWork(Op op, int products) {
+  return {.flops = 4.0 * products * sizeOf(op.getQuery()) * shapeOf(op.getKey())[2], .kernels = 1};
 }
 
-double largestBytes(ValueRange values) {
+/// The eigenvectors of the smaller Gram matrix, found by scalar code.
+Work svdWork(SvdOp svd) {
+  ArrayRef<int64_t> shape = shapeOf(svd.getInput());
+  double side = std::min(shape[1], shape[2]);
+  return {.flops = side * (4 * sizeOf(svd.getInput()) + 150 * side * side * shape[0]),
+          .kernels = 1};
+}
+
+Work passOver(double bytes) { return {.bytes = bytes, .kernels = 1}; }
+
+Work otherWork(Operation *op) {
   int64_t bytes = 0;
-  for (Value value : values)
+  for (Value value :
+       llvm::concat<Value>(ValueRange(op->getOperands()), ValueRange(op->getResults())))
     bytes = std::max(bytes, bytesOf(value));
-  return bytes;
+  if (isa<UnaryOp, BinaryOp, CompareOp, SelectOp, ConvertOp>(op))
+    return {.bytes = bytes * kFusedShare};
+  return passOver(bytes);
 }
 
 } // namespace
 
-double estimateMemorySeconds(double bytes) { return bytes / kBytesPerSecond; }
-
-double speedOf(CloudOp cloud) { return cloud.getThreads() ? cloud.getThreads() : kUsualThreads; }
-
-double estimateSeconds(StageOp stage) {
-  auto cloud = stage->getParentOfType<ModuleOp>().lookupSymbol<CloudOp>(stage.getCloud());
-  double seconds = 0;
-  for (Operation &op : *stage.getBody())
-    seconds += estimateSeconds(&op, cloud);
-  return seconds;
+Value viewedValue(Value value) {
+  while (value.getDefiningOp() && isView(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
 }
 
-double estimateThreadSeconds(Operation *op) {
+bool isWeightSized(Value value) {
+  Value source = viewedValue(value);
+  if (auto convert = source.getDefiningOp<ConvertOp>())
+    source = viewedValue(convert.getInput());
+  while (value.hasOneUse() && isView(*value.user_begin()))
+    value = value.user_begin()->getResult(0);
+  return source.getDefiningOp<ReadOp>() ||
+         llvm::any_of(value.getUsers(), llvm::IsaPred<AccumulateOp>);
+}
+
+Work &Work::operator+=(const Work &other) {
+  flops += other.flops;
+  bytes += other.bytes;
+  weightBytes += other.weightBytes;
+  kernels += other.kernels;
+  return *this;
+}
+
+Work workOf(Operation *op) {
   if (isView(op) || isa<ConstantOp, IotaOp, ReadOp, InputOp, OutputOp, TransferOp, YieldOp>(op))
-    return 0;
-  return llvm::TypeSwitch<Operation *, double>(op)
-      .Case([](MatmulOp product) {
-        int64_t depth = shapeOf(product.getLhs()).end()[product.getTransposeLhs() ? -2 : -1];
-        return productSeconds(static_cast<double>(sizeOf(product)) * depth);
-      })
-      .Case([](AttentionOp attention) { return attentionSeconds(attention, 2); })
-      .Case([](AttentionGradOp attention) { return attentionSeconds(attention, 5); })
-      .Case([](SvdOp svd) {
-        // The eigenvectors of the smaller Gram matrix, found by scalar code.
-        double side = std::min(shapeOf(svd.getInput())[1], shapeOf(svd.getInput())[2]);
-        return productSeconds(
-            side * (2 * sizeOf(svd.getInput()) + 100 * side * side * shapeOf(svd.getInput())[0]));
-      })
-      .Case([](GatherOp gather) { return estimateMemorySeconds(bytesOf(gather)); })
-      .Case([](ScatterOp scatter) { return estimateMemorySeconds(bytesOf(scatter.getUpdates())); })
+    return {};
+  return llvm::TypeSwitch<Operation *, Work>(op)
+      .Case(productWork)
+      .Case(svdWork)
+      .Case([](AttentionOp attention) { return attentionWork(attention, 2); })
+      .Case([](AttentionGradOp attention) { return attentionWork(attention, 5); })
+      .Case([](GatherOp gather) { return passOver(bytesOf(gather)); })
+      .Case([](ScatterOp scatter) { return passOver(bytesOf(scatter.getUpdates())); })
       // It happens in place, inside the op that makes its operand.
-      .Case([](AccumulateOp) { return 0.0; })
-      .Default([](Operation *other) {
-        double bytes =
-            std::max(largestBytes(other->getOperands()), largestBytes(other->getResults()));
-        bool fuses = isa<UnaryOp, BinaryOp, CompareOp, SelectOp, ConvertOp>(other);
-        return estimateMemorySeconds(bytes * (fuses ? kFusedShare : 1));
-      });
+      .Case([](AccumulateOp) { return Work(); })
+      .Default(otherWork);
+}
+
+double speedUpOf(int64_t threads) { return 1 + kThreadYield * (threads - 1); }
+
+Rates Rates::of(CloudOp cloud) {
+  Rates rates = kThread;
+  double speed = cloud.getSpeed();
+  if (cloud.getDevice() == "cuda")
+    rates = gpuRates(cloud);
+  else if (cloud.getDevice() == "npu")
+    rates = kNpu;
+  else
+    speed *= speedUpOf(cloud.getThreads() ? cloud.getThreads() : kUsualThreads);
+  return {rates.flops * speed, rates.bytes * speed, rates.kernelSeconds};
+}
+
+double Rates::secondsFor(const Work &work) const {
+  return work.flops / flops + (work.bytes + work.weightBytes) / bytes +
+         work.kernels * kernelSeconds;
+}
+
+double estimateSeconds(StageOp stage) {
+  Work work;
+  for (Operation &op : *stage.getBody())
+    work += workOf(&op);
+  auto module = stage->getParentOfType<ModuleOp>();
+  return Rates::of(module.lookupSymbol<CloudOp>(stage.getCloud())).secondsFor(work);
+}
+
+double sendingSeconds(LinkOp link, double bytes) {
+  bool isInner = link.getFirstAttr() == link.getSecondAttr();
+  return 8 * (bytes + kMessageBytes) /
+         link.getBandwidth().value_or(isInner ? kInnerBandwidth : kUnslowedBandwidth);
+}
+
+double latencyOf(LinkOp link) { return kLeastLatency + link.getRtt().value_or(0) / 2; }
+
+double exchangeSeconds(CloudOp cloud, double bytes) {
+  double replicas = cloud.getReplicas();
+  double bytesPerSecond = std::min(kInnerBandwidth / 8, Rates::of(cloud).bytes / 4);
+  return bytes * (replicas - 1) / replicas / bytesPerSecond;
 }
 
 } // namespace neb

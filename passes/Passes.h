@@ -17,6 +17,12 @@ constexpr llvm::StringLiteral kTargetsOutput = "targets";
 /// The graphs of one mode, smallest bucket first.
 llvm::SmallVector<GraphOp> graphsOf(mlir::ModuleOp module, GraphMode mode);
 
+/// The part of all micro-batches that each of these buckets is expected to run. If none says, the
+/// last runs them all.
+llvm::SmallVector<double> sharesOf(llvm::ArrayRef<GraphOp> graphs);
+
+ScheduleKind scheduleKindOf(mlir::ModuleOp module);
+
 /// Erases the ops of `block` that have no effect and no use.
 void eraseDeadOps(mlir::Block &block);
 

@@ -25,11 +25,27 @@ def BoundInputsPass : Neb_Pass<"neb-bound-inputs"> {
   let summary = "Sets the `limit` of inputs that index a table or name a class";
 }
 
-def ChooseRoutePass : Neb_Pass<"neb-choose-route"> {
-  let summary = "Fills in what the job left open of the route and its cuts";
+def SplitDevicesPass : Neb_Pass<"neb-split-devices"> {
+  let summary = "Makes a cloud of each device, so that the planner cuts among them too";
+  let description = "A link without codecs, from the cloud to itself, joins its devices.";
+}
+
+def ChooseMicroBatchesPass : Neb_Pass<"neb-choose-micro-batches"> {
+  let summary = "Picks the number of micro-batches whose best plan is fastest";
+  let description = [{
+    It chooses among the schedule's `neb.batchings`, and scales one graph's costs to each. Shapes are
+    static, so the model must then be imported again for the rows that the choice implies.
+  }];
+}
+
+def PlanPass : Neb_Pass<"neb-plan"> {
+  let summary = "Fills in the route, its cuts, `auto` codecs, and what each cloud keeps in memory";
   let description = [{
     The route starts with the data's owner and visits every cloud. It comes home again if the labels
-    or a tied weight need that. The cuts are those with the least predicted step time.
+    or a tied weight need that. Of the plans that fit each cloud's memory and give each a share of
+    the work, it takes the one with the least predicted step time, and then the mildest codecs that
+    cost almost none of that. The plans that it turned down go into the schedule's
+    `neb.alternatives`.
   }];
 }
 
@@ -53,6 +69,14 @@ def DifferentiatePass : Neb_Pass<"neb-differentiate"> {
     The gradient of `loss_sum` is added to an accumulator for each weight and segment. A gradient op
     stands in its forward op's segment, and a transfer's gradient is the reverse transfer. The ops
     that only a matrix's gradient needs form the phase `weight_gradient`, which can wait.
+  }];
+}
+
+def RecomputePass : Neb_Pass<"neb-recompute"> {
+  let summary = "Computes activations again in the backward pass, in the clouds that `recompute`";
+  let description = [{
+    A segment keeps only what is alive at a few narrow points, spaced so that those and one stretch
+    between them take least memory. The gradients stay the same.
   }];
 }
 
@@ -81,7 +105,7 @@ def OutlineStagesPass : Neb_Pass<"neb-outline-stages"> {
 }
 
 def SchedulePass : Neb_Pass<"neb-schedule"> {
-  let summary = "Sets the stages' priorities and the number of micro-batches in flight";
+  let summary = "Orders each cloud's ready stages as the kind of schedule asks";
 }
 
 def VerifyPlacementPass : Neb_Pass<"neb-verify-placement"> {

@@ -11,7 +11,8 @@ namespace neb {
 #define GEN_PASS_REGISTRATION
 #include "passes/Passes.h.inc"
 
-void buildPipeline(mlir::OpPassManager &passes) {
+/// Leaves the graphs that the planner must see.
+static void buildPreparation(mlir::OpPassManager &passes) {
   // Rewrites and gradient rules look for whole layers, which exporters write as loose ops.
   buildSimplifyPipeline(passes);
   buildRewritePipeline(passes);
@@ -20,13 +21,24 @@ void buildPipeline(mlir::OpPassManager &passes) {
   // The loss has dropped the outputs that nobody reads, and the cuts must see the work that is
   // left.
   passes.addPass(createHoistSlicesPass());
+  passes.addPass(createSplitDevicesPass());
+}
+
+void buildBatchingPipeline(mlir::OpPassManager &passes) {
+  buildPreparation(passes);
+  passes.addPass(createChooseMicroBatchesPass());
+}
+
+void buildPipeline(mlir::OpPassManager &passes) {
+  buildPreparation(passes);
 
   // Only the forward pass is placed. Gradients then follow their ops and reverse their transfers,
   // so saved activations never cross a link.
-  passes.addPass(createChooseRoutePass());
+  passes.addPass(createPlanPass());
   passes.addPass(createPlacePass());
   passes.addPass(createInsertTransfersPass());
   passes.addPass(createDifferentiatePass());
+  passes.addPass(createRecomputePass());
   passes.addPass(createAddUpdatePass());
 
   // After differentiation, so that gradients pass straight through codecs and take their own.

@@ -1,7 +1,5 @@
 #include "passes/Placement.h"
 
-#include <deque>
-
 using namespace mlir;
 
 namespace neb {
@@ -40,7 +38,7 @@ void setPlace(Operation *op, Place place) {
 FailureOr<Route> readRoute(ModuleOp module) {
   auto op = findOp<RouteOp>(module);
   if (!op || !op.getClouds() || op.getCloudsAttr().empty())
-    return emitError(module.getLoc(), "the module has no route; run neb-choose-route first");
+    return emitError(module.getLoc(), "the module has no route; run neb-plan first");
   Route route;
   for (auto name : op.getCloudsAttr().getAsRange<FlatSymbolRefAttr>()) {
     auto cloud = module.lookupSymbol<CloudOp>(name);
@@ -58,22 +56,14 @@ FailureOr<Route> readRoute(ModuleOp module) {
 }
 
 Route findPath(CloudOp source, CloudOp target) {
-  auto module = source->getParentOfType<ModuleOp>();
-  DenseSet<Operation *> reached = {source};
-  for (std::deque<Route> paths = {{source}}; !paths.empty(); paths.pop_front()) {
-    Route path = paths.front();
-    if (path.back() == target)
-      return path;
-    for (CloudOp next : module.getOps<CloudOp>())
-      if (findLink(path.back(), next) && reached.insert(next).second)
-        paths.emplace_back(path).push_back(next);
-  }
-  return {};
+  Topology topology(source->getParentOfType<ModuleOp>());
+  return llvm::map_to_vector(topology.findPath(topology.indexOf(source), topology.indexOf(target)),
+                             [&](int cloud) { return topology.clouds[cloud]; });
 }
 
-int64_t nextHop(const Route &route, int64_t from, int64_t to) {
+int64_t nextHop(const Topology &topology, const Route &route, int64_t from, int64_t to) {
   // Neighbours on the route are linked, so some hop is always open.
-  while (!findLink(route[from], route[to]))
+  while (!topology.linkBetween(topology.indexOf(route[from]), topology.indexOf(route[to])))
     --to;
   return to;
 }
@@ -81,7 +71,7 @@ int64_t nextHop(const Route &route, int64_t from, int64_t to) {
 Value bringTo(Value value, int64_t segment, const Route &route, bool exact) {
   for (int64_t from = placeOf(value).segment; route[from] != route[segment];
        from = placeOf(value).segment) {
-    int64_t hop = nextHop(route, from, segment);
+    int64_t hop = nextHop(Topology(route[from]->getParentOfType<ModuleOp>()), route, from, segment);
     value = transferTo(value, route[from], route[hop], hop, exact);
   }
   return value;

@@ -1,7 +1,7 @@
 // Where an op stands between placement and outlining.
 #pragma once
 
-#include "ir/Ops.h"
+#include "passes/Topology.h"
 
 namespace neb {
 
@@ -46,7 +46,7 @@ inline LinkOp findLink(CloudOp first, CloudOp second) {
 }
 
 /// Where a tensor goes next on its way to a later segment in another cloud: as far as a link goes.
-int64_t nextHop(const Route &route, int64_t from, int64_t to);
+int64_t nextHop(const Topology &topology, const Route &route, int64_t from, int64_t to);
 
 /// Brings `value` to the cloud of `segment`, by the transfers that exist and by new ones.
 mlir::Value bringTo(mlir::Value value, int64_t segment, const Route &route, bool exact);

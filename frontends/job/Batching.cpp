@@ -10,14 +10,15 @@
 namespace neb::job {
 namespace {
 
-/// Each micro-batch reads every weight and adds to every gradient, whatever its size. That takes
-/// about as long as the arithmetic of this many tokens.
-constexpr double kOverheadTokens = 48;
-/// Beyond these, a micro-batch runs no faster for each token and only takes more memory.
+/// Beyond these, a micro-batch on a CPU runs no faster for each token and only takes more memory.
 constexpr double kMostMeanTokens = 512;
 constexpr double kMostPeakTokens = 2048;
-/// A slow link lengthens the pipeline by about this many micro-batches.
-constexpr double kSlowLinkDepth = 1.5;
+/// An accelerator's may be this many times larger.
+constexpr double kAcceleratorFactor = 32;
+/// More micro-batches than this fill no pipeline better.
+constexpr int64_t kMostMicroBatches = 256;
+/// Each number of rows to try is at least this many times the one before.
+constexpr double kLeastRowsRatio = 1.1;
 
 /// Each bucket costs compile time, so `auto` takes few and only those that pay.
 constexpr size_t kAutoBucketCount = 9;
@@ -128,28 +129,27 @@ RowTokens countTokens(std::span<const ModelInput> inputs, std::span<const DataAx
   return tokens;
 }
 
-/// Small micro-batches waste less on padding and on filling the pipeline, and more on overhead.
-int64_t fastestRows(const Job &job, std::span<const ModelInput> inputs,
-                    std::span<const DataAxis> axes, int64_t batchSize) {
-  bool isSlow = std::ranges::any_of(
-      job.links, [](const Link &link) { return link.bandwidth || link.roundTrip; });
-  double depth = static_cast<double>(job.clouds.size() - 1) + (isSlow ? kSlowLinkDepth : 0);
-  int64_t best = 1;
-  double bestTime = std::numeric_limits<double>::infinity();
-  for (int64_t rows = 1; rows <= batchSize && rows <= kMostMeanTokens; ++rows) {
-    int64_t count = divideUp(batchSize, rows);
-    if (rows != divideUp(batchSize, count))
+/// Those that waste fewest rows for their number of micro-batches, up to a size worth having.
+std::vector<int64_t> rowsWorthTrying(const Job &job, std::span<const ModelInput> inputs,
+                                     std::span<const DataAxis> axes, int64_t batchSize) {
+  bool hasCpu = std::ranges::count(job.clouds, "cpu", &Cloud::device) > 0;
+  double factor = hasCpu ? 1 : kAcceleratorFactor;
+  int64_t replicas = std::ranges::max(job.clouds, {}, &Cloud::replicas).replicas;
+  std::vector<int64_t> found{1};
+  for (int64_t rows = 2; rows <= divideUp(batchSize, replicas); ++rows) {
+    if (rows != divideUp(batchSize, divideUp(batchSize, rows)) ||
+        (rows < kLeastRowsRatio * found.back() && batchSize % rows != 0))
       continue;
     RowTokens tokens = countTokens(inputs, axes, rows);
-    if (rows * tokens.mean > kMostMeanTokens || rows * tokens.peak > kMostPeakTokens)
+    if (rows * tokens.mean > factor * kMostMeanTokens ||
+        rows * tokens.peak > factor * kMostPeakTokens)
       break;
-    double time = (count + depth) * (rows * tokens.mean + kOverheadTokens);
-    if (time < bestTime) {
-      best = rows;
-      bestTime = time;
-    }
+    found.push_back(rows);
   }
-  return best;
+  std::erase_if(found, [&, most = found.back()](int64_t rows) {
+    return rows < most && divideUp(batchSize, rows) > kMostMicroBatches;
+  });
+  return found;
 }
 
 std::optional<int64_t> fixedRows(std::span<const ModelInput> inputs) {
@@ -232,7 +232,7 @@ bool servesASplit(const Bucket &bucket, std::span<const DataAxis> axes, const Ma
   });
 }
 
-Result<int64_t> chooseRows(const Job &job, std::span<const ModelInput> inputs,
+Result<std::vector<int64_t>> listRows(const Job &job, std::span<const ModelInput> inputs,
                            std::span<const DataAxis> axes, int64_t batchSize) {
   std::optional<int64_t> fixed = fixedRows(inputs);
   std::optional<int64_t> asked = job.train.microBatches;
@@ -242,9 +242,30 @@ Result<int64_t> chooseRows(const Job &job, std::span<const ModelInput> inputs,
                     "a dynamic batch axis",
                     job.where("train.micro_batches"), *fixed, job.train.batchSize,
                     divideUp(job.train.batchSize, *fixed), *asked);
-  if (fixed)
-    return *fixed;
-  return asked ? divideUp(batchSize, *asked) : fastestRows(job, inputs, axes, batchSize);
+  if (fixed || asked)
+    return std::vector{fixed ? *fixed : divideUp(batchSize, *asked)};
+  return rowsWorthTrying(job, inputs, axes, batchSize);
+}
+
+Result<Batching> addBuckets(Batching batching, const Job &job, std::span<const ModelInput> inputs, std::span<const DataAxis> axes, const Manifest &data) {
+  size_t varyingAxes = std::ranges::count(axes, true, &DataAxis::varies);
+  std::set<int64_t> counts = rowCounts(job, data, batching.rows);
+  if (counts.size() > 1 && fixedRows(inputs))
+    return badInput("{}: the model computes its own loss over exactly {} rows, but one "
+                    "micro-batch would have only {}; make batch_size and each split's rows "
+                    "multiples of {}, or export the model with a dynamic batch axis",
+                    job.where("model.loss"), batching.rows, *counts.begin(), batching.rows);
+
+  for (int64_t rows : counts)
+    batching.buckets.push_back({.rows = rows, .share = rows == batching.rows ? 1.0 : 0.0});
+  for (const DataAxis &axis : axes) {
+    Histogram needs = axis.needs(batching.rows);
+    NEB_ASSIGN(std::set<int64_t> lengths, axisLengths(job, axis, needs, varyingAxes));
+    batching.buckets = multiplyBuckets(batching.buckets, axis.symbol, lengths, needs);
+  }
+  std::erase_if(batching.buckets,
+                [&](const Bucket &bucket) { return !servesASplit(bucket, axes, data); });
+  return batching;
 }
 
 } // namespace
@@ -290,37 +311,23 @@ std::vector<int64_t> chooseLengths(const Histogram &needs, int64_t longest, size
   return best.back().lengths;
 }
 
-Result<Batching> chooseBatching(const Job &job, std::span<const ModelInput> inputs,
+Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const ModelInput> inputs,
                                 const Manifest &data) {
   int64_t batchSize = std::min(job.train.batchSize, data.train.rows);
   std::vector<DataAxis> axes = describeAxes(inputs, data, batchSize);
-  size_t varyingAxes = std::ranges::count(axes, true, &DataAxis::varies);
-  if (varyingAxes == 0 && !job.data.bucketLengths.empty())
+  if (std::ranges::none_of(axes, &DataAxis::varies) && !job.data.bucketLengths.empty())
     return badInput(
         "{}: data.buckets lists lengths, but the rows cannot be cut to them; that "
         "takes a symbolic axis in the model and a tensor \"lengths.<axis>\" in the data",
         job.where("data.buckets"));
 
-  Batching batching;
-  NEB_ASSIGN(batching.rows, chooseRows(job, inputs, axes, batchSize));
-  batching.microBatches = divideUp(batchSize, batching.rows);
-  std::set<int64_t> counts = rowCounts(job, data, batching.rows);
-  if (counts.size() > 1 && fixedRows(inputs))
-    return badInput("{}: the model computes its own loss over exactly {} rows, but one "
-                    "micro-batch would have only {}; make batch_size and each split's rows "
-                    "multiples of {}, or export the model with a dynamic batch axis",
-                    job.where("model.loss"), batching.rows, *counts.begin(), batching.rows);
-
-  for (int64_t rows : counts)
-    batching.buckets.push_back({.rows = rows, .share = rows == batching.rows ? 1.0 : 0.0});
-  for (const DataAxis &axis : axes) {
-    Histogram needs = axis.needs(batching.rows);
-    NEB_ASSIGN(std::set<int64_t> lengths, axisLengths(job, axis, needs, varyingAxes));
-    batching.buckets = multiplyBuckets(batching.buckets, axis.symbol, lengths, needs);
+  NEB_ASSIGN(std::vector<int64_t> rowChoices, listRows(job, inputs, axes, batchSize));
+  std::vector<Batching> batchings;
+  for (int64_t rows : rowChoices) {
+    NEB_ASSIGN(batchings.emplace_back(),
+               addBuckets({rows, divideUp(batchSize, rows)}, job, inputs, axes, data));
   }
-  std::erase_if(batching.buckets,
-                [&](const Bucket &bucket) { return !servesASplit(bucket, axes, data); });
-  return batching;
+  return batchings;
 }
 
 } // namespace neb::job

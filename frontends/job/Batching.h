@@ -35,9 +35,10 @@ struct Batching {
   std::vector<Bucket> buckets;
 };
 
-/// The data has passed `checkShapes` for these inputs.
-Result<Batching> chooseBatching(const Job &job, std::span<const ModelInput> inputs,
-                                const Manifest &data);
+/// The ways to cut a batch that the job leaves open, by rising rows; at least one. The data has
+/// passed `checkShapes` for these inputs.
+Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const ModelInput> inputs,
+                                            const Manifest &data);
 
 /// At most `count` lengths, the last of them `longest`, that pad the lengths in `needs` least.
 /// A length is added only if it saves `leastGain` of the total.

@@ -21,7 +21,7 @@ void readTables(Table root, const std::filesystem::path &folder, Job &job) {
   readTopology(root, job);
   job.data = readData(root.table("data"), folder, job);
   job.partition = readPartition(root.table("partition"), job);
-  readPlanning(root.table("plan"), folder, job);
+  readPlanning(root, folder, job);
 }
 
 Json withoutRunTimeValues(Json resolved) {

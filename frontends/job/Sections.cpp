@@ -21,18 +21,6 @@ enum class Task {
   Seq2Seq
 };
 
-/// Leaves `..` alone, since it means something else after a symbolic link.
-fs::path resolvePath(const fs::path &folder, const std::string &text) {
-  const char *home = std::getenv("HOME");
-  fs::path joined =
-      text.starts_with("~/") && home ? fs::path(home) / text.substr(2) : folder / text;
-  fs::path resolved;
-  for (const fs::path &part : joined)
-    if (part != "." && !part.empty())
-      resolved /= part;
-  return resolved;
-}
-
 bool exists(const fs::path &path) {
   std::error_code error;
   return fs::exists(path, error);
@@ -239,6 +227,18 @@ void readBatching(Table &table, Training &train) {
 }
 
 } // namespace
+
+/// Leaves `..` alone, since it means something else after a symbolic link.
+fs::path resolvePath(const fs::path &folder, const std::string &text) {
+  const char *home = std::getenv("HOME");
+  fs::path joined =
+      text.starts_with("~/") && home ? fs::path(home) / text.substr(2) : folder / text;
+  fs::path resolved;
+  for (const fs::path &part : joined)
+    if (part != "." && !part.empty())
+      resolved /= part;
+  return resolved;
+}
 
 Model readModel(Table table, const fs::path &folder) {
   Model model;

@@ -7,6 +7,8 @@
 namespace neb::job {
 
 /// `folder` is where relative paths start.
+std::filesystem::path resolvePath(const std::filesystem::path &folder, const std::string &text);
+
 Model readModel(Table table, const std::filesystem::path &folder);
 /// `job` has its clouds.
 Data readData(Table table, const std::filesystem::path &folder, const Job &job);
@@ -17,7 +19,7 @@ void readTopology(Table &root, Job &job);
 /// `job` has its clouds and links.
 Partition readPartition(Table table, const Job &job);
 /// Fills in `job.plan`, and what was measured of the clouds and links that `job` has.
-void readPlanning(Table table, const std::filesystem::path &folder, Job &job);
+void readPlanning(Table &root, const std::filesystem::path &folder, Job &job);
 
 /// Looks up the cloud that the key `name` gives as `cloudName`.
 CloudId resolveCloud(Table &table, std::string_view name, const std::string &cloudName,

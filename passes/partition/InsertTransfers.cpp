@@ -1,6 +1,6 @@
 #include "passes/Passes.h"
 #include "passes/Placement.h"
-#include "passes/analysis/Provenance.h"
+#include "passes/partition/Placer.h"
 
 using namespace mlir;
 
@@ -33,10 +33,7 @@ struct InsertTransfers : impl::InsertTransfersPassBase<InsertTransfers> {
             user->emitOpError("uses a value of a later segment");
             return signalPassFailure();
           }
-          // Only activations bear compression: not data, masks, weights or tables made of them.
-          Origin origin = provenance[value];
-          bool lossy = isFloat(value) && origin.data && origin.learned && !origin.raw;
-          operand.set(bringTo(value, placeOf(user).segment, *route, !lossy));
+          operand.set(bringTo(value, placeOf(user).segment, *route, !bearsCompression(value, provenance)));
         }
     }
   }

@@ -12,7 +12,7 @@ namespace {
 FailureOr<Cuts> readCuts(RouteOp op, const Route &route, const WeightOrder &order) {
   ArrayRef<Attribute> patterns = op.getCuts() ? op.getCutsAttr().getValue() : ArrayRef<Attribute>();
   if (patterns.size() + 1 != route.size())
-    return emitError(op.getLoc(), "the route lacks cuts; run neb-choose-route first");
+    return emitError(op.getLoc(), "the route lacks cuts; run neb-plan first");
   Cuts cuts(patterns.size(), order.size());
   for (size_t i = 0, start = 0; i < patterns.size(); ++i) {
     StringRef pattern = cast<StringAttr>(patterns[i]);
@@ -89,7 +89,8 @@ struct PlaceOps : impl::PlacePassBase<PlaceOps> {
     if (failed(cuts))
       return failure();
 
-    Placer placer(*route, *cuts, order.size());
+    Placer placer(*route, order.size());
+    placer.cutAt(*cuts);
     for (const Skeleton &skeleton : skeletons) {
       std::vector<int> segments = placer.place(skeleton);
       if (segments.size() < skeleton.nodes.size())

@@ -1,7 +1,6 @@
 #include "passes/partition/Placer.h"
 
 #include "passes/Passes.h"
-#include "passes/analysis/Provenance.h"
 #include "support/Names.h"
 
 using namespace mlir;
@@ -16,8 +15,8 @@ struct Needs {
 };
 
 /// A cloud that passes the data on sees it too.
-bool dataMayReach(const Route &route, int64_t segment) {
-  for (int64_t at = 0; CloudOp(route[at]).mayHoldData(); at = nextHop(route, at, segment))
+bool dataMayReach(const Topology &topology, const Route &route, int64_t segment) {
+  for (int64_t at = 0; CloudOp(route[at]).mayHoldData(); at = nextHop(topology, route, at, segment))
     if (route[at] == route[segment])
       return true;
   return false;
@@ -61,12 +60,17 @@ Skeleton::Skeleton(GraphOp graph, const SymbolTable &symbols, WeightOrder &order
   }
 }
 
-Placer::Placer(const Route &route, const Cuts &cuts, size_t weightCount)
-    : route(route), settled(weightCount) {
+Placer::Placer(Route clouds, size_t weightCount)
+    : route(std::move(clouds)), weightSegments(weightCount), settled(weightCount) {
+  Topology topology(route.front()->getParentOfType<ModuleOp>());
   for (int64_t segment : llvm::seq<int64_t>(route.size()))
-    mayHoldData.push_back(dataMayReach(route, segment));
-  for (int weight : llvm::seq<int>(weightCount))
-    weightSegments.push_back(llvm::upper_bound(cuts, weight) - cuts.begin());
+    mayHoldData.push_back(dataMayReach(topology, route, segment));
+}
+
+void Placer::cutAt(const Cuts &cuts) {
+  settled.assign(settled.size(), false);
+  for (auto [weight, segment] : llvm::enumerate(weightSegments))
+    segment = llvm::upper_bound(cuts, static_cast<int>(weight)) - cuts.begin();
 }
 
 std::vector<int> Placer::place(const Skeleton &skeleton) {

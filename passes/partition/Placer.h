@@ -2,6 +2,7 @@
 #pragma once
 
 #include "passes/Placement.h"
+#include "passes/analysis/Provenance.h"
 
 #include <llvm/ADT/SetVector.h>
 
@@ -10,6 +11,12 @@ namespace neb {
 /// The model's parameters in the order of their first use. All buckets share it, which is what
 /// gives them one partition.
 using WeightOrder = llvm::SetVector<VariableOp>;
+
+/// Only activations do: not data, masks, weights or tables made of them.
+inline bool bearsCompression(mlir::Value value, const Provenance &provenance) {
+  Origin origin = provenance[value];
+  return isFloat(value) && origin.data && origin.learned && !origin.raw;
+}
 
 /// A graph without the ops that are repeated wherever they are used: views of weights, and
 /// whatever else does not depend on both the data and a weight.
@@ -34,7 +41,10 @@ using Cuts = llvm::SmallVector<int>;
 /// Places skeletons on a route. A weight stays in the segment where it is first placed.
 class Placer {
 public:
-  Placer(const Route &route, const Cuts &cuts, size_t weightCount);
+  Placer(Route route, size_t weightCount);
+
+  /// Forgets what it has placed, and starts again with these cuts.
+  void cutAt(const Cuts &cuts);
 
   /// The segment of each node. It stops short at a node that no segment may run.
   std::vector<int> place(const Skeleton &skeleton);
@@ -43,7 +53,7 @@ public:
 private:
   std::optional<int> findSegment(const Skeleton::Node &node, int earliest) const;
 
-  const Route &route;
+  Route route;
   llvm::SmallVector<bool> mayHoldData;
   std::vector<int> weightSegments;
   std::vector<bool> settled;

@@ -1,6 +1,7 @@
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "passes/analysis/Provenance.h"
+#include "passes/schedule/Priorities.h"
 
 #include <map>
 
@@ -21,18 +22,24 @@ struct RunsBefore {
   }
 };
 
-/// Joins the two backward phases of each segment whose input gradients nobody waits for.
-void joinIdleBackwardPhases(Block &body) {
+/// Makes one stage of a segment's two backward phases, unless its weight gradients should wait.
+/// That stage is urgent only if an earlier segment needs its results.
+void joinBackwardPhases(GraphOp graph, const Route &route) {
   DenseSet<int64_t> awaited;
-  for (Operation &op : body)
+  for (Operation &op : *graph.getBody())
     for (Value operand : op.getOperands())
       if (Place source = placeOf(operand);
           source.phase == Phase::InputGradient && source.segment != placeOf(&op).segment)
         awaited.insert(source.segment);
-  for (Operation &op : body)
-    if (Place place = placeOf(&op);
-        place.phase == Phase::InputGradient && !awaited.contains(place.segment))
-      setPlace(&op, {place.segment, Phase::WeightGradient});
+  ScheduleKind kind = scheduleKindOf(graph->getParentOfType<ModuleOp>());
+  for (Operation &op : *graph.getBody()) {
+    auto [segment, phase] = placeOf(&op);
+    if (phase == Phase::InputGradient && !awaited.contains(segment))
+      setPlace(&op, {segment, Phase::WeightGradient});
+    else if (phase == Phase::WeightGradient && awaited.contains(segment) &&
+             !defersWeightGradients(kind, CloudOp(route[segment]).getRecompute()))
+      setPlace(&op, {segment, Phase::InputGradient});
+  }
 }
 
 class Outliner {
@@ -41,7 +48,7 @@ public:
       : graph(graph), body(*graph.getBody()), provenance(graph, symbols), route(route) {}
 
   LogicalResult run() {
-    joinIdleBackwardPhases(body);
+    joinBackwardPhases(graph, route);
     SmallVector<Operation *> old = llvm::to_vector(llvm::make_pointer_range(body));
     for (Operation *op : old) {
       for (Value operand : op->getOperands())

@@ -1,5 +1,6 @@
 # neb-translate shares this part.
-neb_library(NebOpenJob MLIR SOURCES Diagnostics.cpp OpenJob.cpp LINK NebJobModule NebOnnx)
+neb_library(NebOpenJob MLIR SOURCES ChooseBatching.cpp Diagnostics.cpp OpenJob.cpp ThisMachine.cpp
+  LINK NebHostSpeed NebJobModule NebOnnx NebPasses)
 neb_library(NebCompileCommands MLIR SOURCES Commands.cpp LINK NebOpenJob NebBundle NebCheckpoint)
 
 neb_tool(neb-compile SOURCES Main.cpp LINK NebCompileCommands CLI11::CLI11)

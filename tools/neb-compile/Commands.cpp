@@ -111,7 +111,7 @@ Status printPlan(const JobOptions &options, bool asJson) {
 }
 
 Status compileJob(const JobOptions &options, const OutputOptions &outputs) {
-  NEB_ASSIGN(OpenJob source, OpenJob::open(options));
+  NEB_ASSIGN(OpenJob source, OpenJob::open(options, outputs.folder));
   const job::Job &job = source.job;
   NEB_ASSIGN(std::vector<job::CloudId> clouds, selectClouds(job, outputs.cloud));
   std::optional<EarlierRun> earlier;

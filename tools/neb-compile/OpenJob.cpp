@@ -4,6 +4,8 @@
 #include "frontends/job/JobModule.h"
 #include "frontends/job/TensorData.h"
 #include "passes/rewrite/Attributes.h"
+#include "tools/neb-compile/ChooseBatching.h"
+#include "tools/neb-compile/ThisMachine.h"
 
 #include <fmt/format.h>
 #include <mlir/IR/Verifier.h>
@@ -78,7 +80,7 @@ bool hasDropout(ModuleOp module) {
 
 } // namespace
 
-Result<OpenJob> OpenJob::open(const JobOptions &options) {
+Result<OpenJob> OpenJob::open(const JobOptions &options, const fs::path &output) {
   NEB_ASSIGN(job::Job job, job::readJob(options.file, options.overrides));
   fs::path onnxFile = options.onnxFile.empty() ? job.model.onnxFile : options.onnxFile;
   if (onnxFile.empty())
@@ -93,6 +95,7 @@ Result<OpenJob> OpenJob::open(const JobOptions &options) {
   Result<OnnxModel> model = OnnxModel::open(onnxFile);
   if (!model)
     return job::blame(job.where("model.source"), model.error());
+  assumeSpeeds(job, output);
   return OpenJob{std::move(job), std::move(*model), dataFolder};
 }
 
@@ -130,9 +133,11 @@ Result<ImportedJob> OpenJob::import(MLIRContext &context, Diagnostics &diagnosti
   job::ModelSource source = describeModel(model, job.train.dropout);
   NEB_TRY(job::checkShapes(source.inputs, data));
   ImportedJob imported;
-  NEB_ASSIGN(imported.batching, job::chooseBatching(job, source.inputs, data));
+  NEB_ASSIGN(ChosenBatching choice, chooseBatching(context, diagnostics, job, source, data));
+  imported.batching = choice.batching;
   NEB_ASSIGN(imported.module, job::buildModule(context, job, source, data, imported.batching));
   NEB_TRY(diagnostics.check(verify(*imported.module)));
+  plan::addAlternatives(findOp<ScheduleOp>(*imported.module), choice.alternatives);
   if (job.train.dropout && !job.model.onnxFile.empty() && !hasDropout(*imported.module))
     diagnostics.warn("the model has no dropout in training mode, so it trains without; "
                      "train.dropout = false says that this is meant");

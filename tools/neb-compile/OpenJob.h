@@ -19,7 +19,8 @@ struct OpenJob {
   /// Empty if the data is .safetensors files that are still to be prepared.
   std::filesystem::path dataFolder;
 
-  static Result<OpenJob> open(const JobOptions &options);
+  /// `output` is the folder that the job will be compiled into, if any.
+  static Result<OpenJob> open(const JobOptions &options, const std::filesystem::path &output = {});
 
   /// The model and data files that the result of compiling depends on.
   std::vector<std::filesystem::path> files() const;

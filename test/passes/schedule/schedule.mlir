@@ -1,28 +1,19 @@
-// RUN: neb-opt %s --split-input-file --neb-schedule | FileCheck %s
+// RUN: neb-opt %s --neb-schedule | FileCheck %s
+// RUN: sed 's/schedule auto/schedule gpipe/' %s | neb-opt --neb-schedule | FileCheck %s --check-prefix=GPIPE
 
 neb.cloud @a data = owner
 neb.cloud @b data = none
 neb.link @a, @b
-// On a fast link, two micro-batches for each segment.
-// CHECK: neb.schedule {in_flight = 4 : i64, micro_batches = 16
-neb.schedule {micro_batches = 16}
+neb.schedule auto {micro_batches = 16}
 neb.graph train @g {
-  // CHECK: "forward.0" {{.*}}priority = 11
+  // CHECK: "forward.0" {{.*}}{priority = 11 : i64}
+  // GPIPE: "forward.0" {{.*}}{priority = 3 : i64}
   neb.stage forward "forward.0" in @a () : () -> () {}
-  // CHECK: "forward.1" {{.*}}priority = 10
+  // CHECK: "forward.1" {{.*}}{priority = 10 : i64}
   neb.stage forward "forward.1" in @b () : () -> () {}
-  // CHECK: "input_gradient.1" {{.*}}priority = 5
+  // CHECK: "input_gradient.1" {{.*}}{priority = 5 : i64}
+  // GPIPE: "input_gradient.1" {{.*}}{priority = 5 : i64, yields}
   neb.stage input_gradient "input_gradient.1" in @b () : () -> () {}
-  // CHECK: "weight_gradient.1" {{.*}}priority = 12
+  // CHECK: "weight_gradient.1" {{.*}}{priority = 12 : i64}
   neb.stage weight_gradient "weight_gradient.1" in @b () : () -> () {}
-}
-
-// -----
-
-// One cloud has no waits to fill.
-// CHECK: neb.schedule {in_flight = 1 : i64, micro_batches = 16
-neb.cloud @a data = owner
-neb.schedule {micro_batches = 16}
-neb.graph train @g {
-  neb.stage forward "forward.0" in @a () : () -> () {}
 }

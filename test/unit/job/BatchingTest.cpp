@@ -19,8 +19,9 @@ protected:
     return result;
   }
 
+  /// The batching with most rows.
   Result<Batching> choose(const Result<Job> &job, const Manifest &data) const {
-    return chooseBatching(job.value(), inputs, data);
+    return listBatchings(job.value(), inputs, data).map([](auto all) { return all.back(); });
   }
 
   static std::vector<std::string> shapes(const Result<Batching> &batching) {
@@ -34,10 +35,13 @@ protected:
       {"ids", DType::I64, {{.symbol = "batch"}, {.symbol = "sequence"}}}};
 };
 
-TEST_F(BatchingTest, SlowLinksGetMoreMicroBatchesThanOneCloud) {
-  Manifest data{split(1000, 64)};
-  EXPECT_EQ(choose(read(kOneCloud), data)->microBatches, 4);
-  EXPECT_GE(choose(readTwoClouds({"link.0.rtt=50ms"}), data)->microBatches, 8);
+TEST_F(BatchingTest, OffersEachCountThatWastesFewRowsUpTo512Tokens) {
+  std::vector<int64_t> counts;
+  for (Result<std::vector<Batching>> all =
+           listBatchings(*read(kOneCloud), inputs, {split(1000, 64)});
+       const Batching &batching : all.value())
+    counts.push_back(batching.microBatches);
+  EXPECT_THAT(counts, ElementsAre(32, 16, 11, 8, 7, 6, 5, 4));
 }
 
 TEST_F(BatchingTest, FollowsTheJobsCount) {

@@ -90,6 +90,18 @@ TEST(Partition, ChosenRoutesKeepTheStep) {
   }
 }
 
+TEST(Partition, SchedulesRecomputationAndDevicesKeepTheStep) {
+  const std::array schedules{"auto", "blocking", "gpipe", "one_forward_one_backward"};
+  for (unsigned seed = 0; seed < 16; ++seed) {
+    std::mt19937 random(seed);
+    std::string clouds =
+        seed % 3 ? randomClouds(random) : "neb.cloud @c0 data = owner {devices = 3}\n";
+    expectSameStep(fmt::format("{}neb.schedule {} {{micro_batches = 4, recompute = {}}}\n", clouds,
+                               schedules[seed % 4], seed >= 4),
+                   seed);
+  }
+}
+
 TEST(Partition, PinnedRoutesKeepTheStep) {
   const std::string clouds = "neb.cloud @c0 data = owner\nneb.cloud @c1 data = shared\n"
                              "neb.link @c0, @c1\n";

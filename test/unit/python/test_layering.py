@@ -39,7 +39,7 @@ ALLOWED = {
         *COMPILER,
     ],
     "tools/neb-run/*": ["tools/neb-run/", "runtime/"],
-    "tools/neb-compile/*": [*TOOLS, "runtime/checkpoint/CarryOver.h"],
+    "tools/neb-compile/*": [*TOOLS, "runtime/checkpoint/CarryOver.h", "backends/HostSpeed.h"],
     "tools/*": TOOLS,
 }
 GUARDED = ("ir/", "mlir/", "llvm/", "passes/", "frontends/", "runtime/", "backends/", "bundle/")

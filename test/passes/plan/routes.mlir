@@ -1,48 +1,21 @@
 // RUN: split-file %s %t
-// RUN: cat %t/shared %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/shared
-// RUN: cat %t/unequal %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/unequal
-// RUN: cat %t/private %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/private
-// RUN: cat %t/slow %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/slow
-// RUN: cat %t/pinned %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/pinned
-// RUN: cat %t/chain %t/model | neb-opt --neb-attach-loss --neb-choose-route | FileCheck %t/chain
-// RUN: cat %t/misspelt %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/misspelt
-// RUN: cat %t/disordered %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/disordered
-// RUN: cat %t/early %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/early
-// RUN: cat %t/crowded %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/crowded
-// RUN: cat %t/stranded %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/stranded
-// RUN: cat %t/foreign %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/foreign
-// RUN: cat %t/partial %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/partial
-// RUN: cat %t/unlinked %t/model | not neb-opt --neb-attach-loss --neb-choose-route 2>&1 | FileCheck %t/unlinked
+// RUN: cat %t/shared %t/eight %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-plan | FileCheck %t/shared
+// RUN: cat %t/unequal %t/eight %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-plan | FileCheck %t/unequal
+// RUN: cat %t/private %t/eight %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-plan | FileCheck %t/private
+// RUN: cat %t/slow %t/eight %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-plan | FileCheck %t/slow
+// RUN: cat %t/pinned %t/eight %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-plan | FileCheck %t/pinned
+// RUN: cat %t/chain %t/eight %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-plan | FileCheck %t/chain
+// RUN: cat %t/misspelt %t/eight %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-plan 2>&1 | FileCheck %t/misspelt
+// RUN: cat %t/disordered %t/eight %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-plan 2>&1 | FileCheck %t/disordered
+// RUN: cat %t/early %t/eight %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-plan 2>&1 | FileCheck %t/early
+// RUN: cat %t/crowded %t/eight %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-plan 2>&1 | FileCheck %t/crowded
+// RUN: cat %t/stranded %t/eight %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-plan 2>&1 | FileCheck %t/stranded
+// RUN: cat %t/foreign %t/eight %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-plan 2>&1 | FileCheck %t/foreign
+// RUN: cat %t/partial %t/eight %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-plan 2>&1 | FileCheck %t/partial
+// RUN: cat %t/unlinked %t/eight %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-plan 2>&1 | FileCheck %t/unlinked
 
-//--- model
-!x = tensor<64x512xf32>
-!w = tensor<512x512xf32>
-neb.loss mse
+//--- eight
 neb.schedule {micro_batches = 8}
-neb.variable weight @layer.0 : !w
-neb.variable weight @layer.1 : !w
-neb.variable weight @layer.2 : !w
-neb.variable weight @layer.3 : !w
-neb.variable weight @head : tensor<512x1xf32>
-neb.variable weight @bias : tensor<1x1xf32>
-neb.graph forward @g attributes {rows = 64} {
-  %x0 = neb.input data "x" : !x
-  %labels = neb.input data "labels" : tensor<64xf32>
-  %w0 = neb.read @layer.0 : !w
-  %x1 = neb.matmul %x0, %w0 : (!x, !w) -> !x
-  %w1 = neb.read @layer.1 : !w
-  %x2 = neb.matmul %x1, %w1 : (!x, !w) -> !x
-  %w2 = neb.read @layer.2 : !w
-  %x3 = neb.matmul %x2, %w2 : (!x, !w) -> !x
-  %w3 = neb.read @layer.3 : !w
-  %x4 = neb.matmul %x3, %w3 : (!x, !w) -> !x
-  %head = neb.read @head : tensor<512x1xf32>
-  %y = neb.matmul %x4, %head : (!x, tensor<512x1xf32>) -> tensor<64x1xf32>
-  %bias = neb.read @bias : tensor<1x1xf32>
-  %wide = neb.broadcast %bias : (tensor<1x1xf32>) -> tensor<64x1xf32>
-  %z = neb.binary add %y, %wide : tensor<64x1xf32>
-  neb.output "y" %z : tensor<64x1xf32>
-}
 
 //--- shared
 // Equal clouds take equal shares, and the loss stays where the model ends.

@@ -1,0 +1,254 @@
+#include "passes/plan/Chain.h"
+
+using namespace mlir;
+
+namespace neb::plan {
+namespace {
+
+/// Positions with less of the model's work than this between them compete for one cut.
+constexpr double kSameWork = 1e-3;
+/// Transfers overlap compute, but not wholly.
+constexpr double kTrafficCharge = 2;
+
+/// Faults and then time, summed over segments.
+using Score = std::pair<double, double>;
+constexpr Score kImpossible{HUGE_VAL, 0};
+
+/// The busiest cloud or link sets the pace. A sum of high powers stands in for that maximum.
+double pace(double time) {
+  time *= time;
+  time *= time;
+  return time * time;
+}
+
+} // namespace
+
+/// Dynamic programming over the segments and the positions at which they end.
+class Chain::Balancer {
+public:
+  Balancer(const Chain &chain, const Candidate &candidate)
+      : chain(chain), estimator(chain.estimator), workload(estimator.workload),
+        candidate(candidate), tour(*candidate.tour), weightCount(workload.weights.size()),
+        loadsBefore(weightCount + 1), holdingsBefore(weightCount + 1) {
+    std::vector<bool> isAnchored = findAnchoredNodes();
+    for (auto [node, load] : llvm::enumerate(workload.loads))
+      (isAnchored[node] ? anchored : loadsBefore[std::max(1, chain.levels[node])]) += load;
+    for (int position = 1; position <= weightCount; ++position) {
+      loadsBefore[position] += loadsBefore[position - 1];
+      (holdingsBefore[position] = holdingsBefore[position - 1]) += workload.weights[position - 1];
+    }
+    if (endsWithHead())
+      lastCut = workload.head && !isAnchored[*workload.head] ? cutBeforeHead() : weightCount;
+    for (int cloud : llvm::SmallSetVector<int, 8>(llvm::from_range, tour.clouds))
+      capacity += estimator.capacityOf(cloud);
+  }
+
+  Cuts run() {
+    // For each segment, and each position at which it may end, the best way there.
+    struct Way {
+      Score score = kImpossible;
+      int start = 0;
+    };
+    std::vector<std::map<int, Way>> ways(tour.size() + 1);
+    ways[0][0].score = {0, 0};
+    for (int segment : llvm::seq<int>(tour.size())) {
+      Totals totals = totalsOf(segment);
+      SmallVector<int> ends = endsOf(segment);
+      bool isRelay = segment > 0 && tour.choices[segment - 1].relay;
+      for (const auto &[start, before] : ways[segment]) {
+        double traffic = segment == 0 ? 0 : trafficAt(segment, start);
+        for (int end : ends) {
+          if (end < start || (isRelay && end > start))
+            continue;
+          Score score = isRelay ? Score() : scoreOf(segment, totals, start, end);
+          score.first += before.score.first;
+          score.second += before.score.second + pace(traffic) + kTrafficCharge * traffic;
+          if (Way &way = ways[segment + 1][end]; score < way.score)
+            way = {score, start};
+        }
+      }
+    }
+    Cuts cuts(tour.size() - 1);
+    for (int segment = tour.size(), end = weightCount; segment-- > 1;)
+      end = cuts[segment - 1] = ways[segment + 1][end].start;
+    return cuts;
+  }
+
+private:
+  /// Running totals for one segment's cloud, by position.
+  struct Totals {
+    /// Its time on a step, and on the workload's graph, as multiples of an even share.
+    std::vector<double> time, share;
+    std::vector<double> bytes;
+  };
+
+  /// Whether the route comes home only for the last layer and the loss.
+  bool endsWithHead() const { return tour.comesHome() && tour.choices.back().isOpen(); }
+
+  /// What must run in the last segment wherever the cuts are, such as a tied head and the loss.
+  std::vector<bool> findAnchoredNodes() const {
+    std::vector<bool> isAnchored(workload.loads.size());
+    if (!tour.comesHome())
+      return isAnchored;
+    Cuts cuts(tour.size() - 1, 1);
+    cuts.back() = weightCount;
+    Placer placer = tour.placer;
+    placer.cutAt(cuts);
+    std::vector<int> segments = placer.place(workload.skeleton);
+    for (auto [node, segment] : llvm::enumerate(segments))
+      isAnchored[node] = segment + 1 == std::ssize(tour);
+    return isAnchored;
+  }
+
+  int cutBeforeHead() const {
+    int position = llvm::min_element(workload.skeleton.nodes[*workload.head].weights)[0];
+    for (const CutChoice &choice : tour.choices)
+      position = std::max(position, choice.pinned.value_or(-1) + 1);
+    return position;
+  }
+
+  SmallVector<int> endsOf(size_t segment) const {
+    while (segment + 1 < tour.size() && tour.choices[segment].relay)
+      ++segment;
+    if (segment + 1 == tour.size())
+      return {weightCount};
+    if (std::optional<int> pinned = tour.choices[segment].pinned)
+      return {*pinned};
+    if (lastCut && segment + 2 == tour.size())
+      return {*lastCut};
+    SmallVector<int> ends = chain.points;
+    // Where the model is too small for its clouds, a segment may stay empty.
+    for (const CutChoice &choice : tour.choices)
+      ends.push_back(choice.pinned.value_or(lastCut.value_or(weightCount)));
+    llvm::sort(ends);
+    ends.erase(llvm::unique(ends), ends.end());
+    return ends;
+  }
+
+  /// A step's time on an evenly shared pipeline.
+  double evenSeconds() const {
+    return candidate.batching->microBatches * candidate.batching->meanScale() / capacity;
+  }
+
+  Totals totalsOf(int segment) const {
+    int cloud = tour.clouds[segment];
+    const Rates &rates = estimator.rates[cloud];
+    double replicas = CloudOp(tour.route[segment]).getReplicas();
+    const Batching &batching = *candidate.batching;
+    Totals totals;
+    auto add = [&](const Load &load, const Holdings &holdings) {
+      totals.time.push_back(
+          (batching.microBatches * rates.secondsFor(load.total(batching.meanScale())) +
+           rates.secondsFor(Workload::normWork(holdings) += workload.updateWork(holdings))) /
+          replicas / evenSeconds());
+      totals.share.push_back(rates.secondsFor(load.total(1)) * capacity / replicas);
+      totals.bytes.push_back(workload.storedBytes(holdings, replicas));
+    };
+    for (auto [load, holdings] : llvm::zip(loadsBefore, holdingsBefore))
+      add(load, holdings);
+    add(anchored, {});
+    return totals;
+  }
+
+  Score scoreOf(int segment, const Totals &totals, int start, int end) const {
+    if (lastCut && segment + 1 == std::ssize(tour))
+      return {};
+    // The home cloud's two segments count together, and other clouds' visits alike.
+    bool isHome = segment == 0 && lastCut;
+    double visits = llvm::count(tour.clouds, tour.clouds[segment]);
+    if (isHome || llvm::any_of(tour.choices, [](CutChoice choice) { return choice.relay; }))
+      visits = 1;
+    auto within = [&](const std::vector<double> &before) {
+      return visits * (before[end] - before[start]) +
+             (isHome ? before[weightCount] - before[*lastCut] + before.back() : 0);
+    };
+    return {overflowFault(tour.route[segment], within(totals.bytes) * kRoomForActivations) +
+                idlenessFault(within(totals.share), end > start),
+            pace(within(totals.time))};
+  }
+
+  /// The time of the link into `segment`, as a multiple of an even share.
+  double trafficAt(int segment, int position) const {
+    const Topology &topology = estimator.topology;
+    int link = *topology.linkBetween(tour.clouds[segment - 1], tour.clouds[segment]);
+    double bytes = 0;
+    for (int node : chain.crossing[position])
+      bytes += workload.wireBytes(node, candidate.codecs[link].forward);
+    return candidate.batching->microBatches *
+           sendingSeconds(topology.links[link], bytes * candidate.batching->meanScale()) /
+           evenSeconds();
+  }
+
+  static constexpr double kRoomForActivations = 1.1;
+
+  const Chain &chain;
+  const Estimator &estimator;
+  const Workload &workload;
+  const Candidate &candidate;
+  const Tour &tour;
+  int weightCount;
+  std::vector<Load> loadsBefore;
+  std::vector<Holdings> holdingsBefore;
+  Load anchored;
+  std::optional<int> lastCut;
+  double capacity = 0;
+};
+
+Chain::Chain(const Estimator &estimator) : estimator(estimator) {
+  const Workload &workload = estimator.workload;
+  int weightCount = workload.weights.size();
+  std::vector<int> lastUse(workload.loads.size());
+  std::vector<double> workBefore(weightCount + 1);
+  for (auto [index, node] : llvm::enumerate(workload.skeleton.nodes)) {
+    int level = 0;
+    for (int weight : node.weights)
+      level = std::max(level, weight + 1);
+    for (int source : node.sources)
+      level = std::max(level, levels[source]);
+    for (int source : node.sources)
+      lastUse[source] = std::max(lastUse[source], level);
+    levels.push_back(level);
+    workBefore[level] += workload.loads[index].total(1).flops;
+  }
+  std::partial_sum(workBefore.begin(), workBefore.end(), workBefore.begin());
+
+  crossing.resize(weightCount + 1);
+  crossingBytes.resize(weightCount + 1);
+  for (auto [node, level] : llvm::enumerate(levels))
+    for (int position = std::max(1, level); position < lastUse[node]; ++position) {
+      crossing[position].push_back(node);
+      crossingBytes[position] += workload.wireBytes(node, Codec());
+    }
+
+  // A model with few weights for its clouds needs every position.
+  bool isSmall = weightCount < 16 * std::ssize(estimator.topology.clouds) && weightCount < 64;
+  for (int position = 1, first = 0; position < weightCount; ++position) {
+    if (workload.order[position]->hasAttr("neb.cut_here"))
+      marked = position;
+    if (points.empty() || isSmall ||
+        workBefore[position] - workBefore[first] > kSameWork * workBefore.back())
+      points.push_back(first = position);
+    else if (crossingBytes[position] <= crossingBytes[points.back()])
+      points.back() = position;
+  }
+}
+
+Cuts Chain::balance(const Candidate &candidate) const { return Balancer(*this, candidate).run(); }
+
+void Chain::pinMarkedCut(Tour &tour, Candidate candidate) const {
+  if (!marked || llvm::any_of(tour.choices, [](CutChoice choice) { return choice.pinned; }))
+    return;
+  candidate.tour = &tour;
+  Cuts cuts = balance(candidate);
+  std::optional<size_t> nearest;
+  for (auto [index, choice] : llvm::enumerate(tour.choices)) {
+    bool goesOut = !tour.route[index + 1].getSite() && tour.clouds[index + 1] != tour.clouds[0];
+    if (choice.isOpen() && goesOut &&
+        (!nearest || std::abs(cuts[index] - *marked) < std::abs(cuts[*nearest] - *marked)))
+      nearest = index;
+  }
+  if (nearest)
+    tour.choices[*nearest].pinned = marked;
+}
+
+} // namespace neb::plan

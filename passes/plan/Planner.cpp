@@ -1,0 +1,246 @@
+#include "passes/plan/Planner.h"
+
+#include <llvm/Support/FormatVariadic.h>
+
+using namespace mlir;
+
+namespace neb::plan {
+namespace {
+
+/// A codec hides its link if the strongest would save no more than this share of a step.
+constexpr double kHiddenShare = 0.025;
+/// Predictions that differ by less than this count as equal, and then the plainer choice stands.
+constexpr double kNoise = 0.005;
+/// The batchings whose cuts are refined.
+constexpr size_t kLeaders = 3;
+/// How many narrow points a cut may move at once, either way: about a transformer's block.
+constexpr int kReach = 6;
+/// Refinement stops once estimates have played this many activities, which takes a few seconds.
+constexpr size_t kMostEffort = 4'000'000;
+
+using Plan = Planner::Plan;
+
+bool isBetter(const Plan &a, const Plan &b) { return a.outcome.beats(b.outcome, 0); }
+
+Alternative compare(StringRef topic, std::string choice, const Plan &other, const Plan &chosen) {
+  return {topic.str(), std::move(choice), other.outcome.seconds / chosen.outcome.seconds,
+          other.outcome.missingBytes};
+}
+
+} // namespace
+
+Planner::Planner(Estimator &estimator, std::vector<Tour> &tours, ArrayRef<Batching> batchings,
+                 ScheduleOp pins)
+    : estimator(estimator), chain(estimator), tours(tours), batchings(batchings), pins(pins) {
+  for (Tour &tour : tours)
+    chain.pinMarkedCut(tour, firstCandidate());
+}
+
+SmallVector<CodecPair> Planner::codecsFor(int link) const {
+  LinkOp op = estimator.topology.links[link];
+  Codec forward = op.getForwardCodec(), backward = op.getBackwardCodec();
+  SmallVector<CodecPair> pairs;
+  for (const CodecPair &safe : safeCodecs()) {
+    pairs.push_back({forward.automatic ? safe.forward : forward,
+                     backward.automatic ? safe.backward : backward});
+    if (!op.getBandwidth() || (!forward.automatic && !backward.automatic))
+      break;
+  }
+  return pairs;
+}
+
+Candidate Planner::firstCandidate() const {
+  Candidate candidate{.tour = &tours.front(),
+                      .batching = &batchings[batchings.size() / 2],
+                      .schedule = ScheduleOp(pins).getKind()};
+  for (int link : llvm::seq<int>(estimator.topology.links.size()))
+    candidate.codecs.push_back(codecsFor(link).back());
+  return candidate;
+}
+
+Plan Planner::estimate(Candidate candidate) {
+  Outcome outcome = estimator.estimate(candidate);
+  return {std::move(candidate), std::move(outcome)};
+}
+
+Plan Planner::balance(Candidate candidate) {
+  candidate.cuts = chain.balance(candidate);
+  return estimate(std::move(candidate));
+}
+
+SmallVector<Cuts> Planner::nearbyCuts(const Candidate &candidate, size_t cut) const {
+  SmallVector<Cuts> found;
+  if (!candidate.tour->choices[cut].isOpen())
+    return found;
+  ArrayRef<int> points = chain.narrowPoints();
+  int at = llvm::lower_bound(points, candidate.cuts[cut]) - points.begin();
+  for (int index = std::max(0, at - kReach); index <= at + kReach && index < std::ssize(points);
+       ++index) {
+    Cuts cuts = candidate.cuts;
+    cuts[cut] = points[index];
+    closeRelays(cuts, *candidate.tour, estimator.workload.weights.size());
+    if (cuts != candidate.cuts && llvm::is_sorted(cuts))
+      found.push_back(cuts);
+  }
+  return found;
+}
+
+Plan Planner::refine(Plan plan) {
+  for (Cuts before; before != plan.candidate.cuts;) {
+    before = plan.candidate.cuts;
+    for (size_t cut = before.size(); cut-- > 0 && estimator.effort() < kMostEffort;) {
+      Candidate trial = plan.candidate;
+      for (const Cuts &cuts : nearbyCuts(plan.candidate, cut)) {
+        trial.cuts = cuts;
+        if (Plan moved = estimate(trial); moved.outcome.beats(plan.outcome, kNoise / 5))
+          plan = std::move(moved);
+      }
+    }
+  }
+  return plan;
+}
+
+std::vector<Plan> Planner::rankBatchings(const Candidate &start) {
+  std::vector<Plan> plans;
+  Candidate candidate = start;
+  for (const Batching &batching : batchings) {
+    candidate.batching = &batching;
+    plans.push_back(balance(candidate));
+  }
+  llvm::stable_sort(plans, isBetter);
+  for (Plan &plan : MutableArrayRef(plans).take_front(kLeaders))
+    plan = refine(plan);
+  llvm::stable_sort(plans, isBetter);
+  otherBatchings = plans;
+  plans.resize(std::min(plans.size(), kLeaders));
+  return plans;
+}
+
+/// Takes each link in turn from its strongest codecs to the mildest that cost almost no time.
+Plan Planner::relaxCodecs(std::vector<Plan> leaders) {
+  Outcome fastest = leaders.front().outcome;
+  for (int link : llvm::seq<int>(estimator.topology.links.size())) {
+    SmallVector<CodecPair> ladder = codecsFor(link);
+    for (const CodecPair &codecs : ArrayRef(ladder).drop_back()) {
+      std::vector<Plan> milder;
+      for (Plan leader : leaders) {
+        leader.candidate.codecs[link] = codecs;
+        milder.push_back(estimate(leader.candidate));
+      }
+      llvm::stable_sort(milder, isBetter);
+      if (!fastest.beats(milder.front().outcome, kHiddenShare)) {
+        leaders = std::move(milder);
+        break;
+      }
+    }
+  }
+  return refine(leaders.front());
+}
+
+/// Micro-batches in flight take memory. Half as many again as the prediction needs allow for jitter.
+Plan Planner::narrowWindow(Plan plan) {
+  Candidate trial = plan.candidate;
+  int64_t widest = *llvm::max_element(plan.outcome.inFlight);
+  if (trial.schedule != ScheduleKind::Auto)
+    return plan;
+  for (trial.window = 2; trial.window < widest; trial.window += (trial.window + 1) / 2) {
+    if (plan.outcome.beats(estimator.estimate(trial), kNoise))
+      continue;
+    trial.window += (trial.window + 1) / 2;
+    return estimate(trial);
+  }
+  return plan;
+}
+
+Plan Planner::choose() {
+  Candidate start = firstCandidate();
+  std::optional<Plan> best;
+  for (const Tour &tour : tours) {
+    start.tour = &tour;
+    otherTours.push_back(tours.size() > 1 ? refine(balance(start)) : Plan{start});
+    if (!best || otherTours.back().outcome.beats(best->outcome, kNoise))
+      best = otherTours.back();
+  }
+  return narrowWindow(relaxCodecs(rankBatchings(best->candidate)));
+}
+
+std::vector<Alternative> Planner::compareBatchings(const Plan &chosen) {
+  std::vector<Alternative> alternatives;
+  std::ranges::sort(otherBatchings, {}, [](const Plan &plan) { return plan.candidate.batching; });
+  for (Plan other : otherBatchings) {
+    if (other.candidate.batching == chosen.candidate.batching)
+      continue;
+    other.candidate.codecs = chosen.candidate.codecs;
+    alternatives.push_back(compare("micro_batches",
+                                   std::to_string(other.candidate.batching->microBatches),
+                                   estimate(other.candidate), chosen));
+  }
+  return alternatives;
+}
+
+/// The best move of each cut between two of the job's clouds, to either side.
+void Planner::compareCuts(const Plan &chosen, std::vector<Alternative> &alternatives) {
+  const Candidate &taken = chosen.candidate;
+  for (size_t cut = 0; cut < taken.cuts.size() && estimator.effort() < kMostEffort; ++cut) {
+    std::array<std::optional<Plan>, 2> sides;
+    Candidate trial = taken;
+    for (const Cuts &cuts : nearbyCuts(taken, cut)) {
+      trial.cuts = cuts;
+      std::optional<Plan> &side = sides[cuts[cut] > taken.cuts[cut]];
+      Plan moved = estimate(trial);
+      if (moved.outcome.faults <= chosen.outcome.faults && (!side || isBetter(moved, *side)))
+        side = moved;
+    }
+    for (const std::optional<Plan> &side : sides)
+      if (side)
+        alternatives.push_back(compare(
+            "cut",
+            llvm::formatv("{0} from {1}", CloudOp(taken.tour->route[cut + 1]).getName(),
+                          VariableOp(estimator.workload.order[side->candidate.cuts[cut]]).getName()),
+            *side, chosen));
+  }
+}
+
+std::vector<Alternative> Planner::compareOthers(const Plan &chosen) {
+  std::vector<Alternative> alternatives;
+  if (chosen.candidate.tour->size() == 1)
+    return alternatives;
+  compareCuts(chosen, alternatives);
+  Candidate open = chosen.candidate;
+  open.window = Candidate().window;
+
+  for (auto [index, op] : llvm::enumerate(estimator.topology.links)) {
+    Candidate trial = open;
+    for (const CodecPair &codecs : codecsFor(index)) {
+      trial.codecs[index] = codecs;
+      if (codecs.forward != open.codecs[index].forward ||
+          codecs.backward != open.codecs[index].backward)
+        alternatives.push_back(
+            compare("codecs",
+                    llvm::formatv("{0} / {1} on {2} - {3}", codecs.forward.str(),
+                                  codecs.backward.str(), LinkOp(op).getFirst(), LinkOp(op).getSecond()),
+                    estimate(trial), chosen));
+    }
+  }
+  for (uint32_t kind = 0; kind <= getMaxEnumValForScheduleKind(); ++kind) {
+    Candidate trial = open;
+    trial.schedule = static_cast<ScheduleKind>(kind);
+    if (trial.schedule != open.schedule)
+      alternatives.push_back(
+          compare("schedule", nameOf(trial.schedule).str(), estimate(trial), chosen));
+  }
+  for (const Plan &other : otherTours) {
+    Candidate trial = other.candidate;
+    trial.batching = open.batching;
+    if (trial.tour != open.tour)
+      alternatives.push_back(compare("route", trial.tour->describe(), estimate(trial), chosen));
+  }
+  for (const Tour &tour : proposeShorterTours(*open.tour, estimator.topology, estimator.workload)) {
+    Candidate trial = open;
+    trial.tour = &tour;
+    alternatives.push_back(compare(kFewerClouds, tour.describe(), refine(balance(trial)), chosen));
+  }
+  return alternatives;
+}
+
+} // namespace neb::plan

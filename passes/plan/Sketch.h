@@ -1,0 +1,59 @@
+// The stages and transfers that a candidate would lead to, found without building them.
+#pragma once
+
+#include "passes/plan/Candidate.h"
+#include "passes/plan/Simulation.h"
+
+namespace neb::plan {
+
+class Sketch {
+public:
+  /// Empty if the cuts leave raw data stranded.
+  static std::optional<Sketch> of(const Candidate &candidate, const Estimator &estimator);
+
+  /// A micro-batch of `scale` times the workload's tokens. `recomputes` is by cloud.
+  Flow microBatch(double scale, llvm::ArrayRef<bool> recomputes) const;
+  Flow update() const;
+
+  /// Whether a segment's input gradients go ahead of its weight gradients.
+  bool defers(int segment, bool recomputes) const;
+
+  struct Segment {
+    Load load;
+    Holdings holdings;
+    /// What it takes from earlier segments, uncompressed.
+    double inputBytes = 0;
+    bool returnsGradients = false;
+  };
+  std::vector<Segment> segments;
+  /// Whether the last layer stands where the labels may not be; its gradient would spell them out.
+  bool exposesLabels = false;
+
+private:
+  /// All that goes from one segment to a later one, and comes back.
+  struct Crossing {
+    std::optional<int> link; ///< Unset within one cloud.
+    double forwardBytes = 0, backwardBytes = 0;
+    double weightBytes = 0; ///< Of tied weights, which cross whole each way.
+    double codedBytes = 0;  ///< Before their codecs.
+    bool hasGradient = false;
+  };
+
+  Sketch(const Candidate &candidate, const Estimator &estimator)
+      : segments(candidate.tour->size()), candidate(candidate), estimator(estimator) {}
+
+  /// Calls `visit` for each hop between two segments that has not carried this tensor yet.
+  void cross(int tensor, int from, int to, llvm::function_ref<void(Crossing &)> visit);
+  void sendNode(int node, int from, int to);
+  void sendWeight(int weight, int from, int to);
+  int addMessage(Flow &flow, const Crossing &crossing, int from, int to, double bytes,
+                 int source) const;
+
+  const Candidate &candidate;
+  const Estimator &estimator;
+  std::map<std::pair<int, int>, Crossing> crossings;
+  /// The segment at which a tensor first reached a cloud.
+  llvm::DenseMap<std::pair<int, int>, int> arrivals;
+};
+
+} // namespace neb::plan

@@ -1,0 +1,25 @@
+// RUN: split-file %s %t
+// DEFINE: %{choose} = %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-choose-micro-batches
+// RUN: cat %t/alone %t/offer %{choose} | FileCheck %t/alone
+// RUN: cat %t/two %t/offer %{choose} | FileCheck %t/two
+// RUN: cat %t/alone %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-choose-micro-batches 2>&1 | FileCheck %s --check-prefix=NONE
+
+// NONE: needs neb.batchings
+
+//--- offer
+neb.schedule {micro_batches = 1, neb.batchings = [
+  {micro_batches = 1, tokens = array<f64: 1024.0>, shares = array<f64: 1.0>},
+  {micro_batches = 8, tokens = array<f64: 128.0>, shares = array<f64: 1.0>},
+  {micro_batches = 512, tokens = array<f64: 2.0>, shares = array<f64: 1.0>}]}
+
+//--- alone
+// One cloud has no pipeline to fill.
+// CHECK: neb.schedule {micro_batches = 1 :
+neb.cloud @home data = owner
+
+//--- two
+// Too few leave the clouds idle, and each of too many reads all the weights.
+// CHECK: neb.schedule {micro_batches = 8 : {{.*}}choice = "1"{{.*}}choice = "512"
+neb.cloud @home data = owner
+neb.cloud @far data = shared
+neb.link @home, @far

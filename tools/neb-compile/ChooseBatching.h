@@ -1,0 +1,20 @@
+// Settles the number of micro-batches, which must be known before the model's buckets are imported.
+#pragma once
+
+#include "frontends/job/JobModule.h"
+#include "passes/plan/Alternatives.h"
+#include "tools/neb-compile/Diagnostics.h"
+
+namespace neb {
+
+struct ChosenBatching {
+  job::Batching batching;
+  std::vector<plan::Alternative> alternatives;
+};
+
+/// Where the job leaves a choice, imports one bucket and has the planner try each batching on it.
+Result<ChosenBatching> chooseBatching(mlir::MLIRContext &context, Diagnostics &diagnostics,
+                                      const job::Job &job, const job::ModelSource &model,
+                                      const job::Manifest &data);
+
+} // namespace neb
