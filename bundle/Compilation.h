@@ -15,6 +15,8 @@ struct Compilation {
   mlir::OwningOpRef<mlir::ModuleOp> module;
   /// What the user was told about the model and should know when reading the plan.
   std::vector<std::string> notes;
+  /// With data parallelism between clouds: what `module` was linked from, one for each data set.
+  std::vector<Compilation> parts;
 };
 
 } // namespace neb::bundle

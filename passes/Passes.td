@@ -63,6 +63,15 @@ def InsertTransfersPass : Neb_Pass<"neb-insert-transfers"> {
   let description = "A tensor takes the direct link if there is one, and else follows the route.";
 }
 
+def ChunkLogitsPass : Neb_Pass<"neb-chunk-logits"> {
+  let summary = "Computes a wide head and its cross-entropy a few positions at a time";
+  let description = [{
+    In training, `neb-differentiate` then moves each chunk next to its gradient, so logits are
+    neither kept nor computed twice. On a CPU, the positions with a label come first and the others
+    are zeros, which its matrix products skip.
+  }];
+}
+
 def DifferentiatePass : Neb_Pass<"neb-differentiate"> {
   let summary = "Adds the backward pass to each training graph";
   let description = [{
@@ -85,6 +94,15 @@ def AddUpdatePass : Neb_Pass<"neb-add-update"> {
   let description = [{
     Each cloud sends its gradients' squared norm to all the others and none waits for a reply, so
     clipping costs no round trip.
+  }];
+}
+
+def LowerPrecisionPass : Neb_Pass<"neb-lower-precision"> {
+  let summary = "Rounds the factors of matrix products to bf16, if `neb.precision` asks for it";
+  let description = [{
+    A tensor is rounded where it is made, so the backward pass keeps it at half its size, as it does
+    the inputs of activation functions. Weights are rounded once a step, by the update. Sums, norms,
+    the loss, transfers, gradients of weights and trained weights themselves stay `f32`.
   }];
 }
 

@@ -37,9 +37,13 @@ void buildPipeline(mlir::OpPassManager &passes) {
   passes.addPass(createPlanPass());
   passes.addPass(createPlacePass());
   passes.addPass(createInsertTransfersPass());
+  // After placement, so that no cut falls between two chunks.
+  passes.addPass(createChunkLogitsPass());
   passes.addPass(createDifferentiatePass());
   passes.addPass(createRecomputePass());
   passes.addPass(createAddUpdatePass());
+  // Gradient rules know only f32, and the products within codecs must keep it.
+  passes.addPass(createLowerPrecisionPass());
 
   // After differentiation, so that gradients pass straight through codecs and take their own.
   passes.addPass(createCompressPass());

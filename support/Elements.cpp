@@ -43,6 +43,18 @@ private:
   uint16_t bits = 0;
 };
 
+/// What `ShortFloat<7>` does, fast enough for all of a model's weights at each start.
+void roundToBfloat(const std::byte *source, std::byte *target, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, source + i * sizeof bits, sizeof bits);
+    bool isNan = (bits & 0x7fffffff) > 0x7f800000;
+    bits = isNan ? (bits & 0x80000000) | 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+    auto half = uint16_t(bits >> 16);
+    std::memcpy(target + i * sizeof half, &half, sizeof half);
+  }
+}
+
 struct Flag {
   Flag() = default;
   explicit Flag(int64_t value) : byte(value != 0) {}
@@ -103,6 +115,8 @@ void convertElements(DType from, std::span<const std::byte> source, DType to,
     std::ranges::copy(source, target.begin());
     return;
   }
+  if (from == DType::F32 && to == DType::BF16)
+    return roundToBfloat(source.data(), target.data(), count);
   withType(from, [&]<typename From, typename WideFrom>(From element, WideFrom) {
     withType(to, [&]<typename To, typename WideTo>(To, WideTo) {
       for (size_t i = 0; i < count; ++i) {

@@ -1,5 +1,6 @@
 #include "passes/Passes.h"
 #include "passes/analysis/Provenance.h"
+#include "passes/precision/Attributes.h"
 
 #include <llvm/ADT/TypeSwitch.h>
 
@@ -54,7 +55,8 @@ private:
       auto variable = symbols.lookup<VariableOp>(name.getValue());
       if (variable.getKind() != VariableKind::Buffer && variable.getCloud() != stage.getCloud())
         return op.emitOpError() << "is in @" << stage.getCloud() << ", but " << name << " is not";
-      bool isStored = variable.isParameter() || variable.getKind() == VariableKind::Buffer;
+      bool isStored = variable.isParameter() || variable.getKind() == VariableKind::Buffer ||
+                      variable->hasAttr(kRoundedAttr);
       if (graph.getMode() != GraphMode::Update &&
           (isa<WriteOp>(op) || (isa<ReadOp>(op) && !isStored)))
         return op.emitOpError() << "of " << name << " belongs in the update";

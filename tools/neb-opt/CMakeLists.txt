@@ -1,1 +1,1 @@
-neb_tool(neb-opt MLIR SOURCES Main.cpp LINK NebPasses)
+neb_tool(neb-opt MLIR SOURCES Main.cpp LINK NebPasses NebReplicate)

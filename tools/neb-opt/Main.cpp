@@ -2,6 +2,7 @@
 
 #include "ir/Ops.h"
 #include "passes/Pipeline.h"
+#include "passes/replicate/Passes.h"
 
 #include <mlir/Tools/mlir-opt/MlirOptMain.h>
 
@@ -9,5 +10,6 @@ int main(int argc, char **argv) {
   mlir::DialectRegistry registry;
   registry.insert<neb::NebDialect>();
   neb::registerPasses();
+  neb::registerReplicatePasses();
   return mlir::asMainReturnCode(mlir::MlirOptMain(argc, argv, "Nebula's optimizer\n", registry));
 }

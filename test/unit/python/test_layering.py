@@ -49,6 +49,7 @@ GUARDED += ("tools/", "test/")
 CONFINED = {
     r"(boost/)?asio": "runtime/net/",
     r"(oneapi/)?dnnl": "backends/cpu/",
+    r"mpi\.h": "runtime/cluster/",
     r"onnx/": "frontends/onnx/",
     r"toml\+\+/": "frontends/job/",
 }
@@ -96,7 +97,7 @@ def test_neb_run_links_neither_llvm_nor_python():
     binary = Path(os.environ["NEBULA_BIN_DIR"], "neb-run")
     libraries = subprocess.check_output(["ldd", binary], text=True)
     assert "libc.so" in libraries
-    assert not re.findall(r"^\s*lib(?:LLVM|MLIR|python|torch)\S*", libraries, re.MULTILINE)
+    assert not re.findall(r"^\s*lib(?:LLVM|MLIR|python|torch|mpi)\S*", libraries, re.MULTILINE)
     symbols = subprocess.check_output(["nm", "--demangle", binary], text=True)
     assert "neb::" in symbols
     assert not re.findall(r"\b(?:llvm::|mlir::|Py_Init)\w*", symbols)
