@@ -1,5 +1,7 @@
 #include "passes/analysis/Provenance.h"
 
+#include "passes/precision/Attributes.h"
+
 using namespace mlir;
 
 namespace neb {
@@ -34,8 +36,10 @@ void Provenance::visit(Block &block, const SymbolTable &symbols) {
     Origin origin = combine(&op);
     if (auto input = dyn_cast<InputOp>(op); input && input.getRole() == InputRole::Data)
       origin = {.data = true, .raw = true, .rawInput = input};
-    if (auto read = dyn_cast<ReadOp>(op))
-      origin.learned = symbols.lookup<VariableOp>(read.getVariable()).isParameter();
+    if (auto read = dyn_cast<ReadOp>(op)) {
+      auto variable = symbols.lookup<VariableOp>(read.getVariable());
+      origin.learned = variable.isParameter() || variable->hasAttr(kRoundedAttr);
+    }
     for (Value result : op.getResults())
       origins[result] = origin;
   }
