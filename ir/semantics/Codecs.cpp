@@ -99,7 +99,7 @@ void run(TopKOp op, Frame frame) {
   for (int64_t token = 0; token < input.size() / width; ++token) {
     std::vector<float> magnitudes = magnitudesOf(blockOf(input, token));
     auto order = llvm::to_vector(llvm::seq(width));
-    llvm::stable_sort(order, [&](int64_t a, int64_t b) { return magnitudes[a] > magnitudes[b]; });
+    std::ranges::sort(order, {}, [&](int64_t i) { return std::pair(-magnitudes[i], i); });
     order.resize(count);
     llvm::erase_if(order, [&](int64_t i) { return magnitudes[i] == 0; });
     llvm::sort(order);

@@ -1,52 +1,20 @@
 #include "passes/analysis/Causality.h"
 
-#include "ir/semantics/Evaluate.h"
 #include "passes/Placement.h"
+#include "passes/analysis/MaskProbe.h"
 
 using namespace mlir;
 
 namespace neb {
 namespace {
 
-/// Computes attention's bias for rows without padding. Products, weights and buffers count as
-/// zeros, which at worst makes attention look causal that is not.
-class BiasProbe {
-public:
-  const Tensor &get(Value value) {
-    Operation *op = value.getDefiningOp();
-    if (isa<TransferOp>(op))
-      return get(op->getOperand(0));
-    if (!known.contains(op))
-      known.emplace(op, compute(op));
-    return known.at(op)[cast<OpResult>(value).getResultNumber()];
-  }
-
-private:
-  Tensors compute(Operation *op) {
-    if (isTensorOp(op) && !isa<MatmulOp>(op)) {
-      auto operands =
-          llvm::map_to_vector(op->getOperands(), [&](Value each) { return &get(each); });
-      if (Result<Tensors> results = evaluate(op, operands))
-        return std::move(*results);
-    }
-    Tensors results(op->result_type_begin(), op->result_type_end());
-    if (isa<InputOp>(op)) {
-      llvm::fill(results[0].reals, 1);
-      llvm::fill(results[0].integers, 1);
-    }
-    return results;
-  }
-
-  std::map<Operation *, Tensors> known;
-};
-
-/// Whether the first query is barred from the second key.
-bool barsSecondKey(Value scores, BiasProbe &probe) {
-  constexpr double kBarred = -1e3;
-  return shapeOf(scores).back() > 1 && probe.get(scores).reals[1] < kBarred;
+/// Whether the first query is barred from the second key, in rows without padding. The probe's
+/// zeros at worst make attention look causal that is not.
+bool barsSecondKey(Value scores, MaskProbe &probe) {
+  return shapeOf(scores).back() > 1 && MaskProbe::isBarred(probe.get(scores).reals[1]);
 }
 
-bool isCausal(AttentionOp attention, BiasProbe &probe) {
+bool isCausal(AttentionOp attention, MaskProbe &probe) {
   if (attention.getCausal())
     return true;
   if (!attention.getBias() || shapeOf(attention.getKey())[2] < 2)
@@ -58,7 +26,7 @@ bool isCausal(AttentionOp attention, BiasProbe &probe) {
 }
 
 /// Attention that was not raised shows as a softmax over a square of positions.
-bool isCausal(SoftmaxOp softmax, BiasProbe &probe) {
+bool isCausal(SoftmaxOp softmax, MaskProbe &probe) {
   ArrayRef<int64_t> shape = shapeOf(softmax);
   return shape.size() > 2 && shape.back() == shape.end()[-2] &&
          barsSecondKey(softmax.getInput(), probe);
@@ -69,7 +37,7 @@ bool isCausal(SoftmaxOp softmax, BiasProbe &probe) {
 DenseSet<Value> findCausalValues(GraphOp graph) {
   auto forward = llvm::make_filter_range(
       *graph.getBody(), [](Operation &op) { return placeOf(&op).phase == Phase::Forward; });
-  BiasProbe probe;
+  MaskProbe probe;
   DenseSet<Value> after, before;
   for (Operation &op : forward) {
     auto attention = dyn_cast<AttentionOp>(op);

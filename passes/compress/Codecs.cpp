@@ -9,14 +9,14 @@ using namespace mlir;
 namespace neb {
 namespace {
 
-constexpr int64_t kLargestBlock = 64, kSmallestBlock = 4;
+constexpr int64_t kLargestBlock = 32, kSmallestBlock = 4;
 
 /// A narrower tensor has no redundancy to spare.
 constexpr int64_t kNarrowWidth = 16;
 
 /// What packing leaves of a scale, and takes off a code: rotated values are near to normal, so
 /// the outer codes are rare.
-constexpr double kScaleBits = 5, kBitsSavedByPacking = 0.4;
+constexpr double kScaleBits = 7, kBitsSavedByPacking = 0.25;
 
 constexpr CodecPair pairOf(NumberFormat forward, NumberFormat backward) {
   return {{.format = forward}, {.format = backward}};
@@ -51,8 +51,9 @@ bool bordersLoss(Value tensor) {
 
 /// Whether `tensor` stands for whole sequences by one position each, as a classifier's input does.
 bool summarisesSequence(Value tensor) {
-  return sizeOf(tensor) == shapeOf(tensor).front() * shapeOf(tensor).back() &&
-         !tensor.getParentBlock()->getOps<AttentionOp>().empty();
+  auto graph = cast<GraphOp>(tensor.getParentBlock()->getParentOp());
+  return sizeOf(tensor) == static_cast<int64_t>(graph.getRows()) * shapeOf(tensor).back() &&
+         !graph.getOps<AttentionOp>().empty();
 }
 
 double bitsPerBlock(NumberFormat format, int64_t size) {
@@ -81,8 +82,20 @@ ArrayRef<CodecPair> safeCodecs() {
   return kLadder;
 }
 
-Codec codecOf(LinkOp link, Phase phase) {
+SmallVector<DictionaryAttr> phasesOf(LinkOp link) {
+  ArrayAttr phases = link.getPhasesAttr();
+  return phases ? llvm::to_vector(phases.getAsRange<DictionaryAttr>())
+                : SmallVector<DictionaryAttr>();
+}
+
+int64_t firstStepOf(DictionaryAttr phase) { return phase.getAs<IntegerAttr>("from_step").getInt(); }
+
+Codec codecOf(LinkOp link, Phase phase, int64_t step) {
   Codec codec = phase == Phase::Forward ? link.getForwardCodec() : link.getBackwardCodec();
+  for (DictionaryAttr later : phasesOf(link))
+    if (auto text = later.getAs<StringAttr>(phase == Phase::Forward ? "forward" : "backward");
+        text && firstStepOf(later) <= step)
+      codec = Codec::parse(text.getValue()).value_or(codec);
   if (!codec.automatic)
     return codec;
   return {.format = link.getBandwidth() ? NumberFormat::Int8 : NumberFormat::Fp32};

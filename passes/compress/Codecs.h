@@ -13,9 +13,13 @@ struct CodecPair {
 /// convergence runs that show the last to be safe.
 llvm::ArrayRef<CodecPair> safeCodecs();
 
-/// The codec of a link for activations (`Phase::Forward`) or gradients. An `auto` that the planner
-/// has not settled is `int8` if the link states a bandwidth.
-Codec codecOf(LinkOp link, Phase phase);
+/// The codec of a link for activations (`Phase::Forward`) or gradients at a step. An `auto` that
+/// the planner has not settled is `int8` if the link states a bandwidth.
+Codec codecOf(LinkOp link, Phase phase, int64_t step = 0);
+
+/// The later phases of training for which a link lists codecs, in order.
+llvm::SmallVector<mlir::DictionaryAttr> phasesOf(LinkOp link);
+int64_t firstStepOf(mlir::DictionaryAttr phase);
 
 /// What `tensor`, an activation or its gradient, takes on a link with this codec: the same, a
 /// milder one, or none. An activation and its gradient are treated alike, so the first may stand

@@ -1,8 +1,12 @@
+#include "ir/DefineCodecs.h"
 #include "passes/Passes.h"
-#include "passes/Placement.h"
 #include "passes/analysis/Causality.h"
+#include "passes/analysis/Padding.h"
 #include "passes/compress/Channel.h"
 #include "passes/compress/Codecs.h"
+#include "passes/compress/ErrorMeter.h"
+
+#include <set>
 
 using namespace mlir;
 
@@ -12,50 +16,73 @@ namespace neb {
 
 namespace {
 
-/// Below this width a codec saves few bytes, and spends the precision of what the loss reads.
-constexpr int64_t kMinimumWidth = 16;
+/// Above the streams of the model's dropout and of LoRA's.
+constexpr uint32_t kFirstRoundingStream = 3U << 29;
 
 /// The graph's one mask of shape `[rows, length]` for `tensor`, or null.
-Value findMask(GraphOp graph, Value tensor) {
+Value findOnlyMask(GraphOp graph, Value tensor) {
   auto masks = llvm::filter_to_vector(graph.getOps<InputOp>(), [&](InputOp input) {
     return input.getRole() == InputRole::Mask && shapeOf(input) == shapeOf(tensor).drop_back();
   });
   return masks.size() == 1 ? masks.front() : Value();
 }
 
+/// Which tokens stand no later than their row's last real one. In a row without any, all do.
+Value buildUnpadded(Builder &b, Value mask) {
+  Type index = b.ops.getI32Type();
+  Value position = b.iota(shapeOf(mask), index, 1);
+  Value real = b.select(b.convert(mask, b.ops.getI1Type()), position, -1);
+  Value last = b.reduce(ReduceKind::Max, real, 1);
+  return b.binary(BinaryKind::Or, b.compare(Predicate::Le, position, last),
+                  b.compare(Predicate::Lt, last, 0));
+}
+
+/// What is to be done with one transfer.
+struct Crossing {
+  TransferOp transfer;
+  Codec codec;
+  Value mask; ///< Null unless its padding is to be zeroed.
+  uint32_t stream;
+};
+
 class GraphCompressor {
 public:
-  GraphCompressor(ModuleOp module, GraphOp graph, const Route &route)
-      : module(module), graph(graph), route(route) {}
+  GraphCompressor(GraphOp graph, const Route &route, ErrorMeter &meter)
+      : module(graph.getParentOp()), graph(graph), route(route), meter(meter) {}
 
   LogicalResult run() {
-    SmallVector<std::pair<TransferOp, Codec>> work;
+    // All is decided first, since the analyses know nothing of codec ops.
+    Provenance provenance(graph, SymbolTable(module));
+    SmallVector<Crossing> crossings;
     for (TransferOp transfer : graph.getOps<TransferOp>()) {
-      if (transfer.getExact() || !elementTypeOf(transfer).isF32() || rankOf(transfer) < 2 ||
-          shapeOf(transfer).back() < kMinimumWidth)
+      if (transfer.getExact())
         continue;
       LinkOp link = findLink(module, transfer.getSource(), transfer.getTarget());
       if (!link)
         return transfer.emitOpError("has no link");
-      Codec codec = codecOf(link, placeOf(transfer.getResult()).phase);
-      if (factorsActivations(transfer, codec) && isCausal(transfer))
+      Phase phase = placeOf(transfer.getResult()).phase;
+      Codec codec = codecFor(codecOf(link, phase, graph.getFirstStep()), transfer);
+      bool factors = phase == Phase::Forward && codec.reduction == Reduction::Svd;
+      if (factors && isCausal(transfer))
         return emitError(link.getLoc())
                << "forward codec " << codec.str() << " mixes positions, so in a causal model it "
                << "would show later tokens to earlier ones; use int8 or fp16 forward";
-      if (!codec.isNone())
-        work.emplace_back(transfer, codec);
+      // Padding would take up singular values, so there it goes even if that is not exact. Its
+      // gradient is zero already.
+      Value mask;
+      if (factors)
+        mask = findOnlyMask(graph, transfer);
+      else if (phase == Phase::Forward && link.getFirst() != link.getSecond())
+        mask = findPaddingMask(transfer, provenance);
+      uint32_t stream = kFirstRoundingStream + crossings.size();
+      crossings.push_back({transfer, codec, mask, stream});
     }
-    for (auto [transfer, codec] : work)
-      compress(transfer, codec);
+    for (const Crossing &crossing : crossings)
+      rewrite(crossing);
     return success();
   }
 
 private:
-  static bool factorsActivations(TransferOp transfer, const Codec &codec) {
-    return codec.reduction == Reduction::Svd && rankOf(transfer) == 3 &&
-           placeOf(transfer.getResult()).phase == Phase::Forward;
-  }
-
   bool isCausal(Value value) {
     if (auto loss = findOp<LossOp>(module); loss && loss.getShiftLabels())
       return true;
@@ -64,34 +91,96 @@ private:
     return causalValues->contains(value);
   }
 
-  void compress(TransferOp transfer, const Codec &codec) {
-    PlacingBuilder sending(module.getContext()), receiving(module.getContext());
+  /// An input, in the cloud of `segment` and before all that may use it.
+  Value fetch(Value input, int64_t segment) {
+    if (Operation *first = &graph.getBody()->front(); first != input.getDefiningOp())
+      input.getDefiningOp()->moveBefore(first);
+    Value fetched = bringTo(input, segment, route, /*exact=*/true);
+    SmallVector<Operation *> hops;
+    for (Value hop = fetched; hop != input; hop = hops.back()->getOperand(0))
+      hops.push_back(hop.getDefiningOp());
+    for (Operation *hop : hops)
+      hop->moveAfter(input.getDefiningOp());
+    return fetched;
+  }
+
+  Value fetchKeys(int64_t segment) {
+    auto keys = getBatchInput(graph, kRowKeysInput).getDefiningOp<InputOp>();
+    keys.setCloudAttr(FlatSymbolRefAttr::get(CloudOp(route.front())));
+    return fetch(keys, segment);
+  }
+
+  void rewrite(Crossing crossing) {
+    TransferOp transfer = crossing.transfer;
     Value tensor = transfer.getInput();
+    PlacingBuilder sending(module.getContext()), receiving(module.getContext());
     sending.place = placeOf(tensor);
     receiving.place = placeOf(transfer.getResult());
     sending.setInsertionPoint(transfer);
     receiving.setInsertionPoint(transfer);
     Builder sender(sending, transfer.getLoc()), receiver(receiving, transfer.getLoc());
 
-    // Padding would take up singular values. Its gradient is zero already.
-    if (Value mask = factorsActivations(transfer, codec) ? findMask(graph, tensor) : Value()) {
-      mask.getDefiningOp()->moveBefore(&graph.getBody()->front());
-      mask = bringTo(mask, sending.place.segment, route, /*exact=*/true);
-      tensor =
-          sender.select(sender.unsqueeze(sender.convert(mask, sending.getI1Type()), -1), tensor, 0);
+    if (crossing.mask) {
+      Value mask = fetch(crossing.mask, sending.place.segment);
+      Value real = crossing.codec.reduction == Reduction::Svd
+                       ? sender.convert(mask, sending.getI1Type())
+                       : buildUnpadded(sender, mask);
+      tensor = sender.select(sender.unsqueeze(real, -1), tensor, 0);
+      transfer.getInputMutable().assign(tensor);
     }
+    if (crossing.codec.isNone())
+      return;
+
     auto send = [&](Value part) -> Value {
       return receiver.create<TransferOp>(part, transfer.getSource(), transfer.getTarget(), true);
     };
-    transfer.replaceAllUsesWith(buildCodec(codec, tensor, {{sender}, {receiver}, send}).restored);
+    Channel channel{{sender}, {receiver}, send, crossing.stream};
+    // Draws are keyed by row, so rows that an export has merged with positions come apart again.
+    auto rows = static_cast<int64_t>(graph.getRows());
+    if (ArrayRef<int64_t> shape = shapeOf(tensor);
+        shape.size() == 2 && rows > 0 && shape[0] > rows && shape[0] % rows == 0)
+      tensor = sender.reshape(tensor, {rows, shape[0] / rows, shape[1]});
+    if (isQuantized(crossing.codec.format) && shapeOf(tensor)[0] == rows) {
+      channel.sender.keys = fetchKeys(sending.place.segment);
+      channel.receiver.keys = fetchKeys(receiving.place.segment);
+    }
+
+    Operation *before = transfer->getPrevNode();
+    Delivery delivery = buildCodec(crossing.codec, tensor, channel);
+    meter.record(sender, transfer, tensor, delivery.squaredError);
+    for (Operation *op = before->getNextNode(); op != transfer; op = op->getNextNode())
+      if (!isa<TransferOp>(op))
+        op->setDiscardableAttr(kCodecAttr, sending.getUnitAttr());
+    transfer.replaceAllUsesWith(receiver.reshape(delivery.restored, shapeOf(transfer)));
     transfer.erase();
   }
 
   ModuleOp module;
   GraphOp graph;
   const Route &route;
+  ErrorMeter &meter;
   std::optional<DenseSet<Value>> causalValues;
 };
+
+/// Copies the training graphs for each step at which some link changes its codecs.
+void copyGraphsForPhases(ModuleOp module) {
+  std::set<int64_t> firstSteps;
+  for (LinkOp link : module.getOps<LinkOp>())
+    for (DictionaryAttr phase : phasesOf(link))
+      firstSteps.insert(firstStepOf(phase));
+  SmallVector<GraphOp> graphs = graphsOf(module, GraphMode::Train);
+  if (graphs.empty())
+    return;
+  SymbolTable symbols(module);
+  auto next = std::next(Block::iterator(graphs.back()));
+  for (int64_t step : firstSteps)
+    for (GraphOp graph : graphs) {
+      GraphOp copy = graph.clone();
+      copy.setName((graph.getName() + ".from_step_" + Twine(step)).str());
+      copy.setFirstStep(step);
+      symbols.insert(copy, next);
+    }
+}
 
 struct Compress : impl::CompressPassBase<Compress> {
   void runOnOperation() override {
@@ -103,9 +192,12 @@ struct Compress : impl::CompressPassBase<Compress> {
       link.setForward(codecOf(link, Phase::Forward).str());
       link.setBackward(codecOf(link, Phase::InputGradient).str());
     }
+    copyGraphsForPhases(module);
+    ErrorMeter meter(module);
     for (GraphOp graph : graphsOf(module, GraphMode::Train))
-      if (failed(GraphCompressor(module, graph, *route).run()))
+      if (failed(GraphCompressor(graph, *route, meter).run()))
         return signalPassFailure();
+    meter.report();
   }
 };
 

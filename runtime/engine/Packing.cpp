@@ -2,17 +2,32 @@
 
 #include "support/Safetensors.h"
 
+#include <zstd.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <memory>
+#include <optional>
 
 namespace neb {
 namespace {
 
 /// Wider fields could not be shifted into place within one word.
 constexpr uint32_t kMaxBits = 56;
+/// Below this many bytes, a Zstandard frame's tables cost more than they save.
+constexpr size_t kLeastCompressed = 128;
 
 size_t packedBytes(size_t count, uint32_t bits) { return (count * bits + 7) / 8; }
+
+template <typename T>
+T elementAt(const char *bytes, size_t index) {
+  T value;
+  std::memcpy(&value, bytes + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+// Fields of a few bits.
 
 template <typename Visitor>
 void withInteger(DType dtype, Visitor visitor) {
@@ -31,32 +46,40 @@ void withInteger(DType dtype, Visitor visitor) {
   }
 }
 
-template <typename T>
-T elementAt(const std::string &bytes, size_t index) {
-  T value;
-  std::memcpy(&value, bytes.data() + index * sizeof(T), sizeof(T));
-  return value;
+/// Gives `visitor` a constant, so that its loops vectorise, if several fields just fill a byte.
+template <typename Visitor>
+void withByteFields(uint32_t bits, Visitor visitor) {
+  if (bits == 1)
+    visitor(std::integral_constant<size_t, 1>());
+  else if (bits == 2)
+    visitor(std::integral_constant<size_t, 2>());
+  else if (bits == 4)
+    visitor(std::integral_constant<size_t, 4>());
 }
 
 template <typename T>
-void narrow(proto::Tensor &tensor) {
-  const std::string &bytes = tensor.data();
-  size_t count = bytes.size() / sizeof(T);
-  T least = elementAt<T>(bytes, 0), most = least;
-  for (size_t i = 0; i < count; ++i) {
-    least = std::min(least, elementAt<T>(bytes, i));
-    most = std::max(most, elementAt<T>(bytes, i));
-  }
-  uint32_t bits = std::bit_width(uint64_t(most) - uint64_t(least));
-  if (bits >= std::min<size_t>(kMaxBits + 1, 8 * sizeof(T)))
-    return;
-
+std::string narrow(const std::string &bytes, uint32_t bits, T least) {
+  size_t count = bytes.size() / sizeof(T), done = 0;
   std::string packed(packedBytes(count, bits) + sizeof(uint64_t), '\0');
+  const char *source = bytes.data();
+  char *next = packed.data();
+  if constexpr (sizeof(T) == 1)
+    withByteFields(bits, [&, source, least, target = next](auto width) {
+      constexpr size_t kPerByte = 8 / decltype(width)::value;
+      size_t whole = count / kPerByte;
+      for (size_t i = 0; i < whole; ++i) {
+        uint8_t byte = 0;
+        for (size_t field = 0; field < kPerByte; ++field)
+          byte |= uint8_t(source[i * kPerByte + field] - least) << (field * width);
+        target[i] = char(byte);
+      }
+      next += whole;
+      done = whole * kPerByte;
+    });
   uint64_t word = 0;
   uint32_t filled = 0;
-  char *next = packed.data();
-  for (size_t i = 0; i < count; ++i) {
-    word |= (uint64_t(elementAt<T>(bytes, i)) - uint64_t(least)) << filled;
+  for (size_t i = done; i < count; ++i) {
+    word |= (uint64_t(elementAt<T>(source, i)) - uint64_t(least)) << filled;
     filled += bits;
     std::memcpy(next, &word, sizeof word);
     next += filled / 8;
@@ -64,49 +87,188 @@ void narrow(proto::Tensor &tensor) {
     filled %= 8;
   }
   packed.resize(packedBytes(count, bits));
-  tensor.set_data(std::move(packed));
-  tensor.set_bits(bits);
-  tensor.set_minimum(least);
+  return packed;
 }
 
 template <typename T>
-std::string widen(proto::Tensor &tensor, size_t count) {
-  std::string &packed = *tensor.mutable_data();
+std::string widen(std::string packed, size_t count, uint64_t bits, uint64_t least) {
   packed.append(sizeof(uint64_t), '\0');
   std::string bytes(count * sizeof(T), '\0');
-  uint64_t bits = tensor.bits(), mask = (uint64_t{1} << bits) - 1, least = tensor.minimum();
-  for (size_t i = 0; i < count; ++i) {
-    uint64_t word = 0;
-    std::memcpy(&word, packed.data() + i * bits / 8, sizeof word);
+  const char *source = packed.data();
+  char *target = bytes.data();
+  size_t done = 0;
+  if constexpr (sizeof(T) == 1)
+    withByteFields(bits, [&done, count, source, target, least](auto width) {
+      constexpr size_t kPerByte = 8 / decltype(width)::value;
+      size_t whole = count / kPerByte;
+      for (size_t i = 0; i < whole; ++i) {
+        auto byte = uint8_t(source[i]);
+        for (size_t field = 0; field < kPerByte; ++field)
+          target[i * kPerByte + field] =
+              char(uint8_t(least) + (byte >> (field * width) & ((1 << width) - 1)));
+      }
+      done = whole * kPerByte;
+    });
+  uint64_t mask = (uint64_t{1} << bits) - 1;
+  for (size_t i = done; i < count; ++i) {
+    auto word = elementAt<uint64_t>(source + i * bits / 8, 0);
     auto value = T(least + (word >> (i * bits % 8) & mask));
-    std::memcpy(bytes.data() + i * sizeof(T), &value, sizeof(T));
+    std::memcpy(target + i * sizeof(T), &value, sizeof(T));
   }
   return bytes;
 }
+
+// Zstandard.
+
+enum class Effort { RunsOnly, Frequencies };
+
+/// Nothing, unless the frame is shorter than `limit`.
+std::optional<std::string> compress(const std::string &bytes, Effort effort, size_t limit) {
+  thread_local std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context(ZSTD_createCCtx(),
+                                                                            ZSTD_freeCCtx);
+  if (!context || limit < kLeastCompressed)
+    return std::nullopt;
+  // Negative levels leave the Huffman coder out. Codes are noise, in which a match is mere chance
+  // and costs more than it saves; so the search is kept just good enough to find runs of zeros.
+  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_compressionLevel,
+                         effort == Effort::RunsOnly ? -8 : 1);
+  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_minMatch, 7);
+  ZSTD_CCtx_setParameter(context.get(), ZSTD_c_hashLog, 6);
+  std::string frame(ZSTD_compressBound(bytes.size()), '\0');
+  size_t size =
+      ZSTD_compress2(context.get(), frame.data(), frame.size(), bytes.data(), bytes.size());
+  if (ZSTD_isError(size) || size >= limit)
+    return std::nullopt;
+  frame.resize(size);
+  return frame;
+}
+
+/// Nothing, unless the frame holds just `size` bytes. It never takes more memory than that.
+std::optional<std::string> decompress(const std::string &frame, size_t size) {
+  thread_local std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context(ZSTD_createDCtx(),
+                                                                            ZSTD_freeDCtx);
+  std::string bytes(size, '\0');
+  if (!context ||
+      ZSTD_decompressDCtx(context.get(), bytes.data(), size, frame.data(), frame.size()) != size)
+    return std::nullopt;
+  return bytes;
+}
+
+/// Turns a matrix of bytes with this many rows.
+std::string transposed(const std::string &bytes, size_t rows) {
+  std::string turned(bytes.size(), '\0');
+  size_t columns = bytes.size() / rows;
+  const char *source = bytes.data();
+  char *target = turned.data();
+  for (size_t row = 0; row < rows; ++row)
+    for (size_t column = 0; column < columns; ++column)
+      target[column * rows + row] = source[row * columns + column];
+  return turned;
+}
+
+// The choice for each kind of tensor.
+
+template <typename T>
+void packIntegers(proto::Tensor &tensor) {
+  const std::string &bytes = tensor.data();
+  const char *source = bytes.data();
+  size_t count = bytes.size() / sizeof(T);
+  T least = elementAt<T>(source, 0), most = least;
+  for (size_t i = 0; i < count; ++i) {
+    least = std::min(least, elementAt<T>(source, i));
+    most = std::max(most, elementAt<T>(source, i));
+  }
+  auto setFields = [&](std::string data, uint32_t bits) {
+    tensor.set_data(std::move(data));
+    if (bits < 8 * sizeof(T)) {
+      tensor.set_bits(bits);
+      tensor.set_minimum(least);
+    }
+  };
+  uint32_t bits = std::bit_width(uint64_t(most) - uint64_t(least));
+  if (sizeof(T) == 1) {
+    // Zstandard counts bytes, so no field may straddle two.
+    uint32_t aligned = std::bit_ceil(bits);
+    size_t limit = packedBytes(count, bits);
+    if (auto frame = aligned == 8
+                         ? compress(bytes, Effort::Frequencies, limit)
+                         : compress(narrow(bytes, aligned, least), Effort::Frequencies, limit)) {
+      tensor.set_compressed(true);
+      return setFields(std::move(*frame), aligned);
+    }
+  }
+  if (bits < std::min<size_t>(kMaxBits + 1, 8 * sizeof(T)))
+    setFields(narrow(bytes, bits, least), bits);
+}
+
+/// Whether a glance finds a run of zeros, as padding leaves.
+bool hasZeroRun(const std::string &bytes) {
+  constexpr size_t kStride = 32;
+  const char *data = bytes.data();
+  for (size_t word = 0; word + 1 < bytes.size() / sizeof(uint64_t); word += kStride)
+    if ((elementAt<uint64_t>(data, word) | elementAt<uint64_t>(data, word + 1)) == 0)
+      return true;
+  return false;
+}
+
+/// Whether 16-bit floats begin with some that have few significant bits, as a codec's scales do.
+bool isCoarse(const std::string &bytes) {
+  constexpr size_t kSampled = 32;
+  uint16_t seen = 0;
+  for (size_t i = 0; i < std::min(kSampled, bytes.size() / 2); ++i)
+    seen |= elementAt<uint16_t>(bytes.data(), i);
+  return (seen & 0xF) == 0;
+}
+
+/// Other floats go as they are: compressing them would save little, and hold up a fast link.
+void packFloats(proto::Tensor &tensor, bool isHalf) {
+  const std::string &bytes = tensor.data();
+  Effort effort = isHalf && isCoarse(bytes) ? Effort::Frequencies : Effort::RunsOnly;
+  if (effort == Effort::RunsOnly && !hasZeroRun(bytes))
+    return;
+  if (auto frame = isHalf ? compress(transposed(bytes, bytes.size() / 2), effort, bytes.size())
+                          : compress(bytes, effort, bytes.size())) {
+    tensor.set_data(std::move(*frame));
+    tensor.set_compressed(true);
+  }
+}
+
+bool isHalf(DType dtype) { return isFloat(dtype) && byteWidth(dtype) == 2; }
 
 } // namespace
 
 proto::Tensor pack(DType dtype, std::string bytes) {
   proto::Tensor tensor;
   tensor.set_data(std::move(bytes));
-  if (!isFloat(dtype) && !tensor.data().empty())
-    withInteger(dtype, [&]<typename T>(T) { narrow<T>(tensor); });
+  if (tensor.data().empty())
+    return tensor;
+  if (isFloat(dtype))
+    packFloats(tensor, isHalf(dtype));
+  else
+    withInteger(dtype, [&]<typename T>(T) { packIntegers<T>(tensor); });
   return tensor;
 }
 
 Result<std::string> unpack(const TensorSpec &spec, proto::Tensor tensor) {
-  bool fits = tensor.has_bits()
-                  ? !isFloat(spec.dtype) && tensor.bits() <= kMaxBits &&
-                        tensor.data().size() == packedBytes(spec.elements(), tensor.bits())
-                  : tensor.data().size() == spec.bytes();
-  if (!fits)
-    return systemFailure("transfer {} has {} bytes, which is not a {}", tensor.transfer(),
-                         tensor.data().size(), describe(spec));
-  if (!tensor.has_bits())
-    return std::move(*tensor.mutable_data());
-  std::string bytes;
-  withInteger(spec.dtype, [&]<typename T>(T) { bytes = widen<T>(tensor, spec.elements()); });
-  return bytes;
+  size_t received = tensor.data().size();
+  std::optional<std::string> bytes;
+  if (!tensor.has_bits() || (!isFloat(spec.dtype) && tensor.bits() <= kMaxBits)) {
+    size_t size = tensor.has_bits() ? packedBytes(spec.elements(), tensor.bits()) : spec.bytes();
+    if (tensor.compressed())
+      bytes = decompress(tensor.data(), size);
+    else if (received == size)
+      bytes = std::move(*tensor.mutable_data());
+  }
+  if (!bytes)
+    return systemFailure("transfer {} has {} bytes, which is not a {}", tensor.transfer(), received,
+                         describe(spec));
+  if (tensor.compressed() && isHalf(spec.dtype))
+    return transposed(*bytes, 2);
+  if (tensor.has_bits())
+    withInteger(spec.dtype, [&]<typename T>(T) {
+      bytes = widen<T>(std::move(*bytes), spec.elements(), tensor.bits(), tensor.minimum());
+    });
+  return std::move(*bytes);
 }
 
 } // namespace neb

@@ -1,4 +1,5 @@
-// Tensors on the wire. Integers and masks take only the bits that their range needs, losslessly.
+// Tensors on the wire, without loss. Integers and masks take only the bits that their range needs,
+// codes only those that their frequencies need, and tokens that are all zeros next to none.
 #pragma once
 
 #include "runtime/format/Wire.pb.h"

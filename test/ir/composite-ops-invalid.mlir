@@ -123,19 +123,6 @@
 
 // -----
 
-%a = neb.constant dense<0.0> : tensor<70xf32>
-// expected-error @+1 {{codes has shape [2, 32], but must have [3, 32]}}
-%r:2 = neb.quantize %a : (tensor<70xf32>) -> (tensor<2x32xi8>, tensor<2x1xbf16>)
-
-// -----
-
-%a = neb.constant dense<0> : tensor<2x32xi8>
-%b = neb.constant dense<0.0> : tensor<2xbf16>
-// expected-error @+1 {{scales has shape [2], but must have [2, 1]}}
-%r = neb.dequantize %a, %b : (tensor<2x32xi8>, tensor<2xbf16>) -> tensor<64xf32>
-
-// -----
-
 %a = neb.constant dense<0.0> : tensor<2x3xf32>
 // expected-error @+1 {{needs an input of rank 3}}
 %r:3 = neb.svd %a : (tensor<2x3xf32>) -> (tensor<2x1xf32>, tensor<1xf32>, tensor<1x3xf32>)

@@ -1,20 +1,50 @@
 !x = tensor<2x9x70xf32>
-!codes = tensor<2x9x3x32xi8>
-!scales = tensor<2x9x3x1xbf16>
 func.func @narrow(%x: !x {draw.special}) attributes {steps = 1, tolerance = 0.0} {
   %0 = neb.narrow %x : (!x) -> tensor<2x9x70xf16>
   %1 = neb.narrow %x : (!x) -> tensor<2x9x70xbf16>
   return
 }
 
-func.func @int8(%x: !x) attributes {tolerance = 0.0} {
-  %codes, %scales = neb.quantize %x {keep} : (!x) -> (!codes, !scales)
-  %y = neb.dequantize %codes, %scales : (!codes, !scales) -> !x
+!blocks = tensor<2x9x3x64xf32>
+!codes = tensor<2x9x3x64xi8>
+!scales = tensor<2x9x3x1xbf16>
+!keys = tensor<2xi32>
+func.func @rotate(%x: !blocks, %narrow: tensor<5x8xf32>) {
+  %0 = neb.rotate %x : !blocks
+  %1 = neb.rotate %x {inverse} : !blocks
+  %2 = neb.rotate %narrow : tensor<5x8xf32>
   return
 }
 
-func.func @int8_of_whole_blocks(%x: tensor<2x9x96xf32>) attributes {steps = 1, tolerance = 0.0} {
-  %codes, %scales = neb.quantize %x : (tensor<2x9x96xf32>) -> (!codes, !scales)
+func.func @int8(%x: !blocks) attributes {tolerance = 0.0} {
+  %codes, %scales = neb.quantize %x {bits = 8 : i32, keep} : (!blocks) -> (!codes, !scales)
+  %y = neb.dequantize %codes, %scales : (!codes, !scales) -> !blocks
+  return
+}
+
+func.func @int4_stochastic(%x: !blocks, %keys: !keys) attributes {tolerance = 0.0} {
+  %codes, %scales = neb.quantize %x, %keys {bits = 4 : i32, stream = 7 : i32}
+      : (!blocks, !keys) -> (!codes, !scales)
+  return
+}
+
+func.func @dequantize_stochastic(%codes: !codes, %scales: !scales, %keys: !keys) {
+  %y = neb.dequantize %codes, %scales, %keys {stream = 7 : i32} : (!codes, !scales, !keys) -> !blocks
+  return
+}
+
+!largest = tensor<2x9x14xf32>
+!kept = tensor<2x9x70xi1>
+func.func @top_k(%x: !x) attributes {tolerance = 0.0} {
+  %values, %kept = neb.top_k %x {keep} : (!x) -> (!largest, !kept)
+  %y = neb.spread %values, %kept : (!largest, !kept) -> !x
+  return
+}
+
+// Rounding makes ties, and leaves some tokens fewer values than may be kept.
+func.func @top_k_of_ties(%x: !x {draw.range = array<f64: -0.6, 0.6>}) attributes {tolerance = 0.0} {
+  %few = neb.unary round %x : !x
+  %values, %kept = neb.top_k %few : (!x) -> (!largest, !kept)
   return
 }
 

@@ -12,20 +12,22 @@ neb.graph train @g {
   %x = neb.input data "x" in @a : !t
   %mask = neb.input mask "mask" in @a : tensor<2x10xi64>
   %logits = neb.input data "logits" in @a : tensor<2x3xf32>
+  %w = neb.constant dense<1.0> : tensor<64x64xf32>
   // CHECK: %[[UNPADDED:.*]] = neb.select
-  // CHECK: neb.svd %[[UNPADDED]] {neb.segment = 0
+  // CHECK: neb.svd %[[UNPADDED]] {neb.codec, neb.segment = 0
   // CHECK: neb.transfer {{.*}} : tensor<2x10x6xf16>
-  // CHECK: neb.transfer {{.*}} : tensor<2x6xf32>
   // CHECK: neb.transfer {{.*}} : tensor<2x6x64xf16>
-  // CHECK: neb.matmul {{.*}} {neb.segment = 1
+  // CHECK: neb.transfer {{.*}} : tensor<2x6xf32>
+  // CHECK: neb.matmul {{.*}} {neb.codec, neb.segment = 1
   %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
-  // CHECK-NEXT: neb.transfer {{.*}} : tensor<2x10x64xf32>
+  // CHECK: neb.transfer {{.*}} : tensor<2x10x64xf32>
   %1 = neb.transfer %x from @a to @b {exact, neb.segment = 1} : !t
   // CHECK-NEXT: neb.transfer {{.*}} : tensor<2x3xf32>
   %2 = neb.transfer %logits from @a to @b {neb.segment = 1} : tensor<2x3xf32>
-  %3 = neb.gelu %0 {neb.phase = "input_gradient", neb.segment = 1} : !t
-  // CHECK: neb.quantize {{.*}} {neb.phase = "input_gradient", neb.segment = 1
-  // CHECK: neb.dequantize {{.*}} {neb.phase = "input_gradient", neb.segment = 0
+  %y = neb.matmul %0, %w {neb.segment = 1} : (!t, tensor<64x64xf32>) -> !t
+  %3 = neb.matmul %y, %w {neb.phase = "input_gradient", neb.segment = 1} : (!t, tensor<64x64xf32>) -> !t
+  // CHECK: neb.quantize {{.*}}neb.phase = "input_gradient", neb.segment = 1
+  // CHECK: neb.dequantize {{.*}}neb.phase = "input_gradient", neb.segment = 0
   %4 = neb.transfer %3 from @b to @a {neb.phase = "input_gradient", neb.segment = 0} : !t
 }
 

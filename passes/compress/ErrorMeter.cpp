@@ -1,0 +1,85 @@
+#include "passes/compress/ErrorMeter.h"
+
+#include "passes/Passes.h"
+#include "passes/compress/Channel.h"
+
+#include <cfloat>
+
+using namespace mlir;
+
+namespace neb {
+namespace {
+
+/// Gives `stage` the results `more`, which its body computes, after those that it has.
+ValueRange appendResults(StageOp stage, ValueRange more) {
+  Operation *yield = stage.getBody()->getTerminator();
+  yield->insertOperands(yield->getNumOperands(), more);
+  OpBuilder ops(stage);
+  auto longer = StageOp::create(ops, stage.getLoc(), yield->getOperandTypes(), stage.getInputs(),
+                                stage->getAttrs());
+  longer.getRegion().takeBody(stage.getRegion());
+  stage.replaceAllUsesWith(longer.getResults().drop_back(more.size()));
+  stage.erase();
+  return longer.getResults().take_back(more.size());
+}
+
+} // namespace
+
+void ErrorMeter::record(Builder &sender, TransferOp transfer, Value tensor, Value squaredError) {
+  Place place = placeOf(transfer.getInput());
+  std::string name =
+      fmt::format("codec_error.{}.{}.{}", place.phase == Phase::Forward ? "forward" : "backward",
+                  transfer.getSource().str(), transfer.getTarget().str());
+  std::string stage = fmt::format("{}.{}", stringifyEnum(place.phase).str(), place.segment);
+  Sums &sums = gauges[transfer.getSource()][name][stage];
+  if (!sums.error) {
+    std::string stem = fmt::format("neb.codec.{}.{}", stage, transfer.getTarget().str());
+    sums = {declare(stem + ".error", transfer), declare(stem + ".signal", transfer)};
+  }
+  sender.create<AccumulateOp>(squaredError, sums.error.getName());
+  sender.create<AccumulateOp>(buildSumOfSquares(sender, tensor), sums.signal.getName());
+}
+
+VariableOp ErrorMeter::declare(const Twine &name, TransferOp transfer) {
+  OpBuilder ops(module.getContext());
+  auto variable = VariableOp::create(ops, transfer.getLoc(), VariableKind::Accumulator, name.str(),
+                                     RankedTensorType::get({}, ops.getF32Type()),
+                                     transfer.getSourceAttr(), nullptr);
+  symbols.insert(variable, Block::iterator(*module.getOps<GraphOp>().begin()));
+  return variable;
+}
+
+Value ErrorMeter::readRelativeError(Builder &b, const Gauge &gauge) {
+  Value zero = b.splat({}, b.ops.getF32Type(), 0), error = zero, signal = zero;
+  auto take = [&](VariableOp sum) {
+    Value value = b.read(sum);
+    b.create<WriteOp>(zero, sum.getName());
+    return value;
+  };
+  for (const Sums &sums : llvm::make_second_range(gauge)) {
+    error = b.add(error, take(sums.error));
+    signal = b.add(signal, take(sums.signal));
+  }
+  return b.unary(UnaryKind::Sqrt, b.div(error, b.max(signal, FLT_MIN)));
+}
+
+void ErrorMeter::report() {
+  for (GraphOp update : graphsOf(module, GraphMode::Update)) {
+    for (const auto &[cloud, outputs] : gauges) {
+      // A cloud's first stage is the one that reads the step's other sums.
+      StageOp stage = *llvm::find_if(update.getOps<StageOp>(),
+                                     [&](StageOp each) { return each.getCloud() == cloud; });
+      OpBuilder ops(stage.getBody()->getTerminator());
+      Builder b(ops, stage.getLoc());
+      SmallVector<Value> errors;
+      for (const Gauge &gauge : llvm::make_second_range(outputs))
+        errors.push_back(readRelativeError(b, gauge));
+      ValueRange results = appendResults(stage, errors);
+      ops.setInsertionPointToEnd(update.getBody());
+      for (auto [name, error] : llvm::zip(llvm::make_first_range(outputs), results))
+        b.create<OutputOp>(name, error);
+    }
+  }
+}
+
+} // namespace neb

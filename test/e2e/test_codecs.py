@@ -1,0 +1,61 @@
+"""Codecs in whole runs: they change by phase, record their error, and leave padding at home."""
+
+import numpy as np
+import pytest
+from safetensors.torch import save_file
+
+import families
+import pytorch_reference as pytorch
+from harness import losses, nebula, read_lines, settings, topology, write_job
+from nebula import job as jobs
+from nebula.inputs import Inputs
+
+
+def test_phases_change_the_codec_and_its_recorded_error(mlp_job, tmp_path):
+    phases = "[{ from_step = 3, forward = 'int8' }, { from_step = 5, forward = 'int4' }]"
+    runs = []
+    for micro_batches in (1, 4):
+        out = tmp_path / f"out{micro_batches}"
+        changes = {"link.0.phases": phases, "train.steps": 6, "train.micro_batches": micro_batches}
+        nebula("train", mlp_job, *settings(changes), "--out", out)
+        runs.append(losses(out))
+
+    steps = read_lines(out / "clouds/home/metrics.jsonl")
+    errors = [step["codec_error.forward.home.rented"] for step in steps]
+    assert errors[:2] == [0, 0]
+    assert all(0.002 < error < 0.008 for error in errors[2:4])
+    assert all(0.04 < error < 0.12 for error in errors[4:])
+    # Rounding draws by row, however the batch is cut.
+    np.testing.assert_allclose(*runs, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "cut"),
+    [
+        (families.BERT, "layer.1"),
+        pytest.param(families.LLAMA, "layers.1", marks=pytest.mark.soak),
+        pytest.param(families.SUPPORTED[0], "layer.1", marks=pytest.mark.soak),
+    ],
+    ids=str,
+)
+def test_padding_does_not_cross(family, cut, tmp_path):
+    family.save(tmp_path)
+    # Without lengths, every row is padded to the longest of all.
+    rows = {name: tensor for name, tensor in family.rows().items() if "lengths." not in name}
+    save_file(rows, tmp_path / "rows.safetensors")
+    job = write_job(
+        tmp_path / "job.toml",
+        model={"source": "model", "task": family.task},
+        data={"train": "rows.safetensors", "share_with": ["rented"]},
+        train=pytorch.TRAIN | {"steps": 2, "micro_batches": 1},
+        partition={"clouds": ["home", "rented"], "cuts": [cut]},
+        **topology(2),
+    )
+    assert Inputs(jobs.load(job)).model.graph.is_file()
+    nebula("train", job, "--out", tmp_path / "out")
+
+    pytorch.assert_same_steps(tmp_path / "out", pytorch.train(family.build(), rows, 2))
+    mask = rows["attention_mask"][pytorch.BATCH_SIZE : 2 * pytorch.BATCH_SIZE]
+    token_bytes = 2 * 4 * family.build().config.hidden_size
+    sent = read_lines(tmp_path / "out/metrics.jsonl")[1]["wire_bytes"]
+    assert sent < token_bytes * (mask.sum() + (mask == 0).sum() / 3)

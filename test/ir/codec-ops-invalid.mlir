@@ -1,0 +1,51 @@
+// RUN: neb-opt %s --split-input-file --verify-diagnostics
+
+%a = neb.constant dense<0.0> : tensor<2x6xf32>
+// expected-error @+1 {{needs a last axis whose size is a power of two}}
+%r = neb.rotate %a : tensor<2x6xf32>
+
+// -----
+
+%a = neb.constant dense<0.0> : tensor<8xf32>
+// expected-error @+1 {{needs 2 to 8 bits}}
+%r:2 = neb.quantize %a {bits = 9 : i32} : (tensor<8xf32>) -> (tensor<8xi8>, tensor<1xbf16>)
+
+// -----
+
+%a = neb.constant dense<0.0> : tensor<8xf32>
+// expected-error @+1 {{codes has shape [2, 4], but must have [8]}}
+%r:2 = neb.quantize %a {bits = 4 : i32} : (tensor<8xf32>) -> (tensor<2x4xi8>, tensor<1xbf16>)
+
+// -----
+
+%a = neb.constant dense<0.0> : tensor<2x8xf32>
+%k = neb.constant dense<0> : tensor<3xi32>
+// expected-error @+1 {{keys has shape [3], but must have [2]}}
+%r:2 = neb.quantize %a, %k {bits = 4 : i32}
+    : (tensor<2x8xf32>, tensor<3xi32>) -> (tensor<2x8xi8>, tensor<2x1xbf16>)
+
+// -----
+
+%a = neb.constant dense<0> : tensor<2x32xi8>
+%b = neb.constant dense<0.0> : tensor<2xbf16>
+// expected-error @+1 {{scales has shape [2], but must have [2, 1]}}
+%r = neb.dequantize %a, %b : (tensor<2x32xi8>, tensor<2xbf16>) -> tensor<2x32xf32>
+
+// -----
+
+%a = neb.constant dense<0.0> : tensor<2x8xf32>
+// expected-error @+1 {{cannot keep 9 values of [2, 8]}}
+%r:2 = neb.top_k %a : (tensor<2x8xf32>) -> (tensor<2x9xf32>, tensor<2x8xi1>)
+
+// -----
+
+%a = neb.constant dense<0.0> : tensor<2x8xf32>
+// expected-error @+1 {{values has shape [1, 3], but must have [2, 3]}}
+%r:2 = neb.top_k %a : (tensor<2x8xf32>) -> (tensor<1x3xf32>, tensor<2x8xi1>)
+
+// -----
+
+%a = neb.constant dense<0.0> : tensor<2x3xf32>
+%k = neb.constant dense<true> : tensor<2x7xi1>
+// expected-error @+1 {{kept has shape [2, 7], but must have [2, 8]}}
+%r = neb.spread %a, %k : (tensor<2x3xf32>, tensor<2x7xi1>) -> tensor<2x8xf32>
