@@ -13,4 +13,11 @@ constexpr llvm::StringLiteral kUniformAttr = "neb.uniform";
 /// so it trains in full beside LoRA.
 constexpr llvm::StringLiteral kFreshAttr = "neb.fresh";
 
+/// On a factor of a weight that the model stores and the module no longer has: a dictionary of that
+/// `weight`'s name, its `shape`, and which `factor` this is: "left", "middle" or "right".
+constexpr llvm::StringLiteral kSvdFactorAttr = "neb.svd_factor";
+
+/// On the first weight after a narrow point that a rewrite made for a cut.
+constexpr llvm::StringLiteral kCutHereAttr = "neb.cut_here";
+
 } // namespace neb

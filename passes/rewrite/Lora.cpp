@@ -1,5 +1,6 @@
 #include "ir/Builder.h"
 #include "passes/rewrite/Attributes.h"
+#include "passes/rewrite/Layers.h"
 #include "passes/rewrite/Passes.h"
 #include "support/Names.h"
 #include "support/Patterns.h"
@@ -43,52 +44,6 @@ FailureOr<Request> parseRequest(ModuleOp module) {
   return Request{rank.getInt(),          number("alpha", static_cast<double>(rank.getInt())),
                  number("dropout", 0),   patterns("targets"),
                  patterns("also_train"), location ? Location(location) : module.getLoc()};
-}
-
-/// How the forward graphs use one parameter.
-struct Uses {
-  /// The products of activations with it, in order within each graph.
-  SmallVector<MatmulOp> products;
-  /// Whether it is stored as [outputs, inputs].
-  bool isOutputsFirst = false;
-  /// Any other use, such as an embedding's lookup, which a merged adapter would change too.
-  bool hasOther = false;
-
-  bool isLinear() const { return !products.empty() && !hasOther; }
-};
-
-void collectUses(Value weight, bool isTransposed, Uses &uses) {
-  for (OpOperand &use : weight.getUses()) {
-    auto transpose = dyn_cast<TransposeOp>(use.getOwner());
-    auto product = dyn_cast<MatmulOp>(use.getOwner());
-    if (rankOf(weight) == 2 && transpose) {
-      collectUses(transpose, isTransposed != (transpose.getPermutation()[0] == 1), uses);
-    } else if (rankOf(weight) == 2 && product && use == product.getRhsMutable() &&
-               !product.getTransposeLhs()) {
-      bool isOutputsFirst = isTransposed != product.getTransposeRhs();
-      uses.hasOther |= !uses.products.empty() && uses.isOutputsFirst != isOutputsFirst;
-      uses.isOutputsFirst = isOutputsFirst;
-      uses.products.push_back(product);
-    } else {
-      uses.hasOther = true;
-    }
-  }
-}
-
-using Layers = llvm::MapVector<VariableOp, Uses>;
-
-Layers findLayers(ModuleOp module) {
-  Layers layers;
-  for (VariableOp variable : module.getOps<VariableOp>())
-    if (variable.isParameter())
-      layers[variable];
-  SymbolTable symbols(module);
-  module.walk([&](ReadOp read) {
-    auto *layer = layers.find(symbols.lookup<VariableOp>(read.getVariable()));
-    if (layer != layers.end())
-      collectUses(read, false, layer->second);
-  });
-  return layers;
 }
 
 /// Whether no other product takes the result of `product`, as with the model's head.

@@ -14,6 +14,10 @@ namespace neb {
 
 /// Rewrites simplified forward graphs as the job asks. It runs before dropout is taken out of the
 /// evaluation graphs, since a rewrite may add dropout.
-inline void buildRewritePipeline(mlir::OpPassManager &passes) { passes.addPass(createLoraPass()); }
+inline void buildRewritePipeline(mlir::OpPassManager &passes) {
+  // First, so that LoRA leaves the new factors to train in full.
+  passes.addPass(createLowRankSplitPass());
+  passes.addPass(createLoraPass());
+}
 
 } // namespace neb

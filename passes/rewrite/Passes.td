@@ -19,4 +19,18 @@ def LoraPass : Pass<"neb-lora", "::mlir::ModuleOp"> {
   let dependentDialects = ["::neb::NebDialect"];
 }
 
+def LowRankSplitPass : Pass<"neb-low-rank-split", "::mlir::ModuleOp"> {
+  let summary = "Narrows the model at one block, so that little crosses a cut there";
+  let description = [{
+    Acts on the module attribute `neb.low_rank_split`, a dictionary of `block`, `rank` and the
+    `location` to blame. In that feed-forward block, counted from 1, the first layer's weight `W`
+    becomes the product of `W.svd_left`, `W.svd_middle` and `W.svd_right`, which start as its best
+    factors of that rank. The residual round the block goes, so that all passes through `rank`
+    values a token. The middle factor is marked `neb.cut_here`.
+
+    A pre-norm model is refused: there that residual carries all that the earlier blocks computed.
+  }];
+  let dependentDialects = ["::neb::NebDialect"];
+}
+
 #endif // NEB_REWRITE_PASSES_TD

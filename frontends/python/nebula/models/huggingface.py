@@ -21,6 +21,7 @@ _REVISION = 1
 
 class HuggingFaceModel:
     def __init__(self, job: Job, manifest: Manifest) -> None:
+        self._job = job
         task = task_of(job)
         source = hub.description_folder(job)
         key = [
@@ -42,6 +43,16 @@ class HuggingFaceModel:
         return self._folder.name
 
     def write(self, trained: TrainedWeights, out: Path) -> None:
+        if trained.split:
+            # No class of transformers has this structure.
+            from nebula.models.onnx_file import OnnxFile
+
+            OnnxFile(self._job, self.graph).write(trained, out)
+            copy_tokenizer(self._folder, out)
+        else:
+            self._write_folder(trained, out)
+
+    def _write_folder(self, trained: TrainedWeights, out: Path) -> None:
         """Patches a copy of the starting weights, so only one tensor is in memory at a time."""
         for file in self._folder.iterdir():
             if file != self.graph:

@@ -13,6 +13,7 @@ from onnx.external_data_helper import ExternalDataInfo, set_external_data, uses_
 
 from nebula import cache
 from nebula.job import Job
+from nebula.models import low_rank_split
 from nebula.models.source import GRAPH_FILE
 from nebula.models.trained_weights import TrainedWeights
 
@@ -22,9 +23,11 @@ _ALIGNMENT = 4096
 
 
 class OnnxFile:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, export: Path | None = None) -> None:
+        """`export` is Nebula's own training graph of the job's model, if that is no ONNX file."""
         self._job = job
-        self._file = Path(job.model.source)
+        self._file = export or Path(job.model.source)
+        self._is_export = export is not None
         if not self._file.is_file():
             raise job.error("model.source", f"there is no file {self._file}")
 
@@ -45,6 +48,10 @@ class OnnxFile:
             raise self._job.error("model.source", f"{self._file} is no ONNX file") from failure
         _separate_aliases(model.graph, trained)
         trained.check_names(tensor.name for tensor in model.graph.initializer)
+        if trained.split:
+            low_rank_split.apply(model, trained.split, trained.split_factors())
+        if self._is_export:
+            turn_off_dropout(model.graph)
         with ExitStack() as stack:
             data_file = None
             for tensor in _tensors(model.graph):
@@ -83,6 +90,12 @@ class OnnxFile:
         with file.open("rb") as stream:
             stream.seek(place.offset or 0)
             return stream.read(place.length)
+
+
+def turn_off_dropout(graph: onnx.GraphProto) -> None:
+    for node in graph.node:
+        if node.op_type == "Dropout":
+            del node.input[1:]
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:

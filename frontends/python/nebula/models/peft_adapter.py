@@ -16,6 +16,8 @@ _PREFIX = "base_model.model"
 
 def obstacle(trained: TrainedWeights) -> str | None:
     """PEFT either adapts a layer or replaces it whole."""
+    if trained.split:
+        return "the low-rank split has changed the model's structure"
     if both := sorted(_layers(trained.adapted) & _layers(trained.replaced)):
         return f"{both[0]} has both LoRA factors and a fully trained weight"
     return None

@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 
 from nebula.errors import InputError
 from nebula.models import tensor_layout
+from nebula.models.onnx_file import turn_off_dropout
 from nebula.models.source import GRAPH_FILE, WEIGHTS_FILE
 
 _OPSET = 18
@@ -225,9 +226,7 @@ def _compare(
 ) -> None:
     without_dropout = onnx.ModelProto()
     without_dropout.CopyFrom(graph)
-    for node in without_dropout.graph.node:
-        if node.op_type == "Dropout":
-            del node.input[1:]
+    turn_off_dropout(without_dropout.graph)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -13,6 +13,8 @@ Array = NDArray[Any]
 # LoRA's factors are saved as <weight>.lora_A and <weight>.lora_B. For a weight that is stored as
 # [inputs, outputs], both are transposed and their names end in _T.
 _FACTOR_SUFFIXES = ("lora_A", "lora_B", "lora_A_T", "lora_B_T")
+# The low-rank split saves a weight as these three, whose product has the weight's own layout.
+_SPLIT_SUFFIXES = (".svd_left", ".svd_middle", ".svd_right")
 
 
 class TrainedWeights:
@@ -24,14 +26,16 @@ class TrainedWeights:
         factors = factors if job.model.lora else {}
         self._scale = job.model.lora["alpha"] / job.model.lora["rank"] if job.model.lora else 0.0
         self.adapted = set(factors.values())
-        self.replaced = set(tensors) - factors.keys()
+        self.split = _split_weight(job, tensors)
+        self.replaced = set(tensors) - factors.keys() - self.split_factors().keys()
 
     def __contains__(self, name: str) -> bool:
         return name in self.replaced or name in self.adapted
 
     def check_names(self, names: Iterable[str]) -> None:
         """Refuses a model that lacks any of the trained weights."""
-        if absent := sorted((self.replaced | self.adapted) - set(names)):
+        trained = self.replaced | self.adapted | ({self.split} if self.split else set())
+        if absent := sorted(trained - set(names)):
             raise _mismatch(f"trained {absent[0]}, but the job's model has no such weight")
 
     def value(self, name: str, shape: Sequence[int], original: Callable[[], Array]) -> Array:
@@ -50,6 +54,20 @@ class TrainedWeights:
         if self.is_transposed(name):
             return self._tensors[f"{name}.lora_A_T"].T, self._tensors[f"{name}.lora_B_T"].T
         return self._tensors[f"{name}.lora_A"], self._tensors[f"{name}.lora_B"]
+
+    def split_factors(self) -> dict[str, Array]:
+        """What the low-rank split put in place of the weight `split`, in order."""
+        names = [self.split + suffix for suffix in _SPLIT_SUFFIXES] if self.split else []
+        return {name: self._tensors[name] for name in names}
+
+
+def _split_weight(job: Job, names: Iterable[str]) -> str | None:
+    if not job.settings.get("model", {}).get("low_rank_split"):
+        return None
+    for name in names:
+        if name.endswith(_SPLIT_SUFFIXES[0]):
+            return name.removesuffix(_SPLIT_SUFFIXES[0])
+    raise _mismatch("had no low-rank split, but the job has one")
 
 
 def _of_shape(name: str, values: Array, shape: Sequence[int]) -> Array:

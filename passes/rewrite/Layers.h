@@ -1,0 +1,27 @@
+// Finds a model's linear layers.
+#pragma once
+
+#include "ir/Ops.h"
+
+#include <llvm/ADT/MapVector.h>
+
+namespace neb {
+
+/// How the forward graphs use one parameter.
+struct Uses {
+  /// The products of activations with it, in order within each graph.
+  llvm::SmallVector<MatmulOp> products;
+  /// Whether it is stored as [outputs, inputs].
+  bool isOutputsFirst = false;
+  /// Any other use, such as an embedding's lookup, which a merged adapter would change too.
+  bool hasOther = false;
+
+  bool isLinear() const { return !products.empty() && !hasOther; }
+};
+
+/// Every parameter, in the module's order.
+using Layers = llvm::MapVector<VariableOp, Uses>;
+
+Layers findLayers(mlir::ModuleOp module);
+
+} // namespace neb
