@@ -53,6 +53,7 @@ static mlir::LogicalResult convertDialects(mlir::ModuleOp kernels) {
   mlir::ub::populateUBToLLVMConversionPatterns(converter, patterns);
   mlir::LLVMConversionTarget target(*context);
   target.addLegalOp<mlir::ModuleOp>();
+  target.addLegalDialect("nvvm"); // It goes to LLVM's IR as it is.
   return mlir::applyFullConversion(kernels, target, std::move(patterns));
 }
 
