@@ -1,6 +1,6 @@
 #include "backends/HostSpeed.h"
 
-#include "backends/cpu/runtime/Gemm.h"
+#include "backends/cpu/runtime/OneDnn.h"
 
 #include <algorithm>
 #include <cmath>
@@ -22,8 +22,12 @@ double measureThreadFlops() {
   std::vector<float> a(kRows * kDepth, 1), b(kDepth * kColumns, 1), c(kRows * kColumns);
   double best = HUGE_VAL;
   for (double start = threadSeconds(), before = start; before - start < kSeconds;) {
-    if (!cpu::gemm(kRows, kColumns, kDepth, 1, {a.data(), kDepth, 1}, {b.data(), kColumns, 1}, 0,
-                   {c.data(), kColumns, 1}))
+    if (!cpu::multiplyByOneDnn({kRows,
+                                kColumns,
+                                kDepth,
+                                cpu::Matrix{a.data(), kDepth, 1},
+                                cpu::Matrix{b.data(), kColumns, 1},
+                                {c.data(), kColumns, 1}}))
       break;
     double after = threadSeconds();
     best = std::min(best, after - std::exchange(before, after));

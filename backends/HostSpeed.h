@@ -3,7 +3,7 @@
 
 namespace neb {
 
-/// What one thread reaches in the CPU backend's matrix products. It takes the best of many short
+/// What one thread reaches in oneDNN's matrix products. It takes the best of many short
 /// ones, in the thread's own time, so that other work disturbs it little.
 double measureThreadFlops();
 

@@ -1,3 +1,3 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 neb_library(NebBundle MLIR SOURCES ${sources}
-  LINK NebJob NebPasses NebReplicate NebFormat NebBackendCompilers)
+  LINK NebJob NebPasses NebReplicate NebFormat NebBackendCompilers NebSvd)

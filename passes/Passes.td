@@ -109,8 +109,10 @@ def LowerPrecisionPass : Neb_Pass<"neb-lower-precision"> {
 def CompressPass : Neb_Pass<"neb-compress"> {
   let summary = "Puts each link's codecs round the transfers of training graphs";
   let description = [{
-    `auto` is `int8` on a link with a stated bandwidth, and `none` on another. Exact transfers and
-    tensors under 16 elements wide, such as a classifier's logits, cross as they are.
+    Exact transfers and logits cross as they are, and narrow tensors at 8 bits or more. Padding
+    that the loss does not depend on becomes zeros, which take next to no room on the wire. Each
+    phase that a link lists gets its own copy of the training graphs. The update graph gains the
+    outputs `codec_error.*`.
   }];
 }
 
