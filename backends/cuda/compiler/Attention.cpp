@@ -1,0 +1,351 @@
+// Attention whose scores never leave the registers, after FlashAttention-2 (Dao, 2023).
+//
+// A block owns some rows of one head, 16 for each warp, and all rows of the other side pass through
+// its shared memory a tile at a time. The result and the queries' gradient come from blocks that
+// own queries; those of the keys and values from blocks that own keys. So each sum has one owner
+// and one order. The gradient finds the probabilities again, from three numbers for each query.
+#include "backends/cuda/compiler/Tiles.h"
+#include "backends/fusion/Scores.h"
+#include "support/Random.h"
+
+#include <numbers>
+
+namespace neb::cuda {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// What the gradient keeps of each query, as the columns of a matrix.
+enum Statistic : uint8_t { kLargest, kInverseSum, kMeanGradient };
+constexpr int kStatistics = 3;
+
+struct Problem {
+  fusion::AttentionOptions options;
+  const Operands &operands;
+  bool keepsF32;
+  int warps;
+  int tileRows;
+  View statistics;
+
+  const View &input(size_t index) const { return operands.inputs[options.isGradient + index]; }
+  int64_t ownRows() const { return warps * kFragmentRows; }
+  int64_t sharedBytes() const {
+    int64_t ownValues = options.isGradient ? ownRows() : 0;
+    return Tile::bytes(ownRows() + tileRows, input(1).shape[3]) +
+           Tile::bytes(ownValues + tileRows, input(2).shape[3]);
+  }
+};
+
+/// A lane's share of the scores of its block's rows against one tile.
+struct Scores {
+  Regs queries, keys, inside;
+  Regs values;
+  Regs kept;      ///< Dropout's factors, if there is dropout.
+  Regs gradients; ///< Of the probabilities, before dropout.
+};
+
+class Block {
+public:
+  Block(Code &code, const Problem &problem, bool ownsKeys)
+      : code(code), problem(problem), options(problem.options), ownsKeys(ownsKeys),
+        multiplier(code, problem.keepsF32) {
+    int64_t blocksPerHead = divideUp(options.scoreShape[ownsKeys ? 3 : 2], problem.ownRows());
+    Reg blocks = code.parameter(blocksPerHead, code.i32);
+    Reg heads = code.parameter(options.scoreShape[1], code.i32);
+    firstOwn = code.block() % blocks * problem.ownRows();
+    batch = (code.block() / blocks / heads).to(code.i64);
+    head = (code.block() / blocks % heads).to(code.i64);
+    queryCount = code.parameter(options.scoreShape[2], code.i32);
+    keyCount = code.parameter(options.scoreShape[3], code.i32);
+
+    addPair(problem.input(0), problem.input(1));
+    if (options.isGradient)
+      addPair(problem.operands.inputs[0], problem.input(2));
+    else
+      addOther(problem.input(2));
+    if (options.bias)
+      bias = matrixOf(problem.input(3));
+    if (options.dropoutKeys)
+      rowKeys = matrixOf(problem.operands.inputs.back());
+  }
+
+  void writeResult() {
+    Regs start = startOfSoftmax(1);
+    start.append(multiplier.zeros(problem.input(2).shape[3]));
+    Regs state = forEachTile(start, [&](const Scores &scores, Regs now) {
+      Regs weights = dropped(scores, advanceSoftmax(scores, now));
+      Regs sums = takeSums(now);
+      now.append(multiplier.addWeightedRows(sums, weights, others[1].tile));
+      return now;
+    });
+    Regs result = takeSums(state), inverses = inverseSums(state);
+    for (auto [position, value] : llvm::enumerate(result))
+      value = value * inverses[halfOf(position)];
+    multiplier.store(result, matrixOf(problem.operands.outputs[0]), firstOwn);
+  }
+
+  void writeQueryGradient() {
+    std::array<Regs, kStatistics> rows = findStatistics();
+    HeadMatrix statistics = matrixOf(problem.statistics);
+    for (int half : {0, 1}) {
+      Reg query = firstOwn + multiplier.rowOf(2 * half);
+      code.when((query < queryCount) & (code.thread() % kLanesPerRow == 0), [&] {
+        for (auto [column, values] : llvm::enumerate(rows))
+          (statistics.elements + column).store(query.to(code.i64) * kStatistics, values[half]);
+      });
+    }
+
+    std::optional<HeadMatrix> biasGradient;
+    if (hasBiasGradient())
+      biasGradient = matrixOf(problem.operands.outputs[3]);
+    Regs zeros = multiplier.zeros(problem.input(0).shape[3]);
+    Regs sums = forEachTile(zeros, [&](const Scores &scores, const Regs &before) {
+      Regs gradients = differentiate(scores, [&](size_t position, Statistic statistic) {
+                         return rows[statistic][halfOf(position)];
+                       }).second;
+      if (biasGradient)
+        for (auto [i, gradient] : llvm::enumerate(gradients))
+          biasGradient->elements.storeIf(scores.inside[i],
+                                         biasGradient->offsetOf(scores.queries[i], scores.keys[i]),
+                                         gradient);
+      return multiplier.addWeightedRows(before, gradients, others[0].tile);
+    });
+    multiplier.store(scaled(sums), matrixOf(problem.operands.outputs[0]), firstOwn);
+  }
+
+  void writeKeyAndValueGradients() {
+    HeadMatrix statistics = matrixOf(problem.statistics);
+    Regs zeros = multiplier.zeros(problem.input(1).shape[3]);
+    size_t keyValues = zeros.size();
+    zeros.append(multiplier.zeros(problem.input(2).shape[3]));
+    auto ofKeys = [&](const Regs &all) { return Regs(llvm::ArrayRef(all).take_front(keyValues)); };
+    auto ofValues = [&](const Regs &all) {
+      return Regs(llvm::ArrayRef(all).drop_front(keyValues));
+    };
+    Regs sums = forEachTile(zeros, [&](const Scores &scores, const Regs &before) {
+      auto [probabilities, gradients] = differentiate(scores, [&](size_t i, Statistic statistic) {
+        return (statistics.elements + static_cast<int>(statistic))
+            .load(lastIfPast(scores.queries[i]).to(code.i64) * kStatistics);
+      });
+      Regs after = multiplier.addWeightedRows(ofKeys(before), gradients, others[0].tile);
+      after.append(multiplier.addWeightedRows(ofValues(before), dropped(scores, probabilities),
+                                              others[1].tile));
+      return after;
+    });
+    multiplier.store(scaled(ofKeys(sums)), matrixOf(problem.operands.outputs[1]), firstOwn);
+    multiplier.store(ofValues(sums), matrixOf(problem.operands.outputs[2]), firstOwn);
+  }
+
+private:
+  struct Streamed {
+    HeadMatrix source;
+    Tile tile;
+  };
+
+  HeadMatrix matrixOf(const View &view) { return {code, view, batch, head}; }
+  bool hasBiasGradient() const { return problem.operands.outputs.size() == 4; }
+
+  void addOther(const View &view) {
+    others.push_back({matrixOf(view), Tile(code, problem.tileRows, view.shape[3])});
+  }
+
+  /// Two tensors whose rows meet in dot products.
+  void addPair(const View &ofQueries, const View &ofKeys) {
+    const View &view = ownsKeys ? ofKeys : ofQueries;
+    owns.emplace_back(code, problem.ownRows(), view.shape[3]).fill(matrixOf(view), firstOwn);
+    addOther(ownsKeys ? ofQueries : ofKeys);
+  }
+
+  /// What lies past the last query is never used, so it may as well be the last one's.
+  Reg lastIfPast(const Reg &query) const { return min(query, queryCount - 1); }
+
+  Regs scaled(Regs values) const {
+    for (Reg &value : values)
+      value = value * options.scale;
+    return values;
+  }
+
+  Regs dropped(const Scores &scores, Regs values) const {
+    for (auto [value, factor] : llvm::zip(values, scores.kept))
+      value = value * factor;
+    return values;
+  }
+
+  Reg exponential(const Reg &x) {
+    return code.intrinsic("llvm.nvvm.ex2.approx.ftz", code.f32, {x * std::numbers::log2e});
+  }
+
+  /// The bounds are the same for the whole block, as its barriers need.
+  Regs forEachTile(const Regs &start, llvm::function_ref<Regs(const Scores &, Regs)> visit) {
+    Reg begin = 0, end = ownsKeys ? queryCount : keyCount;
+    if (options.causal && ownsKeys)
+      begin = firstOwn;
+    else if (options.causal && !hasBiasGradient())
+      end = min(end, firstOwn + problem.ownRows());
+    return code.loop(begin, end, problem.tileRows, start, [&](const Reg &first, const Regs &now) {
+      code.barrier();
+      for (const Streamed &other : others)
+        other.tile.fill(other.source, first);
+      code.barrier();
+      return visit(computeScores(first), now);
+    });
+  }
+
+  Scores computeScores(const Reg &firstOther) {
+    Scores scores = {.values = scaled(multiplier.dotRows(owns[0], others[0].tile, ownsKeys))};
+    for (auto [position, value] : llvm::enumerate(scores.values)) {
+      Reg query = firstOwn + multiplier.rowOf(position);
+      Reg key = firstOther + multiplier.columnOf(position);
+      if (ownsKeys)
+        std::swap(query, key);
+      Reg inside = (query < queryCount) & (key < keyCount);
+      if (bias)
+        value = value + bias->elements.loadIf(inside, bias->offsetOf(query, key));
+      value = select(options.causal ? inside & (key <= query) : inside, value, -kInfinity);
+      if (rowKeys)
+        scores.kept.push_back(keepFactor(query, key));
+      scores.queries.push_back(query);
+      scores.keys.push_back(key);
+      scores.inside.push_back(inside);
+    }
+    if (options.isGradient)
+      scores.gradients = dropped(scores, multiplier.dotRows(owns[1], others[1].tile, ownsKeys));
+    return scores;
+  }
+
+  /// `deriveKey` of support/Random.h, against `dropThreshold`.
+  Reg keepFactor(const Reg &query, const Reg &key) {
+    Reg bits = rowKeys->elements.load(lastIfPast(query).to(code.i64) * rowKeys->rowStride) +
+               (key + 1) * kCounterStep;
+    bits = (bits ^ bits >> 16) * kMixFirst;
+    bits = (bits ^ bits >> 15) * kMixSecond;
+    Reg isDropped = (bits ^ bits >> 16).zeroExtended(code.i64) < dropThreshold(options.rate);
+    return select(isDropped, 0.0, code.constant(code.f32, 1 / (1 - options.rate)));
+  }
+
+  /// A running softmax holds the largest score so far of a lane's two rows, and then sums of terms
+  /// relative to that, in pairs or as fragments. The first pair sums this lane's weights.
+  /// The lowest float stands in for no score, so a row that is masked whole gives zeros.
+  static constexpr size_t kFirstSum = 2, kFirstFragment = 4;
+  Regs startOfSoftmax(int pairs) {
+    Regs state(kFirstSum, code.constant(code.f32, std::numeric_limits<float>::lowest()));
+    state.append(2 * pairs, code.constant(code.f32, 0));
+    return state;
+  }
+
+  /// Takes the fragments off a state.
+  static Regs takeSums(Regs &state) {
+    Regs fragments(llvm::ArrayRef(state).drop_front(kFirstFragment));
+    state.truncate(kFirstFragment);
+    return fragments;
+  }
+
+  /// Returns the tile's weights, relative to the new largest scores.
+  Regs advanceSoftmax(const Scores &scores, Regs &state) {
+    // It passes over a NaN, which still reaches the sums.
+    auto larger = [&](const Reg &a, const Reg &b) { return code.arithmetic("maxnumf", a, b); };
+    Regs largest = {state[0], state[1]}, corrections, weights;
+    for (auto [position, score] : llvm::enumerate(scores.values))
+      largest[halfOf(position)] = larger(largest[halfOf(position)], score);
+    for (int half : {0, 1}) {
+      largest[half] = code.reduceLanes(largest[half], kLanesPerRow, larger);
+      corrections.push_back(exponential(std::exchange(state[half], largest[half]) - largest[half]));
+    }
+    for (size_t i = kFirstSum; i < state.size(); ++i) {
+      bool isFragment = i >= kFirstFragment && !options.isGradient;
+      state[i] = state[i] * corrections[isFragment ? halfOf(i) : i % 2];
+    }
+    for (auto [position, score] : llvm::enumerate(scores.values)) {
+      weights.push_back(exponential(score - largest[halfOf(position)]));
+      Reg &sum = state[kFirstSum + halfOf(position)];
+      sum = sum + weights.back();
+    }
+    return weights;
+  }
+
+  Reg sumOfRow(const Reg &partial) {
+    return code.reduceLanes(partial, kLanesPerRow,
+                            [](const Reg &a, const Reg &b) { return a + b; });
+  }
+
+  /// A row's sum is at least one, unless it is masked whole.
+  Regs inverseSums(const Regs &state) {
+    return {1.0 / max(sumOfRow(state[kFirstSum]), 0.5),
+            1.0 / max(sumOfRow(state[kFirstSum + 1]), 0.5)};
+  }
+
+  /// For each of a lane's two queries.
+  std::array<Regs, kStatistics> findStatistics() {
+    constexpr size_t kWeighted = kFirstSum + 2;
+    Regs state = forEachTile(startOfSoftmax(2), [&](const Scores &scores, Regs now) {
+      for (auto [position, weight] : llvm::enumerate(advanceSoftmax(scores, now))) {
+        Reg &sum = now[kWeighted + halfOf(position)];
+        sum = sum + weight * scores.gradients[position];
+      }
+      return now;
+    });
+    Regs inverses = inverseSums(state);
+    return {Regs{state[0], state[1]}, inverses,
+            Regs{sumOfRow(state[kWeighted]) * inverses[0],
+                 sumOfRow(state[kWeighted + 1]) * inverses[1]}};
+  }
+
+  /// The probabilities before dropout, and the gradients of the scores.
+  std::pair<Regs, Regs> differentiate(const Scores &scores,
+                                      llvm::function_ref<Reg(size_t, Statistic)> statistic) {
+    Regs probabilities, gradients;
+    for (auto [i, score] : llvm::enumerate(scores.values)) {
+      Reg weight = exponential(score - statistic(i, kLargest));
+      probabilities.push_back(weight * statistic(i, kInverseSum));
+      gradients.push_back(probabilities[i] * (scores.gradients[i] - statistic(i, kMeanGradient)));
+    }
+    return {probabilities, gradients};
+  }
+
+  Code &code;
+  const Problem &problem;
+  const fusion::AttentionOptions &options;
+  bool ownsKeys;
+  Multiplier multiplier;
+  Reg batch, head, firstOwn, queryCount, keyCount;
+  /// First what gives the scores, then the values or what gives the probabilities' gradient.
+  llvm::SmallVector<Tile, 2> owns;
+  llvm::SmallVector<Streamed, 2> others;
+  std::optional<HeadMatrix> bias, rowKeys;
+};
+
+} // namespace
+
+Status writeAttention(StepWriter &step, mlir::Operation *op, const Operands &operands,
+                      Precision precision) {
+  // What a block can have on every card since sm_80.
+  constexpr int64_t kMostSharedBytes = 99 << 10;
+  bool keepsF32 = precision != Precision::Tf32 && operands.inputs[0].element.isF32();
+  Problem problem = {fusion::AttentionOptions::of(op), operands, keepsF32, 4, 32};
+  while (problem.sharedBytes() > kMostSharedBytes) {
+    if (problem.ownRows() > problem.tileRows && problem.warps > 1)
+      problem.warps /= 2;
+    else if (problem.tileRows > kFragmentColumns)
+      problem.tileRows /= 2;
+    else
+      return badInput("heads this wide do not fit a GPU's shared memory; up to 512 do");
+  }
+
+  fusion::Sizes scores = problem.options.scoreShape;
+  auto launch = [&](llvm::StringRef kind, bool ownsKeys, void (Block::*write)()) {
+    int64_t blocks = scores[0] * scores[1] * divideUp(scores[ownsKeys ? 3 : 2], problem.ownRows());
+    step.launch(kind, blocks, problem.warps * kWarpSize,
+                [&](Code &code) { (Block(code, problem, ownsKeys).*write)(); });
+  };
+  if (!problem.options.isGradient) {
+    launch("attention", false, &Block::writeResult);
+    return {};
+  }
+  problem.statistics =
+      step.temporary(operands.outputs[0].element, {scores[0], scores[1], scores[2], kStatistics});
+  launch("query_gradient", false, &Block::writeQueryGradient);
+  launch("key_gradient", true, &Block::writeKeyAndValueGradients);
+  return {};
+}
+
+} // namespace neb::cuda

@@ -1,0 +1,65 @@
+// Collects the kernel launches and matrix products of one step.
+#pragma once
+
+#include "backends/cuda/compiler/Module.h"
+#include "backends/fusion/Kernel.h"
+#include "support/Precision.h"
+
+namespace neb::cuda {
+
+/// A tensor in memory. Its place is that of its first element.
+struct View {
+  fusion::Place place;
+  mlir::Type element;
+  Shape shape;
+  Shape strides;
+
+  /// With the last two axes swapped.
+  View transposed() const {
+    View view = *this;
+    for (Shape *sizes : {&view.shape, &view.strides})
+      std::swap(sizes->back(), (*sizes)[sizes->size() - 2]);
+    return view;
+  }
+  int64_t elements() const { return fusion::product(shape); }
+};
+
+/// A `fusion::Call` with its memory.
+struct Operands {
+  llvm::SmallVector<View> inputs;
+  llvm::SmallVector<View> outputs;
+};
+
+/// The commands run one after another, in the order in which they are added.
+class StepWriter {
+public:
+  /// Enough to hide latency, and few enough that the last blocks of a grid leave little idle.
+  static constexpr int kUsualThreads = 256;
+
+  virtual ~StepWriter() = default;
+
+  virtual void launch(llvm::StringRef kind, int64_t blocks, int threads,
+                      llvm::function_ref<void(Code &)> write) = 0;
+  /// `result` = `lhs` x `rhs` over their last two axes, or `result` += that.
+  virtual void multiply(const View &lhs, const View &rhs, const View &result, bool accumulate) = 0;
+  /// A dense tensor that lives until the step ends.
+  virtual View temporary(mlir::Type element, fusion::Sizes shape) = 0;
+
+  /// Runs `write` for each index below `count`, in a thread of its own.
+  void launchEach(llvm::StringRef kind, int64_t count,
+                  llvm::function_ref<void(Code &, Reg)> write) {
+    launch(kind, divideUp(count, kUsualThreads), kUsualThreads, [&](Code &code) {
+      Reg index = code.globalThread(code.i64);
+      code.when(index < code.parameter(count, code.i64), [&] { write(code, index); });
+    });
+  }
+};
+
+void writeFused(StepWriter &step, fusion::Kernel kernel);
+Status writeAttention(StepWriter &step, mlir::Operation *op, const Operands &operands,
+                      Precision precision);
+void writeScatter(StepWriter &step, ScatterOp op, const Operands &operands);
+void writeCumsum(StepWriter &step, CumsumOp op, const Operands &operands);
+void writeSvd(StepWriter &step, const Operands &operands);
+
+} // namespace neb::cuda
