@@ -1,4 +1,4 @@
 # In the order of their dependencies. device/ is one header, which backends/ implements.
-foreach(folder format log data checkpoint engine net host)
+foreach(folder format log data checkpoint engine net cluster host probe)
   add_subdirectory(${folder})
 endforeach()

@@ -1,3 +1,3 @@
 neb_library(NebCheckpoint
-  SOURCES CarryOver.cpp CheckpointStore.cpp RunFolder.cpp StepLog.cpp Variables.cpp
+  SOURCES CarryOver.cpp CheckpointStore.cpp RunFolder.cpp Shelf.cpp StepLog.cpp Variables.cpp
   LINK NebFormat)

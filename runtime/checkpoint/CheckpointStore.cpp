@@ -45,14 +45,6 @@ std::vector<int64_t> stepsIn(const fs::path &folder) {
   return steps;
 }
 
-Status removeTree(const fs::path &path) {
-  std::error_code error;
-  fs::remove_all(path, error);
-  if (error)
-    return systemFailure("{}: cannot remove it: {}", path.string(), error.message());
-  return {};
-}
-
 Status verifyFolder(const fs::path &checkpoint) {
   Json state = readJson(checkpoint / kStateFile);
   const Json &digests = state["sha256"];
@@ -95,8 +87,8 @@ Status CheckpointStore::cleanUp(Status status) {
   if (!status) {
     draftFiles.clear();
     copyFiles.clear();
-    std::ignore = removeTree(folder / kScratchFolder);
-    std::ignore = removeTree(folder / kCopyFolder);
+    std::ignore = removeAll(folder / kScratchFolder);
+    std::ignore = removeAll(folder / kCopyFolder);
   }
   return status;
 }
@@ -124,6 +116,7 @@ Status CheckpointStore::completeDraft() {
                 {"cloud", cloudName}};
   for (const proto::Cloud &cloud : bundle.clouds())
     state["clouds"].push_back(cloud.name());
+  state["model"] = std::map<std::string, std::string>(bundle.model().begin(), bundle.model().end());
   for (auto [kind, name] : kTensorFiles) {
     NEB_ASSIGN(state["sha256"][name], sha256OfFile(folder / kScratchFolder / name));
   }
@@ -158,7 +151,7 @@ Status CheckpointStore::adoptPieces(int64_t step) { return cleanUp(completeCopy(
 Status CheckpointStore::writePiece(size_t file, size_t offset, std::span<const std::byte> bytes) {
   if (file == 0 && offset == 0) {
     copyFiles.clear();
-    NEB_TRY(removeTree(folder / kCopyFolder));
+    NEB_TRY(removeAll(folder / kCopyFolder));
     NEB_TRY(createFolder(folder / kCopyFolder));
     for (const char *name : kFiles) {
       NEB_ASSIGN(AtomicFile created, AtomicFile::create(folder / kCopyFolder / name));
@@ -191,21 +184,21 @@ Status CheckpointStore::load(int64_t step, Variables &variables) const {
 
 Status CheckpointStore::setAside(int64_t step) {
   fs::path place = folder / fmt::format("damaged-{}", step);
-  NEB_TRY(removeTree(place));
+  NEB_TRY(removeAll(place));
   return renameDurably(pathOf(step), place);
 }
 
 Status CheckpointStore::remove(int64_t step) {
-  NEB_TRY(removeTree(folder / kScratchFolder));
+  NEB_TRY(removeAll(folder / kScratchFolder));
   NEB_TRY(renameDurably(pathOf(step), folder / kScratchFolder));
-  return removeTree(folder / kScratchFolder);
+  return removeAll(folder / kScratchFolder);
 }
 
 Status CheckpointStore::removeAfter(int64_t step) {
   for (int64_t held : stepsIn(folder))
     if (held > step)
       NEB_TRY(remove(held));
-  return removeTree(folder / kScratchFolder);
+  return removeAll(folder / kScratchFolder);
 }
 
 } // namespace neb

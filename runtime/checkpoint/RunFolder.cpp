@@ -15,13 +15,13 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *kRunFile = "run.json";
-constexpr const char *kMetricsFile = "metrics.jsonl";
-constexpr const char *kEvalFile = "eval.jsonl";
 constexpr const char *kSummaryFile = "summary.json";
 constexpr const char *kMirrorsFolder = "mirrors";
-constexpr const char *kPredictionsFolder = "predictions";
 
-Json orNull(std::optional<double> value) { return value ? Json(*value) : Json(); }
+template <typename T>
+Json orNull(std::optional<T> value) {
+  return value ? Json(*value) : Json();
+}
 
 std::optional<double> median(std::vector<double> values) {
   if (values.empty())
@@ -30,20 +30,21 @@ std::optional<double> median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
-/// `getrusage` would count the memory of the process that started this one.
-Json peakMemoryBytes() {
+} // namespace
+
+// `getrusage` would count the memory of the process that started this one.
+std::optional<int64_t> peakMemoryBytes() {
   std::ifstream status("/proc/self/status");
   int64_t kibibytes = 0;
   for (std::string word; status >> word;)
     if (word == "VmHWM:" && status >> kibibytes)
       return kibibytes * 1024;
-  return nullptr;
+  return std::nullopt;
 }
 
-} // namespace
-
 RunFolder::RunFolder(const fs::path &path, const proto::Bundle &bundle)
-    : folder(path), bundle(bundle), metrics(path / kMetricsFile), evaluations(path / kEvalFile) {
+    : folder(path), bundle(bundle), metrics(path / kMetricsFile), evaluations(path / kEvalFile),
+      shelf(path, bundle) {
   storeByCloud.try_emplace(bundle.cloud(), path / kCheckpointsFolder, bundle, bundle.cloud());
   // A mirror is laid out as a run folder, so that what reads the one can read the other.
   for (uint32_t index = 0; const proto::Cloud &cloud : bundle.clouds()) {
@@ -69,7 +70,7 @@ Result<std::unique_ptr<RunFolder>> RunFolder::open(const fs::path &path,
 
 bool RunFolder::holdsWork() const {
   return std::ranges::any_of(std::array{kMetricsFile, kEvalFile, kSummaryFile, kCheckpointsFolder,
-                                        kMirrorsFolder, kPredictionsFolder},
+                                        kMirrorsFolder, kPredictionsFolder, kShelfFolder},
                              [&](const char *name) {
                                std::error_code missing;
                                return !fs::is_empty(folder / name, missing) && !missing;
@@ -82,6 +83,7 @@ Status RunFolder::claim() {
   std::optional cloud = member<std::string>(run, "cloud");
   bool samePlan = member<std::string>(run, "plan_hash") == bundle.plan_hash();
   if (version == kRunFolderVersion && samePlan && cloud == cloudName()) {
+    runId = member<uint64_t>(run, "run").value_or(0);
     reached = {member<int64_t>(run, "common_step").value_or(0),
                member<int64_t>(run, "finished_step").value_or(0),
                member<bool>(run, "all_finished").value_or(false)};
@@ -107,6 +109,7 @@ Status RunFolder::writeRunFile(const Milestones &milestones) const {
   return writeJson(folder / kRunFile, {{"version", kRunFolderVersion},
                                        {"plan_hash", bundle.plan_hash()},
                                        {"cloud", cloudName()},
+                                       {"run", id()},
                                        {"common_step", milestones.commonStep},
                                        {"finished_step", milestones.finishedStep},
                                        {"all_finished", milestones.allFinished}});
@@ -116,7 +119,18 @@ Status RunFolder::setMilestones(const Milestones &milestones) {
   if (milestones != reached)
     NEB_TRY(writeRunFile(milestones));
   reached = milestones;
-  return {};
+  int64_t shelvedStep = shelf.newestStep();
+  return shelvedStep > 0 && shelvedStep <= reached.commonStep ? shelf.clear() : Status();
+}
+
+Status RunFolder::join(uint64_t id, Progress start) {
+  runId = id;
+  bool goesForward = std::ranges::count(shelved(), start) > 0;
+  bool goesBack = reached.commonStep > std::max(start.step, shelf.newestStep());
+  if (!goesForward && !goesBack)
+    return {};
+  NEB_TRY(syncRecords());
+  return goesForward ? shelf.giveBack() : shelf.takeAfter(start.step);
 }
 
 fs::path RunFolder::predictionsPath(int64_t step) const {
@@ -166,7 +180,7 @@ Status RunFolder::rewind(int64_t step, bool repeatEvaluation) {
   return evaluations.cutAfter(lastEvaluation);
 }
 
-Status RunFolder::writeSummary(int64_t steps) {
+Status RunFolder::writeSummary(int64_t steps, std::span<const RankMemory> ranks) {
   NEB_TRY(syncRecords());
   std::vector<double> seconds;
   double wireBytes = 0;
@@ -182,6 +196,12 @@ Status RunFolder::writeSummary(int64_t steps) {
     return true;
   });
 
+  Json byRank;
+  for (const RankMemory &rank : ranks)
+    byRank.push_back({{"peak_memory_bytes", orNull(rank.peakBytes)},
+                      {"optimizer_state_bytes", rank.optimizerStateBytes}});
+  std::optional peak = std::ranges::max(ranks, {}, &RankMemory::peakBytes).peakBytes;
+
   Json predicted;
   if (bundle.has_predicted_seconds_per_step())
     predicted = bundle.predicted_seconds_per_step();
@@ -193,7 +213,8 @@ Status RunFolder::writeSummary(int64_t steps) {
        {"seconds_per_step", orNull(median(seconds))},
        {"predicted_seconds_per_step", predicted},
        {"wire_bytes_per_step", wireBytes / double(std::max<size_t>(seconds.size(), 1))},
-       {"peak_memory_bytes", Json::object({{cloudName(), peakMemoryBytes()}})},
+       {"peak_memory_bytes", Json::object({{cloudName(), orNull(peak)}})},
+       {"ranks", Json::object({{cloudName(), byRank}})},
        {"eval", evaluation.is_object() ? evaluation : Json()}});
 }
 

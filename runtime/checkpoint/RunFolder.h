@@ -1,9 +1,10 @@
 // The folder in which one cloud keeps all that its run writes.
 #pragma once
 
-#include "runtime/checkpoint/CheckpointStore.h"
+#include "runtime/checkpoint/Shelf.h"
 #include "runtime/checkpoint/StepLog.h"
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
@@ -11,6 +12,9 @@
 namespace neb {
 
 constexpr const char *kCheckpointsFolder = "checkpoints";
+constexpr const char *kPredictionsFolder = "predictions";
+constexpr const char *kMetricsFile = "metrics.jsonl";
+constexpr const char *kEvalFile = "eval.jsonl";
 
 /// A line of metrics.jsonl.
 struct StepRecord {
@@ -30,6 +34,15 @@ struct EvalRecord {
   std::optional<double> loss;
   std::optional<double> accuracy;
 };
+
+/// For summary.json.
+struct RankMemory {
+  std::optional<int64_t> peakBytes;
+  size_t optimizerStateBytes = 0;
+};
+
+/// The most that this process has had resident.
+std::optional<int64_t> peakMemoryBytes();
 
 /// What run.json remembers between starts.
 struct Milestones {
@@ -55,6 +68,14 @@ public:
   CheckpointStore &checkpointsOf(uint32_t cloud) { return storeByCloud.at(cloud); }
   std::filesystem::path predictionsPath(int64_t step) const;
 
+  /// See `proto::Presence::run`. Any thread may ask.
+  uint64_t id() const { return runId; }
+  /// This cloud's later checkpoints, from before the run last went back.
+  std::vector<Progress> shelved() const { return shelf.list(); }
+  /// Makes this the folder of run `id`, with the checkpoint `start` if that was shelved. If `start`
+  /// is behind a checkpoint that all clouds held, shelves what `rewind` would erase.
+  Status join(uint64_t id, Progress start);
+
   const Milestones &milestones() const { return reached; }
   Status setMilestones(const Milestones &milestones);
 
@@ -66,7 +87,7 @@ public:
   /// Forgets all that came after `step`, and the evaluation at `step` if that is to be repeated.
   Status rewind(int64_t step, bool repeatEvaluation);
 
-  Status writeSummary(int64_t steps);
+  Status writeSummary(int64_t steps, std::span<const RankMemory> ranks);
 
 private:
   Status claim();
@@ -77,10 +98,12 @@ private:
   std::filesystem::path folder;
   const proto::Bundle &bundle;
   Descriptor lock;
+  std::atomic<uint64_t> runId = 0;
   Milestones reached;
   std::map<uint32_t, CheckpointStore> storeByCloud;
   StepLog metrics;
   StepLog evaluations;
+  Shelf shelf;
 };
 
 } // namespace neb

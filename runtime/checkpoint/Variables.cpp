@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/Variables.h"
 
-#include "runtime/format/BundleFile.h"
+#include "support/Elements.h"
+#include "support/Slices.h"
 
 #include <algorithm>
 
@@ -9,60 +10,142 @@ namespace {
 
 /// Tensors move in pieces, so that no second copy of the model is ever resident.
 constexpr size_t kPieceBytes = size_t{1} << 20;
+/// Evicting walks a file's whole mapping, so it waits for this much to have been read.
+constexpr size_t kMostResidentBytes = size_t{16} << 20;
 
 } // namespace
 
-Variables::Variables(const proto::Bundle &bundle, Device &device) : bundle(bundle), device(device) {
-  for (const proto::Variable &variable : bundle.variables()) {
-    offsets.push_back(totalBytes);
-    totalBytes += alignTensor(toSpec(variable.type()).bytes());
+Variables::Variables(const proto::Bundle &bundle, std::vector<Device *> devices)
+    : bundle(bundle), layout(bundle), devices(std::move(devices)), totalBytes(layout.devices) {
+  std::vector<bool> isSliced(bundle.variables_size()), isUsedWhole(bundle.variables_size());
+  for (const proto::Graph &graph : bundle.graphs())
+    for (const proto::Stage &stage : graph.stages())
+      for (uint32_t variable : stage.variables())
+        (stage.sliced() ? isSliced : isUsedWhole)[variable] = true;
+
+  for (size_t index = 0; const proto::Variable &variable : bundle.variables()) {
+    TensorSpec spec = toSpec(variable.type());
+    Place place{variable.device(), totalBytes[variable.device()], spec.bytes()};
+    if (isSliced[index]) {
+      place.sliceBytes =
+          sliceElements(spec.elements(), int64_t(layout.replicas)) * byteWidth(spec.dtype);
+      place.isSharded = !isUsedWhole[index];
+      place.bytes = place.sliceBytes * (place.isSharded ? 1 : layout.replicas);
+    }
+    totalBytes[place.device] += alignTensor(place.bytes);
+    places.push_back(place);
+    ++index;
   }
 }
 
 Status Variables::reset() {
-  memory.reset();
-  NEB_ASSIGN(memory, device.allocate(std::max(totalBytes, kTensorAlignment)));
+  memory.clear();
+  for (size_t rank = 0; rank < layout.ranks(); ++rank) {
+    size_t bytes = std::max(totalBytes[layout.deviceOf(rank)], kTensorAlignment);
+    NEB_ASSIGN(memory.emplace_back(), devices[rank]->allocate(bytes));
+  }
+  return {};
+}
+
+DeviceRange Variables::range(size_t variable, size_t replica) const {
+  const Place &place = places[variable];
+  return {memory[layout.rankOf(replica, place.device)]->address() + place.offset, place.bytes};
+}
+
+DeviceAddress Variables::slice(size_t variable, size_t replica) const {
+  const Place &place = places[variable];
+  return range(variable, replica).start + (place.isSharded ? 0 : replica * place.sliceBytes);
+}
+
+size_t Variables::bytesOf(Kind kind, size_t rank) const {
+  size_t bytes = 0;
+  for (int index = 0; const Place &place : places)
+    if (bundle.variables(index++).kind() == kind && place.device == layout.deviceOf(rank))
+      bytes += place.bytes;
+  return bytes;
+}
+
+size_t Variables::pieceAt(size_t variable, size_t offset, size_t bytes) const {
+  size_t count = std::min(kPieceBytes, bytes - offset), slice = places[variable].sliceBytes;
+  return isSharded(variable) ? std::min(count, slice - offset % slice) : count;
+}
+
+Status Variables::store(size_t variable, size_t offset, std::span<const std::byte> piece) {
+  if (size_t bytes = places[variable].sliceBytes; isSharded(variable))
+    return deviceOf(variable, offset / bytes)
+        .upload(piece, slice(variable, offset / bytes) + offset % bytes);
+  for (size_t replica = 0; replica < layout.replicas; ++replica)
+    NEB_TRY(deviceOf(variable, replica).upload(piece, range(variable, replica).start + offset));
+  return {};
+}
+
+Status Variables::fetch(size_t variable, size_t offset, std::span<std::byte> piece) const {
+  size_t replica = isSharded(variable) ? offset / places[variable].sliceBytes : 0;
+  offset -= replica * places[variable].sliceBytes;
+  return deviceOf(variable, replica).download(range(variable, replica).start + offset, piece);
+}
+
+Status Variables::fill(size_t variable, const TensorView &tensor, const SafetensorsFile &file,
+                       size_t &residentBytes) {
+  TensorSpec spec = toSpec(bundle.variables(int(variable)).type());
+  size_t width = byteWidth(spec.dtype), storedWidth = byteWidth(tensor.spec.dtype);
+  std::vector<std::byte> rounded;
+  for (size_t done = 0, count = 0; done < spec.bytes(); done += count) {
+    count = pieceAt(variable, done, spec.bytes());
+    std::span piece = tensor.bytes.subspan(done / width * storedWidth, count / width * storedWidth);
+    if (spec.dtype != tensor.spec.dtype) {
+      rounded.resize(count);
+      convertElements(tensor.spec.dtype, piece, spec.dtype, rounded);
+      piece = rounded;
+    }
+    NEB_TRY(store(variable, done, piece));
+    if ((residentBytes += piece.size()) >= kMostResidentBytes) {
+      file.evict();
+      residentBytes = 0;
+    }
+  }
   return {};
 }
 
 Status Variables::load(Kind kind, const std::filesystem::path &path) {
   NEB_ASSIGN(SafetensorsFile file, SafetensorsFile::open(path));
+  size_t residentBytes = 0;
   for (int index = 0; index < bundle.variables_size(); ++index) {
     const proto::Variable &variable = bundle.variables(index);
-    if (variable.kind() != kind)
+    bool isRounded = variable.kind() == proto::Variable::ROUNDED_WEIGHT;
+    if ((isRounded ? proto::Variable::WEIGHT : variable.kind()) != kind)
       continue;
-    const TensorView *tensor = file.find(variable.name());
-    if (!tensor || tensor->spec != toSpec(variable.type()))
-      return badInput("{}: tensor \"{}\" should be {} and is {}", path.string(), variable.name(),
-                      describe(toSpec(variable.type())),
-                      tensor ? describe(tensor->spec) : "missing");
-    for (size_t done = 0; done < tensor->bytes.size(); done += kPieceBytes) {
-      size_t count = std::min(kPieceBytes, tensor->bytes.size() - done);
-      NEB_TRY(device.upload(tensor->bytes.subspan(done, count), address(index) + done));
-      file.evict();
-    }
+    const std::string &name = isRounded ? variable.of() : variable.name();
+    TensorSpec spec = toSpec(variable.type());
+    if (isRounded)
+      spec.dtype = DType::F32;
+    const TensorView *tensor = file.find(name);
+    if (!tensor || tensor->spec != spec)
+      return badInput("{}: tensor \"{}\" should be {} and is {}", path.string(), name,
+                      describe(spec), tensor ? describe(tensor->spec) : "missing");
+    NEB_TRY(fill(index, *tensor, file, residentBytes));
   }
   return {};
 }
 
 Result<SafetensorsWriter> Variables::write(Kind kind, const std::filesystem::path &path) const {
   std::vector<NamedSpec> tensors;
-  std::vector<DeviceAddress> addresses;
+  std::vector<size_t> indices;
   for (int index = 0; index < bundle.variables_size(); ++index) {
     const proto::Variable &variable = bundle.variables(index);
     if (variable.kind() != kind)
       continue;
     tensors.push_back({variable.name(), toSpec(variable.type())});
-    addresses.push_back(address(index));
+    indices.push_back(index);
   }
 
   NEB_ASSIGN(SafetensorsWriter writer, SafetensorsWriter::create(path, tensors));
   std::vector<std::byte> piece;
   for (size_t i = 0; i < tensors.size(); ++i) {
     size_t bytes = tensors[i].spec.bytes();
-    for (size_t done = 0; done < bytes; done += kPieceBytes) {
-      piece.resize(std::min(kPieceBytes, bytes - done));
-      NEB_TRY(device.download(addresses[i] + done, piece));
+    for (size_t done = 0; done < bytes; done += piece.size()) {
+      piece.resize(pieceAt(indices[i], done, bytes));
+      NEB_TRY(fetch(indices[i], done, piece));
       NEB_TRY(writer.append(piece));
     }
   }

@@ -1,5 +1,6 @@
 #include "runtime/data/Dataset.h"
 
+#include "runtime/format/Layout.h"
 #include "runtime/format/Names.h"
 #include "support/Elements.h"
 #include "support/Random.h"
@@ -61,7 +62,8 @@ Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int
   std::vector<Measured> sorted;
   sorted.reserve(rows.size());
   for (uint64_t row : rows)
-    sorted.push_back({{row, rowKey(bundle->data().seed(), step, sorted.size())}, measure(row)});
+    sorted.push_back(
+        {{row, rowKey(dataSet(*bundle, dataIndex).seed(), step, sorted.size())}, measure(row)});
   std::ranges::sort(sorted, {}, [this](const Measured &entry) {
     return std::pair(-std::reduce(entry.needs.begin(), entry.needs.begin() + axisCount),
                      entry.row.index);

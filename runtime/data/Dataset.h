@@ -21,8 +21,8 @@ struct MicroBatch {
 
 class Dataset {
 public:
-  /// Opens the split that `kind` (TRAIN or EVAL) reads, and checks all of it against the bundle,
-  /// which must outlive this object.
+  /// Opens the split of the cloud's own data set that `kind` (TRAIN or EVAL) reads, and checks all
+  /// of it against the bundle, which must outlive this object.
   static Result<Dataset> open(const std::filesystem::path &folder, const proto::Bundle &bundle,
                               proto::Graph::Kind kind);
 
@@ -44,8 +44,9 @@ private:
     std::vector<int64_t> sizes; ///< For each of `measures`, the most that a row may hold.
   };
 
-  Dataset(SafetensorsFile file, const proto::Bundle &bundle, const proto::Split &split)
-      : file(std::move(file)), bundle(&bundle), split(&split) {}
+  Dataset(SafetensorsFile file, const proto::Bundle &bundle, size_t dataIndex,
+          const proto::Split &split)
+      : file(std::move(file)), bundle(&bundle), dataIndex(dataIndex), split(&split) {}
 
   Status checkContents();
   Status checkInputs(proto::Graph::Kind kind) const;
@@ -62,6 +63,7 @@ private:
 
   SafetensorsFile file;
   const proto::Bundle *bundle;
+  size_t dataIndex;
   const proto::Split *split;
   std::filesystem::file_time_type checkedVersion;
   /// The tensors that decide which buckets a row fits: first the `lengths.<axis>`, and then the

@@ -1,7 +1,7 @@
 // All that can be wrong with a data file is found here, before the first step.
 #include "runtime/data/Dataset.h"
 
-#include "runtime/format/BundleFile.h"
+#include "runtime/format/Layout.h"
 #include "runtime/format/Names.h"
 #include "support/Elements.h"
 #include "support/Sha256.h"
@@ -43,10 +43,11 @@ Range rangeOf(const proto::Input &input, DType dtype) {
 
 Result<Dataset> Dataset::open(const std::filesystem::path &folder, const proto::Bundle &bundle,
                               proto::Graph::Kind kind) {
-  const proto::Split &split =
-      kind == proto::Graph::TRAIN ? bundle.data().train() : bundle.data().eval();
+  size_t index = dataSetOwnedBy(bundle, bundle.cloud()).value_or(0);
+  const proto::Data &data = dataSet(bundle, index);
+  const proto::Split &split = kind == proto::Graph::TRAIN ? data.train() : data.eval();
   NEB_ASSIGN(SafetensorsFile file, SafetensorsFile::open(folder / split.file()));
-  Dataset dataset(std::move(file), bundle, split);
+  Dataset dataset(std::move(file), bundle, index, split);
   NEB_TRY(dataset.checkContents());
   NEB_TRY(dataset.checkInputs(kind));
   NEB_TRY(dataset.findBuckets(kind));
@@ -144,7 +145,8 @@ Status Dataset::findBuckets(proto::Graph::Kind kind) {
   for (int index = 0; index < bundle->graphs_size(); ++index) {
     const proto::Graph &graph = bundle->graphs(index);
     // Without lengths, no part of a row is known to be padding.
-    if (graph.kind() != kind || (axes.empty() && !holdsWholeRows(graph)))
+    if (graph.kind() != kind || graph.data() != dataIndex ||
+        (axes.empty() && !holdsWholeRows(graph)))
       continue;
     Bucket &bucket =
         buckets.emplace_back(Bucket{uint32_t(index), graph.rows(), graph.first_step()});

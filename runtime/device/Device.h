@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -71,6 +72,8 @@ public:
   /// Scratch memory is the device's own.
   virtual Status run(size_t entry, const StageBindings &bindings) = 0;
 
+  /// The memory that is free for a run, or nothing if the device computes in the host's.
+  virtual std::optional<uint64_t> memoryBytes() const { return std::nullopt; }
   /// Whether this process may dereference the device's addresses, which spares MPI a copy.
   virtual bool isHostMemory() const { return false; }
   /// The vendor's collectives, or null to leave them to MPI. All replicas must answer alike.

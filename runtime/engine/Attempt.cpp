@@ -24,8 +24,12 @@ Status loadState(LocalCloud &cloud, int64_t step) {
 } // namespace
 
 Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
-    : cloud(cloud), host(host), notices(cloud, host.transport), agenda(cloud, start.progress),
-      scheduler(cloud.program, cloud.device, cloud.bundle.in_flight()),
+    : cloud(cloud), host(host), notices(cloud, host.transport),
+      agenda(cloud, notices, start.progress), scheduler(cloud.program, cloud.devices),
+      crew(cloud, host, scheduler,
+           [this](const Result<StageRun *> &run) {
+             check(run.map(std::bind_front(&Attempt::takeResults, this)));
+           }),
       mirroring(cloud, host, notices, start), saver(cloud, host.disk, notices, mirroring, step()) {
   prepareMirrors(start);
   if (start.lacking.contains(cloud.id()))
@@ -81,6 +85,7 @@ void Attempt::verifyThen(CloudId owner, Executor::Work work, std::function<void(
 
 void Attempt::abandon() {
   abandoned = true;
+  crew.abandon();
   notices.close();
 }
 
@@ -143,8 +148,8 @@ Status Attempt::readNotices() {
     CloudId origin = notice->origin();
     if (notice->has_fatal())
       return systemFailure("{}", notice->fatal());
-    if (notice->has_round() && origin == cloud.bundle.data().owner() && !cloud.ownsData())
-      announced.push_back(std::move(*notice->mutable_round()));
+    if (notice->has_round())
+      agenda.hear(origin, std::move(*notice->mutable_round()));
     if (notice->has_saved())
       saver.note(origin, notice->saved());
     if (notice->has_mirrored()) {
@@ -160,7 +165,7 @@ Status Attempt::readNotices() {
 }
 
 Status Attempt::advanceRounds() {
-  while (scheduler.drained() && currentPhase == Phase::Running) {
+  while (scheduler.drained() && !crew.busy() && currentPhase == Phase::Running) {
     // A cloud with no update stage gets here without having waited for the checkpoint before.
     if (round && round->kind == proto::Round::TRAIN && saver.isReading())
       break;
@@ -169,7 +174,7 @@ Status Attempt::advanceRounds() {
     else if (round)
       closeEvaluationRound();
     round.reset();
-    NEB_ASSIGN(round, nextRound());
+    NEB_ASSIGN(round, agenda.next(pauseWanted));
     if (!round)
       break;
     NEB_TRY(openRound());
@@ -180,22 +185,7 @@ Status Attempt::advanceRounds() {
     for (CloudId sender : scheduler.senders())
       notices.tell(sender, envelope);
   }
-  return fireStage();
-}
-
-Result<std::optional<Round>> Attempt::nextRound() {
-  if (cloud.ownsData()) {
-    NEB_ASSIGN(Round planned, agenda.plan(pauseWanted));
-    proto::Notice notice;
-    *notice.mutable_round() = announcementOf(planned);
-    notices.post(std::move(notice));
-    return planned;
-  }
-  if (announced.empty())
-    return std::nullopt;
-  Result<Round> followed = agenda.follow(announced.front());
-  announced.pop_front();
-  return followed;
+  return crew.fire(/*mayUpdate=*/!saver.isReading());
 }
 
 Status Attempt::openRound() {
@@ -203,41 +193,21 @@ Status Attempt::openRound() {
     currentPhase = Phase::Closing;
     return {};
   }
-  std::vector<uint32_t> graphs;
-  for (const MicroBatch &batch : round->batches)
-    graphs.push_back(batch.graph);
   if (round->kind == proto::Round::TRAIN) {
-    graphs.push_back(cloud.program.updateGraph);
     record = {.step = step() + 1, .learningRate = cloud.settings.learningRateAt(step() + 1)};
-  } else if (!evaluation) {
-    evaluation.emplace(cloud, step());
+    return crew.open(record.step, round->batches, cloud.updatesAt(record.step));
   }
-  return scheduler.open(std::move(graphs));
+  if (!evaluation)
+    evaluation.emplace(cloud, step());
+  return crew.open(step(), round->batches, {});
 }
 
-Status Attempt::fireStage() {
-  NEB_ASSIGN(std::optional<Firing> firing, scheduler.next(/*mayUpdate=*/!saver.isReading()));
-  if (!firing)
-    return {};
-  size_t position = firing->position;
-  auto run = std::make_shared<StageRun>(
-      StageRun{std::move(*firing), round->kind == proto::Round::TRAIN ? step() + 1 : step(),
-               position < round->batches.size() ? &round->batches[position] : nullptr});
-  jobs.submit(
-      host.compute, [this, run] { return run->execute(cloud); },
-      [this, run](const Status &status) {
-        if (!abandoned)
-          check(status ? finishStage(*run) : status);
-      });
-  return {};
-}
-
-Status Attempt::finishStage(StageRun &run) {
-  for (auto &[peer, envelope] : run.messages)
+void Attempt::takeResults(StageRun *run) {
+  for (auto &[peer, envelope] : run->messages)
     notices.tell(peer, std::move(envelope));
-  for (const OutputTensor &output : run.outputs) {
+  for (const OutputTensor &output : run->outputs) {
     if (evaluation)
-      evaluation->add(*run.batch, output);
+      evaluation->add(*run->batch, output);
     else if (output.name == kLossOutput)
       record.loss = output.scalar();
     else if (output.name == kGradientNormOutput)
@@ -245,7 +215,6 @@ Status Attempt::finishStage(StageRun &run) {
     else
       record.others.emplace(output.name, output.scalar());
   }
-  return scheduler.finish(run.firing);
 }
 
 void Attempt::startMeasuring() {
@@ -279,7 +248,7 @@ Status Attempt::closeStep() {
             formatSeconds(Seconds(record.seconds)));
   }
 
-  agenda.complete(*round);
+  agenda.complete();
   if (cloud.savesAt(step()))
     saver.save(agenda.progress());
   return {};
@@ -295,7 +264,7 @@ void Attempt::warnOfCodecs() {
 }
 
 void Attempt::closeEvaluationRound() {
-  agenda.complete(*round);
+  agenda.complete();
   if (agenda.isEvaluating())
     return;
   evaluation->finish();
@@ -339,7 +308,7 @@ void Attempt::retryLater(const Error &error) {
 void Attempt::saveMilestones(bool allFinished) {
   auto work = [this, allFinished, steps = step()]() -> Status {
     if (!allFinished)
-      NEB_TRY(cloud.run.writeSummary(steps));
+      NEB_TRY(cloud.run.writeSummary(steps, cloud.measureRanks()));
     return cloud.run.setMilestones({cloud.run.milestones().commonStep, steps, allFinished});
   };
   jobs.submit(host.disk, work, [this, allFinished](const Status &status) {
@@ -361,7 +330,7 @@ void Attempt::saveMilestones(bool allFinished) {
 
 std::set<CloudId> Attempt::awaited() const {
   if (currentPhase == Phase::Running && !round)
-    return {cloud.bundle.data().owner()};
+    return agenda.awaited();
   if (currentPhase != Phase::Finished)
     return scheduler.awaited();
   std::set<CloudId> unfinished;

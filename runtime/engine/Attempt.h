@@ -3,6 +3,7 @@
 #pragma once
 
 #include "runtime/engine/Agenda.h"
+#include "runtime/engine/Crew.h"
 #include "runtime/engine/Evaluation.h"
 #include "runtime/engine/Saver.h"
 
@@ -36,10 +37,8 @@ public:
   Phase phase() const { return currentPhase; }
   bool isAbandoned() const { return abandoned; }
   /// Whether the round that ends this attempt is known, so that a missing peer may simply be done.
-  bool isPauseAnnounced() const {
-    return !announced.empty() && announced.back().kind() == proto::Round::PAUSE;
-  }
-  bool busy() const { return jobs.busy() || saver.busy() || mirroring.busy(); }
+  bool isPauseAnnounced() const { return agenda.isPauseAnnounced(); }
+  bool busy() const { return jobs.busy() || crew.busy() || saver.busy() || mirroring.busy(); }
   /// Whether leaving now would lose nothing, although the attempt is not over.
   bool isOnlyCopying() const;
   int64_t step() const { return agenda.progress().step; }
@@ -55,14 +54,12 @@ private:
   Status readNotices();
 
   Status advanceRounds();
-  Result<std::optional<Round>> nextRound();
   Status openRound();
   Status closeStep();
   void warnOfCodecs();
   void closeEvaluationRound();
   void startMeasuring();
-  Status fireStage();
-  Status finishStage(StageRun &run);
+  void takeResults(StageRun *run);
 
   bool awaitsMirror() const;
   void advanceClosing();
@@ -75,6 +72,7 @@ private:
   Noticeboard notices;
   Agenda agenda;
   Scheduler scheduler;
+  Crew crew;
   Mirroring mirroring;
   Saver saver;
 
@@ -85,7 +83,6 @@ private:
   bool pauseWanted = false;    ///< By any.
   std::set<CloudId> finishedClouds;
 
-  std::deque<proto::Round> announced;
   std::optional<Round> round;
   std::optional<Evaluation> evaluation;
   StepRecord record;

@@ -23,18 +23,22 @@ tl::unexpected<Error> stopped(std::string_view what) {
       Error{ExitStatus::StoppedAndSaved, fmt::format("{}; the same command resumes", what)});
 }
 
-proto::Presence presenceOf(RunFolder &run, uint64_t process) {
+proto::Presence presenceOf(RunFolder &run, CloudId self, uint64_t process) {
   proto::Presence presence;
   presence.set_process(process);
   presence.set_common_step(run.milestones().commonStep);
-  for (const auto &[owner, store] : run.stores()) {
-    for (Progress held : store.list()) {
+  presence.set_run(run.id());
+  auto add = [&](CloudId owner, const std::vector<Progress> &checkpoints) {
+    for (Progress held : checkpoints) {
       proto::Checkpoint &entry = *presence.add_checkpoints();
       entry.set_cloud(owner);
       entry.set_step(held.step);
       entry.set_history(held.history);
     }
-  }
+  };
+  for (const auto &[owner, store] : run.stores())
+    add(owner, store.list());
+  add(self, run.shelved());
   return presence;
 }
 
@@ -149,7 +153,7 @@ void Engine::advanceRoll() {
   // A cloud answers once all its links stand. A full roll then shows that every link does.
   if (!rollCall.hasAnswered() &&
       std::ranges::all_of(peers, [](const auto &peer) { return peer.second.hasSession; })) {
-    rollCall.answer(presenceOf(cloud.run, process));
+    rollCall.answer(presenceOf(cloud.run, cloud.id(), process));
     rollChanged();
   }
   if (rollCall.absent().empty())
@@ -166,6 +170,12 @@ void Engine::begin() {
     return end(badInput("{}: the run has reached step {}, which is past train.steps = {}; raise "
                         "that, or choose another --out",
                         cloud.run.path().string(), step, cloud.settings.steps));
+  if (Status joined = cloud.run.join(start.run, start.progress); !joined)
+    return end(joined);
+  if (start.furthestStep > step)
+    logWarning("the run goes back from step {} to {}; if a cloud was given the wrong --out, start "
+               "it again with the right one, and no step is lost",
+               start.furthestStep, step);
   if (step > 0)
     logInfo("resuming from the checkpoint of step {}", step);
   for (CloudId lacking : start.lacking)

@@ -14,7 +14,7 @@ Evaluation::Evaluation(const LocalCloud &cloud, int64_t step) : cloud(cloud), st
       if (graph.kind() != proto::Graph::EVAL || isSummedOutput(output.name()))
         continue;
       TensorSpec spec = toSpec(graph.values(int(output.value())));
-      spec.shape[0] = int64_t(cloud.bundle.data().eval().rows());
+      spec.shape[0] = int64_t(dataSet(cloud.bundle, graph.data()).eval().rows());
       auto known = std::ranges::find(perRow, output.name(), &NamedSpec::name);
       if (known == perRow.end())
         perRow.push_back({output.name(), std::move(spec)});
@@ -44,7 +44,7 @@ void Evaluation::giveUpPredictions(const Status &status) {
 
 void Evaluation::add(const MicroBatch &batch, const OutputTensor &output) {
   if (isSummedOutput(output.name))
-    sums[output.name] += output.scalar();
+    terms[output.name][batch.rows[0].index] = output.scalar();
   else if (predictions)
     giveUpPredictions(writeRows(batch, output));
 }
@@ -64,6 +64,10 @@ Status Evaluation::writeRows(const MicroBatch &batch, const OutputTensor &output
 void Evaluation::finish() {
   if (predictions)
     giveUpPredictions(predictions->commit());
+  std::map<std::string_view, double> sums;
+  for (const auto &[name, byRow] : terms)
+    for (auto [row, term] : byRow)
+      sums[name] += term;
   if (!sums.contains(kLossSumOutput))
     return;
   auto mean = [&](std::string_view name) -> std::optional<double> {

@@ -24,7 +24,8 @@ private:
 
   const LocalCloud &cloud;
   int64_t step;
-  std::map<std::string_view, double> sums;
+  /// The terms of each sum, by their micro-batch's first row: replicas end theirs in any order.
+  std::map<std::string_view, std::map<uint64_t, float>> terms;
   std::vector<NamedSpec> perRow; ///< Each as wide as its widest bucket.
   std::optional<SafetensorsWriter> predictions;
 };

@@ -9,24 +9,47 @@ bool isDue(int64_t step, int64_t interval, int64_t lastStep) {
   return step > 0 && (step == lastStep || (interval > 0 && step % interval == 0));
 }
 
+std::vector<Device *> devicesOf(const Layout &layout, Device &first, Cluster *cluster) {
+  std::vector<Device *> devices = {&first};
+  while (devices.size() < layout.ranks())
+    devices.push_back(&cluster->device(devices.size()));
+  return devices;
+}
+
 } // namespace
 
 LocalCloud::LocalCloud(const proto::Bundle &bundle, std::filesystem::path bundleFolder,
-                       const RunSettings &settings, RunFolder &run, Device &device, Trace *trace)
+                       const RunSettings &settings, RunFolder &run, Device &device, Trace *trace,
+                       Cluster *cluster)
     : bundle(bundle), bundleFolder(std::move(bundleFolder)), settings(settings), run(run),
-      device(device), trace(trace), peers(peersOf(bundle)), program(bundle),
-      variables(bundle, device) {}
+      trace(trace), cluster(cluster), layout(bundle), devices(devicesOf(layout, device, cluster)),
+      peers(peersOf(bundle)), program(bundle), variables(bundle, devices),
+      ownData(dataSetOwnedBy(bundle, id())) {}
 
 Status LocalCloud::openData(const std::filesystem::path &folder) {
   NEB_ASSIGN(trainData, Dataset::open(folder, bundle, proto::Graph::TRAIN));
-  if (bundle.data().has_eval()) {
+  if (dataSet(bundle, *ownData).has_eval()) {
     NEB_ASSIGN(evalData, Dataset::open(folder, bundle, proto::Graph::EVAL));
   }
   return {};
 }
 
+std::vector<uint32_t> LocalCloud::updatesAt(int64_t step) const {
+  std::vector<uint32_t> updates;
+  for (uint32_t index = 0; const proto::Graph &graph : bundle.graphs()) {
+    if (graph.kind() == proto::Graph::UPDATE &&
+        (graph.first_step() == 0 || graph.first_step() == step) &&
+        isDue(step, std::max<int64_t>(graph.period(), 1), settings.steps))
+      updates.push_back(index);
+    ++index;
+  }
+  return updates;
+}
+
 bool LocalCloud::evaluatesAt(int64_t step) const {
-  return bundle.data().has_eval() && isDue(step, settings.evalEvery, settings.steps);
+  bool hasEval = bundle.data().has_eval() ||
+                 std::ranges::any_of(bundle.further_data(), &proto::Data::has_eval);
+  return hasEval && isDue(step, settings.evalEvery, settings.steps);
 }
 
 bool LocalCloud::savesAt(int64_t step) const {
@@ -42,6 +65,14 @@ std::optional<CloudId> LocalCloud::mirrorOf(CloudId cloud) const {
   if (cloud >= cloudCount() || !bundle.clouds(int(cloud)).has_mirror())
     return std::nullopt;
   return bundle.clouds(int(cloud)).mirror();
+}
+
+std::vector<RankMemory> LocalCloud::measureRanks() const {
+  std::vector<RankMemory> ranks;
+  for (size_t rank = 0; rank < layout.ranks(); ++rank)
+    ranks.push_back({rank == 0 ? peakMemoryBytes() : cluster->peakMemoryBytes(rank),
+                     variables.bytesOf(proto::Variable::OPTIMIZER_STATE, rank)});
+  return ranks;
 }
 
 } // namespace neb

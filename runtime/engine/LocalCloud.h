@@ -3,6 +3,7 @@
 
 #include "runtime/checkpoint/RunFolder.h"
 #include "runtime/data/Dataset.h"
+#include "runtime/engine/Cluster.h"
 #include "runtime/engine/Program.h"
 #include "runtime/format/Settings.h"
 #include "runtime/log/Trace.h"
@@ -12,33 +13,40 @@
 
 namespace neb {
 
-/// The bundle, folder, device and trace must outlive it.
+/// The bundle, folder, device, trace and cluster must outlive it.
 struct LocalCloud {
+  /// `cluster` is set if the bundle has several ranks, and `device` is then that of rank 0.
   LocalCloud(const proto::Bundle &bundle, std::filesystem::path bundleFolder,
-             const RunSettings &settings, RunFolder &run, Device &device, Trace *trace = nullptr);
+             const RunSettings &settings, RunFolder &run, Device &device, Trace *trace = nullptr,
+             Cluster *cluster = nullptr);
 
-  /// The data's owner must call this before an engine starts.
+  /// The owner of a data set must call this before an engine starts.
   Status openData(const std::filesystem::path &folder);
 
   CloudId id() const { return bundle.cloud(); }
   size_t cloudCount() const { return bundle.clouds_size(); }
-  bool ownsData() const { return bundle.data().owner() == id(); }
   const std::string &nameOf(CloudId cloud) const { return bundle.clouds(int(cloud)).name(); }
+  /// The graphs that follow the step's micro-batches.
+  std::vector<uint32_t> updatesAt(int64_t step) const;
   bool evaluatesAt(int64_t step) const;
   bool savesAt(int64_t step) const;
   bool mirrorsAt(int64_t step) const;
   /// The cloud that keeps copies of `cloud`'s checkpoints.
   std::optional<CloudId> mirrorOf(CloudId cloud) const;
+  std::vector<RankMemory> measureRanks() const;
 
   const proto::Bundle &bundle;
   std::filesystem::path bundleFolder;
   RunSettings settings;
   RunFolder &run;
-  Device &device;
   Trace *trace;
+  Cluster *cluster;
+  Layout layout;
+  std::vector<Device *> devices; ///< By rank.
   std::vector<CloudId> peers;
   Program program;
   Variables variables;
+  std::optional<size_t> ownData; ///< The index of the data set that this cloud owns.
   std::optional<Dataset> trainData;
   std::optional<Dataset> evalData;
 };

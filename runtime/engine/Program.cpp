@@ -15,10 +15,11 @@ void addOnce(std::vector<size_t> &list, size_t item) {
 
 /// What the graphs of one bundle share.
 struct Catalog {
-  using PoolKey = std::pair<std::optional<size_t>, std::vector<size_t>>; ///< Writer and readers.
+  /// The device, the writer and the readers.
+  using PoolKey = std::tuple<size_t, std::optional<size_t>, std::vector<size_t>>;
   std::map<std::pair<int, std::optional<std::string>>, size_t> names;
-  std::map<PoolKey, size_t> pools;
-  std::vector<size_t> poolBytes;
+  std::map<PoolKey, size_t> poolIds;
+  std::vector<PoolPlan> pools;
 };
 
 class GraphPlanner {
@@ -68,7 +69,7 @@ private:
   }
 
   void addStage(const proto::Stage &stage) {
-    plan.stages.push_back({&stage, nameId(stage.name()), stage.priority()});
+    plan.stages.push_back({&stage, nameId(stage.name()), stage.priority(), stage.device()});
     for (uint32_t operand : stage.operands())
       read(operand);
     for (uint32_t result : stage.results())
@@ -78,10 +79,12 @@ private:
   void addOutputs() {
     plan.stages.push_back({nullptr, nameId(std::nullopt), INT32_MIN});
     for (const proto::Output &output : graph.outputs()) {
+      // A received value lies on the device of the stages that read it.
       std::optional<size_t> writer = writers[output.value()];
-      plan.stages[writer.value_or(plan.stages.size() - 1)].outputs.push_back(&output);
-      if (!writer)
+      const std::vector<size_t> &readers = plan.values[output.value()].readers;
+      if (!writer && readers.empty())
         read(output.value());
+      plan.stages[writer ? *writer : readers.front()].outputs.push_back(&output);
     }
     // A task ends with its last stage, so even a transfer that nothing takes needs a reader.
     for (const proto::Transfer &receive : graph.receives())
@@ -93,13 +96,18 @@ private:
 
   size_t poolOf(uint32_t value) {
     Catalog::PoolKey key;
-    if (writers[value])
-      key.first = plan.stages[*writers[value]].nameId;
-    for (size_t reader : plan.values[value].readers)
-      key.second.push_back(plan.stages[reader].nameId);
-    auto [entry, isNew] = catalog.pools.try_emplace(std::move(key), catalog.pools.size());
+    auto &[device, writer, readers] = key;
+    for (size_t reader : plan.values[value].readers) {
+      readers.push_back(plan.stages[reader].nameId);
+      device = plan.stages[reader].device;
+    }
+    if (writers[value]) {
+      writer = plan.stages[*writers[value]].nameId;
+      device = plan.stages[*writers[value]].device;
+    }
+    auto [entry, isNew] = catalog.poolIds.try_emplace(key, catalog.pools.size());
     if (isNew)
-      catalog.poolBytes.push_back(kTensorAlignment);
+      catalog.pools.push_back({device, kTensorAlignment});
     return entry->second;
   }
 
@@ -114,7 +122,7 @@ private:
       value.block = entry->second;
       value.offset = usedBytes[pool];
       usedBytes[pool] += alignTensor(value.spec.bytes());
-      catalog.poolBytes[pool] = std::max(catalog.poolBytes[pool], usedBytes[pool]);
+      catalog.pools[pool].bytes = std::max(catalog.pools[pool].bytes, usedBytes[pool]);
 
       plan.blocks[value.block].values.push_back(index);
       if (writers[index])
@@ -132,15 +140,16 @@ private:
 
 } // namespace
 
-Program::Program(const proto::Bundle &bundle) {
+Program::Program(const proto::Bundle &bundle)
+    : layout(bundle),
+      inFlight(bundle.in_flight_by_device().begin(), bundle.in_flight_by_device().end()) {
+  if (inFlight.empty())
+    inFlight.push_back(bundle.in_flight());
   Catalog catalog;
-  for (const proto::Graph &graph : bundle.graphs()) {
-    if (graph.kind() == proto::Graph::UPDATE)
-      updateGraph = graphs.size();
+  for (const proto::Graph &graph : bundle.graphs())
     graphs.push_back(GraphPlanner(graph, catalog).run());
-  }
   stageNames = catalog.names.size();
-  poolBytes = std::move(catalog.poolBytes);
+  pools = std::move(catalog.pools);
 }
 
 } // namespace neb

@@ -6,12 +6,17 @@
 // to nothing else, and once the pools have grown, a step allocates no device memory.
 #pragma once
 
-#include "runtime/format/BundleFile.h"
+#include "runtime/format/Layout.h"
 
 #include <map>
 #include <vector>
 
 namespace neb {
+
+struct PoolPlan {
+  size_t device = 0;
+  size_t bytes = 0; ///< Of each block. Buckets share pools, so it is that of the largest.
+};
 
 struct BlockPlan {
   size_t pool = 0;
@@ -33,6 +38,7 @@ struct StagePlan {
   const proto::Stage *stage = nullptr;
   size_t nameId = 0;
   int priority = 0;
+  size_t device = 0;
   int prerequisites = 0; ///< The stages and transfers that it waits for.
   std::vector<size_t> successors;
   std::vector<size_t> readBlocks;
@@ -55,11 +61,12 @@ struct GraphPlan {
 struct Program {
   explicit Program(const proto::Bundle &bundle);
 
+  Layout layout;
+  /// By device: the most micro-batches of one replica that may be alive on it.
+  std::vector<size_t> inFlight;
   std::vector<GraphPlan> graphs;
-  size_t updateGraph = 0;
   size_t stageNames = 0;
-  /// The size of each pool's blocks. Buckets share pools, so it is that of the largest.
-  std::vector<size_t> poolBytes;
+  std::vector<PoolPlan> pools;
 };
 
 } // namespace neb

@@ -1,11 +1,20 @@
 #include "runtime/engine/Scheduler.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace neb {
+namespace {
 
-Scheduler::Scheduler(const Program &program, Device &device, size_t inFlight)
-    : program(program), pools(device, program.poolBytes), inFlight(inFlight) {
+bool isUpdate(const GraphPlan &plan) { return plan.graph->kind() == proto::Graph::UPDATE; }
+
+} // namespace
+
+Scheduler::Scheduler(const Program &program, std::span<Device *const> devices)
+    : program(program), inFlight(program.layout.replicas *
+                                 std::reduce(program.inFlight.begin(), program.inFlight.end())) {
+  for (size_t rank = 0; rank < devices.size(); rank += program.layout.devices)
+    pools.emplace_back(devices.subspan(rank, program.layout.devices), program.pools);
   for (const GraphPlan &plan : program.graphs) {
     mostReceives = std::max(mostReceives, plan.receivedValues.size());
     for (const proto::Transfer &receive : plan.graph->receives())
@@ -15,42 +24,52 @@ Scheduler::Scheduler(const Program &program, Device &device, size_t inFlight)
 
 Status Scheduler::open(std::vector<uint32_t> graphs) {
   opened = std::move(graphs);
-  firstOpened = oldest;
+  firstOpened = admitted;
   return admit();
 }
 
 Status Scheduler::admit() {
   while (true) {
-    for (; !alive.empty() && alive.front().stagesLeft == 0; ++oldest)
+    while (!alive.empty() && alive.front().stagesLeft == 0)
       alive.pop_front();
-    uint64_t number = oldest + alive.size();
-    if (number == firstOpened + opened.size() || alive.size() == inFlight)
+    size_t position = admitted - firstOpened;
+    if (position == opened.size() || alive.size() >= inFlight)
       return {};
-    const GraphPlan *graph = &program.graphs[opened[number - firstOpened]];
+    const GraphPlan &graph = program.graphs[opened[position]];
     if (isUpdate(graph) && !alive.empty())
       return {};
 
-    Task &task = alive.emplace_back(Task{graph, graph->stages.size()});
-    for (const StagePlan &stage : graph->stages)
-      task.waiting.push_back(stage.prerequisites);
-    for (const BlockPlan &block : graph->blocks)
-      task.readersLeft.push_back(block.readers);
-    task.blocks.resize(graph->blocks.size());
-    if (auto arrivals = early.extract(number))
+    for (size_t replica = 0; replica < pools.size(); ++replica)
+      if (isUpdate(graph) || replica == position % pools.size())
+        addTask(replica, graph);
+    if (auto arrivals = early.extract(admitted++))
       for (Arrival &arrival : arrivals.mapped())
-        NEB_TRY(accept(task, std::move(arrival)));
+        NEB_TRY(accept(arrivals.key(), std::move(arrival)));
   }
+}
+
+void Scheduler::addTask(size_t replica, const GraphPlan &graph) {
+  Task &task = alive.emplace_back(Task{admitted, replica, &graph, graph.stages.size()});
+  for (const StagePlan &stage : graph.stages)
+    task.waiting.push_back(stage.prerequisites);
+  for (const BlockPlan &block : graph.blocks)
+    task.readersLeft.push_back(block.readers);
+  task.blocks.resize(graph.blocks.size());
+}
+
+std::ranges::subrange<std::deque<Scheduler::Task>::iterator> Scheduler::tasksOf(uint64_t number) {
+  return std::ranges::equal_range(alive, number, {}, &Task::number);
 }
 
 Status Scheduler::deliver(CloudId peer, proto::Tensors message) {
   uint64_t number = message.task();
-  if (number < oldest || number >= granted)
+  if (number < oldest() || number >= granted)
     return systemFailure("tensors came for task {}, outside the credit for {} to {}", number,
-                         oldest, granted);
+                         oldest(), granted);
   for (proto::Tensor &tensor : *message.mutable_tensors()) {
     Arrival arrival{peer, std::move(tensor)};
-    if (number - oldest < alive.size())
-      NEB_TRY(accept(alive[number - oldest], std::move(arrival)));
+    if (number < admitted)
+      NEB_TRY(accept(number, std::move(arrival)));
     else if (early[number].size() < mostReceives)
       early[number].push_back(std::move(arrival));
     else
@@ -59,15 +78,20 @@ Status Scheduler::deliver(CloudId peer, proto::Tensors message) {
   return {};
 }
 
-Status Scheduler::accept(Task &task, Arrival arrival) {
-  auto entry = task.graph->receivedValues.find(arrival.tensor.transfer());
-  if (entry == task.graph->receivedValues.end() || task.received.contains(entry->second) ||
-      task.graph->values[entry->second].receive->peer() != arrival.peer)
+Status Scheduler::accept(uint64_t number, Arrival arrival) {
+  auto [first, end] = tasksOf(number);
+  const GraphPlan &graph = *first->graph;
+  auto entry = graph.receivedValues.find(arrival.tensor.transfer());
+  if (entry == graph.receivedValues.end() || first->received.contains(entry->second) ||
+      graph.values[entry->second].receive->peer() != arrival.peer)
     return systemFailure("transfer {} came twice, or is not one that its sender makes",
                          arrival.tensor.transfer());
-  task.received[entry->second] = std::move(arrival.tensor);
-  for (size_t reader : task.graph->values[entry->second].readers)
-    --task.waiting[reader];
+  const proto::Tensor &kept = first->received[entry->second] = std::move(arrival.tensor);
+  for (auto task = first; task != end; ++task) {
+    task->received.try_emplace(entry->second, kept);
+    for (size_t reader : graph.values[entry->second].readers)
+      --task->waiting[reader];
+  }
   return {};
 }
 
@@ -76,53 +100,60 @@ bool Scheduler::hasCredit(CloudId peer, uint64_t task) const {
   return limit != credit.end() && task < limit->second;
 }
 
-bool Scheduler::canFire(size_t age, size_t stage) const {
-  const Task &task = alive[age];
+bool Scheduler::canFire(const Task &task, size_t stage) const {
   return task.waiting[stage] == 0 &&
          std::ranges::all_of(task.graph->stages[stage].sends,
-                             [&](const auto &send) { return hasCredit(send.first, oldest + age); });
+                             [&](const auto &send) { return hasCredit(send.first, task.number); });
 }
 
-Result<std::optional<Firing>> Scheduler::next(bool mayUpdate) {
-  if (alive.empty() || (!mayUpdate && isUpdate(alive.front().graph)))
+Result<std::optional<Firing>> Scheduler::next(size_t rank, bool mayUpdate) {
+  if (alive.empty() || (!mayUpdate && isUpdate(*alive.front().graph)))
     return std::nullopt;
 
   struct Candidate {
     int priority;
-    size_t age, stage;
+    Task *task;
+    size_t stage;
   };
   std::optional<Candidate> best;
   bool isOutranked = false;
+  size_t device = program.layout.deviceOf(rank), room = program.inFlight[device];
   // Only the oldest unfired stage of each name may run, so gradients add up in one order.
   std::vector<bool> nameTaken(program.stageNames);
-  for (size_t age = 0; age < alive.size(); ++age) {
-    for (size_t index = 0; index < alive[age].waiting.size(); ++index) {
-      const StagePlan &stage = alive[age].graph->stages[index];
-      if (alive[age].waiting[index] == kFired || nameTaken[stage.nameId])
+  for (auto task = alive.begin(); task != alive.end() && room > 0; ++task) {
+    if (task->replica != program.layout.replicaOf(rank))
+      continue;
+    bool isAliveHere = false;
+    for (size_t index = 0; index < task->waiting.size(); ++index) {
+      const StagePlan &stage = task->graph->stages[index];
+      if (task->waiting[index] == kFired || stage.device != device)
+        continue;
+      isAliveHere = true;
+      if (nameTaken[stage.nameId])
         continue;
       nameTaken[stage.nameId] = true;
       isOutranked |= !stage.yields();
-      if (canFire(age, index) && (!best || stage.priority < best->priority))
-        best = {stage.priority, age, index};
+      if (canFire(*task, index) && (!best || stage.priority < best->priority))
+        best = {stage.priority, &*task, index};
     }
+    room -= isAliveHere;
   }
-  if (!best || (isOutranked && alive[best->age].graph->stages[best->stage].yields()))
+  if (!best || (isOutranked && best->task->graph->stages[best->stage].yields()))
     return std::nullopt;
-  return fire(best->age, best->stage);
+  return fire(*best->task, best->stage);
 }
 
-Result<Firing> Scheduler::fire(size_t age, size_t stage) {
-  Task &task = alive[age];
+Result<Firing> Scheduler::fire(Task &task, size_t stage) {
   const GraphPlan &graph = *task.graph;
-  Firing firing{oldest + age, oldest + age - firstOpened, &graph, &graph.stages[stage]};
+  Firing firing{task.number, task.number - firstOpened, task.replica, &graph, &graph.stages[stage]};
   task.waiting[stage] = kFired;
   for (size_t block : firing.stage->writtenBlocks) {
-    NEB_ASSIGN(task.blocks[block], pools.take(graph.blocks[block].pool));
+    NEB_ASSIGN(task.blocks[block], pools[task.replica].take(graph.blocks[block].pool));
   }
   for (size_t block : firing.stage->readBlocks) {
     if (task.blocks[block])
       continue;
-    NEB_ASSIGN(task.blocks[block], pools.take(graph.blocks[block].pool));
+    NEB_ASSIGN(task.blocks[block], pools[task.replica].take(graph.blocks[block].pool));
     for (uint32_t value : graph.blocks[block].values) {
       if (graph.values[value].input)
         firing.inputs.push_back(value);
@@ -136,11 +167,12 @@ Result<Firing> Scheduler::fire(size_t age, size_t stage) {
 
 void Scheduler::release(Task &task, size_t block) {
   if (task.readersLeft[block] == 0)
-    pools.giveBack(task.graph->blocks[block].pool, std::exchange(task.blocks[block], nullptr));
+    pools[task.replica].giveBack(task.graph->blocks[block].pool,
+                                 std::exchange(task.blocks[block], nullptr));
 }
 
 Status Scheduler::finish(const Firing &firing) {
-  Task &task = alive[firing.task - oldest];
+  Task &task = *std::ranges::find(tasksOf(firing.task), firing.replica, &Task::replica);
   for (size_t block : firing.stage->writtenBlocks)
     release(task, block);
   for (size_t block : firing.stage->readBlocks) {
@@ -157,9 +189,9 @@ std::optional<uint64_t> Scheduler::grantCredit() {
   // Senders always know of at least this much room, so credit's own journey delays nothing. What
   // waits for admission is small beside a task's saved activations.
   uint64_t room = std::max<uint64_t>(2 * inFlight, 16);
-  if (granted >= oldest + room)
+  if (granted >= oldest() + room)
     return std::nullopt;
-  return granted = oldest + 2 * room;
+  return granted = oldest() + 2 * room;
 }
 
 std::set<CloudId> Scheduler::awaited() const {
@@ -171,7 +203,7 @@ std::set<CloudId> Scheduler::awaited() const {
     if (!task.received.contains(receive.value()))
       peers.insert(receive.peer());
   for (const proto::Transfer &send : task.graph->graph->sends())
-    if (!hasCredit(send.peer(), oldest))
+    if (!hasCredit(send.peer(), task.number))
       peers.insert(send.peer());
   return peers;
 }

@@ -1,9 +1,11 @@
 // Decides which stage runs next. It does no I/O and knows nothing of steps or models.
 //
-// A task is one run of a graph. All clouds number tasks alike, and each admits them in that order,
-// `inFlight` at a time. The oldest task that any cloud has yet to finish is thus admitted, and
+// A task is one run of a graph. All clouds number tasks alike, and each device admits them in that
+// order, a few at a time. The oldest task that any cloud has yet to finish is thus admitted, and
 // within credit, wherever it is unfinished, and no younger task can hold it up. Its graph is
 // acyclic, so some stage of it can always run: there is no deadlock.
+//
+// The micro-batches of a round go to the replicas in turn, and each replica runs every update.
 #pragma once
 
 #include "runtime/engine/BlockPools.h"
@@ -13,6 +15,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <vector>
 
@@ -22,6 +25,7 @@ namespace neb {
 struct Firing {
   uint64_t task = 0;
   size_t position = 0; ///< Of the task, among those given to `Scheduler::open`.
+  size_t replica = 0;
   const GraphPlan *graph = nullptr;
   const StagePlan *stage = nullptr;
   std::vector<DeviceAddress> blocks;
@@ -37,7 +41,8 @@ struct Firing {
 
 class Scheduler {
 public:
-  Scheduler(const Program &program, Device &device, size_t inFlight);
+  /// Takes a device for each rank, in a list that outlives it.
+  Scheduler(const Program &program, std::span<Device *const> devices);
 
   /// Adds a task for each graph, once the earlier ones have ended. An update runs alone.
   Status open(std::vector<uint32_t> graphs);
@@ -46,8 +51,9 @@ public:
   /// Keeps tensors until their task wants them. Fails on what no correct peer sends.
   Status deliver(CloudId peer, proto::Tensors message);
 
-  /// Of the stages that can run, takes the one of lowest priority number, and then of oldest task.
-  Result<std::optional<Firing>> next(bool mayUpdate);
+  /// Of the stages that the rank can run, takes the one of lowest priority number, and then of
+  /// oldest task.
+  Result<std::optional<Firing>> next(size_t rank, bool mayUpdate);
   Status finish(const Firing &firing);
 
   void receiveCredit(CloudId peer, uint64_t limit) { credit[peer] = limit; }
@@ -65,6 +71,8 @@ private:
   };
 
   struct Task {
+    uint64_t number = 0;
+    size_t replica = 0;
     const GraphPlan *graph = nullptr;
     size_t stagesLeft = 0;
     std::vector<int> waiting;                   ///< By stage: the prerequisites left, or `kFired`.
@@ -75,24 +83,25 @@ private:
   static constexpr int kFired = -1;
 
   Status admit();
-  Status accept(Task &task, Arrival arrival);
+  void addTask(size_t replica, const GraphPlan &graph);
+  /// The task of this number, or each replica's if it is an update.
+  std::ranges::subrange<std::deque<Task>::iterator> tasksOf(uint64_t number);
+  Status accept(uint64_t number, Arrival arrival);
   bool hasCredit(CloudId peer, uint64_t task) const;
-  bool canFire(size_t age, size_t stage) const;
-  Result<Firing> fire(size_t age, size_t stage);
+  bool canFire(const Task &task, size_t stage) const;
+  Result<Firing> fire(Task &task, size_t stage);
   void release(Task &task, size_t block);
-  bool isUpdate(const GraphPlan *graph) const {
-    return graph == &program.graphs[program.updateGraph];
-  }
+  uint64_t oldest() const { return alive.empty() ? admitted : alive.front().number; }
 
   const Program &program;
-  BlockPools pools;
-  size_t inFlight;
+  std::vector<BlockPools> pools; ///< By replica.
+  size_t inFlight;               ///< Over all ranks.
   size_t mostReceives = 0;
   std::set<CloudId> sendingPeers;
 
   std::vector<uint32_t> opened;
   uint64_t firstOpened = 0;
-  uint64_t oldest = 0; ///< The number of `alive.front()`.
+  uint64_t admitted = 0; ///< The number of the next task.
   std::deque<Task> alive;
   std::map<uint64_t, std::vector<Arrival>> early; ///< By task. Credit bounds it.
 

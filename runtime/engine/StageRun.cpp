@@ -14,7 +14,7 @@ float settingInput(const RunSettings &settings, int64_t step, std::string_view n
   return name == kClipNormInput ? float(settings.clipNorm) : float(step);
 }
 
-Status uploadOperands(const LocalCloud &cloud, StageRun &run) {
+Status uploadOperands(const LocalCloud &cloud, Device &device, StageRun &run) {
   Firing &firing = run.firing;
   const auto &data =
       firing.graph->graph->kind() == proto::Graph::EVAL ? cloud.evalData : cloud.trainData;
@@ -27,16 +27,29 @@ Status uploadOperands(const LocalCloud &cloud, StageRun &run) {
       float setting = settingInput(cloud.settings, run.step, value.input->name());
       std::memcpy(bytes.data(), &setting, sizeof setting);
     }
-    NEB_TRY(cloud.device.upload(bytes, firing.address(index)));
+    NEB_TRY(device.upload(bytes, firing.address(index)));
   }
   for (auto &[index, tensor] : firing.received) {
     NEB_ASSIGN(std::string bytes, unpack(firing.graph->values[index].spec, std::move(tensor)));
-    NEB_TRY(cloud.device.upload(asBytes(bytes), firing.address(index)));
+    NEB_TRY(device.upload(asBytes(bytes), firing.address(index)));
   }
   return {};
 }
 
-Status runOnDevice(const LocalCloud &cloud, const Firing &firing) {
+Status copyBetweenDevices(const LocalCloud &cloud, const Firing &firing) {
+  const proto::Stage &stage = *firing.stage->stage;
+  auto rangesOf = [&](const auto &values) {
+    Ranges ranges;
+    for (uint32_t value : values)
+      ranges.push_back({firing.address(value), firing.graph->values[value].spec.bytes()});
+    return ranges;
+  };
+  return cloud.cluster->copy(
+      cloud.layout.rankOf(firing.replica, stage.copies_from()), rangesOf(stage.operands()),
+      cloud.layout.rankOf(firing.replica, stage.device()), rangesOf(stage.results()));
+}
+
+Status runOnDevice(const LocalCloud &cloud, Device &device, const Firing &firing) {
   const proto::Stage &stage = *firing.stage->stage;
   std::vector<DeviceAddress> arguments, results, variables;
   for (uint32_t operand : stage.operands())
@@ -44,18 +57,19 @@ Status runOnDevice(const LocalCloud &cloud, const Firing &firing) {
   for (uint32_t result : stage.results())
     results.push_back(firing.address(result));
   for (uint32_t variable : stage.variables())
-    variables.push_back(cloud.variables.address(variable));
-  Status status = cloud.device.run(stage.entry(), {arguments, results, variables});
+    variables.push_back(stage.sliced() ? cloud.variables.slice(variable, firing.replica)
+                                       : cloud.variables.range(variable, firing.replica).start);
+  Status status = device.run(stage.entry(), {arguments, results, variables});
   if (!status)
     status.error().message = fmt::format("stage {}: {}", stage.name(), status.error().message);
   return status;
 }
 
-Status downloadResults(const LocalCloud &cloud, StageRun &run) {
+Status downloadResults(Device &device, StageRun &run) {
   const Firing &firing = run.firing;
   auto download = [&](uint32_t value) -> Result<std::string> {
     std::string bytes(firing.graph->values[value].spec.bytes(), '\0');
-    NEB_TRY(cloud.device.download(firing.address(value), std::as_writable_bytes(std::span(bytes))));
+    NEB_TRY(device.download(firing.address(value), std::as_writable_bytes(std::span(bytes))));
     return bytes;
   };
   for (const auto &[peer, transfers] : firing.stage->sends) {
@@ -89,13 +103,19 @@ Status StageRun::execute(const LocalCloud &cloud) {
   const proto::Stage *stage = firing.stage->stage;
   bool isTraced = cloud.trace && stage;
   Trace::Time start = isTraced ? Trace::Time::clock::now() : Trace::Time();
-  NEB_TRY(uploadOperands(cloud, *this));
+  size_t rank = cloud.layout.rankOf(firing.replica, firing.stage->device);
+  Device &device = *cloud.devices[rank];
+  NEB_TRY(uploadOperands(cloud, device, *this));
   if (stage)
-    NEB_TRY(runOnDevice(cloud, firing));
-  NEB_TRY(downloadResults(cloud, *this));
+    NEB_TRY(stage->has_copies_from() ? copyBetweenDevices(cloud, firing)
+                                     : runOnDevice(cloud, device, firing));
+  // The replicas' updates give the same results, and the first speaks for all.
+  if (batch || firing.replica == 0)
+    NEB_TRY(downloadResults(device, *this));
   if (isTraced)
-    cloud.trace->record({"compute", "stage", fmt::format("{} ({})", stage->name(), stage->phase()),
-                         start, Trace::Time::clock::now()},
+    cloud.trace->record({rank == 0 ? "compute" : fmt::format("rank {}", rank), "stage",
+                         fmt::format("{} ({})", stage->name(), stage->phase()), start,
+                         Trace::Time::clock::now()},
                         {{"step", step}, {"micro_batch", firing.position}, {"task", firing.task}});
   return {};
 }

@@ -1,4 +1,4 @@
-#include "runtime/format/BundleFile.h"
+#include "runtime/format/Layout.h"
 #include "runtime/format/Limits.h"
 #include "runtime/format/Names.h"
 #include "runtime/format/Settings.h"
@@ -27,8 +27,8 @@ Status checkClouds(const proto::Bundle &bundle) {
   size_t count = bundle.clouds_size();
   if (count > kMaxClouds)
     return badInput("has {} clouds, and the limit is {}", count, kMaxClouds);
-  if (bundle.cloud() >= count || bundle.data().owner() >= count)
-    return badInput("its cloud or the data's owner is not among its {} clouds", count);
+  if (bundle.cloud() >= count)
+    return badInput("its cloud is not among its {} clouds", count);
 
   // Names become folders' names.
   for (const proto::Cloud &cloud : bundle.clouds())
@@ -67,10 +67,12 @@ Status checkLinks(const proto::Bundle &bundle) {
 }
 
 Status checkVariables(const proto::Bundle &bundle) {
-  std::set<std::string_view> names;
+  std::set<std::pair<std::string_view, uint32_t>> names;
   for (const proto::Variable &variable : bundle.variables()) {
     NEB_TRY(checkType(variable.type()));
-    if (!proto::Variable::Kind_IsValid(variable.kind()) || !names.insert(variable.name()).second)
+    uint32_t copy = variable.kind() == proto::Variable::BUFFER ? variable.device() : 0;
+    if (!proto::Variable::Kind_IsValid(variable.kind()) ||
+        !names.emplace(variable.name(), copy).second)
       return badInput("variable \"{}\" is repeated or of an unknown kind", variable.name());
   }
   return {};
@@ -129,7 +131,7 @@ private:
     if (graph.kind() == Graph::UPDATE)
       return isScalar(input.value()) &&
              (name == kLearningRateInput || name == kClipNormInput || name == kStepInput);
-    if (bundle.cloud() != bundle.data().owner())
+    if (bundle.cloud() != dataSet(bundle, graph.data()).owner())
       return false;
     if (name == kRowWeightsInput || name == kRowKeysInput)
       return specOf(input.value()) ==
@@ -203,7 +205,7 @@ Status checkPredictions(const proto::Bundle &bundle) {
       std::pair<int, int> form(type.dtype(), type.shape_size());
       if (forms.try_emplace(output.name(), form).first->second != form)
         return badInput("output \"{}\" differs in type or rank between buckets", output.name());
-      type.set_shape(0, int64_t(bundle.data().eval().rows()));
+      type.set_shape(0, int64_t(dataSet(bundle, graph.data()).eval().rows()));
       NEB_TRY(checkType(type));
     }
   }
@@ -211,17 +213,15 @@ Status checkPredictions(const proto::Bundle &bundle) {
 }
 
 Status checkGraphs(const proto::Bundle &bundle) {
-  std::map<int, int> kinds;
+  int updates = 0;
   for (int index = 0; const Graph &graph : bundle.graphs()) {
     if (Status status = GraphChecker(bundle, graph).check(); !status)
       return badInput("graph {}: {}", index, status.error().message);
-    ++kinds[graph.kind()];
+    updates += graph.kind() == Graph::UPDATE && graph.period() == 0 && graph.first_step() == 0;
     ++index;
   }
-  if (kinds[Graph::TRAIN] == 0 || kinds[Graph::UPDATE] != 1)
-    return badInput("needs a train graph and exactly one update graph");
-  if (bundle.data().has_eval() && kinds[Graph::EVAL] == 0)
-    return badInput("has evaluation data and no graph for it");
+  if (updates == 0)
+    return badInput("needs at least one update graph for every step");
   return checkPredictions(bundle);
 }
 
@@ -230,17 +230,15 @@ Status checkGraphs(const proto::Bundle &bundle) {
 Status checkBundle(const proto::Bundle &bundle) {
   if (bundle.in_flight() == 0 || bundle.in_flight() > kMaxInFlight)
     return badInput("in_flight must be from 1 to {}, not {}", kMaxInFlight, bundle.in_flight());
-  const proto::Data &data = bundle.data();
-  if (data.batch_size() == 0 || data.train().rows() == 0 ||
-      (data.has_eval() && data.eval().rows() == 0))
-    return badInput("has no batch size, or a split without rows");
   RunSettings settings;
   for (const auto &[key, text] : bundle.settings())
     NEB_TRY(setRunSetting(settings, key, text));
   NEB_TRY(checkClouds(bundle));
   NEB_TRY(checkLinks(bundle));
   NEB_TRY(checkVariables(bundle));
-  return checkGraphs(bundle);
+  NEB_TRY(checkDataSets(bundle));
+  NEB_TRY(checkGraphs(bundle));
+  return checkLayout(bundle);
 }
 
 } // namespace neb

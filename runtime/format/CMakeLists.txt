@@ -9,5 +9,5 @@ foreach(schema Bundle Wire)
   list(APPEND generated ${stem}.cc ${stem}.h)
 endforeach()
 
-neb_library(NebFormat SOURCES BundleChecks.cpp BundleFile.cpp ${generated}
+neb_library(NebFormat SOURCES BundleChecks.cpp BundleFile.cpp LayoutChecks.cpp ${generated}
   LINK NebSettings protobuf::libprotobuf)

@@ -1,1 +1,2 @@
-neb_library(NebHost SOURCES EventLoop.cpp RunCloud.cpp RunOptions.cpp LINK NebEngine NebNet)
+neb_library(NebEventLoop SOURCES EventLoop.cpp LINK NebEngine)
+neb_library(NebHost SOURCES RunCloud.cpp RunOptions.cpp LINK NebCluster NebNet)

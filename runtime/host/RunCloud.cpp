@@ -1,8 +1,9 @@
 #include "runtime/host/RunCloud.h"
 
 #include "runtime/checkpoint/CarryOver.h"
+#include "runtime/cluster/MpiCluster.h"
+#include "runtime/cluster/Watch.h"
 #include "runtime/engine/Engine.h"
-#include "runtime/host/EventLoop.h"
 #include "runtime/log/Log.h"
 
 #include <cstdio>
@@ -14,11 +15,24 @@ namespace {
 constexpr Seconds kTick{0.1};
 constexpr const char *kTraceFile = "trace.json";
 
+/// What the process that runs the engine has at hand.
+struct Process {
+  Device &device;
+  Cluster *cluster; ///< Null if there are no other ranks. It reports to `loop`.
+  EventLoop &loop;
+  std::unique_ptr<Trace> &trace; ///< Made once the run's folder is there.
+  const std::atomic<bool> &stop;
+};
+
+const std::string &nameOf(const proto::Bundle &bundle) {
+  return bundle.clouds(int(bundle.cloud())).name();
+}
+
 Status openData(const RunOptions &options, LocalCloud &cloud) {
-  if (!cloud.ownsData() && options.data)
+  if (!cloud.ownData && options.data)
     return badInput("--data: only cloud \"{}\" reads the data, and this is cloud \"{}\"",
                     cloud.nameOf(cloud.bundle.data().owner()), cloud.nameOf(cloud.id()));
-  if (!cloud.ownsData())
+  if (!cloud.ownData)
     return {};
   std::error_code ignored;
   if (!options.data && !std::filesystem::exists(options.bundle / kBundleDataFolder, ignored))
@@ -27,19 +41,9 @@ Status openData(const RunOptions &options, LocalCloud &cloud) {
   return cloud.openData(options.data.value_or(options.bundle / kBundleDataFolder));
 }
 
-DeviceOptions deviceOptions(const RunOptions &options, const proto::Bundle &bundle, Trace *trace) {
-  DeviceOptions result{options.bundle / kBundleProgramFolder, int(bundle.threads())};
-  result.warn = [](std::string_view text) { logWarning("{}", text); };
-  if (trace)
-    result.observeOp = [trace](std::string_view name, Trace::Time start, Trace::Time end) {
-      trace->record({"compute", "op", name, start, end});
-    };
-  return result;
-}
-
-Status runEngine(LocalCloud &cloud, NetworkOptions network, const std::atomic<bool> &stop) {
+Status runEngine(LocalCloud &cloud, NetworkOptions network, EventLoop &loop,
+                 const std::atomic<bool> &stop) {
   SteadyClock clock;
-  EventLoop loop;
   Worker disk(loop);
   NEB_ASSIGN(std::unique_ptr<TcpTransport> transport,
              TcpTransport::create(cloud.bundle, cloud.settings, std::move(network)));
@@ -71,32 +75,66 @@ void reportProfile(Trace &trace, const std::filesystem::path &path) {
   logInfo("wrote {}, which ui.perfetto.dev opens", path.string());
 }
 
+/// Runs the engine, in a cloud's only process or its first.
+Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSettings &settings,
+            const Process &process) {
+  NEB_ASSIGN(NetworkOptions network, chooseNetwork(options, bundle));
+  NEB_ASSIGN(std::unique_ptr<RunFolder> run, RunFolder::open(options.out, bundle));
+  NEB_TRY(seedRun(options.bundle, bundle, *run));
+  if (options.profile) {
+    NEB_ASSIGN(process.trace, Trace::create(options.out / kTraceFile, nameOf(bundle)));
+  }
+  network.trace = process.trace.get();
+  network.runId = [&run] { return run->id(); };
+  LocalCloud cloud(bundle, options.bundle, settings, *run, process.device, network.trace,
+                   process.cluster);
+  NEB_TRY(openData(options, cloud));
+
+  Status status = runEngine(cloud, std::move(network), process.loop, process.stop);
+  if (process.trace)
+    reportProfile(*process.trace, options.out / kTraceFile);
+  return status;
+}
+
 } // namespace
 
 Status runCloud(const RunOptions &options, const DeviceOpener &openDevice,
-                const std::atomic<bool> &stop) {
+                std::atomic<bool> &stop) {
   NEB_ASSIGN(proto::Bundle bundle, readBundle(options.bundle));
   NEB_ASSIGN(RunSettings settings, applyAssignments(options.assignments, bundle));
-  NEB_ASSIGN(NetworkOptions network, chooseNetwork(options, bundle));
-  NEB_ASSIGN(std::unique_ptr<RunFolder> run, RunFolder::open(options.out, bundle));
-  const std::string &name = bundle.clouds(int(bundle.cloud())).name();
-  setLogName(name);
-  NEB_TRY(seedRun(options.bundle, bundle, *run));
-
+  setLogName(nameOf(bundle));
+  Layout layout(bundle);
+  EventLoop loop;
   std::unique_ptr<Trace> trace;
-  if (options.profile) {
-    NEB_ASSIGN(trace, Trace::create(options.out / kTraceFile, name));
-  }
-  network.trace = trace.get();
-  NEB_ASSIGN(std::unique_ptr<Device> device,
-             openDevice(bundle.device(), deviceOptions(options, bundle, trace.get())));
-  LocalCloud cloud(bundle, options.bundle, settings, *run, *device, trace.get());
-  NEB_TRY(openData(options, cloud));
+  auto open = [&](size_t rank, DeviceOptions device) {
+    device.programFolder = options.bundle / layout.programFolder(layout.deviceOf(rank));
+    device.warn = [](std::string_view text) { logWarning("{}", text); };
+    if (options.profile && rank == 0)
+      device.observeOp = [&trace](std::string_view name, Trace::Time start, Trace::Time end) {
+        trace->record({"compute", "op", name, start, end});
+      };
+    return openDevice(bundle.device(), device);
+  };
 
-  Status status = runEngine(cloud, std::move(network), stop);
-  if (trace)
-    reportProfile(*trace, options.out / kTraceFile);
-  return status;
+  if (!isOneOfSeveralRanks()) {
+    NEB_TRY(checkRankCount(bundle, 1));
+    NEB_ASSIGN(std::unique_ptr<Device> device, open(0, {.threads = int(bundle.threads())}));
+    return lead(options, bundle, settings, {*device, nullptr, loop, trace, stop});
+  }
+
+  NEB_ASSIGN(std::unique_ptr<Mpi> mpi, Mpi::start());
+  Result<std::unique_ptr<Rank>> rank = Rank::join(*mpi, bundle, std::bind_front(open, mpi->rank()));
+  // All ranks have the same refusal, and one is enough to say it.
+  if (!rank)
+    return mpi->rank() == 0 ? tl::unexpected(rank.error()) : Status();
+  Watch watch(*mpi, stop);
+  if (mpi->rank() > 0) {
+    (*rank)->serve();
+    return {};
+  }
+  logInfo("{} ranks: devices = {}, replicas = {}", layout.ranks(), layout.devices, layout.replicas);
+  MpiCluster cluster(*mpi, **rank, layout, loop);
+  return lead(options, bundle, settings, {cluster.device(0), &cluster, loop, trace, stop});
 }
 
 } // namespace neb

@@ -1,6 +1,7 @@
 // neb-run: runs one cloud's bundle.
 #include "runtime/host/RunCloud.h"
 #include "runtime/log/Log.h"
+#include "runtime/probe/ProbeCloud.h"
 
 #include <CLI/CLI.hpp>
 
@@ -48,21 +49,35 @@ void addOptions(CLI::App &app, RunOptions &options) {
   app.add_flag("--profile", options.profile, "Write RUN/trace.json, and print where time went");
 }
 
+void addProbeOptions(CLI::App &app, ProbeOptions &probe) {
+  CLI::Option *file =
+      app.add_option("--probe", probe.file, "Only measure the clouds and links, into this file")
+          ->type_name("FILE")
+          ->excludes("--out", "--data", "--profile");
+  app.add_option("--probe-seconds", probe.seconds, "How long to load the device and each link")
+      ->type_name("S")
+      ->needs(file);
+}
+
 Status printPublicKey(const std::filesystem::path &path) {
   NEB_ASSIGN(std::string publicKey, ensureKey(path));
   fmt::print("{}\n", publicKey);
   return {};
 }
 
-Status run(const RunOptions &options) {
-  if (options.bundle.empty() || options.out.empty())
+Status run(const RunOptions &options, const ProbeOptions &probe) {
+  if (options.bundle.empty() || (options.out.empty() && probe.file.empty()))
     return badInput("name a bundle and a folder for the run: neb-run DIR/<cloud> --out RUN");
   std::signal(SIGINT, onSignal);
   std::signal(SIGTERM, onSignal);
+  // mpirun passes this one on. It answers the others by killing its ranks, too soon for a save.
+  std::signal(SIGUSR1, onSignal);
   // A closed terminal or a file-size limit shows as a failed write, and training goes on.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   startLogging();
+  if (!probe.file.empty())
+    return probeCloud(options, probe, openDevice, stopRequested);
   return runCloud(options, openDevice, stopRequested);
 }
 
@@ -84,6 +99,8 @@ int main(int argc, char **argv) {
                "neb-run");
   RunOptions options;
   addOptions(app, options);
+  ProbeOptions probe;
+  addProbeOptions(app, probe);
   std::optional<std::filesystem::path> newKey;
   app.add_option("--keygen", newKey,
                  "Only make a private key, or keep it, and print its public half")
@@ -97,5 +114,5 @@ int main(int argc, char **argv) {
   } catch (const CLI::ParseError &error) {
     return report(badInput("{}; see neb-run --help", error.what()));
   }
-  return report(newKey ? printPublicKey(*newKey) : run(options));
+  return report(newKey ? printPublicKey(*newKey) : run(options, probe));
 }

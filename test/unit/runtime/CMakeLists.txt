@@ -1,2 +1,2 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-neb_test(RuntimeTests SOURCES ${sources} LINK NebHost NebToyJob)
+neb_test(RuntimeTests SOURCES ${sources} LINK NebHost NebProbe NebToyJob)

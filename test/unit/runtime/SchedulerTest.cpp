@@ -28,7 +28,8 @@ proto::Bundle firstCloud() {
 class SchedulerTest : public testing::Test {
 protected:
   void open(size_t inFlight, size_t microBatches, uint64_t credit = 1000) {
-    scheduler.emplace(program, device, inFlight);
+    program.inFlight = {inFlight};
+    scheduler.emplace(program, devices);
     std::vector<uint32_t> graphs(microBatches, 0);
     graphs.push_back(1);
     must(scheduler->open(graphs));
@@ -46,7 +47,7 @@ protected:
   /// Runs all that can run, and gives the order.
   std::string drain(bool mayUpdate = true) {
     std::string order;
-    while (std::optional<Firing> firing = must(scheduler->next(mayUpdate))) {
+    while (std::optional<Firing> firing = must(scheduler->next(/*rank=*/0, mayUpdate))) {
       order += fmt::format("{}{} ", firing->stage->stage->name(), firing->task);
       must(scheduler->finish(*firing));
     }
@@ -56,6 +57,7 @@ protected:
   proto::Bundle bundle = firstCloud();
   Program program{bundle};
   sim::HashDevice device{bundle};
+  std::vector<Device *> devices{&device};
   std::optional<Scheduler> scheduler;
 };
 

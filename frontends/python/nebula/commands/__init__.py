@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nebula import job
 
-NAMES = ("train", "plan", "prepare", "compile", "export", "eval", "predict", "keygen")
+NAMES = ("train", "plan", "probe", "prepare", "compile", "export", "eval", "predict", "keygen")
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,262 @@
+#include "runtime/cluster/Rank.h"
+
+#include "runtime/checkpoint/RunFolder.h"
+#include "runtime/cluster/MpiCollectives.h"
+#include "runtime/cluster/Watch.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <thread>
+
+namespace neb {
+namespace {
+
+using Text = std::array<char, 128>;
+
+template <typename Array>
+Array fixedText(std::string_view text) {
+  Array letters{};
+  text.copy(letters.data(), letters.size() - 1);
+  return letters;
+}
+
+/// Gives every rank's value to every rank.
+template <typename T>
+std::vector<T> compareNotes(Mpi &mpi, const T &own) {
+  static_assert(sizeof(T) % sizeof(uint64_t) == 0);
+  std::vector<T> all(mpi.size(), own);
+  Mpi::Bytes bytes = std::as_writable_bytes(std::span(all));
+  mpi.allGather({&bytes, 1});
+  return all;
+}
+
+struct Introduction {
+  Text release{}, bundle{}, machine{};
+  cpu_set_t cores{};
+};
+
+Introduction introduce(const proto::Bundle &bundle) {
+  Introduction own{fixedText<Text>(NEBULA_VERSION),
+                   fixedText<Text>(bundle.checksums().at(kBundleFile))};
+  gethostname(own.machine.data(), own.machine.size() - 1);
+  sched_getaffinity(0, sizeof own.cores, &own.cores);
+  return own;
+}
+
+Status checkCompany(std::span<const Introduction> all, const proto::Bundle &bundle) {
+  for (size_t rank = 1; rank < all.size(); ++rank)
+    if (all[rank].release != all[0].release || all[rank].bundle != all[0].bundle)
+      return badInput("rank {} on {} has another {} than rank 0 on {}; give all ranks the same",
+                      rank, all[rank].machine.data(),
+                      all[rank].release != all[0].release ? "release of neb-run" : "bundle",
+                      all[0].machine.data());
+  return checkRankCount(bundle, all.size());
+}
+
+/// Ranks that may run on the same cores of one machine share them out.
+void shareMachine(std::span<const Introduction> all, size_t own, DeviceOptions &options) {
+  int sharers = 0;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (all[rank].machine != all[own].machine)
+      continue;
+    options.localRank += rank < own;
+    sharers += CPU_EQUAL(&all[rank].cores, &all[own].cores);
+  }
+  if (options.threads == 0)
+    options.threads = std::max(1, CPU_COUNT(&all[own].cores) / sharers);
+}
+
+/// The first of the ranks' failures, in all of them.
+Status agree(Mpi &mpi, const Status &own) {
+  struct alignas(uint64_t) Verdict {
+    ExitStatus status = ExitStatus::Success;
+    std::array<char, 1024> message{};
+  } verdict;
+  if (!own)
+    verdict = {own.error().status, fixedText<decltype(verdict.message)>(own.error().message)};
+  for (size_t rank = 0; const Verdict &other : compareNotes(mpi, verdict)) {
+    if (other.status != ExitStatus::Success)
+      return tl::unexpected(
+          Error{other.status, fmt::format("rank {}: {}", rank, other.message.data())});
+    ++rank;
+  }
+  return {};
+}
+
+struct AnswerHead {
+  uint64_t status = 0;
+  uint64_t value = 0;
+};
+
+/// A message is a head of fixed size, and then the rest.
+template <typename Head>
+void sendMessage(Mpi &mpi, size_t rank, Lane lane, const Head &head,
+                 std::span<const std::byte> rest) {
+  std::vector<std::byte> message(sizeof head + rest.size());
+  std::memcpy(message.data(), &head, sizeof head);
+  std::ranges::copy(rest, message.begin() + sizeof head);
+  mpi.send(rank, int(lane), message);
+}
+
+template <typename Head>
+std::string receiveMessage(Mpi &mpi, size_t rank, Lane lane, Head &head) {
+  std::string message = mpi.receive(rank, int(lane));
+  std::memcpy(&head, message.data(), sizeof head);
+  return message.substr(sizeof head);
+}
+
+} // namespace
+
+bool isOneOfSeveralRanks() {
+  // The first is Open MPI's mpirun. Slurm's srun counts only if it offers PMIx, as without that its
+  // tasks know nothing of each other.
+  const char *count = std::getenv("OMPI_COMM_WORLD_SIZE");
+  if (!count && std::getenv("PMIX_RANK"))
+    count = std::getenv("SLURM_STEP_NUM_TASKS");
+  return count && std::string_view(count) != "1";
+}
+
+Status checkRankCount(const proto::Bundle &bundle, size_t count) {
+  Layout layout(bundle);
+  if (count == layout.ranks())
+    return {};
+  return badInput(
+      "cloud \"{0}\" has devices = {1} and replicas = {2}, so it takes {3} {4}, and "
+      "was started with {5}; start neb-run {6}",
+      bundle.clouds(int(bundle.cloud())).name(), layout.devices, layout.replicas, layout.ranks(),
+      layout.ranks() == 1 ? "rank" : "ranks", count,
+      layout.ranks() == 1
+          ? "by itself"
+          : fmt::format("with `mpirun -n {0}` or `srun --mpi=pmix -n {0}`", layout.ranks()));
+}
+
+Result<std::unique_ptr<Rank>> Rank::join(Mpi &mpi, const proto::Bundle &bundle,
+                                         const Opener &open) {
+  std::vector<Introduction> all = compareNotes(mpi, introduce(bundle));
+  NEB_TRY(checkCompany(all, bundle));
+  DeviceOptions options{.threads = int(bundle.threads())};
+  shareMachine(all, mpi.rank(), options);
+  Result<std::unique_ptr<Device>> device = open(options);
+  NEB_TRY(agree(mpi, device ? Status() : tl::unexpected(device.error())));
+  auto rank = std::make_unique<Rank>(mpi, std::move(*device));
+  rank->joinReplicas(Layout(bundle));
+  return rank;
+}
+
+void Rank::joinReplicas(const Layout &layout) {
+  if (layout.replicas == 1)
+    return;
+  mpi.joinGroup(int(layout.deviceOf(mpi.rank())));
+  ReplicaGroup group{int(layout.replicaOf(mpi.rank())), int(layout.replicas),
+                     [this](std::span<std::byte> bytes) {
+                       mpi.broadcast(bytes);
+                       return Status();
+                     }};
+  Result<std::unique_ptr<Collectives>> own = ownDevice->joinReplicas(group);
+  if (!own)
+    abandonRanks(fmt::format("rank {}: {}", mpi.rank(), own.error().message));
+  collectives = *own ? std::move(*own) : collectThroughMpi(mpi, *ownDevice, group);
+}
+
+void Rank::give(size_t rank, Lane lane, const Order &order) {
+  sendMessage(mpi, rank, lane, order.head, std::as_bytes(std::span(order.tensors)));
+}
+
+Answer Rank::await(size_t rank, Lane lane) {
+  AnswerHead head;
+  std::string message = receiveMessage(mpi, rank, lane, head);
+  if (head.status == 0)
+    return head.value;
+  return tl::unexpected(Error{ExitStatus(head.status), fmt::format("rank {}: {}", rank, message)});
+}
+
+void Rank::serve() {
+  std::vector<std::jthread> lanes;
+  lanes.reserve(kLanes.size());
+  for (Lane lane : kLanes)
+    lanes.emplace_back([this, lane] { serve(lane); });
+}
+
+void Rank::serve(Lane lane) {
+  for (Order order{{Verb::Measure}}; order.head.verb != Verb::Leave;) {
+    std::string tensors = receiveMessage(mpi, 0, lane, order.head);
+    order.tensors.resize(tensors.size() / sizeof(DeviceRange));
+    std::ranges::copy(asBytes(tensors), std::as_writable_bytes(std::span(order.tensors)).begin());
+    if (Answer answer = obey(order))
+      sendMessage(mpi, 0, lane, AnswerHead{.value = *answer}, {});
+    else
+      sendMessage(mpi, 0, lane, AnswerHead{uint64_t(answer.error().status)},
+                  asBytes(answer.error().message));
+  }
+}
+
+Answer Rank::obey(const Order &order) {
+  // The other ranks would wait for ever for one that fails in the middle of these.
+  auto together = [&](const Status &status) {
+    if (!status)
+      abandonRanks(fmt::format("rank {}: {}", mpi.rank(), status.error().message));
+  };
+  switch (order.head.verb) {
+  case Verb::Allocate:
+    return allocate(order.head.numbers[0]);
+  case Verb::Free:
+    allocations.erase(order.tensors[0].start);
+    break;
+  case Verb::Send:
+  case Verb::Receive:
+    together(move(order));
+    break;
+  case Verb::Run:
+    NEB_TRY(run(order));
+    break;
+  case Verb::AllReduce:
+    together(collectives->allReduce(order.tensors));
+    break;
+  case Verb::AllGather:
+    together(collectives->allGather(order.tensors));
+    break;
+  case Verb::Measure:
+    return peakMemoryBytes().value_or(0);
+  case Verb::Leave:
+    break;
+  }
+  return 0;
+}
+
+Answer Rank::allocate(size_t bytes) {
+  NEB_ASSIGN(std::unique_ptr<Allocation> allocation, ownDevice->allocate(bytes));
+  DeviceAddress address = allocation->address();
+  allocations[address] = std::move(allocation);
+  return std::bit_cast<uint64_t>(address);
+}
+
+Status Rank::move(const Order &order) {
+  auto [peer, tag, unused] = order.head.numbers;
+  bool isStaged = !ownDevice->isHostMemory();
+  std::vector<std::byte> staging;
+  for (auto [start, size] : order.tensors) {
+    staging.resize(isStaged ? size : 0);
+    Mpi::Bytes bytes(isStaged ? staging.data() : start, size);
+    if (order.head.verb == Verb::Send) {
+      NEB_TRY(isStaged ? ownDevice->download(start, bytes) : Status());
+      mpi.send(peer, int(tag), bytes);
+    } else {
+      mpi.receive(peer, int(tag), bytes);
+      NEB_TRY(isStaged ? ownDevice->upload(bytes, start) : Status());
+    }
+  }
+  return {};
+}
+
+Status Rank::run(const Order &order) {
+  auto [entry, arguments, results] = order.head.numbers;
+  std::vector<DeviceAddress> addresses(order.tensors.size());
+  std::ranges::transform(order.tensors, addresses.begin(), &DeviceRange::start);
+  std::span all(addresses);
+  return ownDevice->run(entry, {all.first(arguments), all.subspan(arguments, results),
+                                all.subspan(arguments + results)});
+}
+
+} // namespace neb

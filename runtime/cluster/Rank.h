@@ -1,0 +1,52 @@
+// One process of a cloud that has several: it meets the others, and lends its device to rank 0.
+#pragma once
+
+#include "runtime/cluster/Mpi.h"
+#include "runtime/cluster/Orders.h"
+#include "runtime/format/Layout.h"
+
+#include <map>
+
+namespace neb {
+
+/// Whether a launcher has started this process as one of several.
+bool isOneOfSeveralRanks();
+
+/// Refuses a number of ranks that is not the bundle's.
+Status checkRankCount(const proto::Bundle &bundle, size_t count);
+
+class Rank {
+public:
+  /// Takes the options that depend on the rank's place: its threads and its local rank.
+  using Opener = std::function<Result<std::unique_ptr<Device>>(const DeviceOptions &)>;
+
+  /// All ranks call this, and all fail alike if there are too few or too many, if their bundles or
+  /// releases differ, or if one cannot open its device.
+  static Result<std::unique_ptr<Rank>> join(Mpi &mpi, const proto::Bundle &bundle,
+                                            const Opener &open);
+
+  Rank(Mpi &mpi, std::unique_ptr<Device> device) : mpi(mpi), ownDevice(std::move(device)) {}
+
+  Device &device() { return *ownDevice; }
+  Answer obey(const Order &order);
+  /// Obeys rank 0 until it says to leave.
+  void serve();
+
+  /// Rank 0's end of `serve`.
+  void give(size_t rank, Lane lane, const Order &order);
+  Answer await(size_t rank, Lane lane);
+
+private:
+  void joinReplicas(const Layout &layout);
+  void serve(Lane lane);
+  Answer allocate(size_t bytes);
+  Status move(const Order &order);
+  Status run(const Order &order);
+
+  Mpi &mpi;
+  std::unique_ptr<Device> ownDevice;
+  std::unique_ptr<Collectives> collectives;
+  std::map<DeviceAddress, std::unique_ptr<Allocation>> allocations; ///< Only on `Lane::Memory`.
+};
+
+} // namespace neb

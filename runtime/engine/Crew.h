@@ -1,0 +1,47 @@
+// Keeps each of a cloud's ranks at work, and its replicas in step.
+//
+// An accumulator is summed over the replicas as soon as the last stage that adds to it in a step
+// has run, so the later layers' gradients travel while the earlier ones' are computed. Each replica
+// then updates its own slice of the weights, and the slices are gathered.
+#pragma once
+
+#include "runtime/engine/StageRun.h"
+
+namespace neb {
+
+class Crew {
+public:
+  /// Told of each stage that has run, on the engine's thread, and of any failure.
+  using Report = std::function<void(Result<StageRun *>)>;
+
+  Crew(const LocalCloud &cloud, Host &host, Scheduler &scheduler, Report report);
+
+  /// Gives the scheduler these micro-batches, which must outlive the round, and then the updates.
+  Status open(int64_t step, std::span<const MicroBatch> batches, std::vector<uint32_t> updates);
+  /// Starts a stage on each idle rank that has one ready.
+  Status fire(bool mayUpdate);
+  /// Starts and reports nothing more.
+  void abandon() { abandoned = true; }
+
+  bool busy() const;
+
+private:
+  /// Whether a collective must follow the runs of this stage in a step, for this variable of its.
+  bool isShared(const proto::Graph &graph, const proto::Stage &stage, uint32_t variable) const;
+  Status finish(StageRun &run);
+  void share(const Firing &firing, const std::vector<uint32_t> &variables);
+
+  const LocalCloud &cloud;
+  Host &host;
+  Scheduler &scheduler;
+  Report report;
+  std::vector<Jobs> stages;      ///< By rank.
+  std::vector<Jobs> collectives; ///< By device.
+  bool abandoned = false;
+
+  int64_t step = 0;
+  std::span<const MicroBatch> batches;
+  std::vector<size_t> runsLeft; ///< By variable, until it is shared.
+};
+
+} // namespace neb

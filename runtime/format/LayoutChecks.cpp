@@ -1,0 +1,103 @@
+// The rules of Bundle.proto for devices, replicas and data sets.
+#include "runtime/format/Layout.h"
+#include "runtime/format/Limits.h"
+
+#include <map>
+#include <set>
+
+namespace neb {
+namespace {
+
+using proto::Graph;
+
+constexpr size_t kMaxRanks = size_t{1} << 12;
+
+Status checkStage(const proto::Bundle &bundle, const Graph &graph, const proto::Stage &stage) {
+  Layout layout(bundle);
+  auto specOf = [&](uint32_t value) { return toSpec(graph.values(int(value))); };
+  if (stage.device() >= layout.devices || (stage.sliced() && graph.kind() != Graph::UPDATE))
+    return badInput("is on an unknown device, or takes slices outside an update");
+  if (stage.has_copies_from() &&
+      (stage.copies_from() >= layout.devices || stage.copies_from() == stage.device() ||
+       !stage.variables().empty() ||
+       !std::ranges::equal(stage.operands(), stage.results(), {}, specOf, specOf)))
+    return badInput("is not a copy from another device");
+  for (uint32_t index : stage.variables()) {
+    const proto::Variable &variable = bundle.variables(int(index));
+    if (variable.device() != stage.device())
+      return badInput("uses \"{}\" of another device", variable.name());
+    if (layout.replicas > 1 && variable.kind() == proto::Variable::ACCUMULATOR &&
+        variable.type().dtype() != proto::F32)
+      return badInput("adds to \"{}\", and replicas sum only F32", variable.name());
+  }
+  return {};
+}
+
+Status checkStages(const proto::Bundle &bundle, const Graph &graph) {
+  std::map<uint32_t, uint32_t> devices; ///< By value.
+  auto liesOn = [&](const auto &values, uint32_t device) {
+    return std::ranges::all_of(values, [&](uint32_t value) {
+      return devices.try_emplace(value, device).first->second == device;
+    });
+  };
+  for (const proto::Stage &stage : graph.stages()) {
+    if (Status status = checkStage(bundle, graph, stage); !status)
+      return badInput("stage \"{}\" {}", stage.name(), status.error().message);
+    if (!liesOn(stage.operands(), stage.has_copies_from() ? stage.copies_from() : stage.device()) ||
+        !liesOn(stage.results(), stage.device()))
+      return badInput("stage \"{}\" takes a value of another device", stage.name());
+  }
+  return {};
+}
+
+} // namespace
+
+Status checkDataSets(const proto::Bundle &bundle) {
+  for (size_t index = 0; index < dataSetCount(bundle); ++index) {
+    const proto::Data &data = dataSet(bundle, index);
+    if (data.batch_size() == 0 || data.train().rows() == 0 ||
+        (data.has_eval() && data.eval().rows() == 0))
+      return badInput("has no batch size, or a split without rows");
+    if (data.owner() >= uint32_t(bundle.clouds_size()) ||
+        dataSetOwnedBy(bundle, data.owner()) != index)
+      return badInput("the data's owner is not among its {} clouds, or owns two data sets",
+                      bundle.clouds_size());
+    auto hasGraph = [&](Graph::Kind kind) {
+      return std::ranges::any_of(bundle.graphs(), [&](const Graph &graph) {
+        return graph.kind() == kind && graph.data() == index;
+      });
+    };
+    if (!hasGraph(Graph::TRAIN))
+      return badInput("needs a train graph for each data set");
+    if (data.has_eval() && !hasGraph(Graph::EVAL))
+      return badInput("has evaluation data and no graph for it");
+  }
+
+  std::set<uint32_t> evaluated;
+  for (const Graph &graph : bundle.graphs()) {
+    if (graph.data() >= dataSetCount(bundle))
+      return badInput("a graph takes the unknown data set {}", graph.data());
+    if (graph.kind() == Graph::EVAL && !graph.outputs().empty())
+      evaluated.insert(graph.data());
+  }
+  if (evaluated.size() > 1)
+    return badInput("has the results of evaluating more than one data set");
+  return {};
+}
+
+Status checkLayout(const proto::Bundle &bundle) {
+  Layout layout(bundle);
+  if (layout.ranks() > kMaxRanks)
+    return badInput("has {} ranks, and the limit is {}", layout.ranks(), kMaxRanks);
+  for (uint32_t inFlight : bundle.in_flight_by_device())
+    if (inFlight == 0 || inFlight > kMaxInFlight)
+      return badInput("in_flight must be from 1 to {}, not {}", kMaxInFlight, inFlight);
+  for (const proto::Variable &variable : bundle.variables())
+    if (variable.device() >= layout.devices)
+      return badInput("variable \"{}\" is on an unknown device", variable.name());
+  for (const Graph &graph : bundle.graphs())
+    NEB_TRY(checkStages(bundle, graph));
+  return {};
+}
+
+} // namespace neb
