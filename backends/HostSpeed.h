@@ -3,8 +3,8 @@
 
 namespace neb {
 
-/// What one thread reaches in oneDNN's matrix products. It takes the best of many short
-/// ones, in the thread's own time, so that other work disturbs it little.
+/// What one thread keeps up in the CPU backend's matrix products while another does the same. It
+/// takes half a second, and counts the threads' own time, so that other work disturbs it little.
 double measureThreadFlops();
 
 } // namespace neb

@@ -9,19 +9,23 @@ using namespace mlir;
 namespace neb {
 namespace {
 
-constexpr Rates kThread{.flops = kNominalThreadFlops, .bytes = 14e9, .kernelSeconds = 2e-6};
+constexpr Rates kThread{.flops = kNominalThreadFlops, .bytes = 19e9, .kernelSeconds = 2e-6};
 /// Each further thread of a CPU adds this much of the first.
 constexpr double kThreadYield = 0.88;
 constexpr Rates kNpu{.flops = 2e12, .bytes = 40e9, .kernelSeconds = 5e-6};
 
-/// The dense peaks and memory bandwidths of NVIDIA's data sheets, for the A100, L40S and H100.
+/// The dense peaks and memory bandwidths that NVIDIA states for the A100, A40, L40S, H100 and B200.
+/// Desktop cards of `sm_120` count as an L40S.
 struct Gpu {
   int arch;
   double fp32, tf32, bf16, bytes;
 };
-constexpr std::array<Gpu, 3> kGpus{{{80, 19.5e12, 156e12, 312e12, 1.9e12},
+constexpr std::array<Gpu, 6> kGpus{{{80, 19.5e12, 156e12, 312e12, 1.9e12},
+                                    {86, 37.4e12, 74.8e12, 150e12, 0.7e12},
                                     {89, 91.6e12, 183e12, 362e12, 0.86e12},
-                                    {90, 67e12, 495e12, 989e12, 3.35e12}}};
+                                    {90, 67e12, 495e12, 989e12, 3.35e12},
+                                    {100, 75e12, 1130e12, 2250e12, 7.7e12},
+                                    {120, 91.6e12, 183e12, 362e12, 0.86e12}}};
 /// The share of a GPU's peaks that training is taken to reach.
 constexpr double kGpuYield = 0.5;
 constexpr double kGpuKernelSeconds = 3e-6;
@@ -36,7 +40,7 @@ constexpr double kMessageBytes = 64;
 constexpr double kFusedShare = 0.15;
 
 Rates gpuRates(CloudOp cloud) {
-  int arch = kGpus.back().arch;
+  int arch = 90;
   if (StringRef name = cloud.getArch().value_or(""); name.consume_front("sm_"))
     std::ignore = name.consumeInteger(10, arch);
   Gpu gpu = kGpus.front();
@@ -53,8 +57,8 @@ Work productWork(MatmulOp product) {
   Work work{.flops = 2 * depth * sizeOf(product), .kernels = 1};
   for (Value matrix : {Value(product.getLhs()), Value(product.getRhs()), Value(product)}) {
     bool isWeight = isWeightSized(matrix);
-    // Activations are mostly still in the cache.
-    (isWeight ? work.weightBytes : work.bytes) += bytesOf(matrix) * (isWeight ? 1 : 0.25);
+    // Activations are mostly still in the cache, and weights arrive while the arithmetic goes on.
+    (isWeight ? work.weightBytes : work.bytes) += bytesOf(matrix) * (isWeight ? 0.6 : 0.25);
   }
   return work;
 }

@@ -1,5 +1,6 @@
 """A Hugging Face model's graph without its weights, to plan a model too large to load."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -48,6 +49,7 @@ def graph(job: Job, manifest: Manifest) -> Path:
 
 
 def _export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
+    gc.disable()  # This process is short, and would spend a tenth of it looking for garbage.
     from nebula.models import pytorch_hollow
 
     pytorch_hollow.export(job, manifest, source, out)

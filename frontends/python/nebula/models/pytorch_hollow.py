@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from nebula.data.manifest import Manifest
 from nebula.job import Job
@@ -17,13 +17,18 @@ from nebula.models.source import WEIGHTS_FILE
 from nebula.tasks import task_of
 
 
+def _is_hollow(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor) and value.stride() == (0, 0) and value.is_floating_point()
+    )
+
+
 class _SkipWeights(TorchDispatchMode):  # type: ignore[misc]
     """Answers each op that would read a hollow matrix with zeros of the right shape."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if op.is_view or not any(t.stride() == (0, 0) and t.is_floating_point() for t in tensors):
+        if op.is_view or not any(map(_is_hollow, args)):
             return op(*args, **kwargs)
         args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
         shapes = op(*args, **kwargs)
@@ -32,7 +37,12 @@ class _SkipWeights(TorchDispatchMode):  # type: ignore[misc]
 
 def export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
     task = task_of(job)
-    signature = pytorch_export.Signature(task.graph_inputs(manifest), task.logits)
+
+    def logits(model: Any, inputs: dict[str, Any]) -> Any:
+        with _SkipWeights():
+            return task.logits(model, inputs)
+
+    signature = pytorch_export.Signature(task.graph_inputs(manifest), logits)
     try:
         model = _build(task.auto_class, task.model_config(manifest), source)
         names = pytorch_export.stored_names(model)
@@ -43,8 +53,7 @@ def export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
         # A pretrained language model has its head. For the other tasks it is new.
         has_head = job.model.init == "random" or "LM" in task.auto_class
         fresh = [] if has_head else pytorch_loading.head_weights(model)
-        with _SkipWeights():
-            pytorch_export.export_shapes(model, signature, weights, out, fresh)
+        pytorch_export.export_shapes(model, signature, weights, out, fresh)
     except Exception as failure:  # Tracing runs model code, which may raise anything.
         cause = str(failure).strip().partition("\n")[0]
         raise job.error(
