@@ -89,10 +89,9 @@ double Batching::meanScale() const {
   return sum / microBatches;
 }
 
-double overflowFault(CloudOp cloud, double bytes) {
-  return cloud.getMemory() && bytes > *cloud.getMemory()
-             ? kOverflowFault * std::pow(bytes / *cloud.getMemory(), 2)
-             : 0;
+double overflowFault(std::optional<uint64_t> memory, double bytes) {
+  double ratio = memory ? bytes / *memory : 0;
+  return ratio > 1 ? kOverflowFault * ratio * ratio : 0;
 }
 
 double idlenessFault(double share, bool holdsWeights) {
@@ -142,7 +141,7 @@ Outcome Estimator::estimate(const Candidate &candidate) {
       int64_t inFlight =
           isFixed ? wanted : std::max<int64_t>(1, footprint.mostInFlight(cloud, wanted));
       double bytes = footprint.bytesFor(inFlight);
-      outcome.faults += overflowFault(cloud, bytes);
+      outcome.faults += overflowFault(cloud.getMemory(), bytes);
       if (cloud.getMemory())
         outcome.missingBytes = std::max(outcome.missingBytes, bytes - *cloud.getMemory());
       outcome.inFlight.push_back(inFlight);

@@ -52,7 +52,7 @@ struct Outcome {
 constexpr double kLeastShare = 0.5;
 
 /// The fault of a cloud that needs `bytes` of memory.
-double overflowFault(CloudOp cloud, double bytes);
+double overflowFault(std::optional<uint64_t> memory, double bytes);
 /// The fault of a cloud that does this much of the share that its speed suggests.
 double idlenessFault(double share, bool holdsWeights);
 

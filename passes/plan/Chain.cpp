@@ -49,17 +49,21 @@ public:
       Score score = kImpossible;
       int start = 0;
     };
-    std::vector<std::map<int, Way>> ways(tour.size() + 1);
+    std::vector ways(tour.size() + 1, std::vector<Way>(weightCount + 1));
     ways[0][0].score = {0, 0};
     for (int segment : llvm::seq<int>(tour.size())) {
       Totals totals = totalsOf(segment);
       SmallVector<int> ends = endsOf(segment);
       bool isRelay = segment > 0 && tour.choices[segment - 1].relay;
-      for (const auto &[start, before] : ways[segment]) {
+      for (int start = 0; start <= weightCount; ++start) {
+        const Way &before = ways[segment][start];
+        if (before.score == kImpossible)
+          continue;
         double traffic = segment == 0 ? 0 : trafficAt(segment, start);
-        for (int end : ends) {
-          if (end < start || (isRelay && end > start))
-            continue;
+        for (const int *next = llvm::lower_bound(ends, start); next != ends.end(); ++next) {
+          int end = *next;
+          if (isRelay && end > start)
+            break;
           Score score = isRelay ? Score() : scoreOf(segment, totals, start, end);
           score.first += before.score.first;
           score.second += before.score.second + pace(traffic) + kTrafficCharge * traffic;
@@ -80,6 +84,9 @@ private:
     /// Its time on a step, and on the workload's graph, as multiples of an even share.
     std::vector<double> time, share;
     std::vector<double> bytes;
+    std::optional<uint64_t> memory;
+    /// The segments among which the cloud's work is taken to be spread evenly.
+    double visits = 1;
   };
 
   /// Whether the route comes home only for the last layer and the loss.
@@ -135,7 +142,10 @@ private:
     const Rates &rates = estimator.rates[cloud];
     double replicas = CloudOp(tour.route[segment]).getReplicas();
     const Batching &batching = *candidate.batching;
-    Totals totals;
+    Totals totals{.memory = CloudOp(tour.route[segment]).getMemory()};
+    if (!(lastCut && cloud == tour.clouds.front()) &&
+        llvm::none_of(tour.choices, [](CutChoice choice) { return choice.relay; }))
+      totals.visits = llvm::count(tour.clouds, cloud);
     auto add = [&](const Load &load, const Holdings &holdings) {
       totals.time.push_back(
           (batching.microBatches * rates.secondsFor(load.total(batching.meanScale())) +
@@ -153,16 +163,13 @@ private:
   Score scoreOf(int segment, const Totals &totals, int start, int end) const {
     if (lastCut && segment + 1 == std::ssize(tour))
       return {};
-    // The home cloud's two segments count together, and other clouds' visits alike.
+    // The home cloud's two segments count together.
     bool isHome = segment == 0 && lastCut;
-    double visits = llvm::count(tour.clouds, tour.clouds[segment]);
-    if (isHome || llvm::any_of(tour.choices, [](CutChoice choice) { return choice.relay; }))
-      visits = 1;
     auto within = [&](const std::vector<double> &before) {
-      return visits * (before[end] - before[start]) +
+      return totals.visits * (before[end] - before[start]) +
              (isHome ? before[weightCount] - before[*lastCut] + before.back() : 0);
     };
-    return {overflowFault(tour.route[segment], within(totals.bytes) * kRoomForActivations) +
+    return {overflowFault(totals.memory, within(totals.bytes) * kRoomForActivations) +
                 idlenessFault(within(totals.share), end > start),
             pace(within(totals.time))};
   }

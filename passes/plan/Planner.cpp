@@ -16,7 +16,7 @@ constexpr size_t kLeaders = 3;
 /// How many narrow points a cut may move at once, either way: about a transformer's block.
 constexpr int kReach = 6;
 /// Refinement stops once estimates have played this many activities, which takes a few seconds.
-constexpr size_t kMostEffort = 4'000'000;
+constexpr size_t kMostEffort = 6'000'000;
 
 using Plan = Planner::Plan;
 
@@ -137,7 +137,8 @@ Plan Planner::relaxCodecs(std::vector<Plan> leaders) {
   return refine(leaders.front());
 }
 
-/// Micro-batches in flight take memory. Half as many again as the prediction needs allow for jitter.
+/// Micro-batches in flight take memory. Half as many again as the prediction needs allow for
+/// jitter.
 Plan Planner::narrowWindow(Plan plan) {
   Candidate trial = plan.candidate;
   int64_t widest = *llvm::max_element(plan.outcome.inFlight);
@@ -193,11 +194,12 @@ void Planner::compareCuts(const Plan &chosen, std::vector<Alternative> &alternat
     }
     for (const std::optional<Plan> &side : sides)
       if (side)
-        alternatives.push_back(compare(
-            "cut",
-            llvm::formatv("{0} from {1}", CloudOp(taken.tour->route[cut + 1]).getName(),
-                          VariableOp(estimator.workload.order[side->candidate.cuts[cut]]).getName()),
-            *side, chosen));
+        alternatives.push_back(
+            compare("cut",
+                    llvm::formatv(
+                        "{0} from {1}", CloudOp(taken.tour->route[cut + 1]).getName(),
+                        VariableOp(estimator.workload.order[side->candidate.cuts[cut]]).getName()),
+                    *side, chosen));
   }
 }
 
@@ -213,13 +215,13 @@ std::vector<Alternative> Planner::compareOthers(const Plan &chosen) {
     Candidate trial = open;
     for (const CodecPair &codecs : codecsFor(index)) {
       trial.codecs[index] = codecs;
-      if (codecs.forward != open.codecs[index].forward ||
-          codecs.backward != open.codecs[index].backward)
-        alternatives.push_back(
-            compare("codecs",
-                    llvm::formatv("{0} / {1} on {2} - {3}", codecs.forward.str(),
-                                  codecs.backward.str(), LinkOp(op).getFirst(), LinkOp(op).getSecond()),
-                    estimate(trial), chosen));
+      if (estimator.effort() < 2 * kMostEffort && (codecs.forward != open.codecs[index].forward ||
+                                                   codecs.backward != open.codecs[index].backward))
+        alternatives.push_back(compare("codecs",
+                                       llvm::formatv("{0} / {1} on {2} - {3}", codecs.forward.str(),
+                                                     codecs.backward.str(), LinkOp(op).getFirst(),
+                                                     LinkOp(op).getSecond()),
+                                       estimate(trial), chosen));
     }
   }
   for (uint32_t kind = 0; kind <= getMaxEnumValForScheduleKind(); ++kind) {

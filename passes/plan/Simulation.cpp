@@ -8,145 +8,189 @@ using namespace mlir;
 namespace neb::plan {
 namespace {
 
-constexpr int kNone = -1;
-
 template <typename T>
 using LeastFirst = std::priority_queue<T, std::vector<T>, std::greater<>>;
 
-/// An activity in one micro-batch or, without one, a point at which others meet.
+/// What all runs of a flow have in common.
+struct Wiring {
+  Wiring(const Flow &flow, size_t clouds) : successors(flow.size()), stages(clouds) {
+    for (auto [index, activity] : llvm::enumerate(flow)) {
+      for (int need : activity.needs)
+        successors[need].push_back(index);
+      if (activity.cloud)
+        stages[*activity.cloud].push_back(index);
+      // A stage also waits to be admitted.
+      prerequisites.push_back(activity.needs.size() + activity.cloud.has_value());
+    }
+  }
+
+  std::vector<SmallVector<int, 4>> successors;
+  std::vector<SmallVector<int, 4>> stages; ///< By cloud.
+  std::vector<int> prerequisites;
+};
+
+/// One run of a flow, as the runtime's scheduler calls it.
 struct Task {
-  const Activity *activity = nullptr;
-  int resource = kNone;
-  SmallVector<int, 4> successors;
-  int waitingFor = 0;
-  double readyAt = 0;
+  const Flow *flow;
+  const Wiring *wiring;
+  int64_t microBatch;          ///< Its number in its step, or -1 for an update.
+  std::vector<int> waiting;    ///< By activity.
+  std::vector<int> stagesLeft; ///< By cloud.
+};
+
+/// A task's number, and one of its activities.
+using Job = std::pair<int, int>;
+
+/// A replica of a cloud, or a lane.
+struct Resource {
+  LeastFirst<std::pair<int64_t, Job>> ready;
+  bool isBusy = false;
+};
+
+struct Cloud {
+  int64_t replicas = 1, window = 1;
+  int firstResource = 0;
+  /// It has admitted the tasks before `admitted`, and finished those before `oldest`.
+  int oldest = 0, admitted = 0;
+  /// Of its admitted stages, those that do not yield and have not run.
+  int pressing = 0;
 };
 
 class Simulation {
 public:
-  Simulation(const Step &step, const Topology &topology) : step(step) {
-    tasks.reserve(2 * (step.size() + (step.microBatches.size() + 3) * topology.clouds.size()));
-    for (CloudOp cloud : topology.clouds) {
-      clouds.push_back(
-          {.replicas = cloud.getReplicas(), .firstResource = resourceCount, .stepStart = meet()});
-      resourceCount += cloud.getReplicas();
+  Simulation(const Step &step, const Topology &topology, int steps)
+      : lanes(topology.clouds.size() * topology.clouds.size()), stepEnds(steps),
+        tasksPerStep(step.microBatches.size() + 1) {
+    for (auto [op, inFlight] : llvm::zip(topology.clouds, step.inFlight)) {
+      int64_t replicas = CloudOp(op).getReplicas();
+      clouds.push_back({replicas, replicas * inFlight, static_cast<int>(resources.size())});
+      resources.resize(resources.size() + replicas);
+    }
+    for (int index = 0; index < steps; ++index) {
+      for (auto [number, flow] : llvm::enumerate(step.microBatches))
+        addTask(*flow, number);
+      addTask(*step.update, -1);
     }
   }
 
-  /// Returns the point at which the step has ended in every cloud.
-  int addStep() {
-    for (Cloud &cloud : clouds)
-      cloud.onlyYieldersLeft = meet();
-    for (const Flow *flow : step.microBatches)
-      addFlow(*flow, /*isUpdate=*/false);
-    addFlow(*step.update, /*isUpdate=*/true);
-    int end = meet();
-    for (Cloud &cloud : clouds) {
-      cloud.stepStart = cloud.flowEnds.back();
-      cloud.flowEnds.clear();
-      order(cloud.stepStart, end);
-    }
-    return end;
-  }
-
-  /// A free resource takes the most urgent of its ready tasks, and of those the oldest.
-  void play() {
-    // At equal times, tasks arrive before a resource chooses.
-    enum Kind { Arrival, Choice };
-    LeastFirst<std::tuple<double, Kind, int>> events;
-    std::vector<LeastFirst<std::pair<int64_t, int>>> queues(resourceCount);
-    std::vector<bool> willChoose(resourceCount);
-    auto finish = [&](const Task &task, double time) {
-      for (int id : task.successors) {
-        tasks[id].readyAt = std::max(tasks[id].readyAt, time);
-        if (--tasks[id].waitingFor == 0)
-          events.emplace(tasks[id].readyAt, Arrival, id);
-      }
-    };
-    for (auto [id, task] : llvm::enumerate(tasks))
-      if (task.waitingFor == 0)
-        events.emplace(0, Arrival, id);
-    while (!events.empty()) {
-      auto [now, kind, id] = events.top();
+  /// Returns the time at which each step has ended in every cloud.
+  std::vector<double> play() {
+    for (int cloud : llvm::seq<int>(clouds.size()))
+      admit(cloud);
+    for (dispatch(); !events.empty(); dispatch()) {
+      Event event = events.top();
       events.pop();
-      if (kind == Choice && queues[id].empty()) {
-        willChoose[id] = false;
-      } else if (kind == Choice) {
-        const Task &task = tasks[queues[id].top().second];
-        queues[id].pop();
-        events.emplace(now + task.activity->seconds, Choice, id);
-        finish(task, now + task.activity->seconds + task.activity->latency);
-      } else if (const Task &task = tasks[id]; task.resource == kNone) {
-        finish(task, now + (task.activity ? task.activity->seconds + task.activity->latency : 0));
-      } else {
-        queues[task.resource].emplace(task.activity->priority, id);
-        if (!willChoose[task.resource])
-          events.emplace(now, Choice, task.resource);
-        willChoose[task.resource] = true;
+      now = event.time;
+      if (event.frees) {
+        resources[*event.frees].isBusy = false;
+        stirred.push_back(*event.frees);
       }
+      if (event.delivers)
+        finish(*event.delivers);
     }
+    return stepEnds;
   }
-
-  double timeOf(int task) const { return tasks[task].readyAt; }
 
 private:
-  struct Cloud {
-    int64_t replicas = 1;
-    int firstResource = 0;
-    int stepStart = 0, onlyYieldersLeft = 0;
-    /// For each flow of this step so far, when it and all before it have ended here.
-    std::vector<int> flowEnds;
+  struct Event {
+    double time;
+    std::optional<int> frees;
+    std::optional<Job> delivers;
+
+    bool operator>(const Event &other) const { return time > other.time; }
   };
 
-  int meet() {
-    tasks.emplace_back();
-    return static_cast<int>(tasks.size()) - 1;
+  const Activity &activityOf(Job job) const { return (*tasks[job.first].flow)[job.second]; }
+
+  void addTask(const Flow &flow, int64_t microBatch) {
+    const Wiring &wiring = wirings.try_emplace(&flow, flow, clouds.size()).first->second;
+    Task &task = tasks.emplace_back(Task{&flow, &wiring, microBatch, wiring.prerequisites});
+    for (const auto &stages : wiring.stages)
+      task.stagesLeft.push_back(stages.size());
   }
 
-  void order(int before, int after) {
-    tasks[before].successors.push_back(after);
-    ++tasks[after].waitingFor;
+  /// A cloud admits tasks in order, a window at a time, and an update alone.
+  void admit(int index) {
+    for (Cloud &cloud = clouds[index]; cloud.admitted < std::ssize(tasks); ++cloud.admitted) {
+      while (cloud.oldest < cloud.admitted && tasks[cloud.oldest].stagesLeft[index] == 0)
+        ++cloud.oldest;
+      const Task &next = tasks[cloud.admitted];
+      if (cloud.admitted - cloud.oldest >= (next.microBatch <= 0 ? 1 : cloud.window))
+        return;
+      for (int stage : next.wiring->stages[index]) {
+        cloud.pressing += !(*next.flow)[stage].yields;
+        satisfy({cloud.admitted, stage});
+      }
+    }
   }
 
-  void admit(int id, const Activity &stage, bool isUpdate) {
-    const Cloud &cloud = clouds[*stage.cloud];
-    int64_t number = std::ssize(cloud.flowEnds) - 1;
-    int64_t window = isUpdate ? 1 : step.inFlight[*stage.cloud] * cloud.replicas;
-    tasks[id].resource = cloud.firstResource + (isUpdate ? 0 : number % cloud.replicas);
-    order(number >= window ? cloud.flowEnds[number - window] : cloud.stepStart, id);
-    order(id, cloud.flowEnds.back());
-    if (isUpdate || window < std::ssize(step.microBatches))
+  void satisfy(Job job) {
+    Task &task = tasks[job.first];
+    if (--task.waiting[job.second] > 0)
       return;
-    stage.yields ? order(cloud.onlyYieldersLeft, id) : order(id, cloud.onlyYieldersLeft);
+    const Activity &activity = activityOf(job);
+    if (!activity.cloud && !activity.lane)
+      return events.push({now + activity.seconds + activity.latency, {}, job});
+    if (activity.lane && !lanes[*activity.lane]) {
+      lanes[*activity.lane] = resources.size();
+      resources.emplace_back();
+    }
+    int resource = activity.lane ? *lanes[*activity.lane]
+                                 : clouds[*activity.cloud].firstResource +
+                                       std::max<int64_t>(0, task.microBatch) %
+                                           clouds[*activity.cloud].replicas;
+    resources[resource].ready.emplace(activity.priority, job);
+    stirred.push_back(resource);
   }
 
-  void addFlow(const Flow &flow, bool isUpdate) {
-    for (Cloud &cloud : clouds) {
-      int end = meet();
-      order(cloud.flowEnds.empty() ? cloud.stepStart : cloud.flowEnds.back(), end);
-      cloud.flowEnds.push_back(end);
-    }
-    int first = tasks.size();
-    for (const Activity &activity : flow) {
-      int id = meet();
-      tasks[id].activity = &activity;
-      for (int need : activity.needs)
-        order(first + need, id);
-      if (activity.cloud)
-        admit(id, activity, isUpdate);
-      if (!activity.lane)
+  void finish(Job job) {
+    Task &task = tasks[job.first];
+    for (int successor : task.wiring->successors[job.second])
+      satisfy({job.first, successor});
+    stepEnds[job.first / tasksPerStep] = now;
+    const Activity &activity = activityOf(job);
+    if (!activity.cloud)
+      return;
+    Cloud &cloud = clouds[*activity.cloud];
+    if (!activity.yields && --cloud.pressing == 0)
+      llvm::append_range(stirred,
+                         llvm::seq<int>(cloud.firstResource, cloud.firstResource + cloud.replicas));
+    if (--task.stagesLeft[*activity.cloud] == 0)
+      admit(*activity.cloud);
+  }
+
+  /// A free resource takes the most urgent of its ready activities, and of those the oldest.
+  void dispatch() {
+    for (int index : stirred) {
+      Resource &resource = resources[index];
+      if (resource.isBusy || resource.ready.empty())
         continue;
-      auto [lane, isNew] = laneResources.try_emplace(*activity.lane, resourceCount);
-      resourceCount += isNew;
-      tasks[id].resource = lane->second;
+      Job job = resource.ready.top().second;
+      const Activity &activity = activityOf(job);
+      if (activity.yields && clouds[*activity.cloud].pressing > 0)
+        continue;
+      resource.ready.pop();
+      resource.isBusy = true;
+      double end = now + activity.seconds;
+      if (activity.latency > 0)
+        events.push({end + activity.latency, {}, job});
+      events.push({end, index, activity.latency > 0 ? std::nullopt : std::optional(job)});
     }
+    stirred.clear();
   }
 
-  const Step &step;
   std::vector<Cloud> clouds;
-  DenseMap<int, int> laneResources;
-  int resourceCount = 0;
+  std::vector<Resource> resources;
+  std::vector<std::optional<int>> lanes;
+  std::map<const Flow *, Wiring> wirings;
   std::vector<Task> tasks;
+
+  double now = 0;
+  LeastFirst<Event> events;
+  /// The resources that may have something to start.
+  SmallVector<int> stirred;
+  std::vector<double> stepEnds;
+  size_t tasksPerStep;
 };
 
 } // namespace
@@ -160,11 +204,8 @@ size_t Step::size() const {
 
 double simulate(const Step &step, const Topology &topology) {
   // A cloud starts a step while others still end the one before, so the second step is typical.
-  Simulation simulation(step, topology);
-  int first = simulation.addStep();
-  int second = simulation.addStep();
-  simulation.play();
-  return simulation.timeOf(second) - simulation.timeOf(first);
+  std::vector<double> ends = Simulation(step, topology, 2).play();
+  return ends[1] - ends[0];
 }
 
 SmallVector<int64_t> apportion(ArrayRef<double> shares, int64_t count) {

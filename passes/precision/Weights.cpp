@@ -36,7 +36,7 @@ void addRoundedCopy(VariableOp weight, const Accesses &accesses, SymbolTable &sy
   copy->setAttr(kRoundedAttr, ops.getUnitAttr());
   symbols.insert(copy, std::next(Block::iterator(weight)));
 
-  for (Operation *rounding : llvm::make_filter_range(accesses.users(), isRounding)) {
+  for (Operation *rounding : llvm::filter_to_vector(accesses.users(), isRounding)) {
     placing.setInsertionPoint(rounding);
     placing.place = placeOf(rounding);
     rounding->getResult(0).replaceAllUsesWith(Builder(placing, rounding->getLoc()).read(copy));
