@@ -1,10 +1,10 @@
 #include "bundle/Timeline.h"
 
-#include "bundle/CloudProgram.h"
 #include "passes/Cost.h"
 #include "passes/Passes.h"
 #include "passes/compress/Codecs.h"
 #include "passes/plan/Simulation.h"
+#include "passes/schedule/Footprint.h"
 
 using namespace mlir;
 
@@ -41,7 +41,8 @@ plan::Flow describeFlow(GraphOp graph, const Topology &topology) {
                       .yields = stage.getYields(),
                       .needs = llvm::to_vector<2>(needs)});
     } else if (auto transfer = dyn_cast<TransferOp>(op)) {
-      int from = topology.indexOf(transfer.getSource()), to = topology.indexOf(transfer.getTarget());
+      int from = topology.indexOf(transfer.getSource()),
+          to = topology.indexOf(transfer.getTarget());
       int source = positions.at(transfer.getInput().getDefiningOp());
       LinkOp link = topology.links[*topology.linkBetween(from, to)];
       auto [message, isNew] = messages.try_emplace({source, to}, flow.size(), 0);
@@ -54,28 +55,6 @@ plan::Flow describeFlow(GraphOp graph, const Topology &topology) {
     }
   }
   return flow;
-}
-
-/// The most bytes alive at once inside a stage. Views take none, elementwise ops mostly fuse into
-/// their users, and a gradient is added to its accumulator as it is made.
-int64_t workingBytes(StageOp stage) {
-  auto takesRoom = [](Operation *op) {
-    return !isView(op) && !isa<ReadOp, ConstantOp, IotaOp, PadOp>(op) &&
-           llvm::none_of(op->getUsers(), llvm::IsaPred<YieldOp>) &&
-           !(isa<MatmulOp, ScatterOp>(op) ? isWeightSized(op->getResult(0)) : op->hasOneUse());
-  };
-  DenseSet<Value> alive;
-  int64_t bytes = 0, most = 0;
-  for (Operation &op : llvm::reverse(*stage.getBody())) {
-    for (Value operand : op.getOperands())
-      if (Value value = viewedValue(operand);
-          value.getDefiningOp() && takesRoom(value.getDefiningOp()) && alive.insert(value).second)
-        bytes += bytesOf(value);
-    most = std::max(most, bytes);
-    for (Value result : op.getResults())
-      bytes -= alive.erase(result) ? bytesOf(result) : 0;
-  }
-  return most;
 }
 
 SmallVector<GraphOp> firstTrainGraphs(ModuleOp module) {
@@ -119,7 +98,8 @@ StepTime predictStep(ModuleOp module, ArrayRef<GraphOp> graphs) {
     (isUpdate ? step.update : step.microBatches.emplace_back()) = &flow;
     for (const plan::Activity &activity : flow)
       if (CloudOp cloud = activity.cloud ? topology.clouds[*activity.cloud] : CloudOp())
-        time.busySeconds[cloud.getName()] += activity.seconds / (isUpdate ? 1 : cloud.getReplicas());
+        time.busySeconds[cloud.getName()] +=
+            activity.seconds / (isUpdate ? 1 : cloud.getReplicas());
   }
   for (CloudOp cloud : topology.clouds)
     step.inFlight.push_back(*cloud.getInFlight());
@@ -128,21 +108,11 @@ StepTime predictStep(ModuleOp module, ArrayRef<GraphOp> graphs) {
 }
 
 llvm::StringMap<int64_t> predictMemory(ModuleOp module) {
-  llvm::StringMap<int64_t> handedOn, working, bytes;
-  for (Operation &op : *firstTrainGraphs(module).back().getBody()) {
-    for (Value result : op.getResults())
-      handedOn[cloudOf(result)] += bytesOf(result);
-    if (auto stage = dyn_cast<StageOp>(op))
-      working[stage.getCloud()] = std::max(working[stage.getCloud()], workingBytes(stage));
-  }
-  for (CloudOp cloud : module.getOps<CloudOp>()) {
-    StringRef name = cloud.getName();
-    bytes[name] = *cloud.getInFlight() * handedOn[name] + working[name];
-    CloudProgram program(module, name);
-    for (VariableOp variable : program.variables())
-      bytes[name] += specOf(variable.getType()).bytes() /
-                     (variable.getKind() == VariableKind::State ? cloud.getReplicas() : 1);
-  }
+  llvm::StringMap<Footprint> footprints = measureFootprints(module);
+  llvm::StringMap<int64_t> bytes;
+  for (CloudOp cloud : module.getOps<CloudOp>())
+    bytes[cloud.getName()] =
+        std::llround(footprints[cloud.getName()].bytesFor(*cloud.getInFlight()));
   return bytes;
 }
 

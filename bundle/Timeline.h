@@ -20,8 +20,7 @@ struct StepTime {
 
 StepTime predictStep(mlir::ModuleOp module, llvm::ArrayRef<GraphOp> step);
 
-/// For each replica of each device: its variables, the tensors that stages hand on for as many
-/// micro-batches as may be alive, and the most that one stage needs while it runs.
+/// For each replica of each device, with as many micro-batches in flight as it may have.
 llvm::StringMap<int64_t> predictMemory(mlir::ModuleOp module);
 
 } // namespace neb::bundle

@@ -1,6 +1,7 @@
 #include "passes/plan/Candidate.h"
 
 #include "passes/plan/Sketch.h"
+#include "passes/schedule/Footprint.h"
 
 #include <cmath>
 
@@ -16,18 +17,6 @@ constexpr double kOverflowFault = 1e3, kIdleFault = 10, kExposedLabelsFault = 1e
 constexpr double kWorkingTensors = 4;
 /// The plan checks the real stages, so the sketch leaves room for its own errors.
 constexpr double kActivationMargin = 1.1;
-
-/// A cloud's memory, for a number of micro-batches in flight.
-struct Footprint {
-  double fixedBytes = 0, bytesPerMicroBatch = 0;
-
-  double bytesFor(int64_t inFlight) const { return fixedBytes + inFlight * bytesPerMicroBatch; }
-  int64_t mostInFlight(CloudOp cloud, int64_t wanted) const {
-    if (!cloud.getMemory() || bytesFor(wanted) <= *cloud.getMemory())
-      return wanted;
-    return std::max(0.0, (*cloud.getMemory() - fixedBytes) / std::max(1.0, bytesPerMicroBatch));
-  }
-};
 
 /// What a candidate gives one cloud.
 struct Share {
@@ -49,15 +38,19 @@ std::vector<Share> findShares(const Candidate &candidate, const Sketch &sketch,
     share.work += load.total(1);
     share.depth = std::max<int64_t>(share.depth, sketch.segments.size() - index);
 
-    double working = kWorkingTensors * load.largestBytes, messages = 2 * segment.inputBytes;
+    double working = kWorkingTensors * load.largestBytes,
+           messages = 4 * estimator.workload.boundaryBytes;
     double deferred = sketch.defers(index, /*recomputes=*/false) ? load.deferredBytes : 0;
-    double checkpoints = checkpointBytes(load.savedBytes, load.largestBytes);
+    double boundary = estimator.workload.boundaryBytes;
+    double stretch = stretchBytes(load.savedBytes, boundary,
+                                  std::min(share.depth, candidate.batching->microBatches));
+    // A stretch ends only at a narrow point, so it may run over or fall short.
+    double checkpoints = stretch < load.savedBytes ? 2 * boundary * load.savedBytes / stretch : 0;
     share.keeping.bytesPerMicroBatch += scale * (load.savedBytes + deferred + messages);
     share.keeping.fixedBytes = std::max(share.keeping.fixedBytes, scale * working);
     share.recomputing.bytesPerMicroBatch += scale * (checkpoints + messages);
-    share.recomputing.fixedBytes =
-        std::max(share.recomputing.fixedBytes,
-                 scale * (working + std::min(load.savedBytes, 2 * checkpoints)));
+    share.recomputing.fixedBytes = std::max(
+        share.recomputing.fixedBytes, scale * (working + std::min(load.savedBytes, 2 * stretch)));
   }
   for (auto [cloud, share] : llvm::zip(estimator.topology.clouds, shares)) {
     double stored = estimator.workload.storedBytes(share.holdings, CloudOp(cloud).getReplicas());

@@ -16,7 +16,7 @@ constexpr size_t kLeaders = 3;
 /// How many narrow points a cut may move at once, either way: about a transformer's block.
 constexpr int kReach = 6;
 /// Refinement stops once estimates have played this many activities, which takes a few seconds.
-constexpr size_t kMostEffort = 6'000'000;
+constexpr size_t kMostEffort = 3'000'000;
 
 using Plan = Planner::Plan;
 
@@ -215,7 +215,7 @@ std::vector<Alternative> Planner::compareOthers(const Plan &chosen) {
     Candidate trial = open;
     for (const CodecPair &codecs : codecsFor(index)) {
       trial.codecs[index] = codecs;
-      if (estimator.effort() < 2 * kMostEffort && (codecs.forward != open.codecs[index].forward ||
+      if (estimator.effort() < 3 * kMostEffort && (codecs.forward != open.codecs[index].forward ||
                                                    codecs.backward != open.codecs[index].backward))
         alternatives.push_back(compare("codecs",
                                        llvm::formatv("{0} / {1} on {2} - {3}", codecs.forward.str(),
@@ -231,12 +231,11 @@ std::vector<Alternative> Planner::compareOthers(const Plan &chosen) {
       alternatives.push_back(
           compare("schedule", nameOf(trial.schedule).str(), estimate(trial), chosen));
   }
-  for (const Plan &other : otherTours) {
-    Candidate trial = other.candidate;
-    trial.batching = open.batching;
-    if (trial.tour != open.tour)
-      alternatives.push_back(compare("route", trial.tour->describe(), estimate(trial), chosen));
-  }
+  // Routes were compared before anything else was chosen.
+  const Plan &same = otherTours[open.tour - tours.data()];
+  for (const Plan &other : otherTours)
+    if (&other != &same)
+      alternatives.push_back(compare("route", other.candidate.tour->describe(), other, same));
   for (const Tour &tour : proposeShorterTours(*open.tour, estimator.topology, estimator.workload)) {
     Candidate trial = open;
     trial.tour = &tour;

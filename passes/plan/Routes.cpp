@@ -115,12 +115,14 @@ private:
     std::vector<int> segments;
     Placer placer = placeEarliest(tour, segments);
     return segments.size() < workload.skeleton.nodes.size() ||
-           llvm::any_of(llvm::zip(workload.skeleton.nodes, segments), [&](auto placed) {
-             auto [node, segment] = placed;
-             return llvm::any_of(node.weights, [&](int weight) {
-               return placer.segmentOfWeight(weight) != segment;
-             });
-           });
+           llvm::any_of(
+               llvm::zip(workload.skeleton.nodes, segments),
+               [&](auto placed) {
+                 auto [node, segment] = placed;
+                 return llvm::any_of(node.weights, [&](int weight) {
+                   return placer.segmentOfWeight(weight) != segment;
+                 });
+               });
   }
 
   const Topology &topology;
@@ -217,9 +219,13 @@ FailureOr<std::vector<Tour>> proposeTours(RouteOp op, const Topology &topology,
   std::vector<Tour> tours{*first};
   if (op.getClouds() || op.getCuts())
     return tours;
-  for (const Clouds &order : builder.orderSites())
-    if (order != listed && (tours.size() < 2 || tours.size() * first->size() < kMostSegmentsTried))
-      markRelays(tours.emplace_back(builder.complete(order)));
+  for (const Clouds &order : builder.orderSites()) {
+    if (tours.size() > 1 && tours.size() * first->size() >= kMostSegmentsTried)
+      break;
+    if (Tour tour = builder.complete(order);
+        std::ranges::count(tours, tour.clouds, &Tour::clouds) == 0)
+      markRelays(tours.emplace_back(std::move(tour)));
+  }
   return tours;
 }
 
@@ -234,7 +240,8 @@ std::vector<Tour> proposeShorterTours(const Tour &tour, const Topology &topology
     for (int cloud : tour.clouds)
       if (cloud != spare && topology.siteOf(cloud) == cloud && !llvm::is_contained(order, cloud))
         order = builder.extend(order, cloud);
-    if (!llvm::is_contained(order, spare) && !llvm::is_contained(orders, order))
+    if (!llvm::is_contained(order, spare) && !llvm::is_contained(orders, order) &&
+        !llvm::is_contained(builder.complete(order).clouds, spare))
       orders.push_back(order);
   }
   std::vector<Tour> tours;

@@ -59,7 +59,6 @@ void Sketch::sendNode(int node, int from, int to) {
   bool hasGradient = workload.hasGradient[node];
   segments[to].returnsGradients |= hasGradient;
   double whole = workload.wireBytes(node, Codec());
-  segments[to].inputBytes = std::max(segments[to].inputBytes, whole);
   cross(node, from, to, [&](Crossing &crossing) {
     crossing.hasGradient |= hasGradient;
     if (!crossing.link)
@@ -121,8 +120,8 @@ Flow Sketch::microBatch(double scale, ArrayRef<bool> recomputes) const {
   };
   std::vector<SmallVector<int>> ahead(count), behind(count);
   for (int segment = 0; segment < count; ++segment) {
-    int stage = addStage(segment, Phase::Forward, Work(segments[segment].load.forward) += coding[segment],
-                         ahead[segment]);
+    int stage = addStage(segment, Phase::Forward,
+                         Work(segments[segment].load.forward) += coding[segment], ahead[segment]);
     behind[segment].push_back(stage);
     for (const auto &[ends, crossing] : crossings)
       if (ends.first == segment)

@@ -21,8 +21,6 @@ public:
   struct Segment {
     Load load;
     Holdings holdings;
-    /// What it takes from earlier segments, uncompressed.
-    double inputBytes = 0;
     bool returnsGradients = false;
   };
   std::vector<Segment> segments;

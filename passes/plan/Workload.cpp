@@ -2,6 +2,7 @@
 
 #include "passes/Passes.h"
 #include "passes/compress/Codecs.h"
+#include "passes/schedule/Footprint.h"
 
 using namespace mlir;
 
@@ -73,9 +74,12 @@ Workload::Workload(GraphOp graph) : skeleton(graph, SymbolTable(graph->getParent
         specOf(weight.getType()).bytes();
   }
   Provenance provenance(graph, SymbolTable(module));
+  std::vector<double> sizes;
   for (auto [index, node] : llvm::enumerate(skeleton.nodes)) {
     Value result = node.op->getNumResults() ? node.op->getResult(0) : Value();
     isActivation.push_back(result && bearsCompression(result, provenance));
+    if (isActivation.back() && !isView(node.op))
+      sizes.push_back(bytesOf(result));
     hasGradient.push_back(
         result && isFloat(result) &&
         (llvm::any_of(node.sources, [&](int source) { return hasGradient[source]; }) ||
@@ -83,6 +87,7 @@ Workload::Workload(GraphOp graph) : skeleton(graph, SymbolTable(graph->getParent
     if (isa<MatmulOp>(node.op) && !node.weights.empty())
       head = index;
   }
+  boundaryBytes = typicalBytes(std::move(sizes));
 }
 
 FailureOr<std::unique_ptr<Workload>> Workload::of(GraphOp graph) {

@@ -48,6 +48,8 @@ struct Workload {
   std::vector<Holdings> weights;
   /// The node of the last product with a weight.
   std::optional<int> head;
+  /// About what crosses a narrow point, uncompressed.
+  double boundaryBytes = 0;
 
 private:
   explicit Workload(GraphOp graph);
@@ -57,11 +59,5 @@ private:
   int optimizerStates = 0;
   bool isRounded = false;
 };
-
-/// The bytes that a segment keeps for each micro-batch when it recomputes, and about the bytes that
-/// it then recomputes at once. Making them equal makes their sum least.
-inline double checkpointBytes(double savedBytes, double boundaryBytes) {
-  return std::min(savedBytes, std::sqrt(savedBytes * boundaryBytes));
-}
 
 } // namespace neb::plan

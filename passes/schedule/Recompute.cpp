@@ -1,6 +1,8 @@
+#include "passes/Cost.h"
 #include "passes/Passes.h"
+#include "passes/Placement.h"
 #include "passes/analysis/Provenance.h"
-#include "passes/plan/Workload.h"
+#include "passes/schedule/Footprint.h"
 
 using namespace mlir;
 
@@ -20,8 +22,8 @@ public:
         (place.phase == Phase::Forward ? forward : backward).push_back(&op);
   }
 
-  void run() {
-    chooseCheckpoints();
+  void run(int64_t inFlight) {
+    chooseCheckpoints(inFlight);
     // Each op comes just before its first use, so only one stretch's activations live at a time.
     for (Operation *user : backward)
       for (OpOperand &operand : user->getOpOperands())
@@ -34,7 +36,7 @@ private:
   }
 
   /// Ends each stretch of the forward pass where least is alive, and keeps what is.
-  void chooseCheckpoints() {
+  void chooseCheckpoints(int64_t inFlight) {
     DenseSet<Value> saved;
     for (Operation *op : backward)
       for (Value operand : op->getOperands())
@@ -50,14 +52,14 @@ private:
     };
     std::vector<Point> points;
     Point point;
-    double largest = 0;
+    std::vector<double> sizes;
     for (auto [index, op] : llvm::enumerate(forward)) {
       for (Value result : op->getResults()) {
         if (isView(op) || !isActivation(result))
           continue;
         point.alive.push_back(result);
         point.savedBytes += saved.contains(result) ? bytesOf(result) : 0;
-        largest = std::max<double>(largest, bytesOf(result));
+        sizes.push_back(bytesOf(result));
       }
       llvm::erase_if(point.alive, [&](Value value) { return lastUses.lookup(value) <= index; });
       point.aliveBytes = 0;
@@ -66,8 +68,8 @@ private:
       points.push_back(point);
     }
 
-    double stretch = plan::checkpointBytes(point.savedBytes, largest);
-    for (double start = 0; start + stretch < point.savedBytes;) {
+    double stretch = stretchBytes(point.savedBytes, typicalBytes(std::move(sizes)), inFlight);
+    for (double start = 0; stretch > 0 && start + stretch < point.savedBytes;) {
       auto after = [&](double bytes) {
         return std::ranges::upper_bound(points, bytes, {}, &Point::savedBytes);
       };
@@ -116,7 +118,8 @@ struct Recompute : impl::RecomputePassBase<Recompute> {
       Provenance provenance(graph, symbols);
       for (auto [segment, cloud] : llvm::enumerate(*route))
         if (cloud.getRecompute())
-          Recomputer(*graph.getBody(), provenance, segment).run();
+          Recomputer(*graph.getBody(), provenance, segment)
+              .run(std::min<int64_t>(cloud.getInFlight().value_or(1), route->size() - segment));
     }
   }
 };

@@ -1,4 +1,5 @@
 #include "passes/Passes.h"
+#include "passes/schedule/Footprint.h"
 #include "passes/schedule/Priorities.h"
 
 using namespace mlir;
@@ -8,6 +9,19 @@ namespace neb {
 #include "passes/Passes.h.inc"
 
 namespace {
+
+/// The planner went by a sketch. The real stages may leave room for fewer micro-batches.
+void fitWindows(ModuleOp module) {
+  auto clouds = llvm::filter_to_vector(module.getOps<CloudOp>(), [](CloudOp cloud) {
+    return cloud.getMemory() && cloud.getInFlight();
+  });
+  if (clouds.empty())
+    return;
+  llvm::StringMap<Footprint> footprints = measureFootprints(module);
+  for (CloudOp cloud : clouds)
+    cloud.setInFlight(std::max<int64_t>(
+        1, footprints[cloud.getName()].mostInFlight(cloud, *cloud.getInFlight())));
+}
 
 struct Schedule : impl::SchedulePassBase<Schedule> {
   void runOnOperation() override {
@@ -21,6 +35,9 @@ struct Schedule : impl::SchedulePassBase<Schedule> {
         stage.setYields(yields(kind, stage.getPhase()));
       }
     }
+    if (auto pins = findOp<ScheduleOp>(module);
+        pins && kind == ScheduleKind::Auto && !pins.getInFlight())
+      fitWindows(module);
   }
 };
 
