@@ -49,4 +49,6 @@ Status deliverKeys(const job::Job &job, const fs::path &folder) {
   return {};
 }
 
+void dropWaitingKeys(const fs::path &folder) { std::ignore = removeAll(folder / kWaitingFolder); }
+
 } // namespace neb::bundle

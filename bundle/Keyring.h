@@ -13,4 +13,6 @@ Result<std::vector<std::string>> issueKeys(const job::Job &job,
 /// Moves each waiting key into its cloud's bundle, if `folder` has that by now.
 Status deliverKeys(const job::Job &job, const std::filesystem::path &folder);
 
+void dropWaitingKeys(const std::filesystem::path &folder);
+
 } // namespace neb::bundle

@@ -97,8 +97,9 @@ Status install(const fs::path &staged, const fs::path &target) {
     return renameDurably(staged, target);
   NEB_TRY(removeAll(target / kStampFile));
   NEB_TRY(removeAll(target / kBundleFile));
+  NEB_TRY(removeAll(target / kStartFolder));
   for (const char *entry : {kBundleWeightsFile, kBundleProgramFolder, kBundleDataFolder,
-                            kStagesFile, kBundleFile, kStampFile}) {
+                            kStagesFile, kStartFolder, kBundleFile, kStampFile}) {
     if (!isPresent(staged / entry))
       continue;
     NEB_TRY(removeAll(target / entry));
@@ -115,10 +116,6 @@ Fingerprint takeFingerprint(const job::Job &job, std::span<const fs::path> files
     inputs += identityOf(file);
   return {sha256(inputs),
           sha256(inputs + identityOf("/proc/self/exe") + llvm::sys::getHostCPUName().str())};
-}
-
-Status dropCarriedState(const fs::path &bundleFolder) {
-  return removeAll(bundleFolder / kStartFolder);
 }
 
 Result<OutputFolder> OutputFolder::open(const fs::path &path, Fingerprint fingerprint) {
@@ -144,6 +141,9 @@ OutputFolder::~OutputFolder() {
     return;
   std::error_code ignored;
   fs::remove_all(path / kStagingFolder, ignored);
+  // A failure may have come after the keys were issued.
+  if (isNew && !isPresent(path / kPlanFile))
+    dropWaitingKeys(path);
   if (isNew)
     fs::remove(path, ignored);
 }
@@ -171,6 +171,7 @@ Result<bool> OutputFolder::refresh(const job::Job &job,
     setRunTimeValues(job, keys, bundle);
     if (!google::protobuf::util::MessageDifferencer::Equals(bundle, before))
       NEB_TRY(writeBundle(folder, bundle));
+    NEB_TRY(removeAll(folder / kStartFolder));
   }
   NEB_TRY(deliverKeys(job, path));
   Json before = plan;
@@ -204,7 +205,7 @@ Status OutputFolder::checkOwnership(const job::Job &job, const std::string &plan
 }
 
 Status OutputFolder::write(const Compilation &compilation, std::span<const job::CloudId> clouds,
-                           const fs::path &data) const {
+                           const Additions &additions) const {
   const job::Job &job = compilation.job;
   NEB_ASSIGN(Json plan, makePlan(compilation));
   NEB_ASSIGN(std::string planHash, hashPlan(compilation));
@@ -216,11 +217,14 @@ Status OutputFolder::write(const Compilation &compilation, std::span<const job::
   proto::Bundle common = describeJob(compilation, planHash, plan["predicted_seconds_per_step"]);
   NEB_ASSIGN(std::vector<std::string> keys, issueKeys(job, path));
   setRunTimeValues(job, keys, common);
+  common.mutable_model()->insert(additions.model.begin(), additions.model.end());
   for (job::CloudId cloud : clouds) {
     fs::path staged = path / kStagingFolder / job.clouds[cloud].name;
     NEB_TRY(writeCloud(compilation, common, cloud, staged));
     if (cloud == job.data.owner)
-      NEB_TRY(placeData(compilation.data, data, staged / kBundleDataFolder));
+      NEB_TRY(placeData(compilation.data, additions.data, staged / kBundleDataFolder));
+    if (additions.addStart)
+      NEB_TRY(additions.addStart(staged));
     NEB_TRY(writeFile(staged / kStampFile, stampOf(fingerprint, staged)));
   }
   // The plan goes first: it claims the folder, so the same job may finish an interrupted install.

@@ -16,8 +16,19 @@ struct Fingerprint {
 
 Fingerprint takeFingerprint(const job::Job &job, std::span<const std::filesystem::path> files);
 
-/// Removes from a bundle the checkpoint that an earlier `--from` gave it to start from.
-Status dropCarriedState(const std::filesystem::path &bundleFolder);
+/// What the bundles get beside the compiled job.
+struct Additions {
+  /// The data's owner gets the files of this prepared folder, if it has them.
+  std::filesystem::path data;
+  /// See `proto::Bundle::model`.
+  std::map<std::string, std::string> model;
+  /// If set, gives a whole bundle the checkpoint to start from. A failure leaves no bundle changed.
+  std::function<Status(const std::filesystem::path &)> addStart;
+};
+
+inline Status dropCarriedState(const std::filesystem::path &bundleFolder) {
+  return removeAll(bundleFolder / "start");
+}
 
 /// Holds the folder against other compilers for as long as it lives. All is written in a staging
 /// folder and moved into place, so a bundle.pb always stands beside the files that it describes.
@@ -28,16 +39,19 @@ public:
   ~OutputFolder();
 
   /// If the bundles of `clouds` are whole and were compiled from the same inputs, gives them the
-  /// job's run-time values and returns true.
+  /// job's run-time values, removes any checkpoint that they were to start from, and returns true.
   Result<bool> refresh(const job::Job &job, std::span<const job::CloudId> clouds) const;
 
   /// A place to prepare data in before `write`.
   std::filesystem::path scratch() const;
 
-  /// Writes the plan and the bundles of `clouds`, unless the folder holds another job's. The data's
-  /// owner gets the files of the prepared folder `data`, if it has them.
+  /// Writes the plan and the bundles of `clouds`, unless the folder holds another job's.
   Status write(const Compilation &compilation, std::span<const job::CloudId> clouds,
-               const std::filesystem::path &data) const;
+               const Additions &additions) const;
+  Status write(const Compilation &compilation, std::span<const job::CloudId> clouds,
+               const std::filesystem::path &data) const {
+    return write(compilation, clouds, Additions{data});
+  }
 
 private:
   OutputFolder(std::filesystem::path path, Fingerprint fingerprint, Descriptor lock, bool isNew)

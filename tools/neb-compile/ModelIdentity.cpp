@@ -1,0 +1,37 @@
+#include "tools/neb-compile/ModelIdentity.h"
+
+#include "support/Sha256.h"
+#include "tools/neb-compile/OpenJob.h"
+
+namespace neb {
+
+Result<ModelIdentity> identifyModel(const job::Job &job, const OnnxModel &model) {
+  Sha256 digest;
+  auto absorb = [&](std::span<const std::byte> bytes) -> Status {
+    digest.update(bytes);
+    return {};
+  };
+  // A new head is drawn at random, and need not come out the same on another machine.
+  for (const OnnxVariable &variable : model.variables())
+    if (!variable.isFresh)
+      NEB_TRY(model.streamVariable(variable.name, absorb));
+
+  const std::optional<job::Lora> &lora = job.model.lora;
+  const std::optional<job::LowRankSplit> &split = job.model.lowRankSplit;
+  return ModelIdentity{
+      {kWeightsIdentity, digest.finish()},
+      {"model.lora",
+       lora ? fmt::format("{{ rank = {}, alpha = {} }}", lora->rank, lora->alpha) : "none"},
+      {"model.low_rank_split",
+       split ? fmt::format("{{ block = {}, rank = {} }}", split->block, split->rank) : "none"}};
+}
+
+Status checkCheckpoints(const JobOptions &options,
+                        std::span<const std::filesystem::path> checkpoints) {
+  NEB_ASSIGN(job::Job job, job::readJob(options.file, options.overrides));
+  NEB_ASSIGN(OnnxModel model, openModel(job, options));
+  NEB_ASSIGN(ModelIdentity identity, identifyModel(job, model));
+  return checkTrainedWeights(checkpoints, identity);
+}
+
+} // namespace neb
