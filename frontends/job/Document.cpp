@@ -8,6 +8,8 @@
 namespace neb::job {
 namespace {
 
+constexpr size_t kMaxJobBytes = size_t{1} << 20;
+
 /// Pairs of keys of which a job gives one, so that setting either replaces the other.
 constexpr std::pair<std::string_view, std::string_view> kAlternatives[] = {
     {"train.steps", "epochs"},
@@ -143,7 +145,11 @@ Result<Document> loadDocument(const std::filesystem::path &file,
   std::ifstream stream(file, std::ios::binary);
   if (!stream)
     return badInput("{}: cannot read the job file: {}", file.string(), std::strerror(errno));
-  std::string text(std::istreambuf_iterator<char>(stream), {});
+  std::string text(kMaxJobBytes + 1, '\0');
+  text.resize(stream.read(text.data(), std::ssize(text)).gcount());
+  if (text.size() > kMaxJobBytes)
+    return badInput("{}: is larger than any job ({} bytes); name the job's .toml file",
+                    file.string(), kMaxJobBytes);
 
   Document document;
   document.locations[""] = file.string();

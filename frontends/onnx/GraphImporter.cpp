@@ -1,5 +1,6 @@
 #include "frontends/onnx/GraphImporter.h"
 
+#include "frontends/onnx/Limits.h"
 #include "frontends/onnx/Operators.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -12,6 +13,8 @@ namespace {
 
 /// Deeper nesting means a function that calls itself.
 constexpr int kDeepestScope = 32;
+/// Functions that each call the next twice make a small file stand for billions of nodes.
+constexpr int64_t kMostNodes = std::min(kMostComputedElements, int64_t{1} << 20);
 
 /// Says which bucket failed, since a constant that fixes a dynamic axis fails in only some.
 std::string describeBucket(const OnnxImportOptions &options) {
@@ -128,7 +131,8 @@ Result<Outputs> GraphImporter::importBody(Scope &inner, const NodeList &nodes,
 }
 
 Status GraphImporter::importNode(const onnx::NodeProto &proto) {
-  ++nodeIndex;
+  if (++nodeIndex > kMostNodes)
+    return badInput("the model has more than {} nodes once its functions are inlined", kMostNodes);
   // The `Identity` of a shared initializer that was split gives way to the new variable.
   if (scope == &modelScope && initializers.findVariable(proto.output(0)))
     return {};
@@ -209,6 +213,28 @@ Result<Outputs> GraphImporter::inlineSubgraph(const onnx::GraphProto &subgraph) 
   }
   return importBody(branch, subgraph.node(),
                     llvm::map_to_vector(subgraph.output(), [](auto &port) { return port.name(); }));
+}
+
+const Tensor *GraphImporter::evaluate(Value value) {
+  if (!isConstant(value))
+    return nullptr;
+  // Operands go first, so that the evaluator's recursion is one level deep however long the chain.
+  for (SmallVector<Value> pending = {value}; !pending.empty();) {
+    Value next = pending.back();
+    if (llvm::any_of(next.getDefiningOp()->getResults(), [](Value result) {
+          return !checkShape(shapeOf(result)) || sizeOf(result) > kMostComputedElements;
+        }))
+      return nullptr;
+    auto operands = next.getDefiningOp()->getOperands();
+    auto unknown = llvm::find_if(operands, [&](Value each) { return !evaluated.contains(each); });
+    if (unknown != operands.end())
+      pending.push_back(*unknown);
+    else if (evaluator.get(next))
+      evaluated.insert(pending.pop_back_val());
+    else
+      return nullptr;
+  }
+  return evaluator.get(value);
 }
 
 Result<DenseElementsAttr> GraphImporter::load(const onnx::TensorProto &proto) const {

@@ -18,7 +18,9 @@ public:
 
   /// What `Node` offers to handlers.
   mlir::MLIRContext *context() const { return ops.getContext(); }
-  const Tensor *evaluate(mlir::Value value) { return evaluator.get(value); }
+  bool isConstant(mlir::Value value) { return evaluator.isConstant(value); }
+  /// Null unless `value` is a constant, and all that it is made from is small enough to compute.
+  const Tensor *evaluate(mlir::Value value);
   Result<mlir::DenseElementsAttr> load(const onnx::TensorProto &proto) const;
   Result<Outputs> inlineSubgraph(const onnx::GraphProto &subgraph);
   mlir::Value dropout(Builder &b, mlir::Value input, double rate);
@@ -59,6 +61,7 @@ private:
   GraphOp graph;
   mlir::OpBuilder ops;
   ConstantEvaluator evaluator;
+  llvm::DenseSet<mlir::Value> evaluated;
   Scope modelScope;
   Scope *scope = &modelScope;
   /// How many nodes came before the current one. It is the same in every bucket.

@@ -44,11 +44,10 @@ Values Node::inputs() const {
 const Tensor *Node::findConstant(Value value) const { return importer.evaluate(value); }
 
 Result<const Tensor *> Node::constant(size_t index) const {
-  constexpr int64_t kMostElements = int64_t{1} << 24;
-  if (sizeOf(input(index)) > kMostElements)
-    return badInput("input {} is too large to compute at compile time", index);
   if (const Tensor *elements = findConstant(input(index)))
     return elements;
+  if (importer.isConstant(input(index)))
+    return badInput("input {} is too large to compute at compile time", index);
   return badInput("input {} must be constant once the shapes are known; one that depends on the "
                   "data or the weights is not supported",
                   index);

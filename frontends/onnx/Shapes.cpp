@@ -4,7 +4,16 @@ using namespace mlir;
 
 namespace neb::onnx_import {
 
+/// Some operators take time that grows with the square of the rank.
+static Status checkAxisCount(size_t count) {
+  constexpr size_t kMostAxes = 64;
+  if (count > kMostAxes)
+    return badInput("{} axes are not supported; the most is {}", count, kMostAxes);
+  return {};
+}
+
 Status checkShape(Sizes shape) {
+  NEB_TRY(checkAxisCount(shape.size()));
   constexpr int64_t kMostElements = int64_t{1} << 40;
   int64_t count = 1;
   for (int64_t size : shape) {
@@ -26,6 +35,7 @@ Result<int64_t> resolveAxis(int64_t axis, int64_t rank) {
 }
 
 Result<Shape> resolveAxes(Sizes axes, int64_t rank) {
+  NEB_TRY(checkAxisCount(axes.size()));
   Shape resolved;
   for (int64_t named : axes) {
     NEB_ASSIGN(int64_t axis, resolveAxis(named, rank));

@@ -1,11 +1,21 @@
 // Operators that cut tensors apart, join them and pad them.
+#include "frontends/onnx/Limits.h"
 #include "frontends/onnx/operators/Common.h"
 
 namespace neb::onnx_import {
 namespace {
 
+/// For what is done by listing an index, or making an op, for each element of an axis.
+Status checkListable(int64_t count, int64_t most = kMostComputedElements) {
+  if (count > most)
+    return badInput("doing this {} times along an axis is not supported; the most is {}", count,
+                    most);
+  return {};
+}
+
 /// One axis of a slice, with the specification's clamping.
-Value sliceAlong(Builder &b, Value input, int64_t axis, int64_t start, int64_t end, int64_t step) {
+Result<Value> sliceAlong(Builder &b, Value input, int64_t axis, int64_t start, int64_t end,
+                         int64_t step) {
   int64_t size = shapeOf(input)[axis];
   if (size == 0)
     return input;
@@ -13,6 +23,7 @@ Value sliceAlong(Builder &b, Value input, int64_t axis, int64_t start, int64_t e
   end += end < 0 ? size : 0;
   step = std::clamp(step, -size, size);
   if (step < 0) {
+    NEB_TRY(checkListable(size / -step));
     Shape indices;
     for (int64_t i = std::clamp<int64_t>(start, 0, size - 1); i > end && i >= 0; i += step)
       indices.push_back(i);
@@ -35,8 +46,9 @@ Result<Outputs> importSlice(Node &node, Builder &b) {
   if (!llvm::all_equal({starts.size(), ends.size(), axes.size(), steps.size()}) ||
       llvm::is_contained(steps, 0))
     return badInput("it needs as many starts, ends, axes and steps, and no step of zero");
-  for (auto [axis, start, end, step] : llvm::zip(axes, starts, ends, steps))
-    result = sliceAlong(b, result, axis, start, end, step);
+  for (auto [axis, start, end, step] : llvm::zip(axes, starts, ends, steps)) {
+    NEB_ASSIGN(result, sliceAlong(b, result, axis, start, end, step));
+  }
   return result;
 }
 
@@ -108,8 +120,11 @@ Result<Outputs> importSplitToSequence(Node &node, Builder &b) {
   NEB_ASSIGN(int64_t axis, node.axisOf(input, 0));
   NEB_ASSIGN(Shape sizes, node.input(1) ? node.integers(1) : Shape{1});
   int64_t length = shapeOf(input)[axis];
-  if ((!node.input(1) || rankOf(node.input(1)) == 0) && sizes.front() > 0)
-    sizes = equalParts(length, sizes.front(), llvm::divideCeil(length, sizes.front()));
+  if ((!node.input(1) || rankOf(node.input(1)) == 0) && sizes.front() > 0) {
+    int64_t count = llvm::divideCeil(length, sizes.front());
+    NEB_TRY(checkListable(count, kMostComputedElements / 16));
+    sizes = equalParts(length, sizes.front(), count);
+  }
   NEB_ASSIGN(Values parts, split(b, input, axis, sizes));
   if (!node.flag("keepdims", true) && !node.input(1)) {
     Shape shape(shapeOf(input));
@@ -152,6 +167,7 @@ Result<Value> padAlong(Builder &b, Value input, int64_t axis, int64_t before, in
   }
   if (kept == 0)
     return badInput("cannot repeat the elements of an empty axis");
+  NEB_TRY(checkListable(padded));
   Shape indices;
   for (int64_t index : llvm::seq(padded))
     indices.push_back(paddedSource(mode, index - leading, kept));
