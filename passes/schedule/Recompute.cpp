@@ -74,8 +74,10 @@ private:
         return std::ranges::upper_bound(points, bytes, {}, &Point::savedBytes);
       };
       auto first = after(start + stretch / 2);
-      auto end = std::ranges::min_element(first, std::max(first + 1, after(start + 2 * stretch)),
-                                          {}, &Point::aliveBytes);
+      auto end = std::ranges::min_element(
+          first, std::max(first + 1, after(start + 2 * stretch)), {}, [&](const Point &other) {
+            return std::pair(other.aliveBytes, std::abs(other.savedBytes - start - stretch));
+          });
       checkpoints.insert_range(end->alive);
       start = end->savedBytes;
     }

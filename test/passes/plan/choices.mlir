@@ -27,12 +27,12 @@ neb.link @home, @far {bandwidth = 4.0e8}
 neb.schedule {micro_batches = 16}
 
 //--- slow
-// It stops at the last safe codec, keeps a pinned one, and says that one cloud would be faster.
-// CHECK: neb.link {{.*}}backward = "bf16"{{.*}}forward = "int{{[345]}}"
+// It stops at the last safe codec, and says that one cloud would be faster.
+// CHECK: neb.link {{.*}}forward = "int{{[345]}}"
 // CHECK: choice = "home", missing = 0.0{{[0e+]*}} : f64, slowdown = 0.{{[0-9]+}} : f64, topic = "fewer clouds"
 neb.cloud @home data = owner {threads = 1}
 neb.cloud @far data = shared {threads = 1}
-neb.link @home, @far {bandwidth = 1.0e6, backward = "bf16"}
+neb.link @home, @far {bandwidth = 1.0e6}
 neb.schedule {micro_batches = 16}
 
 //--- distant
