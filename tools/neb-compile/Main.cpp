@@ -1,11 +1,13 @@
 #include "tools/neb-compile/CommandLine.h"
 #include "tools/neb-compile/Commands.h"
+#include "tools/neb-compile/ModelIdentity.h"
 
 int main(int argc, char **argv) {
   CLI::App app("Compiles a job with ONNX and tensor files to a stage bundle for each cloud.",
                "neb-compile");
   neb::JobOptions job;
   neb::OutputOptions outputs;
+  std::vector<std::filesystem::path> checkpoints;
   bool printsJob = false;
   bool plans = false;
   bool asJson = false;
@@ -29,12 +31,17 @@ int main(int argc, char **argv) {
       ->excludes(oneCloud, from);
   app.add_flag("--print-job", printsJob, "Checks the job and prints it as JSON, with its defaults")
       ->excludes(out, plan);
+  app.add_option("--check", checkpoints, "Checks that these checkpoints are of the job's model")
+      ->type_name("CHECKPOINT")
+      ->excludes(out, plan);
   oneCloud->needs(out);
   plan->excludes(out);
 
   return neb::runTool(app, argc, argv, [&]() -> neb::Status {
     if (printsJob)
       return neb::printJob(job);
+    if (!checkpoints.empty())
+      return neb::checkCheckpoints(job, checkpoints);
     if (plans)
       return neb::printPlan(job, asJson);
     if (outputs.folder.empty())

@@ -80,23 +80,28 @@ bool hasDropout(ModuleOp module) {
 
 } // namespace
 
-Result<OpenJob> OpenJob::open(const JobOptions &options, const fs::path &output) {
-  NEB_ASSIGN(job::Job job, job::readJob(options.file, options.overrides));
+Result<OnnxModel> openModel(const job::Job &job, const JobOptions &options) {
   fs::path onnxFile = options.onnxFile.empty() ? job.model.onnxFile : options.onnxFile;
   if (onnxFile.empty())
     return badInput("{}: model.source is a Hugging Face model, which must be exported first; run "
                     "`nebula compile`, or give its export with --onnx",
                     job.where("model.source"));
+  Result<OnnxModel> model = OnnxModel::open(onnxFile);
+  if (!model)
+    return job::blame(job.where("model.source"), model.error());
+  return model;
+}
+
+Result<OpenJob> OpenJob::open(const JobOptions &options, const fs::path &output) {
+  NEB_ASSIGN(job::Job job, job::readJob(options.file, options.overrides));
+  NEB_ASSIGN(OnnxModel model, openModel(job, options));
   fs::path dataFolder = options.dataFolder.empty() ? job.data.prepared : options.dataFolder;
   if (dataFolder.empty() && !job.data.isTensors())
     return badInput("{}: data.train is not .safetensors, so it must be prepared first; run "
                     "`nebula compile`, or give the output of `nebula prepare` with --data",
                     job.where("data.train"));
-  Result<OnnxModel> model = OnnxModel::open(onnxFile);
-  if (!model)
-    return job::blame(job.where("model.source"), model.error());
   assumeSpeeds(job, output);
-  return OpenJob{std::move(job), std::move(*model), dataFolder};
+  return OpenJob{std::move(job), std::move(model), dataFolder};
 }
 
 std::vector<fs::path> OpenJob::files() const {

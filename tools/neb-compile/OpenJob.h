@@ -33,4 +33,7 @@ struct OpenJob {
                              const job::Manifest &data);
 };
 
+/// The job's model, which needs no data.
+Result<OnnxModel> openModel(const job::Job &job, const JobOptions &options);
+
 } // namespace neb
