@@ -238,6 +238,23 @@ Chain::Chain(const Estimator &estimator) : estimator(estimator) {
     else if (crossingBytes[position] <= crossingBytes[points.back()])
       points.back() = position;
   }
+  if (!isSmall)
+    dropWidePoints();
+}
+
+/// On a link of unknown speed, a slightly better balance is not worth several times the traffic.
+void Chain::dropWidePoints() {
+  constexpr size_t kNeighbours = 2;
+  constexpr double kWide = 3.5;
+  SmallVector<int> all = std::exchange(points, {});
+  for (auto [index, point] : llvm::enumerate(all)) {
+    auto isMuchNarrower = [&](int other) {
+      return kWide * crossingBytes[other] < crossingBytes[point];
+    };
+    if (llvm::none_of(ArrayRef(all).take_front(index).take_back(kNeighbours), isMuchNarrower) ||
+        llvm::none_of(ArrayRef(all).drop_front(index + 1).take_front(kNeighbours), isMuchNarrower))
+      points.push_back(point);
+  }
 }
 
 Cuts Chain::balance(const Candidate &candidate) const { return Balancer(*this, candidate).run(); }

@@ -22,6 +22,8 @@ public:
 private:
   class Balancer;
 
+  void dropWidePoints();
+
   const Estimator &estimator;
   /// For each node, the first position that has all the weights that it depends on before it.
   std::vector<int> levels;

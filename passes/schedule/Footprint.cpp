@@ -72,6 +72,8 @@ llvm::StringMap<Footprint> measureFootprints(ModuleOp module) {
 }
 
 double typicalBytes(std::vector<double> sizes) {
+  double least = llvm::sum_of(sizes) / 8 / std::max<size_t>(1, sizes.size());
+  std::erase_if(sizes, [&](double size) { return size < least; });
   llvm::sort(sizes);
   return sizes.empty() ? 0 : sizes[sizes.size() / 2];
 }

@@ -32,7 +32,8 @@ inline double stretchBytes(double savedBytes, double boundaryBytes, int64_t inFl
   return std::min(savedBytes, std::sqrt(savedBytes * boundaryBytes * inFlight));
 }
 
-/// What is taken to cross a narrow point, given the sizes of all activations: their median.
+/// What is taken to cross a narrow point, given the sizes of all activations: the median of
+/// those that are not tiny.
 double typicalBytes(std::vector<double> sizes);
 
 } // namespace neb
