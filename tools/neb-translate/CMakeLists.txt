@@ -1,4 +1,4 @@
-neb_library(NebTranslate MLIR SOURCES Translate.cpp LINK NebOpenJob)
+neb_library(NebTranslate MLIR SOURCES ToOnnx.cpp Translate.cpp LINK NebOpenJob NebOnnxExport)
 
 neb_tool(neb-translate SOURCES Main.cpp LINK NebTranslate CLI11::CLI11)
 target_compile_options(neb-translate PRIVATE -O0)

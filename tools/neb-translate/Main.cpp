@@ -2,13 +2,13 @@
 #include "tools/neb-translate/Translate.h"
 
 int main(int argc, char **argv) {
-  CLI::App app("Prints an ONNX model, or a whole job, as IR for neb-opt.", "neb-translate");
-  std::filesystem::path model;
+  CLI::App app("Prints an ONNX model, or a whole job, as IR for neb-opt. With --to-onnx, writes stages as ONNX.", "neb-translate");
+  std::filesystem::path model, onnxFolder;
   std::vector<std::string> dimensions;
   neb::JobOptions job;
   neb::PrintOptions printing;
 
-  CLI::Option *modelOption = app.add_option("MODEL", model, "An .onnx file");
+  CLI::Option *modelOption = app.add_option("MODEL", model, "An .onnx file; with --to-onnx, IR, or - for standard input");
   app.add_option("--dim", dimensions, "Sizes a symbolic axis; by default 2 rows and lengths of 8")
       ->type_name("NAME=SIZE")
       ->allow_extra_args(false)
@@ -18,10 +18,16 @@ int main(int argc, char **argv) {
           ->type_name("JOB")
           ->excludes(modelOption);
   neb::addJobOptions(app, jobOption, job);
-  app.add_option("-o", printing.output, "The file to write")->type_name("FILE");
+  CLI::Option *outputOption = app.add_option("-o", printing.output, "The file to write")->type_name("FILE");
   app.add_flag("--mlir-print-debuginfo", printing.withLocations, "Prints where each op came from");
+  app.add_option("--to-onnx", onnxFolder, "Writes each stage as DIR/<graph>/<stage>.onnx")
+      ->type_name("DIR")
+      ->needs(modelOption)
+      ->excludes(outputOption, "--dim");
 
   return neb::runTool(app, argc, argv, [&]() -> neb::Status {
+    if (!onnxFolder.empty())
+      return neb::exportStages(model, onnxFolder);
     if (!job.file.empty())
       return neb::translateJob(job, printing);
     if (model.empty())

@@ -1,4 +1,4 @@
-// What `neb-translate` can import. Both print the module to `output`, where `-` is standard output.
+// What `neb-translate` can import and export.
 #pragma once
 
 #include "support/Error.h"
@@ -7,7 +7,7 @@
 namespace neb {
 
 struct PrintOptions {
-  std::string output = "-";
+  std::string output = "-"; ///< The default is standard output.
   bool withLocations = false;
 };
 
@@ -16,5 +16,8 @@ Status translateModel(const std::filesystem::path &file, const std::vector<std::
                       const PrintOptions &printing);
 
 Status translateJob(const JobOptions &options, const PrintOptions &printing);
+
+/// Writes each stage of the IR in `file` as `folder/<graph>/<stage>.onnx`, and prints those names.
+Status exportStages(const std::filesystem::path &file, const std::filesystem::path &folder);
 
 } // namespace neb

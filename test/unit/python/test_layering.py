@@ -25,10 +25,12 @@ ALLOWED = {
     "runtime/*": ["runtime/"],
     "backends/reference/*": [BACKEND, *COMPILER],
     "backends/fusion/*": ["backends/fusion/", *COMPILER],
+    "backends/onnx/*": ["backends/onnx/", *COMPILER],
     "backends/*/compiler/*": [
         BACKEND,
         "backends/Backends.h",
         "backends/fusion/",
+        "backends/onnx/Export.h",
         *COMPILER,
         *DEVICE,
     ],
@@ -40,6 +42,7 @@ ALLOWED = {
     ],
     "tools/neb-run/*": ["tools/neb-run/", "runtime/"],
     "tools/neb-compile/*": [*TOOLS, "runtime/checkpoint/CarryOver.h", "backends/HostSpeed.h"],
+    "tools/neb-translate/*": [*TOOLS, "backends/onnx/Export.h"],
     "tools/*": TOOLS,
 }
 GUARDED = ("ir/", "mlir/", "llvm/", "passes/", "frontends/", "runtime/", "backends/", "bundle/")
@@ -50,7 +53,7 @@ CONFINED = {
     r"(boost/)?asio": "runtime/net/",
     r"(oneapi/)?dnnl": "backends/cpu/",
     r"mpi\.h": "runtime/cluster/",
-    r"onnx/": "frontends/onnx/",
+    r"onnx/": ("frontends/onnx/", "backends/onnx/"),
     r"toml\+\+/": "frontends/job/",
 }
 
