@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 namespace neb {
 
@@ -32,5 +33,8 @@ Status checkTarget(const DeviceTarget &target);
 /// becomes entry `i` of the device that opens the folder.
 Result<CompiledProgram> compileStages(const DeviceTarget &target, llvm::ArrayRef<StageOp> stages,
                                       const std::filesystem::path &programFolder);
+
+/// The kinds of work in `stages` that an accelerator leaves to its host, in words for the plan.
+std::vector<std::string> listHostWork(const DeviceTarget &target, llvm::ArrayRef<StageOp> stages);
 
 } // namespace neb
