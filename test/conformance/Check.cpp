@@ -1,19 +1,20 @@
-// Runs a suite on a device and on the interpreter, and compares them.
+// Finds a suite's expected values with the interpreter, and runs it on a device.
+#include "backends/npu/Target.h"
 #include "backends/reference/Interpreter.h"
-#include "runtime/device/Device.h"
+#include "runtime/selftest/Cases.h"
+#include "runtime/selftest/SelfTest.h"
 #include "test/conformance/Suite.h"
 
-#include <gtest/gtest.h>
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/xxhash.h>
 #include <mlir/IR/Verifier.h>
 
 #include <cmath>
+#include <deque>
 #include <random>
 
 namespace neb::conformance {
 namespace {
-
-using Bytes = std::vector<std::byte>;
 
 Tensor drawTensor(mlir::Type type, const Draw &draw, std::mt19937_64 &random) {
   constexpr double kEdges[] = {0,     -0.0,  1,     -1,  0.5,   1.5,      -2.5,     2,
@@ -27,7 +28,7 @@ Tensor drawTensor(mlir::Type type, const Draw &draw, std::mt19937_64 &random) {
   for (double &value : tensor.reals) {
     value = draw.range ? std::uniform_real_distribution(low, high)(random)
                        : std::normal_distribution()(random);
-    value = draw.whole ? std::round(value) : value;
+    value = draw.step ? std::round(value / draw.step) * draw.step : value;
     value = draw.special && random() % 2 ? pick(kEdges) : value;
   }
   for (int64_t &value : tensor.integers) {
@@ -40,83 +41,31 @@ Tensor drawTensor(mlir::Type type, const Draw &draw, std::mt19937_64 &random) {
   return tensor;
 }
 
-testing::AssertionResult matches(const Tensor &actual, const Tensor &expected, double tolerance) {
-  double squares = 0;
-  for (double value : expected.reals)
-    squares += std::isfinite(value) ? value * value : 0;
-  double typical = std::min(1.0, std::sqrt(squares / expected.size()));
-  for (int64_t i = 0; i < expected.size(); ++i) {
-    double got = actual.number(i), wanted = expected.number(i);
-    bool close = !expected.isReal()   ? actual.integers[i] == expected.integers[i]
-                 : std::isnan(wanted) ? std::isnan(got)
-                 : !std::isfinite(wanted)
-                     ? got == wanted
-                     : std::abs(got - wanted) <= tolerance * (std::abs(wanted) + typical);
-    if (!close)
-      return testing::AssertionFailure() << "element " << i << " of " << formatShape(actual.shape())
-                                         << " is " << got << ", not " << wanted;
-  }
-  return testing::AssertionSuccess();
-}
-
-/// A stage's tensors in the order of its bindings: arguments, results, variables.
-struct Memory {
-  Tensors before;
-  Tensors after;
-};
-
-Memory interpret(const Case &test) {
+/// `storage` holds what the result views.
+Result<selftest::Case> interpret(const Case &test, std::deque<std::vector<std::byte>> &storage) {
+  auto view = [&](const Tensor &tensor) {
+    return TensorView{specOf(tensor.type), storage.emplace_back(tensor.toBytes())};
+  };
   StageOp stage = test.stage;
+  selftest::Case recorded = {stage.getName().str()};
   std::mt19937_64 random(llvm::xxh3_64bits(stage.getName()));
   Tensors arguments;
   for (auto [type, draw] : llvm::zip_equal(stage.getOperandTypes(), test.draws))
-    arguments.push_back(drawTensor(type, draw, random));
-  Memory memory = {arguments, arguments};
-  for (mlir::Type type : stage.getResultTypes())
-    memory.before.push_back(drawTensor(type, {.special = true}, random));
+    recorded.arguments.push_back(view(arguments.emplace_back(drawTensor(type, draw, random))));
 
   Interpreter interpreter;
   for (mlir::FlatSymbolRefAttr name : stage.getVariables()) {
     auto variable = mlir::SymbolTable::lookupNearestSymbolFrom<VariableOp>(stage, name);
-    memory.before.push_back(drawTensor(variable.getType(), test.variableDraw, random));
-    interpreter.variables.emplace(name.getValue(), memory.before.back());
+    Tensor value = drawTensor(variable.getType(), test.variableDraw, random);
+    recorded.variables.push_back(view(value));
+    interpreter.variables.emplace(name.getValue(), std::move(value));
   }
-  Result<Tensors> results = interpreter.run(stage, arguments);
-  EXPECT_TRUE(results) << results.error().message;
-  llvm::append_range(memory.after, results.value());
+  NEB_ASSIGN(Tensors results, interpreter.run(stage, arguments));
+  for (const Tensor &result : results)
+    recorded.expectedResults.push_back(view(result));
   for (mlir::FlatSymbolRefAttr name : stage.getVariables())
-    memory.after.push_back(interpreter.variables.at(name.getValue().str()));
-  return memory;
-}
-
-/// Runs a stage with a guard on both sides of each tensor, and returns all tensors afterwards.
-std::vector<Bytes> execute(Device &device, size_t entry, StageOp stage, const Tensors &tensors) {
-  const Bytes guard(kTensorAlignment, std::byte{0xff});
-  std::vector<std::unique_ptr<Allocation>> allocations;
-  std::vector<DeviceAddress> addresses;
-  std::vector<Bytes> images;
-  for (const Tensor &tensor : tensors) {
-    Bytes &image = images.emplace_back(guard);
-    llvm::append_range(image, tensor.toBytes());
-    llvm::append_range(image, guard);
-    DeviceAddress start =
-        allocations.emplace_back(device.allocate(image.size()).value())->address();
-    EXPECT_TRUE(device.upload(image, start));
-    addresses.push_back(start + guard.size());
-  }
-  std::span<const DeviceAddress> all = addresses;
-  size_t arguments = stage.getNumOperands(), results = stage.getNumResults();
-  Status status = device.run(entry, {all.first(arguments), all.subspan(arguments, results),
-                                     all.subspan(arguments + results)});
-  EXPECT_TRUE(status) << status.error().message;
-  for (auto [image, allocation] : llvm::zip_equal(images, allocations)) {
-    EXPECT_TRUE(device.download(allocation->address(), image));
-    EXPECT_TRUE(std::equal(guard.begin(), guard.end(), image.begin()) &&
-                std::equal(guard.rbegin(), guard.rend(), image.rbegin()))
-        << "the stage wrote outside a tensor";
-    image = Bytes(image.begin() + kTensorAlignment, image.end() - kTensorAlignment);
-  }
-  return images;
+    recorded.expectedVariables.push_back(view(interpreter.variables.at(name.getValue().str())));
+  return recorded;
 }
 
 std::string print(StageOp stage) {
@@ -128,27 +77,45 @@ std::string print(StageOp stage) {
 
 } // namespace
 
-void Suite::check(const DeviceTarget &target) {
-  ASSERT_FALSE(cases.empty());
-  ASSERT_TRUE(succeeded(mlir::verify(*module)));
-  TemporaryFolder folder;
-  auto compiled = compileStages(
-      target, llvm::map_to_vector(cases, [](const Case &test) { return test.stage; }), folder.path);
-  ASSERT_TRUE(compiled) << compiled.error().message;
-  auto device = openDevice(target.device, {.programFolder = folder.path, .threads = 3});
-  ASSERT_TRUE(device) << device.error().message;
-
-  for (auto [entry, test] : llvm::enumerate(cases)) {
-    SCOPED_TRACE(fmt::format("on {}: {}", target.target, print(test.stage)));
-    Memory memory = interpret(test);
-    std::vector<Bytes> actual = execute(**device, entry, test.stage, memory.before);
-    for (auto [index, expected] : llvm::enumerate(memory.after))
-      EXPECT_TRUE(matches(Tensor(expected.type, actual[index]), expected,
-                          index < test.draws.size() ? 0 : test.tolerance))
-          << "in binding " << index << ", of which " << test.draws.size() << " are arguments";
-    EXPECT_TRUE(actual == execute(**device, entry, test.stage, memory.before))
-        << "a second run gave other bits";
+Status Suite::writeCases(const std::filesystem::path &file) {
+  if (cases.empty() || failed(mlir::verify(*module)))
+    return systemFailure("the suite is empty or not valid");
+  std::deque<std::vector<std::byte>> storage;
+  std::vector<selftest::Case> recorded;
+  for (const Case &test : cases) {
+    NEB_ASSIGN(recorded.emplace_back(), interpret(test, storage));
   }
+  return selftest::writeCases(file, recorded);
+}
+
+Status Suite::writeProgram(const DeviceTarget &target, const std::filesystem::path &folder) {
+  NEB_TRY(checkTarget(target));
+  bool isFp16 = target.device == "npu" && npu::findTarget(target.npuTarget)->computesInFp16();
+  selftest::Tolerances tolerances;
+  std::vector<StageOp> stages;
+  for (const Case &test : cases)
+    if (tolerances.emplace_back(isFp16 ? test.fp16Tolerance : test.tolerance))
+      stages.push_back(test.stage);
+  NEB_TRY(createFolder(folder));
+  if (!stages.empty() || cases.empty())
+    NEB_TRY(compileStages(target, stages, folder));
+  return selftest::writeTolerances(folder, tolerances);
+}
+
+Status Suite::check(const DeviceTarget &target) {
+  TemporaryFolder folder;
+  std::filesystem::path file = folder.path / "cases.safetensors", program = folder.path / "program";
+  NEB_TRY(writeCases(file));
+  NEB_TRY(writeProgram(target, program));
+  NEB_ASSIGN(selftest::Outcome outcome, selftest::runGroup(target.device, program, file));
+  if (outcome.failures.empty())
+    return {};
+  auto first = llvm::find_if(cases, [&](Case &test) {
+    return outcome.failures.front().starts_with(test.stage.getName().str() + ":");
+  });
+  return systemFailure("on {} {}{}{}:\n{}\nThe first is {}", target.device, target.target,
+                       target.arch, target.npuTarget, llvm::join(outcome.failures, "\n"),
+                       print(first->stage));
 }
 
 } // namespace neb::conformance

@@ -2,7 +2,7 @@
 
 #include "backends/cpu/Target.h"
 
-#include <gtest/gtest.h>
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/FileSystem.h>
 #include <mlir/Dialect/Func/IR/FuncOps.h>
 #include <mlir/Parser/Parser.h>
@@ -10,6 +10,8 @@
 namespace neb::conformance {
 
 constexpr llvm::StringLiteral kCloud = "cloud";
+constexpr llvm::StringLiteral kRandomGroup = "random_";
+constexpr int kGraphsPerGroup = 20;
 
 Suite::Suite() : context(mlir::MLIRContext::Threading::DISABLED) {
   context.loadDialect<NebDialect, mlir::func::FuncDialect>();
@@ -60,13 +62,15 @@ static Draw readDraw(mlir::func::FuncOp function, unsigned argument) {
   return draw;
 }
 
-void Suite::load(const std::filesystem::path &file) {
-  auto source = mlir::parseSourceFile<mlir::ModuleOp>(file.string(), &context);
-  ASSERT_TRUE(source) << file;
+/// Adds the functions of a file; docs/backends.md describes their form.
+static void load(Suite &suite, const std::string &file) {
+  auto source = mlir::parseSourceFile<mlir::ModuleOp>(file, &suite.context);
+  if (!source)
+    llvm::reportFatalUsageError(llvm::Twine("cannot read ") + file);
   for (VariableOp variable : source->getOps<VariableOp>())
-    mlir::OpBuilder(graph).clone(*variable);
+    mlir::OpBuilder(suite.graph).clone(*variable);
   for (auto function : source->getOps<mlir::func::FuncOp>()) {
-    Case &added = add(function.getName(), function.getArgumentTypes(),
+    Case &added = suite.add(function.getName(), function.getArgumentTypes(),
                       [&](Builder &b, mlir::ValueRange arguments) {
                         mlir::IRMapping mapping;
                         mapping.map(function.getArguments(), arguments);
@@ -79,9 +83,30 @@ void Suite::load(const std::filesystem::path &file) {
     added.stage->setDiscardableAttrs(function->getDiscardableAttrDictionary());
     if (auto tolerance = function->getAttrOfType<mlir::FloatAttr>("tolerance"))
       added.tolerance = tolerance.getValueAsDouble();
+    if (auto tolerance = function->getAttrOfType<mlir::FloatAttr>("fp16_tolerance"))
+      added.fp16Tolerance = tolerance.getValueAsDouble();
     for (unsigned argument = 0; argument < function.getNumArguments(); ++argument)
       added.draws[argument] = readDraw(function, argument);
   }
+}
+
+void Suite::addGroup(llvm::StringRef name) {
+  if (int batch = 0; name.consume_front(kRandomGroup) && llvm::to_integer(name, batch))
+    addRandomGraphs(*this, batch * kGraphsPerGroup, kGraphsPerGroup);
+  else if (!addSweep(*this, name))
+    load(*this, fmt::format("{}/{}.mlir", NEB_CASES_FOLDER, name.str()));
+}
+
+std::vector<std::string> groupNames() {
+  std::vector<std::string> names;
+  for (const auto &entry : std::filesystem::directory_iterator(NEB_CASES_FOLDER))
+    names.push_back(entry.path().stem());
+  llvm::sort(names);
+  llvm::append_range(names, sweepNames());
+  const char *wanted = std::getenv("NEBULA_RANDOM_GRAPHS");
+  for (int batch = 0; batch * kGraphsPerGroup < (wanted ? std::stoi(wanted) : 120); ++batch)
+    names.push_back(kRandomGroup.str() + std::to_string(batch));
+  return names;
 }
 
 std::vector<DeviceTarget> runnableTargets() {
@@ -94,7 +119,8 @@ std::vector<DeviceTarget> runnableTargets() {
 
 TemporaryFolder::TemporaryFolder() {
   llvm::SmallString<128> created;
-  EXPECT_FALSE(llvm::sys::fs::createUniqueDirectory("nebula-conformance", created));
+  if (llvm::sys::fs::createUniqueDirectory("nebula-conformance", created))
+    llvm::reportFatalUsageError("cannot create a temporary folder");
   path = created.str().str();
 }
 

@@ -10,7 +10,7 @@ namespace neb::conformance {
 /// How an argument is drawn. Floats are normal and integers take any bits, unless `range` is set.
 struct Draw {
   std::optional<std::pair<double, double>> range; ///< Uniform, with both ends.
-  bool whole = false;                             ///< Floats are rounded to integers.
+  double step = 0; ///< Unless it is zero, floats are rounded to multiples of this.
   bool special = false; ///< Half are edge values: zeros, halves, limits, infinities and NaN.
 };
 
@@ -20,23 +20,29 @@ struct Case {
   Draw variableDraw;
   /// A float may differ by this share of its size plus its tensor's typical size, at most one.
   double tolerance = 1e-5;
+  /// The same for a device that computes in fp16, which leaves out a case without one.
+  std::optional<double> fp16Tolerance;
 };
 
 class Suite {
 public:
   Suite();
 
-  /// Adds the functions of a file under cases/; docs/backends.md describes their form.
-  void load(const std::filesystem::path &file);
+  /// Adds the cases of one of `groupNames`.
+  void addGroup(llvm::StringRef name);
 
   /// Adds a case whose results are the values that `build` returns or leaves unused.
   Case &add(llvm::StringRef name, mlir::TypeRange arguments,
             llvm::function_ref<llvm::SmallVector<mlir::Value>(Builder &, mlir::ValueRange)> build);
   VariableOp addVariable(VariableKind kind, mlir::Type type);
 
-  /// Compiles all cases for `target`, and expects each to match the interpreter, to stay within
-  /// its tensors, and to repeat bit for bit.
-  void check(const DeviceTarget &target);
+  /// Writes each case's arguments, and the interpreter's answers.
+  Status writeCases(const std::filesystem::path &file);
+  /// Compiles the cases that `target` can hold.
+  Status writeProgram(const DeviceTarget &target, const std::filesystem::path &folder);
+
+  /// Does both, and runs the program as `neb-run --self-test` would.
+  Status check(const DeviceTarget &target);
 
   mlir::MLIRContext context;
   mlir::OwningOpRef<mlir::ModuleOp> module;
@@ -44,7 +50,15 @@ public:
   std::vector<Case> cases;
 };
 
-/// Every target that this machine runs, best first.
+/// The files under cases/, the sweeps, and the batches of random graphs. Each is one program.
+std::vector<std::string> groupNames();
+
+/// The sources of `addGroup`. `addSweep` returns false for a name that is not among `sweepNames`.
+std::vector<std::string> sweepNames();
+bool addSweep(Suite &suite, llvm::StringRef name);
+void addRandomGraphs(Suite &suite, int firstSeed, int count);
+
+/// Every target of the CPU that this machine runs, best first.
 std::vector<DeviceTarget> runnableTargets();
 
 /// A fresh folder that goes away with this object.

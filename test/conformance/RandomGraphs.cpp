@@ -1,11 +1,8 @@
 // Seeded random stages, against the mistakes that no written case foresees: a wrong fusion, a
 // stride, a buffer reused too early. All values are small integers held as floats, so every order
-// of arithmetic gives the same bits. NEBULA_RANDOM_GRAPHS sets how many to try.
+// of arithmetic gives the same bits.
 #include "test/conformance/Suite.h"
 
-#include <gtest/gtest.h>
-
-#include <cstdlib>
 #include <numeric>
 #include <random>
 
@@ -29,7 +26,7 @@ public:
       pool.assign(arguments.begin(), arguments.end());
       return build(type);
     });
-    test.variableDraw = {.range = std::pair(-7, 7), .whole = true};
+    test.variableDraw = {.range = std::pair(-7, 7), .step = 1};
     test.draws.assign(2, test.variableDraw);
     test.tolerance = 0;
   }
@@ -159,18 +156,11 @@ private:
   llvm::SmallVector<Value> pool;
 };
 
-TEST(RandomGraphs, MatchTheInterpreter) {
-  constexpr int kGraphsPerProgram = 20;
-  const char *wanted = std::getenv("NEBULA_RANDOM_GRAPHS");
-  int graphs = wanted ? std::stoi(wanted) : 120;
-  std::vector<DeviceTarget> targets = runnableTargets();
-  for (int first = 0; first < graphs; first += kGraphsPerProgram) {
-    Suite suite;
-    for (int seed = first; seed < first + kGraphsPerProgram; ++seed)
-      GraphMaker(suite, seed).addCase(fmt::format("seed_{}", seed));
-    suite.check(targets[first / kGraphsPerProgram % targets.size()]);
-  }
+} // namespace
+
+void addRandomGraphs(Suite &suite, int firstSeed, int count) {
+  for (int seed = firstSeed; seed < firstSeed + count; ++seed)
+    GraphMaker(suite, seed).addCase(fmt::format("seed_{}", seed));
 }
 
-} // namespace
 } // namespace neb::conformance
