@@ -1,7 +1,8 @@
 #include "bundle/Bundle.h"
 
 #include "bundle/CloudProgram.h"
-#include "runtime/format/BundleFile.h"
+#include "passes/replicate/Passes.h"
+#include "runtime/format/Layout.h"
 #include "support/Files.h"
 #include "support/Sha256.h"
 
@@ -28,6 +29,31 @@ void describeSplit(const job::Split &split, proto::Split &result) {
   result.set_sha256(split.sha256);
 }
 
+/// The compilations that have the job's data sets, in their order.
+ArrayRef<Compilation> partsOf(const Compilation &compilation) {
+  return compilation.parts.empty() ? ArrayRef(compilation) : ArrayRef(compilation.parts);
+}
+
+void describeData(const job::Job &job, const Compilation &part, size_t index, proto::Data &data) {
+  data.set_owner(*job.findCloud(part.job.clouds[part.job.data.owner].name));
+  data.set_batch_size(part.job.train.batchSize);
+  data.set_shuffle(job.train.shuffle);
+  // Or else all clouds would draw the same dropout masks.
+  data.set_seed(job.train.seed + (uint64_t{index} << 48));
+  describeSplit(part.data.train, *data.mutable_train());
+  if (part.data.eval)
+    describeSplit(*part.data.eval, *data.mutable_eval());
+}
+
+Result<OwningOpRef<ModuleOp>> fitToReplicas(ModuleOp module) {
+  OwningOpRef<ModuleOp> copy = module.clone();
+  PassManager passes(module.getContext());
+  buildReplicaPipeline(passes);
+  if (failed(passes.run(*copy)))
+    return systemFailure("the stages cannot be shared out among replicas; set replicas = 1");
+  return copy;
+}
+
 Status writeStages(const CloudProgram &program, const std::filesystem::path &file) {
   std::string text;
   llvm::raw_string_ostream stream(text);
@@ -46,8 +72,9 @@ Result<std::string> hashPlan(const Compilation &compilation) {
     digest.update(fmt::format("cloud {}\n", cloud.name));
   for (const job::Link &link : job.links)
     digest.update(fmt::format("link {} {}\n", link.first, link.second));
-  for (const job::Split *split : compilation.data.splits())
-    digest.update(fmt::format("data {} {}\n", split->rows, split->sha256));
+  for (const Compilation &part : partsOf(compilation))
+    for (const job::Split *split : part.data.splits())
+      digest.update(fmt::format("data {} {}\n", split->rows, split->sha256));
 
   ModuleOp module = *compilation.module;
   hashProgram(module, digest);
@@ -64,8 +91,10 @@ Result<std::string> hashPlan(const Compilation &compilation) {
 
 void setRunTimeValues(const job::Job &job, std::span<const std::string> publicKeys,
                       proto::Bundle &bundle) {
-  for (const auto &[key, text] :
-       settingsAsText(job.train.settingsFor(static_cast<int64_t>(bundle.data().train().rows()))))
+  uint64_t rows = 0;
+  for (size_t index = 0; index < dataSetCount(bundle); ++index)
+    rows += dataSet(bundle, index).train().rows();
+  for (const auto &[key, text] : settingsAsText(job.train.settingsFor(static_cast<int64_t>(rows))))
     (*bundle.mutable_settings())[key] = text;
   for (auto [cloud, key, entry] :
        llvm::zip_equal(job.clouds, publicKeys, *bundle.mutable_clouds())) {
@@ -93,14 +122,9 @@ proto::Bundle describeJob(const Compilation &compilation, const std::string &pla
     entry.set_rtt_seconds(link.roundTrip.value_or(Seconds()).count());
   }
 
-  proto::Data &data = *bundle.mutable_data();
-  data.set_owner(job.data.owner);
-  data.set_batch_size(job.train.batchSize);
-  data.set_shuffle(job.train.shuffle);
-  data.set_seed(job.train.seed);
-  describeSplit(compilation.data.train, *data.mutable_train());
-  if (compilation.data.eval)
-    describeSplit(*compilation.data.eval, *data.mutable_eval());
+  for (auto [index, part] : llvm::enumerate(partsOf(compilation)))
+    describeData(job, part, index,
+                 index == 0 ? *bundle.mutable_data() : *bundle.add_further_data());
   return bundle;
 }
 
@@ -112,22 +136,26 @@ DeviceTarget targetOf(const job::Job &job, job::CloudId cloud) {
 Status writeCloud(const Compilation &compilation, proto::Bundle common, job::CloudId cloud,
                   const std::filesystem::path &folder) {
   const job::Cloud &spec = compilation.job.clouds[cloud];
-  if (spec.devices > 1 || spec.replicas > 1)
-    return badInput("{}: this release runs each cloud as one process on one device",
-                    compilation.job.where(fmt::format("cloud.{}", cloud)));
-  CloudProgram program(*compilation.module, spec.name);
-  NEB_TRY(createFolder(folder / kBundleProgramFolder));
-  NEB_TRY(compileStages(targetOf(compilation.job, cloud), program.stages(),
-                        folder / kBundleProgramFolder));
+  OwningOpRef<ModuleOp> replicated;
+  if (spec.replicas > 1) {
+    NEB_ASSIGN(replicated, fitToReplicas(*compilation.module));
+  }
+  ModuleOp module = replicated ? *replicated : *compilation.module;
+  CloudProgram program(module, devicesOf(module, spec.name));
+  proto::Bundle bundle = std::move(common);
+  program.describe(bundle);
+  for (auto [device, stages] : llvm::enumerate(program.stages())) {
+    std::filesystem::path programFolder = folder / Layout(bundle).programFolder(device);
+    NEB_TRY(createFolder(programFolder));
+    NEB_TRY(compileStages(targetOf(compilation.job, cloud), stages, programFolder));
+  }
   NEB_TRY(compilation.weights.write(program.variables(), folder / kBundleWeightsFile));
   NEB_TRY(writeStages(program, folder / kStagesFile));
 
-  proto::Bundle bundle = std::move(common);
   bundle.set_cloud(cloud);
   bundle.set_device(spec.device);
   bundle.set_threads(spec.threads.value_or(0));
-  bundle.set_speed(ModuleOp(*compilation.module).lookupSymbol<CloudOp>(spec.name).getSpeed());
-  program.describe(bundle);
+  bundle.set_speed(module.lookupSymbol<CloudOp>(spec.name).getSpeed());
   return writeBundle(folder, std::move(bundle));
 }
 

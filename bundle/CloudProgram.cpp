@@ -2,6 +2,7 @@
 
 #include "passes/Cost.h"
 #include "passes/precision/Attributes.h"
+#include "passes/replicate/Attributes.h"
 #include "runtime/format/BundleFile.h"
 
 using namespace mlir;
@@ -9,18 +10,26 @@ using namespace mlir;
 namespace neb::bundle {
 namespace {
 
-/// Whether `cloud` has a part in `op`, which is directly inside a graph.
-bool involves(Operation *op, StringRef cloud) {
+/// Whether one of `devices` has a part in `op`, which is directly inside a graph.
+bool involves(Operation *op, ArrayRef<StringRef> devices) {
+  auto isOwn = [&](StringRef cloud) { return llvm::is_contained(devices, cloud); };
   return llvm::TypeSwitch<Operation *, bool>(op)
-      .Case([&](StageOp stage) { return stage.getCloud() == cloud; })
-      .Case([&](TransferOp move) { return move.getSource() == cloud || move.getTarget() == cloud; })
-      .Case([&](OutputOp output) { return cloudOf(output.getValue()) == cloud; })
+      .Case([&](StageOp stage) { return isOwn(stage.getCloud()); })
+      .Case([&](TransferOp move) { return isOwn(move.getSource()) || isOwn(move.getTarget()); })
+      .Case([&](OutputOp output) { return isOwn(cloudOf(output.getValue())); })
       .Case([&](InputOp input) {
         return llvm::any_of(input->getUsers(), [&](Operation *user) {
-          return isa<StageOp>(user) && involves(user, cloud);
+          return isa<StageOp>(user) && involves(user, devices);
         });
       })
       .Default(false);
+}
+
+/// The variable that holds the memory: a slice has none of its own.
+VariableOp wholeOf(const SymbolTable &symbols, FlatSymbolRefAttr name) {
+  auto variable = symbols.lookup<VariableOp>(name.getAttr());
+  auto whole = variable->getAttrOfType<FlatSymbolRefAttr>(kSliceOfAttr);
+  return whole ? symbols.lookup<VariableOp>(whole.getAttr()) : variable;
 }
 
 proto::Variable::Kind kindOf(VariableOp variable) {
@@ -45,28 +54,44 @@ proto::Graph::Kind kindOf(GraphOp graph) {
   return graph.getMode() == GraphMode::Update ? proto::Graph::UPDATE : proto::Graph::EVAL;
 }
 
+void describeVariable(VariableOp op, size_t device, proto::Variable &variable) {
+  variable.set_name(storedNameOf(op).str());
+  variable.set_kind(kindOf(op));
+  variable.set_device(device);
+  if (variable.kind() == proto::Variable::ROUNDED_WEIGHT)
+    variable.set_of(op.getOfAttr().str());
+  *variable.mutable_type() = toProto(specOf(op.getType()));
+}
+
 /// The positions by which a bundle refers to things.
 struct Indices {
-  llvm::StringMap<uint32_t> clouds;
-  llvm::StringMap<uint32_t> variables;
-  DenseMap<Operation *, uint32_t> entries;
+  uint32_t deviceOf(StringRef cloud) const { return llvm::find(devices, cloud) - devices.begin(); }
+
+  const SymbolTable &symbols;
+  ArrayRef<StringRef> devices;
+  llvm::StringMap<uint32_t> clouds; ///< By the name of any of their devices.
+  DenseMap<std::pair<Operation *, uint32_t>, uint32_t> variables{}; ///< By op and device.
+  DenseMap<Operation *, uint32_t> entries{};
 };
 
 class GraphDescriber {
 public:
-  GraphDescriber(const Indices &indices, StringRef cloud, proto::Graph &result)
-      : indices(indices), cloud(cloud), result(result) {}
+  GraphDescriber(const Indices &indices, proto::Graph &result) : indices(indices), result(result) {}
 
   void describe(GraphOp graph) {
     result.set_kind(kindOf(graph));
     result.set_rows(graph.getRows());
     result.set_first_step(graph.getFirstStep());
+    if (auto data = graph->getAttrOfType<IntegerAttr>(kDataAttr))
+      result.set_data(data.getInt());
+    if (auto period = graph->getAttrOfType<IntegerAttr>(kPeriodAttr))
+      result.set_period(period.getInt());
     if (DictionaryAttr lengths = graph.getLengthsAttr())
       for (NamedAttribute axis : lengths)
         (*result.mutable_axis_sizes())[axis.getName().str()] =
             cast<IntegerAttr>(axis.getValue()).getInt();
     for (Operation &op : *graph.getBody()) {
-      if (involves(&op, cloud))
+      if (involves(&op, indices.devices))
         llvm::TypeSwitch<Operation *>(&op).Case<InputOp, StageOp, TransferOp, OutputOp>(
             [&](auto part) { add(part); });
       // Every cloud counts every transfer, so both ends arrive at the same id.
@@ -103,35 +128,57 @@ private:
     stage.set_priority(static_cast<int32_t>(op.getPriority()));
     stage.set_predicted_seconds(estimateSeconds(op));
     stage.set_yields(op.getYields());
+    stage.set_device(indices.deviceOf(op.getCloud()));
+    stage.set_sliced(op->hasAttr(kSlicedAttr));
     stage.set_entry(indices.entries.at(op));
     for (Value operand : op.getInputs())
       stage.add_operands(indexOf(operand));
     for (Value value : op.getResults())
       stage.add_results(indexOf(value));
     for (FlatSymbolRefAttr variable : op.getVariables())
-      stage.add_variables(indices.variables.at(variable.getValue()));
+      stage.add_variables(
+          indices.variables.at({wholeOf(indices.symbols, variable), stage.device()}));
   }
 
   void add(TransferOp op) {
-    bool sends = op.getSource() == cloud;
+    bool sends = llvm::is_contained(indices.devices, op.getSource());
+    if (sends && llvm::is_contained(indices.devices, op.getTarget()))
+      return addCopy(op);
     proto::Transfer &transfer = sends ? *result.add_sends() : *result.add_receives();
     transfer.set_id(transferId);
     transfer.set_value(indexOf(sends ? op.getInput() : op.getResult()));
     transfer.set_peer(indices.clouds.at(sends ? op.getTarget() : op.getSource()));
   }
 
+  /// All that one stage hands to another device of its cloud is copied at once.
+  void addCopy(TransferOp op) {
+    auto source = op.getInput().getDefiningOp<StageOp>();
+    proto::Stage *&copy = copies[{source, op.getTarget()}];
+    if (!copy) {
+      copy = result.add_stages();
+      copy->set_name((source.getName() + ".to." + op.getTarget()).str());
+      copy->set_phase("copy");
+      copy->set_priority(-1);
+      copy->set_yields(source.getYields());
+      copy->set_device(indices.deviceOf(op.getTarget()));
+      copy->set_copies_from(indices.deviceOf(op.getSource()));
+    }
+    copy->add_operands(indexOf(op.getInput()));
+    copy->add_results(indexOf(op.getResult()));
+  }
+
   const Indices &indices;
-  StringRef cloud;
   proto::Graph &result;
+  DenseMap<std::pair<Operation *, StringRef>, proto::Stage *> copies;
   DenseMap<Value, uint32_t> values;
   uint32_t transferId = 0;
 };
 
-void cloneOwnPart(GraphOp graph, StringRef cloud, OpBuilder &ops) {
+void cloneOwnPart(GraphOp graph, ArrayRef<StringRef> devices, OpBuilder &ops) {
   auto inside = OpBuilder::atBlockEnd(&ops.cloneWithoutRegions(graph).getRegion().emplaceBlock());
   IRMapping mapping;
   for (Operation &op : *graph.getBody()) {
-    if (!involves(&op, cloud))
+    if (!involves(&op, devices))
       continue;
     for (Value operand : op.getOperands())
       if (!mapping.contains(operand))
@@ -151,53 +198,69 @@ StringRef cloudOf(Value value) {
   return transfer ? transfer.getTarget() : StringRef();
 }
 
-CloudProgram::CloudProgram(ModuleOp module, StringRef cloud) : module(module), cloud(cloud) {
-  DenseSet<StringRef> used;
-  for (GraphOp graph : module.getOps<GraphOp>()) {
-    for (StageOp stage : graph.getOps<StageOp>()) {
-      if (stage.getCloud() != cloud)
-        continue;
-      ownStages.push_back(stage);
+SmallVector<StringRef> devicesOf(ModuleOp module, StringRef cloud) {
+  SmallVector<StringRef> devices{cloud};
+  for (CloudOp device : module.getOps<CloudOp>())
+    if (device.getSite() == cloud)
+      devices.push_back(device.getName());
+  return devices;
+}
+
+CloudProgram::CloudProgram(ModuleOp module, ArrayRef<StringRef> devices)
+    : module(module), symbols(module), ownStages(devices.size()), devices(devices) {
+  for (GraphOp graph : module.getOps<GraphOp>())
+    for (StageOp stage : graph.getOps<StageOp>())
+      if (const StringRef *device = llvm::find(devices, stage.getCloud()); device != devices.end())
+        ownStages[device - devices.begin()].push_back(stage);
+}
+
+SmallVector<VariableOp> CloudProgram::variablesOf(ArrayRef<SmallVector<StageOp>> stages) const {
+  DenseSet<Operation *> used;
+  for (const SmallVector<StageOp> &ofDevice : stages)
+    for (StageOp stage : ofDevice)
       for (FlatSymbolRefAttr variable : stage.getVariables())
-        used.insert(variable.getValue());
-    }
-  }
-  for (VariableOp variable : module.getOps<VariableOp>())
-    if (used.contains(variable.getName()))
-      ownVariables.push_back(variable);
+        used.insert(wholeOf(symbols, variable));
+  return llvm::filter_to_vector(ModuleOp(module).getOps<VariableOp>(),
+                                [&](VariableOp variable) { return used.contains(variable); });
 }
 
 void CloudProgram::describe(proto::Bundle &bundle) const {
   ModuleOp whole = module;
-  Indices indices;
-  for (auto [index, entry] : llvm::enumerate(bundle.clouds()))
-    indices.clouds[entry.name()] = index;
-  for (auto [index, stage] : llvm::enumerate(ownStages))
-    indices.entries[stage] = index;
-  for (VariableOp op : ownVariables) {
-    indices.variables[op.getName()] = bundle.variables_size();
-    proto::Variable &variable = *bundle.add_variables();
-    variable.set_name(op.getName().str());
-    variable.set_kind(kindOf(op));
-    if (variable.kind() == proto::Variable::ROUNDED_WEIGHT)
-      variable.set_of(op.getOfAttr().str());
-    *variable.mutable_type() = toProto(specOf(op.getType()));
+  Indices indices{symbols, devices};
+  for (CloudOp cloud : whole.getOps<CloudOp>())
+    indices.clouds[cloud.getName()] =
+        std::ranges::find(bundle.clouds(), cloud.getSiteName(), &proto::Cloud::name) -
+        bundle.clouds().begin();
+  for (auto [device, stages] : llvm::enumerate(ownStages)) {
+    for (auto [index, stage] : llvm::enumerate(stages))
+      indices.entries[stage] = index;
+    for (VariableOp op : variablesOf(stages)) {
+      indices.variables[{op, device}] = bundle.variables_size();
+      describeVariable(op, device, *bundle.add_variables());
+    }
   }
   for (GraphOp graph : whole.getOps<GraphOp>())
-    GraphDescriber(indices, cloud, *bundle.add_graphs()).describe(graph);
-  bundle.set_in_flight(*whole.lookupSymbol<CloudOp>(cloud).getInFlight());
+    GraphDescriber(indices, *bundle.add_graphs()).describe(graph);
+
+  auto first = symbols.lookup<CloudOp>(devices[0]);
+  bundle.set_replicas(first.getReplicas());
+  bundle.set_in_flight(*first.getInFlight());
+  if (devices.size() > 1)
+    for (StringRef device : devices)
+      bundle.add_in_flight_by_device(*symbols.lookup<CloudOp>(device).getInFlight());
 }
 
 void CloudProgram::print(raw_ostream &stream) const {
   ModuleOp whole = module;
   OwningOpRef<ModuleOp> part = ModuleOp::create(whole.getLoc());
   auto ops = OpBuilder::atBlockEnd(part->getBody());
-  DenseSet<Operation *> variables(ownVariables.begin(), ownVariables.end());
-  // The route is left out because its cuts name other clouds' weights.
+  DenseSet<VariableOp> own(llvm::from_range, variables());
+  // The route and the schedule are left out, as their cuts name other clouds' weights.
   for (Operation &op : *whole.getBody()) {
     if (auto graph = dyn_cast<GraphOp>(op))
-      cloneOwnPart(graph, cloud, ops);
-    else if (!isa<VariableOp, RouteOp>(op) || variables.contains(&op))
+      cloneOwnPart(graph, devices, ops);
+    else if (isa<VariableOp>(op) ? own.contains(wholeOf(symbols, FlatSymbolRefAttr::get(&op)))
+                                 : !isa<RouteOp, ScheduleOp>(op))
       ops.clone(op);
   }
   part->print(stream, OpPrintingFlags().assumeVerified());

@@ -9,16 +9,21 @@ namespace neb::bundle {
 /// The cloud that holds a stage's or a transfer's result, or empty for a graph's input.
 llvm::StringRef cloudOf(mlir::Value value);
 
+/// The names of the `neb.cloud` ops of a job's cloud, the first of which is its own.
+llvm::SmallVector<llvm::StringRef> devicesOf(mlir::ModuleOp module, llvm::StringRef cloud);
+
 class CloudProgram {
 public:
-  CloudProgram(mlir::ModuleOp module, llvm::StringRef cloud);
+  /// Takes all devices of a cloud, or one of them.
+  CloudProgram(mlir::ModuleOp module, llvm::ArrayRef<llvm::StringRef> devices);
 
-  /// The stages of all graphs. A stage's position here is its entry in the device's program.
-  llvm::ArrayRef<StageOp> stages() const { return ownStages; }
+  /// For each device, its stages of all graphs. A stage's position is its entry in that device's
+  /// program.
+  llvm::ArrayRef<llvm::SmallVector<StageOp>> stages() const { return ownStages; }
   /// The variables that those stages use, in the module's order.
-  llvm::ArrayRef<VariableOp> variables() const { return ownVariables; }
+  llvm::SmallVector<VariableOp> variables() const { return variablesOf(ownStages); }
 
-  /// Fills in the variables, graphs and `in_flight` of `bundle`, whose clouds are the module's.
+  /// Fills in the variables, graphs and ranks of `bundle`, whose clouds are the module's.
   void describe(proto::Bundle &bundle) const;
 
   /// Prints a module of this cloud's stages and variables alone. What another cloud computes and
@@ -26,10 +31,13 @@ public:
   void print(llvm::raw_ostream &stream) const;
 
 private:
+  llvm::SmallVector<VariableOp>
+  variablesOf(llvm::ArrayRef<llvm::SmallVector<StageOp>> stages) const;
+
   mlir::ModuleOp module;
-  llvm::StringRef cloud;
-  llvm::SmallVector<StageOp> ownStages;
-  llvm::SmallVector<VariableOp> ownVariables;
+  mlir::SymbolTable symbols;
+  llvm::SmallVector<llvm::SmallVector<StageOp>> ownStages;
+  llvm::SmallVector<llvm::StringRef> devices;
 };
 
 } // namespace neb::bundle

@@ -17,6 +17,8 @@ struct Compilation {
   std::vector<std::string> notes;
   /// With data parallelism between clouds: what `module` was linked from, one for each data set.
   std::vector<Compilation> parts;
+  /// Of such a part: the prepared folder that `data` describes.
+  std::filesystem::path dataFolder;
 };
 
 } // namespace neb::bundle

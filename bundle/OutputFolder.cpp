@@ -223,6 +223,9 @@ Status OutputFolder::write(const Compilation &compilation, std::span<const job::
     NEB_TRY(writeCloud(compilation, common, cloud, staged));
     if (cloud == job.data.owner)
       NEB_TRY(placeData(compilation.data, additions.data, staged / kBundleDataFolder));
+    for (const Compilation &part : compilation.parts)
+      if (cloud != job.data.owner && part.job.clouds[0].name == job.clouds[cloud].name)
+        NEB_TRY(placeData(part.data, part.dataFolder, staged / kBundleDataFolder));
     if (additions.addStart)
       NEB_TRY(additions.addStart(staged));
     NEB_TRY(writeFile(staged / kStampFile, stampOf(fingerprint, staged)));

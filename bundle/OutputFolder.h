@@ -26,10 +26,6 @@ struct Additions {
   std::function<Status(const std::filesystem::path &)> addStart;
 };
 
-inline Status dropCarriedState(const std::filesystem::path &bundleFolder) {
-  return removeAll(bundleFolder / "start");
-}
-
 /// Holds the folder against other compilers for as long as it lives. All is written in a staging
 /// folder and moved into place, so a bundle.pb always stands beside the files that it describes.
 class OutputFolder {
@@ -48,10 +44,6 @@ public:
   /// Writes the plan and the bundles of `clouds`, unless the folder holds another job's.
   Status write(const Compilation &compilation, std::span<const job::CloudId> clouds,
                const Additions &additions) const;
-  Status write(const Compilation &compilation, std::span<const job::CloudId> clouds,
-               const std::filesystem::path &data) const {
-    return write(compilation, clouds, Additions{data});
-  }
 
 private:
   OutputFolder(std::filesystem::path path, Fingerprint fingerprint, Descriptor lock, bool isNew)

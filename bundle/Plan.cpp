@@ -1,6 +1,9 @@
 #include "bundle/Plan.h"
 
+#include "backends/Backends.h"
+#include "bundle/Bundle.h"
 #include "bundle/CloudProgram.h"
+#include "bundle/DataParallel.h"
 #include "bundle/Timeline.h"
 #include "passes/Passes.h"
 #include "passes/Topology.h"
@@ -71,24 +74,29 @@ std::pair<StringRef, StringRef> sitesOf(TransferOp transfer, const Topology &top
   return {siteOf(transfer.getSource()), siteOf(transfer.getTarget())};
 }
 
-/// What reaches each cloud in the largest bucket and in the update.
-llvm::StringMap<Json> listReceived(ModuleOp module) {
+SmallVector<GraphOp> largestOfEachMode(ModuleOp module) {
+  SmallVector<GraphOp> largest;
+  for (GraphMode mode : {GraphMode::Train, GraphMode::Update, GraphMode::Eval})
+    if (SmallVector<GraphOp> graphs = graphsOf(module, mode); !graphs.empty())
+      largest.push_back(graphs.back());
+  return largest;
+}
+
+/// What reaches each cloud in these graphs.
+llvm::StringMap<Json> listReceived(ModuleOp module, ArrayRef<GraphOp> graphs) {
   llvm::StringMap<Json> received;
   Topology topology(module);
-  for (GraphMode mode : {GraphMode::Train, GraphMode::Update, GraphMode::Eval}) {
-    SmallVector<GraphOp> graphs = graphsOf(module, mode);
-    if (graphs.empty())
-      continue;
-    GraphOp graph = graphs.back();
+  for (GraphOp graph : graphs) {
     RawValues raw(module, graph);
     for (TransferOp transfer : graph.getOps<TransferOp>())
       if (auto [source, target] = sitesOf(transfer, topology); source != target)
-      received[target].push_back(
-          {{"from", source.str()},
-           {"phase", stringifyEnum(transfer.getInput().getDefiningOp<StageOp>().getPhase()).str()},
-           {"type", describe(specOf(transfer.getType()))},
-           {"bytes", std::llround(wireBytes(transfer))},
-           {"reveals", raw.inputsOf(transfer)}});
+        received[target].push_back(
+            {{"from", source.str()},
+             {"phase",
+              stringifyEnum(transfer.getInput().getDefiningOp<StageOp>().getPhase()).str()},
+             {"type", describe(specOf(transfer.getType()))},
+             {"bytes", std::llround(wireBytes(transfer))},
+             {"reveals", raw.inputsOf(transfer)}});
   }
   return received;
 }
@@ -118,12 +126,13 @@ Status checkMemory(const job::Job &job, ModuleOp module, const llvm::StringMap<i
   if (!fullest)
     return {};
   std::string site = fullest.getSiteName().str();
-  return badInput("{}: cloud \"{}\" needs about {}, which is {} more than its memory{}; add memory, "
-                  "devices or clouds, train fewer weights (freeze, lora), shorten the rows, or "
-                  "leave the cuts and micro-batches to the planner",
-                  job.where(fmt::format("cloud.{}.memory", *job.findCloud(site))), site,
-                  formatBytes(needs.at(fullest.getName())), formatBytes(most),
-                  total > most ? fmt::format(", and all devices lack {}", formatBytes(total)) : "");
+  return badInput(
+      "{}: cloud \"{}\" needs about {}, which is {} more than its memory{}; add memory, "
+      "devices or clouds, train fewer weights (freeze, lora), shorten the rows, or "
+      "leave the cuts and micro-batches to the planner",
+      job.where(fmt::format("cloud.{}.memory", *job.findCloud(site))), site,
+      formatBytes(needs.at(fullest.getName())), formatBytes(most),
+      total > most ? fmt::format(", and all devices lack {}", formatBytes(total)) : "");
 }
 
 /// A cloud's figures are those of its fullest and its busiest device.
@@ -131,11 +140,14 @@ Json describeCloud(const job::Job &job, job::CloudId id, ModuleOp module,
                    const llvm::StringMap<int64_t> &memory, const StepTime &time) {
   const job::Cloud &cloud = job.clouds[id];
   llvm::SetVector<VariableOp> variables;
+  SmallVector<StageOp> stages;
   Json devices = Json::array();
   for (CloudOp device : module.getOps<CloudOp>()) {
     if (device.getSiteName() != cloud.name)
       continue;
-    variables.insert_range(CloudProgram(module, device.getName()).variables());
+    CloudProgram program(module, device.getName());
+    variables.insert_range(program.variables());
+    llvm::append_range(stages, program.stages().front());
     devices.push_back({{"memory_bytes", memory.at(device.getName())},
                        {"busy_seconds_per_step", time.busySeconds.lookup(device.getName())},
                        {"in_flight", *device.getInFlight()},
@@ -152,6 +164,7 @@ Json describeCloud(const job::Job &job, job::CloudId id, ModuleOp module,
     for (const auto &[key, value] : device.items())
       result[key] = std::max(result.value(key, value), value);
   result["devices"] = devices;
+  result["host_work"] = listHostWork(targetOf(job, id), stages);
   result["trained"] = describeVariables(variables.getArrayRef(), VariableKind::Weight);
   result["frozen"] = describeVariables(variables.getArrayRef(), VariableKind::Frozen);
   result["buffers"] = describeVariables(variables.getArrayRef(), VariableKind::Buffer);
@@ -179,23 +192,23 @@ Json describeRoute(const Compilation &compilation) {
   return segments;
 }
 
-Json describeLinks(ModuleOp module, ArrayRef<GraphOp> step) {
+Json describeLinks(ModuleOp module, ArrayRef<GraphOp> step, int64_t period) {
   DenseMap<std::pair<StringRef, StringRef>, double> bytes;
   Topology topology(module);
   for (GraphOp graph : step)
     for (TransferOp transfer : graph.getOps<TransferOp>())
-      bytes[sitesOf(transfer, topology)] += wireBytes(transfer);
+      bytes[sitesOf(transfer, topology)] += wireBytes(transfer) / period;
   Json links = Json::array();
   for (LinkOp link : topology.links)
     if (link.getFirst() != link.getSecond())
-    links.push_back({{"between", Json::array({link.getFirst().str(), link.getSecond().str()})},
-                     {"bandwidth", link.getBandwidth() ? Json(*link.getBandwidth()) : Json()},
-                     {"rtt", link.getRtt() ? Json(*link.getRtt()) : Json()},
-                     {"forward", link.getForward().str()},
-                     {"backward", link.getBackward().str()},
-                     {"bytes_per_step",
-                      {std::llround(bytes[{link.getFirst(), link.getSecond()}]),
-                       std::llround(bytes[{link.getSecond(), link.getFirst()}])}}});
+      links.push_back({{"between", Json::array({link.getFirst().str(), link.getSecond().str()})},
+                       {"bandwidth", link.getBandwidth() ? Json(*link.getBandwidth()) : Json()},
+                       {"rtt", link.getRtt() ? Json(*link.getRtt()) : Json()},
+                       {"forward", link.getForward().str()},
+                       {"backward", link.getBackward().str()},
+                       {"bytes_per_step",
+                        {std::llround(bytes[{link.getFirst(), link.getSecond()}]),
+                         std::llround(bytes[{link.getSecond(), link.getFirst()}])}}});
   return links;
 }
 
@@ -208,7 +221,23 @@ Json describeBuckets(const job::Batching &batching) {
 
 } // namespace
 
+void describeTraffic(ModuleOp module, ArrayRef<GraphOp> step, ArrayRef<GraphOp> shown,
+                     int64_t period, Json &plan) {
+  llvm::StringMap<Json> received = listReceived(module, shown);
+  for (Json &cloud : plan["clouds"])
+    cloud["receives"] =
+        received.try_emplace(cloud["name"].get<std::string>(), Json::array()).first->second;
+  plan["links"] = describeLinks(module, step, period);
+  int64_t bytes = 0;
+  for (const Json &link : plan["links"])
+    for (int64_t direction : link["bytes_per_step"])
+      bytes += direction;
+  plan["wire_bytes_per_step"] = bytes;
+}
+
 Result<Json> makePlan(const Compilation &compilation) {
+  if (!compilation.parts.empty())
+    return makeDataParallelPlan(compilation);
   const job::Job &job = compilation.job;
   const job::Manifest &data = compilation.data;
   ModuleOp module = *compilation.module;
@@ -220,17 +249,8 @@ Result<Json> makePlan(const Compilation &compilation) {
   auto schedule = findOp<ScheduleOp>(module);
 
   Json clouds = Json::array();
-  llvm::StringMap<Json> received = listReceived(module);
-  for (auto [id, spec] : llvm::enumerate(job.clouds)) {
-    Json cloud = describeCloud(job, id, module, memory, time);
-    cloud["receives"] = received.contains(spec.name) ? received[spec.name] : Json::array();
-    clouds.push_back(std::move(cloud));
-  }
-  Json links = describeLinks(module, step);
-  int64_t bytes = 0;
-  for (const Json &link : links)
-    for (int64_t direction : link["bytes_per_step"])
-      bytes += direction;
+  for (job::CloudId id = 0; id < job.clouds.size(); ++id)
+    clouds.push_back(describeCloud(job, id, module, memory, time));
 
   Json plan{{"version", kPlanVersion},
             {"train_rows", data.train.rows},
@@ -241,11 +261,10 @@ Result<Json> makePlan(const Compilation &compilation) {
             {"buckets", describeBuckets(compilation.batching)},
             {"route", describeRoute(compilation)},
             {"clouds", clouds},
-            {"links", links},
-            {"wire_bytes_per_step", bytes},
             {"predicted_seconds_per_step", time.seconds},
             {"alternatives", describeAlternatives(schedule, time.seconds)},
             {"notes", compilation.notes}};
+  describeTraffic(module, step, largestOfEachMode(module), /*period=*/1, plan);
   updatePlan(job, plan);
   return plan;
 }

@@ -12,6 +12,11 @@ using Json = nlohmann::ordered_json;
 /// Fails if a cloud needs more than the `memory` that the job gives it.
 Result<Json> makePlan(const Compilation &compilation);
 
+/// Sets the links, the total bytes and what each cloud receives. The graphs of `step` run once in
+/// `period` steps, and the tensors of `shown` are listed.
+void describeTraffic(mlir::ModuleOp module, llvm::ArrayRef<GraphOp> step,
+                     llvm::ArrayRef<GraphOp> shown, int64_t period, Json &plan);
+
 /// Sets the fields that may change without compiling again: the steps, mirrors and summary.
 void updatePlan(const job::Job &job, Json &plan);
 

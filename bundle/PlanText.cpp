@@ -37,13 +37,33 @@ std::string line(std::string_view label, const std::string &text) {
   return fmt::format("  {:<10} {}\n", label, text);
 }
 
-std::string printTraining(const Json &plan) {
+bool isDataParallel(const Json &plan) { return plan.contains("sync_every"); }
+
+std::string printExchange(const Json &plan) {
+  return plan["sync_every"] == 1
+             ? "gradients every step"
+             : fmt::format("weight changes every {} steps", textOf(plan["sync_every"]));
+}
+
+std::string printBuckets(const Json &plan) {
   Texts shapes;
   for (const Json &bucket : plan["buckets"]) {
     std::string &shape = shapes.emplace_back(textOf(bucket["rows"]));
     for (const Json &length : bucket["lengths"])
       shape += "x" + textOf(length);
   }
+  return line("buckets", fmt::to_string(fmt::join(shapes, ", ")));
+}
+
+std::string printTraining(const Json &plan) {
+  std::string head =
+      "Training\n" +
+      line("steps", fmt::format("{} of {}, out of {}; {} to evaluate on", textOf(plan["steps"]),
+                                count(plan["batch_size"], "row"), textOf(plan["train_rows"]),
+                                textOf(plan["eval_rows"])));
+  if (isDataParallel(plan))
+    return head + line("strategy", "data: each cloud trains the whole model, and they exchange " +
+                                       printExchange(plan));
   Texts segments;
   for (const Json &segment : plan["route"]) {
     // Only the further devices of a cloud have a dot in their names.
@@ -53,14 +73,10 @@ std::string printTraining(const Json &plan) {
     if (!segment["first_weight"].is_null())
       text += fmt::format(" (from {})", textOf(segment["first_weight"]));
   }
-  return "Training\n" +
-         line("steps", fmt::format("{} of {}, out of {}; {} to evaluate on", textOf(plan["steps"]),
-                                   count(plan["batch_size"], "row"), textOf(plan["train_rows"]),
-                                   textOf(plan["eval_rows"]))) +
+  return head +
          line("schedule", fmt::format("{}, with {} a step", textOf(plan["schedule"]),
                                       count(plan["micro_batches"], "micro-batch", "es"))) +
-         line("buckets", fmt::to_string(fmt::join(shapes, ", "))) +
-         line("route", fmt::to_string(fmt::join(segments, " -> ")));
+         printBuckets(plan) + line("route", fmt::to_string(fmt::join(segments, " -> ")));
 }
 
 std::string printVariables(std::string_view label, const Json &variables) {
@@ -80,7 +96,9 @@ std::string nameReceived(const Json &tensor) {
   if (!tensor["reveals"].empty())
     return fmt::to_string(fmt::join(tensor["reveals"].get<Texts>(), ", "));
   auto noun = nouns.find(tensor["phase"]);
-  return noun == nouns.end() ? "sums for the update" : noun->second;
+  if (noun != nouns.end())
+    return noun->second;
+  return textOf(tensor["type"]).ends_with("[]") ? "sums for the update" : "updates";
 }
 
 std::string printReceived(const Json &received) {
@@ -91,6 +109,13 @@ std::string printReceived(const Json &received) {
   std::string text;
   for (const auto &[what, types] : groups.items())
     text += line(text.empty() ? "receives" : "", fmt::format("{}: {}", what, abridge(types)));
+  return text;
+}
+
+std::string printHostWork(const Json &kinds) {
+  std::string text;
+  for (const Json &kind : kinds)
+    text += line(text.empty() ? "on host" : "", textOf(kind));
   return text;
 }
 
@@ -110,15 +135,23 @@ std::string printCloud(const Json &cloud, double stepSeconds) {
   const std::map<std::string, std::string> rights{
       {"owner", "owns the data"}, {"shared", "may hold the data"}, {"none", "holds no raw data"}};
   double busy = cloud["busy_seconds_per_step"];
+  std::string rows;
+  if (cloud.contains("batch_size"))
+    rows = line("rows", fmt::format("{} a step in {}, out of {}", textOf(cloud["batch_size"]),
+                                    count(cloud["micro_batches"], "micro-batch", "es"),
+                                    textOf(cloud["train_rows"]))) +
+           printBuckets(cloud);
   return fmt::format("Cloud {} ({}; {})\n", textOf(cloud["name"]), printHardware(cloud),
-                     rights.at(cloud["data"])) +
-         printVariables("trains", cloud["trained"]) + printVariables("frozen", cloud["frozen"]) +
-         printVariables("buffers", cloud["buffers"]) + printReceived(cloud["receives"]) +
+                     rows.empty() ? rights.at(cloud["data"]) : "owns a data set") +
+         rows + printVariables("trains", cloud["trained"]) +
+         printVariables("frozen", cloud["frozen"]) + printVariables("buffers", cloud["buffers"]) +
+         printReceived(cloud["receives"]) + printHostWork(cloud["host_work"]) +
          (cloud["mirror_to"].is_null() ? ""
                                        : line("mirrors", "its weights and optimizer state to " +
                                                              textOf(cloud["mirror_to"]))) +
-         line("keeps", fmt::format("up to {} in flight{}", count(cloud["in_flight"], "micro-batch", "es"),
-                                   cloud["recomputes"] ? ", and recomputes their activations" : "")) +
+         line("keeps",
+              fmt::format("up to {} in flight{}", count(cloud["in_flight"], "micro-batch", "es"),
+                          cloud["recomputes"] ? ", and recomputes their activations" : "")) +
          line("predicted", fmt::format("{} of memory{}, idle {:.0f}% of the time",
                                        formatBytes(cloud["memory_bytes"]),
                                        cloud["devices"].size() > 1 ? " on its fullest device" : "",
@@ -158,7 +191,8 @@ std::string printAdvice(const Json &plan) {
       best = &other;
   if (best == &plan)
     return "";
-  return fmt::format("Fewer clouds would be faster, if their memory allows: {} is predicted to take {} a step, not {}.\n",
+  return fmt::format("Fewer clouds would be faster, if their memory allows: {} is predicted to "
+                     "take {} a step, not {}.\n",
                      textOf((*best)["to"]), formatSeconds(Seconds((*best)[kSeconds].get<double>())),
                      formatSeconds(Seconds(plan[kSeconds].get<double>())));
 }
@@ -194,7 +228,8 @@ std::string printSummary(const Json &plan) {
         fmt::format("Cloud {} trains {}{} parameters", textOf(cloud["name"]), roundCount(trained),
                     frozen > 0 ? " of its " + roundCount(trained + frozen) : "");
     if (cloud["data"] == "owner")
-      text += " and holds the data";
+      text += isDataParallel(plan) ? " on its own data, and exchanges " + printExchange(plan)
+                                   : " and holds the data";
     else if (!seen.empty())
       text += fmt::format(" and receives {}", fmt::join(seen, ", "));
     if (!cloud["mirror_to"].is_null())
@@ -221,7 +256,8 @@ std::string printText(const Json &plan) {
     parts.push_back(printLink(link));
   if (std::string alternatives = printAlternatives(plan); !alternatives.empty())
     parts.push_back(alternatives);
-  parts.push_back(printAdvice(plan) + fmt::format("Predicted: {} a step, {} in all\n", formatSeconds(Seconds(seconds)),
+  parts.push_back(printAdvice(plan) +
+                  fmt::format("Predicted: {} a step, {} in all\n", formatSeconds(Seconds(seconds)),
                               formatSeconds(Seconds(seconds * plan["steps"].get<double>()))));
   return fmt::to_string(fmt::join(parts, "\n"));
 }

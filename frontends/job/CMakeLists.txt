@@ -1,6 +1,7 @@
 find_package(tomlplusplus REQUIRED)
 
-set(readers Document.cpp Job.cpp Manifest.cpp Planning.cpp Sections.cpp Table.cpp Topology.cpp)
+set(readers DataParallel.cpp Document.cpp Job.cpp Manifest.cpp Planning.cpp
+  Sections.cpp Table.cpp Topology.cpp)
 neb_library(NebJob SOURCES ${readers} Batching.cpp DataChecks.cpp TensorData.cpp
   LINK NebSettings tomlplusplus::tomlplusplus)
 # The readers take no time to run, and their JSON templates take long to optimise.

@@ -11,16 +11,14 @@ namespace neb::job {
 namespace {
 
 void readTables(Table root, const std::filesystem::path &folder, Job &job) {
-  for (std::string_view name : {"model", "data"})
-    if (const Json *value = root.raw(name); value && value->is_array())
-      root.fail(name, fmt::format("this release trains one model on one data set; write a single "
-                                  "[{0}] table in place of [[{0}]]",
-                                  name));
+  if (const Json *value = root.raw("model"); value && value->is_array())
+    root.fail("model",
+              "this release trains one model; write a single [model] table in place of [[model]]");
   job.model = readModel(root.table("model"), folder);
   job.train = readTraining(root.table("train"));
   readTopology(root, job);
-  job.data = readData(root.table("data"), folder, job);
   job.partition = readPartition(root.table("partition"), job);
+  readDataSets(root, folder, job);
   readPlanning(root, folder, job);
 }
 
@@ -76,6 +74,7 @@ Result<Job> readJob(const std::filesystem::path &file, std::span<const std::stri
     return tl::unexpected(*reading.firstError);
 
   job.locations = document.locations;
+  locateFirstData(job);
   job.compiledJson = print(withoutRunTimeValues(reading.resolved));
   reading.resolved["locations"] = job.locations;
   job.json = print(reading.resolved);

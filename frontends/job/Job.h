@@ -59,6 +59,8 @@ struct Model {
 };
 
 struct Data {
+  /// Empty if the job gives none, as it need not for its only data set.
+  std::string name;
   std::vector<std::filesystem::path> train;
   std::vector<std::filesystem::path> eval;
   std::optional<double> evalFraction;
@@ -72,6 +74,14 @@ struct Data {
 
   /// Whether the files hold tensors, which need no tokenizer.
   bool isTensors() const { return !train.empty() && train[0].extension() == ".safetensors"; }
+};
+
+struct DataParallel {
+  /// One for each cloud.
+  std::vector<Data> data;
+  int64_t syncEvery = 1;
+  double outerLearningRate = 0;
+  double outerMomentum = 0;
 };
 
 struct Training {
@@ -91,6 +101,8 @@ struct Training {
   bool dropout = true;
   bool shuffle = true;
   uint64_t seed = 0;
+  /// Unset for a pipeline.
+  std::optional<DataParallel> dataParallel;
 
   /// The settings, with epochs counted as steps over `rows` training rows.
   RunSettings settingsFor(int64_t rows) const;
@@ -153,6 +165,7 @@ struct Link {
 
 struct Job {
   Model model;
+  /// The first, if there are several.
   Data data;
   Training train;
   Partition partition;

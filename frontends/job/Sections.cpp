@@ -269,6 +269,9 @@ Model readModel(Table table, const fs::path &folder) {
 
 Data readData(Table table, const fs::path &folder, const Job &job) {
   Data data;
+  data.name = table.text("name").value_or("");
+  if (data.name.find_first_of(".=") != std::string::npos)
+    table.reject("name", "without . or =, so that --set can name it");
   data.train = readFiles(table, "train", folder);
   data.eval = readFiles(table, "eval", folder);
   data.evalFraction = table.number("eval_fraction", kFraction);
@@ -297,6 +300,7 @@ Training readTraining(Table table) {
   train.dropout = table.flag("dropout", true);
   train.shuffle = table.flag("shuffle", true);
   train.seed = table.integerOr("seed", 0, 0, std::numeric_limits<int64_t>::max());
+  train.dataParallel = readStrategy(table);
   return train;
 }
 

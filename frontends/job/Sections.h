@@ -14,6 +14,13 @@ Model readModel(Table table, const std::filesystem::path &folder);
 Data readData(Table table, const std::filesystem::path &folder, const Job &job);
 Training readTraining(Table table);
 
+/// From the table [train]. The data sets are left to `readDataSets`.
+std::optional<DataParallel> readStrategy(Table &table);
+/// `job` has its training, clouds, links and partition.
+void readDataSets(Table &root, const std::filesystem::path &folder, Job &job);
+/// Lets a key such as `data.train` find the first of several [[data]].
+void locateFirstData(Job &job);
+
 /// Fills in `job.clouds` and `job.links`.
 void readTopology(Table &root, Job &job);
 /// `job` has its clouds and links.

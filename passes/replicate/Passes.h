@@ -1,7 +1,7 @@
 // The passes of Passes.td.
 #pragma once
 
-#include "ir/Ops.h"
+#include "passes/replicate/Attributes.h"
 
 #include <mlir/Pass/Pass.h>
 #include <mlir/Pass/PassManager.h>
@@ -11,9 +11,6 @@ namespace neb {
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION
 #include "passes/replicate/Passes.h.inc"
-
-constexpr llvm::StringLiteral kSlicedAttr = "neb.sliced";
-constexpr llvm::StringLiteral kSliceOfAttr = "neb.slice_of";
 
 /// Fits finished stages to their clouds' replicas. It changes nothing that another cloud or a
 /// checkpoint sees, so it runs as a bundle is written, and the plan's hash does not cover it.

@@ -26,4 +26,23 @@ def SliceUpdatePass : Pass<"neb-slice-update", "::mlir::ModuleOp"> {
   let dependentDialects = ["::neb::NebDialect"];
 }
 
+def ExchangeUpdatesPass : Pass<"neb-exchange-updates", "::mlir::ModuleOp"> {
+  let summary = "Keeps clouds that each train the whole model in step";
+  let description = [{
+    Each cloud has its own copy of every variable, with the same `neb.name`, and its own update
+    graph. The links' `backward` codec compresses what crosses.
+
+    To sync every step, a graph before the updates replaces each accumulator by its sum over the
+    clouds. To sync less often, a graph after them, with a `neb.period`, averages how far each
+    cloud's weights have moved from their *anchor*, the weights of the last sync. The anchor takes a
+    step of SGD with Nesterov momentum along that, and all clouds go on from there, as in DiLoCo.
+  }];
+  let options = [
+    Option<"syncEvery", "sync-every", "int64_t", "1", "Steps between exchanges">,
+    Option<"outerLearningRate", "outer-learning-rate", "double", "1", "Of the anchor's step">,
+    Option<"outerMomentum", "outer-momentum", "double", "0", "Of the anchor's step">
+  ];
+  let dependentDialects = ["::neb::NebDialect"];
+}
+
 #endif // NEB_REPLICATE_PASSES_TD

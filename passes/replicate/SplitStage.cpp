@@ -96,7 +96,8 @@ private:
     };
     SmallVector<Value> operands = lookUp(outside, part.operands);
     SmallVector<Value> results = lookUp(part.inside, part.results);
-    auto inside = OpBuilder::atBlockEnd(part.block.get());
+    OpBuilder inside(stage.getContext());
+    inside.setInsertionPointToEnd(part.block.get());
     // Only operands order stages, so each part takes some result of the one before.
     if (previous &&
         llvm::none_of(operands, [&](Value v) { return v.getDefiningOp() == previous; })) {
@@ -111,7 +112,7 @@ private:
     auto op = StageOp::create(ops, stage.getLoc(), ValueRange(results).getTypes(), operands,
                               stage->getAttrs());
     if (number > 0)
-      op.setName((stage.getName() + "." + Twine(number)).str());
+      op.setName((stage.getName() + "/" + Twine(number)).str());
     op.getRegion().push_back(part.block.release());
     for (auto [value, result] : llvm::zip(part.results, op.getResults())) {
       exposed.map(value, result);

@@ -8,9 +8,6 @@ namespace neb {
 
 Status printJob(const JobOptions &options);
 
-/// Writes the prepared form of .safetensors data to `folder`.
-Status prepareData(const JobOptions &options, const std::filesystem::path &folder);
-
 Status printPlan(const JobOptions &options, bool asJson);
 
 struct OutputOptions {
@@ -20,6 +17,9 @@ struct OutputOptions {
   /// The run folders of a run to carry on, if any.
   std::vector<std::filesystem::path> earlierRun;
 };
+
+/// Writes the prepared form of the .safetensors data that `outputs.cloud` owns.
+Status prepareData(const JobOptions &options, const OutputOptions &outputs);
 
 /// Writes the plan and the bundles.
 Status compileJob(const JobOptions &options, const OutputOptions &outputs);

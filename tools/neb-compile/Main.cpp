@@ -17,7 +17,7 @@ int main(int argc, char **argv) {
   CLI::Option *out =
       app.add_option("--out", outputs.folder, "The folder to write")->type_name("DIR");
   CLI::Option *oneCloud =
-      app.add_option("--cloud", outputs.cloud, "Writes only this cloud's bundle")
+      app.add_option("--cloud", outputs.cloud, "Writes only this cloud's bundle or data")
           ->type_name("NAME");
   CLI::Option *from =
       app.add_option("--from", outputs.earlierRun,
@@ -28,7 +28,7 @@ int main(int argc, char **argv) {
   app.add_flag("--json", asJson, "Prints the plan as JSON")->needs(plan);
   app.add_flag("--prepare", prepares, "Writes only the prepared form of .safetensors data")
       ->needs(out)
-      ->excludes(oneCloud, from);
+      ->excludes(from);
   app.add_flag("--print-job", printsJob, "Checks the job and prints it as JSON, with its defaults")
       ->excludes(out, plan);
   app.add_option("--check", checkpoints, "Checks that these checkpoints are of the job's model")
@@ -46,6 +46,6 @@ int main(int argc, char **argv) {
       return neb::printPlan(job, asJson);
     if (outputs.folder.empty())
       return neb::badInput("give --out DIR to compile, or --plan to see what that would do");
-    return prepares ? neb::prepareData(job, outputs.folder) : neb::compileJob(job, outputs);
+    return prepares ? neb::prepareData(job, outputs) : neb::compileJob(job, outputs);
   });
 }

@@ -2,6 +2,7 @@
 #include "runtime/host/RunCloud.h"
 #include "runtime/log/Log.h"
 #include "runtime/probe/ProbeCloud.h"
+#include "runtime/selftest/SelfTest.h"
 
 #include <CLI/CLI.hpp>
 
@@ -106,6 +107,16 @@ int main(int argc, char **argv) {
                  "Only make a private key, or keep it, and print its public half")
       ->type_name("FILE")
       ->excludes("BUNDLE");
+  std::filesystem::path cases;
+  std::string testedDevice;
+  CLI::Option *selfTest =
+      app.add_option("--self-test", cases, "Only run the conformance cases on this machine")
+          ->type_name("[DIR]")
+          ->expected(0, 1)
+          ->excludes("BUNDLE");
+  app.add_option("--device", testedDevice, "Test only this device, and fail if it is absent")
+      ->type_name("NAME")
+      ->needs(selfTest);
   app.set_version_flag("--version", "neb-run " NEBULA_VERSION);
   try {
     app.parse(argc, argv);
@@ -114,5 +125,8 @@ int main(int argc, char **argv) {
   } catch (const CLI::ParseError &error) {
     return report(badInput("{}; see neb-run --help", error.what()));
   }
+  if (*selfTest)
+    return report(
+        selftest::runSelfTest(cases.empty() ? selftest::usualFolder() : cases, testedDevice));
   return report(newKey ? printPublicKey(*newKey) : run(options, probe));
 }

@@ -5,7 +5,7 @@ Only the keys that Python acts on have fields here.
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,17 +40,27 @@ class Data:
     mask_probability: float | None = None
     encoding: str | None = None
     cloud: str | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)
 class Train:
     batch_size: int = 0
     seed: int = 0
+    strategy: str = "pipeline"
 
 
 @dataclass(frozen=True)
 class Cloud:
     name: str
+    device: str = "cpu"
+    threads: int | None = None
+    devices: int = 1
+    replicas: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.replicas
 
 
 @dataclass(frozen=True)
@@ -64,13 +74,19 @@ class Link:
 class Job:
     path: Path
     model: Model
-    data: Data
+    data: Data  # the first, if there are several
     train: Train
     clouds: Sequence[Cloud] = ()
     links: Sequence[Link] = ()
     overrides: Sequence[str] = ()
     locations: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)  # every key, as printed
+    data_sets: Sequence[Data] = ()  # empty unless there are several
+    only_cloud: str | None = None
+
+    @property
+    def is_data_parallel(self) -> bool:
+        return self.train.strategy == "data"
 
     def error(self, key: str, message: str) -> InputError:
         """An error placed at the line that sets `key`, such as "data.label"."""
@@ -78,26 +94,62 @@ class Job:
 
     def arguments(self) -> list[str]:
         """Names this job on neb-compile's command line."""
-        return _arguments(self.path, self.overrides)
+        only = [f"--cloud={self.only_cloud}"] if self.only_cloud else []
+        return [*_arguments(self.path, self.overrides), *only]
+
+    def by_data_set(self) -> list["Job"]:
+        """For each data set, the job that its owner prepares and scores it with."""
+        return [
+            replace(
+                self,
+                data=data,
+                data_sets=(),
+                only_cloud=data.cloud,
+                locations=_locating(self.locations, index),
+            )
+            for index, data in enumerate(self.data_sets)
+        ] or [self]
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Job:
     settings = json.loads(tools.run("neb-compile", *_arguments(path, overrides), "--print-job"))
     locations = settings.pop("locations")
-    data = settings["data"]
-    files = {split: [Path(file) for file in data[split] or ()] for split in ("train", "eval")}
-    prepared = Path(data["prepared"]) if data["prepared"] else None
+    tables = settings["data"] if isinstance(settings["data"], list) else [settings["data"]]
+    data_sets = [_data(table) for table in tables]
     return Job(
         path=path,
         model=_section(Model, settings["model"]),
-        data=_section(Data, {**data, **files, "prepared": prepared}),
+        data=data_sets[0],
         train=_section(Train, settings["train"]),
         clouds=[_section(Cloud, cloud) for cloud in settings["cloud"]],
         links=[_section(Link, link) for link in settings["link"]],
         overrides=tuple(overrides),
         locations=locations,
         settings=settings,
+        data_sets=data_sets if len(data_sets) > 1 else (),
     )
+
+
+def prepared_override(name: str | None, folder: Path) -> str:
+    """What `--set` takes to give the data set of this name a prepared folder."""
+    return f"data.{name}.prepared={json.dumps(str(folder.absolute()), ensure_ascii=False)}"
+
+
+def _data(table: Mapping[str, Any]) -> Data:
+    files = {split: [Path(file) for file in table[split] or ()] for split in ("train", "eval")}
+    prepared = Path(table["prepared"]) if table["prepared"] else None
+    return _section(Data, {**table, **files, "prepared": prepared})
+
+
+def _locating(locations: Mapping[str, str], index: int) -> dict[str, str]:
+    """Lets a key such as "data.label" find its line in the [[data]] at `index`."""
+    prefix = f"data.{index}."
+    own = {
+        f"data.{key.removeprefix(prefix)}": place
+        for key, place in locations.items()
+        if key.startswith(prefix)
+    }
+    return {key: place for key, place in locations.items() if not key.startswith("data.")} | own
 
 
 _Section = TypeVar("_Section", Model, Data, Train, Cloud, Link)

@@ -123,7 +123,7 @@ TEST_F(JobTest, RefusesWrongValuesAndAbsentFeatures) {
     if (!override.starts_with("model.task"))
       EXPECT_THAT(fault, testing::StartsWith("--set " + override + ": "));
   }
-  EXPECT_THAT(faultOf(read("[[model]]\n[[model]]")), HasSubstr("one model on one data set"));
+  EXPECT_THAT(faultOf(read("[[model]]\n[[model]]")), HasSubstr("trains one model"));
 }
 
 TEST_F(JobTest, DamagedTextIsReadOrRefusedWithItsPlace) {

@@ -9,7 +9,18 @@ from pathlib import Path
 
 from nebula import job
 
-NAMES = ("train", "plan", "probe", "prepare", "compile", "export", "eval", "predict", "keygen")
+NAMES = (
+    "train",
+    "plan",
+    "probe",
+    "prepare",
+    "compile",
+    "slurm",
+    "export",
+    "eval",
+    "predict",
+    "keygen",
+)
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +35,24 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+class _DataAction(argparse.Action):
+    def __call__(
+        self, parser: object, arguments: argparse.Namespace, value: object, flag: object = None
+    ) -> None:
+        name, is_named, folder = str(value).partition("=")
+        if is_named and "/" not in name and not Path(str(value)).exists():
+            arguments.overrides = [*arguments.overrides, job.prepared_override(name, Path(folder))]
+        else:
+            arguments.data = Path(str(value))
+
+
 def add_data_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data",
-        type=Path,
-        metavar="DATA",
-        help="a folder from `nebula prepare`, or one with only its manifest.json",
+        action=_DataAction,
+        metavar="[NAME=]DATA",
+        help="a folder from `nebula prepare`, or one with only its manifest.json; "
+        "with NAME, for that [[data]] (repeatable)",
     )
 
 

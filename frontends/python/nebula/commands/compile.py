@@ -34,10 +34,11 @@ def run(arguments: argparse.Namespace) -> None:
     from nebula.training.folder import cloud_runs
 
     job = commands.load_job(arguments)
-    names = [arguments.cloud] if arguments.cloud else [cloud.name for cloud in job.clouds]
     options = [f"--cloud={arguments.cloud}"] if arguments.cloud else []
     options += [f"--from={run}" for run in cloud_runs(arguments.earlier)]
     Inputs(job, arguments.data).compile(f"--out={arguments.out}", *options)
     console.say("Run each bundle in its cloud:")
-    for name in names:
-        console.say(f"  neb-run {arguments.out / name} --out runs/{name}")
+    for cloud in job.clouds:
+        if arguments.cloud in (None, cloud.name):
+            launcher = f"mpirun -n {cloud.ranks} --bind-to none " if cloud.ranks > 1 else ""
+            console.say(f"  {launcher}neb-run {arguments.out / cloud.name} --out runs/{cloud.name}")

@@ -35,6 +35,9 @@ def run(arguments: argparse.Namespace) -> None:
     from nebula.training.folder import cloud_runs
 
     inputs = Inputs(commands.load_job(arguments), arguments.data)
-    checkpoint = checkpoints.join(cloud_runs(arguments.runs), arguments.step)
+    checkpoint = checkpoints.join(
+        cloud_runs(arguments.runs), arguments.step, inputs.job.is_data_parallel
+    )
+    inputs.call_compiler(*(f"--check={folder}" for folder in checkpoint.folders))
     trained_model.write(inputs, checkpoint, arguments.out)
     console.say(f"The model after step {checkpoint.step} is in {arguments.out / 'model'}")

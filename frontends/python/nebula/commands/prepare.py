@@ -22,10 +22,15 @@ def run(arguments: argparse.Namespace) -> None:
     from nebula.tasks.preparation import prepare
 
     job = commands.load_job(arguments)
-    if arguments.cloud not in (None, job.data.cloud):
+    owners = " and ".join(f'"{part.data.cloud}"' for part in job.by_data_set())
+    chosen = [part for part in job.by_data_set() if arguments.cloud in (None, part.data.cloud)]
+    if not chosen:
+        subject = "owners are" if job.data_sets else "owner is"
         raise InputError(
-            f'{job.path}: cloud "{arguments.cloud}" owns no data; the owner is "{job.data.cloud}"'
+            f'{job.path}: cloud "{arguments.cloud}" owns no data; the {subject} {owners}'
         )
+    if len(chosen) > 1:
+        raise InputError(f"{job.path}: {owners} each own a data set; name one with --cloud")
     hide_pytorch()
-    prepare(job, arguments.out)
+    prepare(chosen[0], arguments.out)
     console.say(f"Prepared {arguments.out}")

@@ -61,10 +61,14 @@ class Checkpoint:
     step: int
     plan_hash: str
     weights: Mapping[str, NDArray[Any]]
+    folders: Sequence[Path] = ()
 
 
-def join(runs: Sequence[Path], step: int | None = None) -> Checkpoint:
-    """The checkpoint at `step`, or else the newest one that all clouds hold."""
+def join(runs: Sequence[Path], step: int | None = None, each_is_whole: bool = False) -> Checkpoint:
+    """The checkpoint at `step`, or else the newest one that all clouds hold.
+
+    If each cloud trains the whole model, any of their runs will do, and the first is taken.
+    """
     step = _choose_step(runs, step)
     folders = [run / "checkpoints" / f"step-{step}" for run in runs]
     states = [_read_state(folder / "state.json") for folder in folders]
@@ -72,12 +76,14 @@ def join(runs: Sequence[Path], step: int | None = None) -> Checkpoint:
         if state["plan_hash"] != states[0]["plan_hash"]:
             raise InputError(f"{run} and {runs[0]} are runs of different jobs")
     given = {state["cloud"] for state in states}
-    if absent := [cloud for cloud in states[0]["clouds"] if cloud not in given]:
+    if each_is_whole:
+        folders = folders[:1]
+    elif absent := [cloud for cloud in states[0]["clouds"] if cloud not in given]:
         raise InputError(
             f'the weights of cloud "{absent[0]}" are missing; name its run folder as well'
         )
     weights = _Weights([folder / "weights.safetensors" for folder in folders])
-    return Checkpoint(step, states[0]["plan_hash"], weights)
+    return Checkpoint(step, states[0]["plan_hash"], weights, folders)
 
 
 def _choose_step(runs: Sequence[Path], step: int | None) -> int:

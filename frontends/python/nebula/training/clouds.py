@@ -13,13 +13,17 @@ from pathlib import Path
 
 from nebula import console, processes, tools
 from nebula.errors import NebulaError, Status, from_status
-from nebula.job import Job
+from nebula.job import Cloud, Job
+from nebula.training import mpirun
 from nebula.training.folder import TrainingFolder
 from nebula.training.tail import Tail
 
 _POLL_SECONDS = 0.05
 # When one cloud fails the others often follow, and the first to exit need not be the cause.
 _SECONDS_TO_FOLLOW = 0.5
+# mpirun passes this signal on. At SIGTERM it kills its ranks before they can save.
+_STOP = signal.SIGUSR1
+_SECONDS_BETWEEN_SIGNALS = 5
 
 
 @dataclass
@@ -27,9 +31,16 @@ class _Cloud:
     name: str
     process: subprocess.Popen[bytes]
     log: Tail
+    ranks: int
+
+    @property
+    def status(self) -> int:
+        """Negative for a signal. mpirun reports its ranks' signals as a shell would."""
+        status = self.process.poll() or 0
+        return 128 - status if self.ranks > 1 and status > 128 else status
 
     def has_failed(self) -> bool:
-        return self.process.poll() not in (None, Status.OK, Status.STOPPED)
+        return self.status not in (Status.OK, Status.STOPPED)
 
 
 def run(job: Job, folder: TrainingFolder, on_poll: Callable[[], None]) -> bool:
@@ -58,38 +69,47 @@ def _stop_requests() -> Iterator[list[int]]:
 
 def _start_all(job: Job, folder: TrainingFolder, cleanup: ExitStack) -> list[_Cloud]:
     """Every port is bound before any cloud starts, so no other program can take one meanwhile."""
-    with ExitStack() as sockets:
-        listeners = {
-            cloud.name: sockets.enter_context(socket.create_server(("127.0.0.1", 0)))
-            for cloud in job.clouds
-        }
-        clouds = []
-        for name, listener in listeners.items():
-            peers = [link.between[1] for link in job.links if link.between[0] == name]
-            dials = [f"--peer={p}=127.0.0.1:{listeners[p].getsockname()[1]}" for p in peers]
-            clouds.append(_start(name, folder, listener, dials))
-            cleanup.callback(_kill, clouds[-1].process)
-        return clouds
+    ports = {cloud.name: cleanup.enter_context(_reserve_port()) for cloud in job.clouds}
+    clouds = []
+    for cloud in job.clouds:
+        peers = [link.between[1] for link in job.links if link.between[0] == cloud.name]
+        dials = [f"--peer={peer}={_address(ports[peer])}" for peer in peers]
+        clouds.append(_start(cloud, folder, [f"--listen={_address(ports[cloud.name])}", *dials]))
+        cleanup.callback(_kill, clouds[-1].process)
+    return clouds
 
 
-def _start(name: str, folder: TrainingFolder, listener: socket.socket, dials: list[str]) -> _Cloud:
-    command: list[str | Path] = [tools.find("neb-run"), folder.bundle(name).absolute()]
-    command += [f"--out={folder.run(name)}", "--slow-links", f"--listen-fd={listener.fileno()}"]
-    log = folder.log(name)
+def _reserve_port() -> socket.socket:
+    """While this does not listen, a cloud may bind the same port. mpirun passes no socket on."""
+    port = socket.socket()
+    port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    port.bind(("127.0.0.1", 0))
+    return port
+
+
+def _address(port: socket.socket) -> str:
+    return f"127.0.0.1:{port.getsockname()[1]}"
+
+
+def _start(cloud: Cloud, folder: TrainingFolder, network: list[str]) -> _Cloud:
+    command: list[str | Path] = [tools.find("neb-run"), folder.bundle(cloud.name).absolute()]
+    command += [f"--out={folder.run(cloud.name)}", "--slow-links", *network]
+    if cloud.ranks > 1:
+        command = [*mpirun.command(cloud), *command]
+    log = folder.log(cloud.name)
     log.parent.mkdir(exist_ok=True)
     with log.open("ab") as output:
         tail = Tail(log, output.tell())
         process = subprocess.Popen(
-            [*command, *dials],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=[listener.fileno()],
             # Outside our group, a cloud hears Ctrl-C once, from us; twice would mean "do not save".
             process_group=0,
             preexec_fn=partial(processes.die_with, os.getpid()),
         )
-    return _Cloud(name, process, tail)
+    return _Cloud(cloud.name, process, tail, cloud.ranks)
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
@@ -98,14 +118,14 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def _watch(clouds: Sequence[_Cloud], requests: list[int], on_poll: Callable[[], None]) -> None:
-    is_stopping = False
+    is_stopping, next_signal = False, 0.0
     while True:
         running = [cloud for cloud in clouds if cloud.process.poll() is None]
         on_poll()
-        failures = {cloud.process.returncode for cloud in clouds if cloud.has_failed()}
+        failures = {cloud.status for cloud in clouds if cloud.has_failed()}
         if is_stopping:
             # A cloud that had only just started had no handler yet, and nothing to save.
-            failures.discard(-signal.SIGTERM)
+            failures.discard(-_STOP)
         if failures:
             time.sleep(_SECONDS_TO_FOLLOW)
             raise _failure(clouds)
@@ -116,8 +136,11 @@ def _watch(clouds: Sequence[_Cloud], requests: list[int], on_poll: Callable[[], 
         if not is_stopping and (reason := _reason_to_stop(clouds, requests)):
             is_stopping = True
             console.say(reason)
+        # An mpirun that has yet to start its ranks drops the signal, so it is repeated.
+        if is_stopping and time.monotonic() >= next_signal:
+            next_signal = time.monotonic() + _SECONDS_BETWEEN_SIGNALS
             for cloud in running:
-                cloud.process.terminate()
+                cloud.process.send_signal(_STOP)
         time.sleep(_POLL_SECONDS)
 
 
@@ -140,15 +163,16 @@ def _failure(clouds: Sequence[_Cloud]) -> NebulaError:
     """Blames a cloud that was killed before one with bad input, and that before any other."""
     cloud = min(
         (cloud for cloud in clouds if cloud.has_failed()),
-        key=lambda cloud: (cloud.process.returncode > 0, cloud.process.returncode != 2),
+        key=lambda cloud: (cloud.status > 0, cloud.status != 2),
     )
-    status = cloud.process.returncode
+    status = cloud.status
     if status < 0:
         hint = ", perhaps for want of memory" if status == -signal.SIGKILL else ""
+        victim = "a rank of cloud" if cloud.ranks > 1 else "cloud"
         return NebulaError(
-            f'cloud "{cloud.name}" died: {signal.strsignal(-status)}{hint}. Its log is '
+            f'{victim} "{cloud.name}" died: {signal.strsignal(-status)}{hint}. Its log is '
             f"{cloud.log.file}. The same command resumes from the last checkpoint."
         )
     _, found, cause = cloud.log.file.read_text(errors="replace").rpartition("error: ")
-    cause = cause.strip() if found else f"exit status {status}; see {cloud.log.file}"
+    cause = cause.partition("\n")[0] if found else f"exit status {status}; see {cloud.log.file}"
     return from_status(status, f'cloud "{cloud.name}" failed: {cause}')

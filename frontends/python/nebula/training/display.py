@@ -63,7 +63,8 @@ class Display:
         """The last step's evaluation is left to the closing summary."""
         for scores in evaluations:
             if scores["step"] < self._total:
-                say(f"Evaluation at step {scores['step']}: {format_scores(scores)}")
+                data = f" of {scores['data']}" if "data" in scores else ""
+                say(f"Evaluation{data} at step {scores['step']}: {format_scores(scores)}")
 
     def _describe(self) -> str:
         def recent(key: str) -> list[float]:

@@ -16,6 +16,7 @@ from nebula.inputs import Inputs
 from nebula.training import checkpoints
 
 _VERSION = 1
+_HOLDING_CHECKPOINTS = ("checkpoints", "mirrors", "shelved")
 # Keys that may change on resume and yet change what the remaining steps compute.
 _SCHEDULE_KEYS = ("learning_rate", "lr_schedule", "warmup_steps", "clip_norm")
 
@@ -76,7 +77,7 @@ class TrainingFolder:
 
     def compile(self, inputs: Inputs) -> dict[str, Any]:
         """Returns the plan. Bundles are kept if nothing changed, and replaced if the run allows."""
-        earlier, digest = self._read_record(), inputs.digest()
+        earlier, digest, settings = self._read_record(), inputs.digest(), inputs.job.settings
         if earlier.get("inputs") == digest and self._plan.is_file():
             return json.loads(self._plan.read_text())
 
@@ -86,12 +87,18 @@ class TrainingFolder:
             with console.working("Compiling"):
                 inputs.compile(f"--out={fresh}")
             plan = json.loads((fresh / "plan.json").read_text())
-            self._check_continues(earlier, inputs.job.settings, plan)
-            if earlier.get("plan_hash") != plan["plan_hash"]:
-                self._remove("clouds", "logs", self.evaluations.name)
+            sources = inputs.sources_digest()
+            if earlier.get("sources") == sources and self._is_resized(earlier, plan):
+                self._check_continues({**earlier, "plan_hash": plan["plan_hash"]}, settings, plan)
+                inputs.compile(f"--out={fresh}", *(f"--from={run}" for run in self.runs()))
+                self._adopt_carried_state(fresh, plan["plan_hash"])
+            else:
+                self._check_continues(earlier, settings, plan)
+                if earlier.get("plan_hash") != plan["plan_hash"]:
+                    self._remove("clouds", "logs", self.evaluations.name)
             self._remove(self._bundles.name)
             record = {"version": _VERSION, "inputs": digest, "plan_hash": plan["plan_hash"]}
-            write_json(self._record, {**record, "job": inputs.job.settings})
+            write_json(self._record, {**record, "sources": sources, "job": settings})
             fresh.rename(self._bundles)
         finally:
             shutil.rmtree(fresh, ignore_errors=True)
@@ -125,6 +132,29 @@ class TrainingFolder:
         for path in [*folders, self.metrics, self.evaluations, self.summary]:
             if path.exists():
                 raise self._not_ours(f"already holds {path.name}, which training would overwrite")
+
+    def _is_resized(self, earlier: Mapping[str, Any], plan: Mapping[str, Any]) -> bool:
+        """Whether the run goes on under another plan, only because its clouds have other ranks."""
+        if earlier["plan_hash"] == plan["plan_hash"] or not self._plan.is_file():
+            return False
+        changes = _changes(json.loads(self._plan.read_text())["job"], plan["job"])
+        is_resized = all(key.endswith((".replicas", ".devices")) for key in changes)
+        return bool(changes) and is_resized and checkpoints.newest_step(self.runs()) > 0
+
+    def _adopt_carried_state(self, bundles: Path, plan_hash: str) -> None:
+        """Swaps each cloud's checkpoints for its bundle's share of them, and keeps its records."""
+        self._remove(".clouds", ".replaced")
+        for run in self.runs():
+            heir = self.path / ".clouds" / run.name
+            shutil.copytree(run, heir, ignore=shutil.ignore_patterns(*_HOLDING_CHECKPOINTS))
+            (bundles / run.name / "start").rename(heir / "checkpoints")
+            state = json.loads((run / "run.json").read_text())
+            write_json(heir / "run.json", {**state, "plan_hash": plan_hash})
+        (self.path / "clouds").rename(self.path / ".replaced")
+        (self.path / ".clouds").rename(self.path / "clouds")
+        self._remove(".replaced")
+        # The new plan's model may not replace the old one's, and is written again in any case.
+        self._remove(self.summary.name, self.model.name, "adapter")
 
     def _check_continues(
         self, earlier: Mapping[str, Any], settings: Mapping[str, Any], plan: Mapping[str, Any]
@@ -176,8 +206,8 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, s
 
 def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if key in ("cloud", "link") and isinstance(value, list):
-            yield f"the number of {key}s", len(value)
+        if key in ("cloud", "link", "data") and isinstance(value, list):
+            yield f"the number of {'data set' if key == 'data' else key}s", len(value)
             value = {str(index): item for index, item in enumerate(value)}
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{key}.")

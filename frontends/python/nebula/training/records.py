@@ -2,8 +2,9 @@
 
 import json
 import os
+import statistics
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,16 @@ def cut_back(file: Path, step: int) -> int:
 
 
 def merge_step(records: Sequence[Record]) -> Record:
-    """A step as the cloud that knows the loss saw it, with the traffic of all links."""
+    """A step as the cloud that knows the loss saw it, with the traffic of all links.
+
+    Clouds that sync only now and then each have a loss of their own, and the step has their mean.
+    """
     merged = dict(next((record for record in records if record["loss"] is not None), records[0]))
     for record in records:
         merged |= {name: value for name, value in record.items() if name not in merged}
+    losses = [record["loss"] for record in records if record["loss"] is not None]
+    if len(set(losses)) > 1:
+        merged["loss"] = statistics.fmean(losses)
     merged["wire_bytes"] = sum(record["sent_bytes"] for record in records)
     del merged["sent_bytes"]
     return merged
@@ -62,7 +69,10 @@ class StepMerger:
 
 
 class EvaluationMerger:
-    """Appends each evaluation to `out` with the task's scores, from the cloud that knows it."""
+    """Appends each evaluation to `out` with the task's scores, from the cloud that knows it.
+
+    If the job has several data sets, `names` gives the one that each cloud owns.
+    """
 
     def __init__(
         self,
@@ -70,6 +80,7 @@ class EvaluationMerger:
         out: Path,
         resumed_step: int,
         score: Callable[[Record, Path], Record],
+        names: Mapping[str | None, str | None],
     ) -> None:
         for source in sources:
             cut_back(source, resumed_step)
@@ -77,21 +88,27 @@ class EvaluationMerger:
         self._tails = [Tail(source) for source in sources]
         self._out = out
         self._score = score
-        self._by_step = {record["step"]: record for record in read(out)}
+        self._names = names
+        self._by_step = {(record["step"], record.get("data")): record for record in read(out)}
 
     def poll(self) -> list[Record]:
         fresh = []
         for tail in self._tails:
             for record in map(json.loads, tail.read()):
-                step = record["step"]
-                if record.get("loss") is not None and step not in self._by_step:
-                    self._by_step[step] = {"step": step, **self._score(record, tail.file.parent)}
-                    fresh.append(self._by_step[step])
+                name = self._names.get(tail.file.parent.name)
+                key = (record["step"], name)
+                if record.get("loss") is not None and key not in self._by_step:
+                    named = {"data": name} if name else {}
+                    scores = self._score(record, tail.file.parent)
+                    self._by_step[key] = {"step": record["step"], **named, **scores}
+                    fresh.append(self._by_step[key])
         _append(self._out, fresh)
         return fresh
 
     def at(self, step: int) -> Record | None:
-        return self._by_step.get(step)
+        """That of the first data set that has one."""
+        keys = ((step, name) for name in [None, *self._names.values()])
+        return next((self._by_step[key] for key in keys if key in self._by_step), None)
 
 
 def _append(file: Path, records: Sequence[Record]) -> None:

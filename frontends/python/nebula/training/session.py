@@ -29,7 +29,11 @@ def train(inputs: Inputs, folder: TrainingFolder) -> None:
         else:
             _announce(inputs, plan, done)
             evaluation = _run_clouds(inputs, folder, runs, plan["steps"], done)
-            trained_model.write(inputs, checkpoints.join(runs), folder.path)
+            trained_model.write(
+                inputs,
+                checkpoints.join(runs, each_is_whole=inputs.job.is_data_parallel),
+                folder.path,
+            )
             if evaluation:
                 evaluation |= _generation_scores(inputs, folder.model)
             summary = _summarize(folder, runs, plan, evaluation)
@@ -65,15 +69,18 @@ def _run_clouds(
     inputs: Inputs, folder: TrainingFolder, runs: Sequence[Path], steps: int, done: int
 ) -> Record | None:
     """Returns the last step's evaluation, if the job has one."""
+    names = {data.cloud: data.name for data in inputs.job.data_sets}
 
     def score(evaluation: Record, run: Path) -> Record:
         predictions = run / "predictions" / f"step-{evaluation['step']}.safetensors"
-        return scores.score(inputs.job, inputs.data, evaluation, predictions)
+        index = list(names).index(run.name) if names else 0
+        job, data = inputs.job.by_data_set()[index], inputs.data_sets[index]
+        return scores.score(job, data, evaluation, predictions)
 
     folder.summary.unlink(missing_ok=True)
     metrics = records.StepMerger([run / "metrics.jsonl" for run in runs], folder.metrics, done)
     evaluations = records.EvaluationMerger(
-        [run / "eval.jsonl" for run in runs], folder.evaluations, done, score
+        [run / "eval.jsonl" for run in runs], folder.evaluations, done, score, names
     )
     with Display(steps, metrics.poll()) as display:
 
@@ -101,14 +108,18 @@ def _summarize(
 ) -> Record:
     steps = records.read(folder.metrics)
     peaks: dict[str, int] = {}
+    ranks: dict[str, list[Record]] = {}
     for run in runs:
-        peaks |= json.loads((run / "summary.json").read_text())["peak_memory_bytes"]
+        summary = json.loads((run / "summary.json").read_text())
+        peaks |= summary["peak_memory_bytes"]
+        ranks |= summary["ranks"]
     return {
         "steps": plan["steps"],
         "seconds_per_step": statistics.median(step["seconds"] for step in steps),
         "predicted_seconds_per_step": plan["predicted_seconds_per_step"],
         "wire_bytes_per_step": statistics.fmean(step["wire_bytes"] for step in steps),
         "peak_memory_bytes": peaks,
+        "ranks": ranks,
         "eval": evaluation,
     }
 

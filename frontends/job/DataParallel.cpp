@@ -1,0 +1,148 @@
+// Several [[data]] tables, and the keys of [train] for data parallelism between clouds.
+#include "frontends/job/DataParallel.h"
+
+#include "frontends/job/Sections.h"
+
+#include <numeric>
+
+namespace neb::job {
+namespace {
+
+/// Makes the places of the keys under `from` those of the keys under `to`.
+void relocate(Job &job, const std::string &from, const std::string &to) {
+  Locations moved;
+  for (const auto &[key, place] : job.locations)
+    if (key == from || key.starts_with(from + "."))
+      moved[to + key.substr(from.size())] = place;
+  moved.merge(job.locations);
+  job.locations = std::move(moved);
+}
+
+void checkOwners(Table &root, const Job &job, const std::vector<Data> &sets) {
+  for (size_t index = 0; index < sets.size(); ++index) {
+    auto key = [&](std::string_view name) { return fmt::format("data.{}.{}", index, name); };
+    std::span earlier(sets.data(), index);
+    if (sets[index].name.empty() && sets.size() > 1)
+      root.fail(key("name"), "each of several [[data]] needs a name");
+    if (std::ranges::count(earlier, sets[index].name, &Data::name) > 0)
+      root.fail(key("name"), fmt::format("two data sets are named \"{}\"", sets[index].name));
+    if (std::ranges::count(earlier, sets[index].owner, &Data::owner) > 0)
+      root.fail(key("cloud"), fmt::format("cloud \"{}\" owns two data sets; give each [[data]] "
+                                          "its own cloud, or list all files in one",
+                                          job.clouds[sets[index].owner].name));
+    if (!sets[index].sharedWith.empty())
+      root.fail(key("share_with"), "with strategy = \"data\" no row leaves its owner; remove "
+                                   "share_with");
+  }
+  for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
+    if (std::ranges::count(sets, cloud, &Data::owner) == 0)
+      root.fail("train.strategy",
+                fmt::format("with strategy = \"data\" each cloud trains on its own rows; add a "
+                            "[[data]] with a name and cloud = \"{}\"",
+                            job.clouds[cloud].name));
+  if (job.train.batchSize < std::ssize(sets))
+    root.fail("train.batch_size", fmt::format("train.batch_size counts the rows of all clouds, so "
+                                              "it must be at least {}",
+                                              sets.size()));
+}
+
+void checkLinks(Table &root, const Job &job) {
+  for (size_t index = 0; const Link &link : job.links) {
+    auto key = [&](std::string_view name) { return fmt::format("link.{}.{}", index, name); };
+    if (link.backward != job.links[0].backward)
+      root.fail(key("backward"), "with strategy = \"data\" an update is compressed once for all "
+                                 "links; give each the same backward codec");
+    if (link.backward.reduction == Reduction::Svd)
+      root.fail(key("backward"), "svd is for activations and their gradients; with strategy = "
+                                 "\"data\" use a number format or topk");
+    if (!link.phases.empty())
+      root.fail(key("phases"), "with strategy = \"data\" a link keeps one codec; remove phases");
+    ++index;
+  }
+}
+
+} // namespace
+
+std::optional<DataParallel> readStrategy(Table &table) {
+  bool isData = table.choiceOrFirst<bool>("strategy", {"pipeline", "data"});
+  DataParallel strategy{.syncEvery = table.integerOr("sync_every", 1, 1),
+                        .outerLearningRate = table.numberOr("outer_learning_rate", 0.7, kPositive),
+                        .outerMomentum = table.numberOr("outer_momentum", 0.5, kBelowOne)};
+  if (!isData && strategy.syncEvery > 1)
+    table.fail("sync_every", "train.sync_every is for strategy = \"data\"; a pipeline has nothing "
+                             "to sync");
+  for (std::string_view name : {"outer_learning_rate", "outer_momentum"})
+    if (!isData && table.has(name))
+      table.fail(name, fmt::format("train.{} is for strategy = \"data\"; remove it", name));
+  return isData ? std::optional(strategy) : std::nullopt;
+}
+
+void readDataSets(Table &root, const std::filesystem::path &folder, Job &job) {
+  std::vector<Data> sets;
+  if (const Json *value = root.raw("data"); value && value->is_array())
+    for (size_t count = root.entries("data"); sets.size() < count;)
+      sets.push_back(readData(root.entry("data", sets.size()), folder, job));
+  if (sets.empty())
+    sets.push_back(readData(root.table("data"), folder, job));
+  job.data = sets[0];
+
+  if (!job.train.dataParallel && sets.size() > 1)
+    root.fail("data.1", "a pipeline trains on one data set; list all files in one [data], or set "
+                        "train.strategy = \"data\"");
+  if (!job.train.dataParallel || job.clouds.empty())
+    return;
+  checkOwners(root, job, sets);
+  checkLinks(root, job);
+  if (!job.partition.route.empty() || !job.partition.cuts.empty())
+    root.fail("partition", "with strategy = \"data\" each cloud has the whole model; remove "
+                           "[partition]");
+  job.train.dataParallel->data = std::move(sets);
+}
+
+void locateFirstData(Job &job) { relocate(job, "data.0", "data"); }
+
+Job asPipeline(const Job &job) {
+  Job pipeline = job;
+  pipeline.train.dataParallel.reset();
+  return pipeline;
+}
+
+Job jobOfOneCloud(const Job &job, size_t index) {
+  Job alone = asPipeline(job);
+  alone.data = job.train.dataParallel->data[index];
+  CloudId owner = std::exchange(alone.data.owner, 0);
+  alone.clouds = {job.clouds[owner]};
+  alone.clouds[0].mirror.reset();
+  alone.links.clear();
+  relocate(alone, fmt::format("data.{}", index), "data");
+  relocate(alone, fmt::format("cloud.{}", owner), "cloud.0");
+  return alone;
+}
+
+Result<Job> withDataOf(const Job &job, std::string_view cloud) {
+  std::span sets =
+      job.train.dataParallel ? std::span(job.train.dataParallel->data) : std::span(&job.data, 1);
+  for (size_t index = 0; index < sets.size(); ++index)
+    if (cloud.empty() ? sets.size() == 1 : job.clouds[sets[index].owner].name == cloud)
+      return index == 0 ? job : jobOfOneCloud(job, index);
+  return badInput("{}: name the owner of the data to prepare with --cloud", job.where("data"));
+}
+
+std::vector<int64_t> shareBatch(int64_t batchSize, std::span<const int64_t> rows) {
+  int64_t rowsLeft = std::reduce(rows.begin(), rows.end());
+  int64_t left = std::min(batchSize, rowsLeft);
+  std::vector<size_t> order(rows.size());
+  std::iota(order.begin(), order.end(), 0);
+  // The smallest go first, so that what their one row takes is made up by the large.
+  std::ranges::sort(order, {}, [&](size_t index) { return std::pair(rows[index], index); });
+  std::vector<int64_t> shares(rows.size());
+  for (auto setsLeft = std::ssize(rows); size_t index : order) {
+    int64_t fair = std::llround(double(left) * double(rows[index]) / double(rowsLeft));
+    shares[index] = std::clamp<int64_t>(fair, 1, left - --setsLeft);
+    left -= shares[index];
+    rowsLeft -= rows[index];
+  }
+  return shares;
+}
+
+} // namespace neb::job

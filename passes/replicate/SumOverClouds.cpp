@@ -1,0 +1,186 @@
+#include "passes/replicate/SumOverClouds.h"
+
+#include "passes/Passes.h"
+#include "passes/compress/Channel.h"
+#include "passes/replicate/Attributes.h"
+
+using namespace mlir;
+
+namespace neb {
+namespace {
+
+/// What crosses for one tensor.
+using Parts = SmallVector<Value>;
+
+/// Below this width a codec's scales would cost more than it saves.
+constexpr int64_t kLeastWidth = 16;
+
+/// The matrix that a codec sees, or nothing for a tensor that crosses exactly. Vectors are a tiny
+/// part of a model. A narrow matrix, as LoRA has, is taken in long rows.
+std::optional<Shape> matrixFor(const Codec &codec, RankedTensorType type) {
+  if (codec.isNone() || type.getRank() < 2)
+    return std::nullopt;
+  int64_t width = type.getShape().back(), rest = type.getNumElements() / width;
+  if (width < kLeastWidth)
+    std::swap(width, rest);
+  return width < kLeastWidth ? std::nullopt : std::optional(Shape{rest, width});
+}
+
+/// Whether a codec loses enough that what it drops must be added to the next term.
+bool needsErrorFeedback(const Codec &codec) {
+  return codec.reduction != Reduction::None || bitsOf(codec.format) < 8;
+}
+
+class Summer {
+public:
+  Summer(GraphOp graph, SymbolTable &symbols, ArrayRef<CloudOp> sites,
+         ArrayRef<std::vector<Term>> terms, const Codec &codec)
+      : module(graph->getParentOfType<ModuleOp>()), symbols(symbols), sites(sites), terms(terms),
+        codec(codec), ops(OpBuilder::atBlockEnd(graph.getBody())), b(ops, graph.getLoc()) {}
+
+  void build() {
+    std::vector<std::map<size_t, Message>> bySource;
+    for (size_t source = 0; source < sites.size(); ++source)
+      bySource.push_back(spread(source, buildStages("send", source, [&](size_t tensor) {
+                                  return encode(terms[source][tensor]);
+                                })));
+    for (size_t site = 0; site < sites.size(); ++site)
+      buildStages("merge", site, [&](size_t tensor) {
+        const Term &term = terms[site][tensor];
+        Value sum;
+        for (std::map<size_t, Message> &arrived : bySource) {
+          Value value = decode(term, takeIn(arrived[site][tensor]));
+          sum = sum ? b.add(sum, value) : value;
+        }
+        term.take(b, sum);
+        return Parts();
+      });
+  }
+
+private:
+  /// One cloud's terms of all tensors.
+  using Message = std::vector<Parts>;
+
+  StringRef deviceOf(size_t site, size_t tensor) const {
+    return *VariableOp(terms[site][tensor].like).getCloud();
+  }
+
+  /// Makes a stage on each of the site's devices, of what `buildFor` builds for each tensor there.
+  /// Gives what that returns, as the stages' results.
+  Message buildStages(const Twine &name, size_t site, function_ref<Parts(size_t)> buildFor) {
+    llvm::MapVector<StringRef, SmallVector<size_t>> byDevice;
+    for (size_t tensor = 0; tensor < terms[site].size(); ++tensor)
+      byDevice[deviceOf(site, tensor)].push_back(tensor);
+
+    Message message(terms[site].size());
+    for (const auto &[device, tensors] : byDevice) {
+      Region body;
+      Parts results;
+      {
+        OpBuilder::InsertionGuard guard(ops);
+        ops.createBlock(&body);
+        for (size_t tensor : tensors)
+          llvm::append_range(results, message[tensor] = buildFor(tensor));
+        b.create<YieldOp>(results);
+        eraseDeadOps(body.front());
+      }
+      auto stage = b.create<StageOp>(ValueRange(results).getTypes(), Phase::Norm,
+                                     (name + "." + device).str(), device, operands);
+      stage.getRegion().takeBody(body);
+      operands.clear();
+      for (auto result = stage.result_begin(); size_t tensor : tensors)
+        for (Value &part : message[tensor])
+          part = *result++;
+    }
+    return message;
+  }
+
+  /// Makes `parts` operands of the stage that is being built.
+  Parts takeIn(const Parts &parts) {
+    llvm::append_range(operands, parts);
+    return llvm::map_to_vector(parts, [&](Value part) -> Value {
+      return ops.getInsertionBlock()->addArgument(part.getType(), b.loc);
+    });
+  }
+
+  /// Builds both ends of the codec. The end that is not needed is dead, and goes.
+  Value passThrough(Value tensor, function_ref<Value(Value)> send) {
+    std::optional<Shape> matrix = matrixFor(codec, typeOf(tensor));
+    if (!matrix)
+      return send(tensor);
+    Delivery delivery = buildCodec(codec, b.reshape(tensor, *matrix), {{b}, {b}, send});
+    return b.reshape(delivery.restored, shapeOf(tensor));
+  }
+
+  Parts encode(const Term &term) {
+    Value tensor = term.give(b);
+    VariableOp residual;
+    if (needsErrorFeedback(codec) && matrixFor(codec, typeOf(tensor))) {
+      residual = addState(symbols, term.like, "residual");
+      tensor = b.add(tensor, b.read(residual));
+    }
+    Parts parts;
+    Value restored = passThrough(tensor, [&](Value part) { return parts.emplace_back(part); });
+    if (residual)
+      b.create<WriteOp>(b.sub(tensor, restored), residual.getName());
+    return parts;
+  }
+
+  Value decode(const Term &term, ArrayRef<Value> parts) {
+    return passThrough(b.read(term.like), [&](Value) { return parts.consume_front(); });
+  }
+
+  /// Brings `message` to every site by a shortest chain of links.
+  std::map<size_t, Message> spread(size_t source, const Message &message) {
+    std::map<size_t, Message> arrived{{source, message}}, sendable = arrived;
+    SmallVector<size_t> reached{source};
+    for (size_t next = 0; next < reached.size(); ++next) {
+      for (size_t from = reached[next], to = 0; to < sites.size(); ++to) {
+        if (arrived.contains(to) || !findLink(module, nameOf(from), nameOf(to)))
+          continue;
+        // Only a stage's results can be sent, so passing a message on takes a stage.
+        if (!sendable.contains(from))
+          sendable[from] = buildStages("relay." + nameOf(source), from, [&](size_t tensor) {
+            return takeIn(arrived[from][tensor]);
+          });
+        for (auto [tensor, parts] : llvm::enumerate(arrived[to] = sendable[from]))
+          for (Value &part : parts)
+            part = b.create<TransferOp>(part, deviceOf(from, tensor), deviceOf(to, tensor), true);
+        reached.push_back(to);
+      }
+    }
+    return arrived;
+  }
+
+  StringRef nameOf(size_t site) const { return CloudOp(sites[site]).getName(); }
+
+  ModuleOp module;
+  SymbolTable &symbols;
+  ArrayRef<CloudOp> sites;
+  ArrayRef<std::vector<Term>> terms;
+  const Codec &codec;
+  OpBuilder ops;
+  Builder b;
+  Parts operands; ///< Of the stage that is being built.
+};
+
+} // namespace
+
+VariableOp addState(SymbolTable &symbols, VariableOp like, StringRef suffix) {
+  OpBuilder ops(like.getContext());
+  StringRef weight = like.getOf().value_or(storedNameOf(like));
+  std::string name = (weight + "." + suffix).str();
+  auto state = VariableOp::create(ops, like.getLoc(), VariableKind::State,
+                                  name + "@" + like.getCloud()->str(), like.getType(),
+                                  like.getCloudAttr(), ops.getStringAttr(weight));
+  state->setDiscardableAttr(kStoredNameAttr, ops.getStringAttr(name));
+  symbols.insert(state, std::next(Block::iterator(like)));
+  return state;
+}
+
+void buildSumOverClouds(GraphOp graph, SymbolTable &symbols, ArrayRef<CloudOp> sites,
+                        ArrayRef<std::vector<Term>> terms, const Codec &codec) {
+  Summer(graph, symbols, sites, terms, codec).build();
+}
+
+} // namespace neb

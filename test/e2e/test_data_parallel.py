@@ -1,0 +1,217 @@
+"""Clouds that each train the whole model on rows of their own."""
+
+import json
+import shutil
+import socket
+from contextlib import ExitStack
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+import mlp
+import ranks
+from harness import (
+    TIMEOUT_SECONDS,
+    checkpoint,
+    losses,
+    nebula,
+    read_lines,
+    settings,
+    tool,
+    write_job,
+)
+
+TOLERANCE = 2e-4
+# The corpora share a batch of 20 as their sizes do, and each ends an epoch on half its share.
+ROWS = {"home": 54, "east": 18, "west": 18}
+SHARES = {"home": 12, "east": 4, "west": 4}
+RATE = 0.02
+TRAIN = {"strategy": "data", "steps": 11, "batch_size": 20, "shuffle": False}
+TRAIN |= {"learning_rate": RATE, "lr_schedule": "constant", "checkpoint_every": 4}
+
+
+@pytest.fixture
+def job(mlp_job, tmp_path):
+    """Three clouds, of which `home` alone is linked to the others, and so relays."""
+    rows, first = load_file(tmp_path / "train.safetensors"), 0
+    for name, count in ROWS.items():
+        own = {key: tensor[first : first + count] for key, tensor in rows.items()}
+        save_file(own, tmp_path / f"{name}.safetensors")
+        first += count
+    return write_job(
+        mlp_job,
+        model={"source": "model.onnx", "loss": "cross_entropy"},
+        data=[
+            {"name": f"at-{name}", "cloud": name, "train": f"{name}.safetensors"}
+            | ({"eval": "eval.safetensors"} if name != "west" else {})
+            for name in ROWS
+        ],
+        train=TRAIN,
+        cloud=[{"name": name, "threads": 1} for name in ROWS],
+        link=[{"between": ["home", name]} for name in ("east", "west")],
+    )
+
+
+def codec(name):
+    return {"link.0.backward": name, "link.1.backward": name}
+
+
+class Perceptron:
+    """The model in PyTorch, with its optimizer."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.weights = {
+            weight.name: torch.tensor(onnx.numpy_helper.to_array(weight), requires_grad=True)
+            for weight in mlp.build().graph.initializer
+        }
+        self.optimizer = torch.optim.AdamW(self.weights.values(), RATE, weight_decay=0)
+
+    def step(self, step, clouds):
+        """Trains on those clouds' rows of the step together, and returns the loss."""
+        rows = {"x": [], "labels": []}
+        for cloud in clouds:
+            first = step % 5 * SHARES[cloud]
+            for name, tensor in load_file(self.folder / f"{cloud}.safetensors").items():
+                rows[name].append(torch.tensor(tensor[first : first + SHARES[cloud]]))
+        x = torch.cat(rows["x"])
+        for layer in range(4):
+            weight, bias = (self.weights[f"layer{layer}.{part}"] for part in ("weight", "bias"))
+            x = (x.tanh() if layer else x) @ weight + bias
+        loss = torch.nn.functional.cross_entropy(x, torch.cat(rows["labels"]))
+        self.optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
+        self.optimizer.step()
+        return loss.item()
+
+
+def trained_weights(out, step=11):
+    """Those of every cloud, which must be the same to the last bit."""
+    files = [out / f"clouds/{name}/checkpoints/step-{step}/weights.safetensors" for name in ROWS]
+    assert len({file.read_bytes() for file in files}) == 1
+    return load_file(files[0])
+
+
+def assert_trained_as(out, model):
+    for name, tensor in trained_weights(out).items():
+        np.testing.assert_allclose(tensor, model.weights[name].detach(), atol=TOLERANCE)
+
+
+MANY_RANKS = pytest.param(
+    {"cloud.home.replicas": 2, "cloud.east.devices": 2}, marks=[ranks.needs_mpi, pytest.mark.soak]
+)
+
+
+@pytest.mark.parametrize("values", [{}, MANY_RANKS], ids=str)
+def test_syncing_every_step_is_one_process(values, job, tmp_path):
+    out = tmp_path / "out"
+    nebula("train", job, "--out", out, *settings(values))
+    model = Perceptron(tmp_path)
+    expected = [model.step(step, ROWS) for step in range(11)]
+    np.testing.assert_allclose(losses(out), expected, rtol=TOLERANCE)
+    assert_trained_as(out, model)
+
+    scores = mlp.score(out / "model/model.onnx", tmp_path / "eval.safetensors")
+    by_data = {line["data"]: line["loss"] for line in read_lines(out / "eval.jsonl")}
+    assert by_data == pytest.approx(dict.fromkeys(["at-home", "at-east"], scores["loss"]), rel=1e-4)
+    assert json.loads((out / "summary.json").read_text())["eval"]["data"] == "at-home"
+
+
+@pytest.mark.parametrize("values", [{}, MANY_RANKS], ids=str)
+def test_the_outer_step_is_nesterovs(values, job, tmp_path):
+    """The run is carried on from step 4, and its last step syncs too."""
+    out = tmp_path / "out"
+    for steps in (4, 11):
+        given = {"train.sync_every": 4, "train.steps": steps, **values}
+        nebula("train", job, "--out", out, *settings(given))
+
+    anchor, local = Perceptron(tmp_path), {cloud: Perceptron(tmp_path) for cloud in ROWS}
+    outer = torch.optim.SGD(anchor.weights.values(), lr=0.7, momentum=0.5, nesterov=True)
+    expected = []
+    for step in range(11):
+        expected.append(np.mean([local[cloud].step(step, [cloud]) for cloud in ROWS]))
+        if step + 1 not in (4, 8, 11):
+            continue
+        with torch.no_grad():
+            for name, weight in anchor.weights.items():
+                moves = (SHARES[cloud] * (weight - local[cloud].weights[name]) for cloud in ROWS)
+                weight.grad = sum(moves) / 20
+            outer.step()
+            for model in local.values():
+                for name, weight in model.weights.items():
+                    weight.copy_(anchor.weights[name])
+    np.testing.assert_allclose(losses(out), expected, rtol=TOLERANCE)
+    assert_trained_as(out, anchor)
+    traffic = [step["wire_bytes"] for step in read_lines(out / "metrics.jsonl")]
+    assert traffic[7] > 10 * traffic[6]
+
+
+@pytest.mark.parametrize("name", ["int4", pytest.param("topk(0.25)", marks=pytest.mark.soak)])
+def test_compressed_clouds_agree_and_learn(name, job, tmp_path):
+    out = tmp_path / "out"
+    nebula("train", job, "--out", out, *settings({"train.steps": 40, **codec(name)}))
+    trained_weights(out, 40)
+    assert checkpoint(out, 40, "optimizer")["layer1.weight.residual"].any()
+    assert mlp.score(out / "model/model.onnx", tmp_path / "eval.safetensors")["accuracy"] > 0.8
+
+
+def run_apart(folder):
+    """Runs each bundle with the data that its owner prepared."""
+    with socket.create_server(("127.0.0.1", 0)) as port, ExitStack() as running:
+        processes = []
+        for cloud in ROWS:
+            command = [
+                tool("neb-run"),
+                f"bundles/{cloud}",
+                f"--data={cloud}",
+                f"--out=runs/{cloud}",
+            ]
+            dial = f"--peer=home=127.0.0.1:{port.getsockname()[1]}"
+            command.append(f"--listen-fd={port.fileno()}" if cloud == "home" else dial)
+            started = ranks.started(command, cwd=folder, pass_fds=[port.fileno()])
+            processes.append(running.enter_context(started))
+        for process in processes:
+            assert process.wait(TIMEOUT_SECONDS) == 0, process.stderr.read()
+
+
+def test_only_adapters_cross_and_only_manifests_leave(job, tmp_path):
+    lora = settings({"model.lora.rank": 2, "model.lora.targets": "layer1.weight"})
+    given = [*lora]
+    for cloud in ROWS:
+        nebula("prepare", job, "--cloud", cloud, "--out", tmp_path / cloud)
+        (tmp_path / "public" / cloud).mkdir(parents=True)
+        shutil.copy(tmp_path / cloud / "manifest.json", tmp_path / "public" / cloud)
+        given.append(f"--data=at-{cloud}={tmp_path / 'public' / cloud}")
+    for file in tmp_path.glob("*.safetensors"):
+        file.unlink()
+
+    plan = json.loads(nebula("plan", job, "--json", *given).stdout)
+    assert [cloud["batch_size"] for cloud in plan["clouds"]] == list(SHARES.values())
+    # Each link carries three terms: two factors of 2 x 16, and the loss's two sums.
+    assert plan["wire_bytes_per_step"] == 2 * 3 * 4 * (2 * 2 * 16 + 2)
+    assert [other["changes"] for other in plan["alternatives"]] == ["strategy"]
+
+    nebula("compile", job, "--out", tmp_path / "bundles", *given)
+    assert not list(tmp_path.glob("bundles/*/data"))
+    run_apart(tmp_path)
+    nebula("export", job, tmp_path / "runs/west", "--out", tmp_path / "trained", *given)
+    trained = onnx.load(tmp_path / "trained/model/model.onnx").graph.initializer
+    before = {weight.name: weight for weight in mlp.build().graph.initializer}
+    assert [w.name for w in trained if w.raw_data != before[w.name].raw_data] == ["layer1.weight"]
+
+
+def test_bad_jobs(job):
+    for values, message in [
+        ({"train.strategy": "pipeline"}, "a pipeline trains on one data set"),
+        ({"data.at-west.cloud": "east"}, 'cloud "east" owns two data sets'),
+        ({"data.at-west.share_with": "east"}, "no row leaves its owner"),
+        ({"link.1.backward": "int8"}, "give each the same backward codec"),
+        ({"train.batch_size": 2}, "must be at least 3"),
+        ({"data.at-west.train": "absent.safetensors"}, "absent.safetensors"),
+    ]:
+        result = ranks.run_ranks([tool("neb-compile"), job, "--plan", *settings(values)])
+        assert (result.returncode, message in result.stderr) == (2, True), result.stderr

@@ -1,0 +1,90 @@
+"""The script of `nebula slurm`, by itself and under Slurm."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+import local_slurm
+import ranks
+from harness import losses, nebula, tool, wait_until, write_job
+
+
+def test_paths_stay_text_and_a_stop_is_queued_again(mlp_job, tmp_path):
+    run = "it's $(touch found) `x`\n#SBATCH"
+    arguments = ["--cloud=rented", "--set=cloud.rented.replicas=3", "--bundle=-b", f"--run={run}"]
+    script = nebula("slurm", mlp_job, *arguments).stdout
+    assert "#SBATCH --ntasks=3\n#SBATCH --cpus-per-task=1\n" in script
+    stand_ins = {
+        "srun": 'printf "%s\\0" "$@" > arguments; exit $STATUS',
+        "squeue": "echo $STATE",
+        "scontrol": 'echo "$@"',
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+
+    for status, state, said in [
+        (75, "RUNNING", "requeue 7\n"),
+        (75, "COMPLETING", ""),
+        (1, "RUNNING", ""),
+    ]:
+        path = f"{tmp_path}:{os.environ['PATH']}"
+        result = subprocess.run(
+            ["bash", "-c", script, "script", "--peer=a b"],
+            cwd=tmp_path,
+            env={"PATH": path, "SLURM_JOB_ID": "7", "STATUS": str(status), "STATE": state},
+            capture_output=True,
+            text=True,
+        )
+        assert (result.returncode, result.stdout) == (status, said)
+    given = (tmp_path / "arguments").read_text().split("\0")
+    assert given[-4:-1] == ["./-b", f"--out={run}", "--peer=a b"]
+    assert not (tmp_path / "found").exists()
+
+    assert "--cloud: home, rented" in nebula("slurm", mlp_job, status=2).stderr
+
+
+@pytest.mark.soak
+@ranks.needs_mpi
+@pytest.mark.skipif(not local_slurm.IS_AVAILABLE, reason="needs root, Slurm and munge")
+def test_a_requeued_job_ends_with_the_same_weights(mlp_job, tmp_path):
+    steps = 3000
+    job = write_job(
+        mlp_job,
+        model={"source": "model.onnx", "loss": "cross_entropy"},
+        data={"train": "train.safetensors"},
+        train={"steps": steps, "batch_size": 16, "learning_rate": 1e-3, "checkpoint_every": 0},
+        cloud=[{"name": "home", "threads": 1, "replicas": 2}],
+    )
+    bundle = ranks.compile_job(job, tmp_path / "bundles", {}) / "home"
+    nebula("slurm", job, "--out", tmp_path / "home.sh")
+    run = tmp_path / "runs/home"
+
+    with local_slurm.cluster() as slurm:
+        number = slurm("sbatch", "--parsable", "home.sh", cwd=tmp_path)
+        interruptions = [
+            # The signal that Slurm gives before a job's time is up, and then a real pre-emption.
+            ["scancel", "--signal=USR1", number],
+            ["sbatch", "-p", "urgent", "-n", "2", "-o", "/dev/null", "--wrap", "true"],
+        ]
+        for count, command in enumerate(interruptions, 1):
+            reached = len(losses(run))
+            wait_until(lambda: len(losses(run)) > reached + 10)  # noqa: B023
+            slurm(*command)
+            wait_until(lambda: slurm.field(number, "State") not in ("RUNNING", "COMPLETING"))
+            assert slurm.field(number, "RestartCnt") == str(count)
+            assert (run / f"checkpoints/step-{len(losses(run))}").is_dir()
+            # Slurm would hold the job back for two minutes, until its old credentials expire.
+            slurm("scontrol", "update", f"JobId={number}", "StartTime=now")
+        wait_until(lambda: slurm.field(number, "State") in ("COMPLETED", "FAILED"))
+        log = (tmp_path / f"slurm-{number}.out").read_text()
+        assert slurm.field(number, "State") == "COMPLETED", log
+    assert log.count("resuming from the checkpoint") == 2
+
+    whole = tmp_path / "whole"
+    subprocess.run([*ranks.launcher(2), tool("neb-run"), bundle, "--out", whole], check=True)
+    assert losses(run) == losses(whole)
+    states = [folder / f"checkpoints/step-{steps}/state.json" for folder in (run, whole)]
+    assert len({str(json.loads(state.read_text())["sha256"]) for state in states}) == 1
