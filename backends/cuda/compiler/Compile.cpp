@@ -127,8 +127,13 @@ private:
     if (llvm::isa<MatmulOp>(call.op)) {
       step->set_label(fmt::format("matmul {}x{}x{}x{}", fusion::product(shape.drop_back(2)),
                                   shape.end()[-2], shape.back(), operands.inputs[0].shape.back()));
+      // An outer product, as of rotary angles, needs all its digits and would gain nothing. A
+      // codec's rotation must be undone by the other cloud.
+      const fusion::Node &node = schedule.graph[call.outputs[0].node];
+      takesTf32 = precision == Precision::Tf32 && node.origin == "matmul" &&
+                  operands.inputs[0].shape.back() > 1;
       multiply(operands.inputs[0], operands.inputs[1], operands.outputs[0],
-               schedule.graph[call.outputs[0].node].overwrites != fusion::kNoNode);
+               node.overwrites != fusion::kNoNode);
     } else if (llvm::isa<AttentionOp, AttentionGradOp>(call.op)) {
       fusion::Sizes keys = operands.inputs[llvm::isa<AttentionOp>(call.op) ? 1 : 2].shape;
       step->set_label(
@@ -172,10 +177,10 @@ private:
     BatchAxis inCall = std::exchange(*longest, {});
 
     format::Gemm gemm;
-    gemm.set_arithmetic(lhs.element.isF64()            ? format::Gemm::F64
-                        : lhs.element.isBF16()         ? format::Gemm::BF16
-                        : precision == Precision::Tf32 ? format::Gemm::TF32
-                                                       : format::Gemm::F32);
+    gemm.set_arithmetic(lhs.element.isF64()    ? format::Gemm::F64
+                        : lhs.element.isBF16() ? format::Gemm::BF16
+                        : takesTf32            ? format::Gemm::TF32
+                                               : format::Gemm::F32);
     gemm.set_m(narrow(result.shape.end()[-2]));
     gemm.set_n(narrow(result.shape.back()));
     gemm.set_k(narrow(lhs.shape.back()));
@@ -223,6 +228,7 @@ private:
   format::Program program;
   format::Step *step = nullptr;
   int64_t workspaceBytes = 0; ///< Of the step being added.
+  bool takesTf32 = false;     ///< Of the product being added.
   bool overflowed = false;
 };
 

@@ -91,6 +91,10 @@ public:
   Status download(DeviceAddress source, std::span<std::byte> target) override {
     return gpu->download(source, target);
   }
+  std::optional<uint64_t> memoryBytes() const override {
+    size_t free = 0, total = 0;
+    return gpu->enter() && gpu->driver.cuMemGetInfo(&free, &total) == 0 ? free : 0;
+  }
   Result<std::unique_ptr<Collectives>> joinReplicas(const ReplicaGroup &group) override {
     return joinByNccl(gpu, group);
   }
