@@ -36,17 +36,17 @@ Reg Reg::to(Type target) const {
 Reg Reg::zeroExtended(Type target) const { return owner->op<arith::ExtUIOp>(target, value); }
 Reg Reg::bitsAs(Type target) const { return owner->op<arith::BitcastOp>(target, value); }
 
-static const Reg &typed(const Reg &a, const Reg &b) { return a.isLiteral() ? b : a; }
+static Reg typed(const Reg &a, const Reg &b) { return a.isLiteral() ? b : a; }
 
 Reg apply(fusion::Function function, const Reg &a, const Reg &b) {
-  const Reg &known = typed(a, b);
+  Reg known = typed(a, b);
   return known.code().map(function, {a, b}, known.type(), known.type());
 }
 
 Reg apply(UnaryKind kind, const Reg &a) { return a.code().map(kind, {a}, a.type(), a.type()); }
 
 Reg operator/(const Reg &a, const Reg &b) {
-  const Reg &known = typed(a, b);
+  Reg known = typed(a, b);
   return known.code().arithmetic(known.type().isFloat() ? "divf" : "divui", a, b);
 }
 

@@ -12,11 +12,15 @@ public:
   /// Takes the first that loads, from the loader's own places or else the toolkit's.
   explicit Library(const std::vector<std::string> &names) {
     for (const char *folder : {"", "/usr/local/cuda/lib64/"})
-      for (const std::string &name : names)
-        if (!handle && !(handle = dlopen((folder + name).c_str(), RTLD_NOW)) && problem.empty())
+      for (const std::string &name : names) {
+        handle = dlopen((folder + name).c_str(), RTLD_NOW);
+        if (handle) {
+          problem.clear();
+          return;
+        }
+        if (problem.empty())
           problem = dlerror();
-    if (handle)
-      problem.clear();
+      }
   }
 
   template <typename Signature>
