@@ -150,11 +150,12 @@ double Rates::secondsFor(const Work &work) const {
 }
 
 double estimateSeconds(StageOp stage) {
-  Work work;
+  auto cloud = stage->getParentOfType<ModuleOp>().lookupSymbol<CloudOp>(stage.getCloud());
+  // An NPU's host shares its memory, but not its speed at arithmetic.
+  Work work, hostWork;
   for (Operation &op : *stage.getBody())
-    work += workOf(&op);
-  auto module = stage->getParentOfType<ModuleOp>();
-  return Rates::of(module.lookupSymbol<CloudOp>(stage.getCloud())).secondsFor(work);
+    (isa<SvdOp>(op) && cloud.getDevice() == "npu" ? hostWork : work) += workOf(&op);
+  return Rates::of(cloud).secondsFor(work) + kThread.secondsFor(hostWork);
 }
 
 double sendingSeconds(LinkOp link, double bytes) {
