@@ -1,5 +1,6 @@
 #include "passes/analysis/Padding.h"
 
+#include "ir/Hints.h"
 #include "passes/Placement.h"
 #include "passes/analysis/MaskProbe.h"
 
@@ -86,7 +87,21 @@ private:
           reachesLabels = true;
           return isTokenwise;
         })
+        .Case([&](GatherOp gather) {
+          reachesLabels = true;
+          return isTokenwise && gather.getAxis() == axis && takesLabelled(gather);
+        })
         .Default(false);
+  }
+
+  /// Whether it serves a head that `neb-chunk-logits` has left to see only positions with labels.
+  static bool takesLabelled(Operation *op) {
+    if (isa<MatmulOp>(op))
+      return op->hasAttr(kZeroTailAttr);
+    return isa<GatherOp, SelectOp, SliceOp, ConvertOp>(op) &&
+           llvm::all_of(op->getUsers(), [](Operation *user) {
+             return placeOf(user).phase != Phase::Forward || takesLabelled(user);
+           });
   }
 
   /// A NaN would get past a weight of zero.

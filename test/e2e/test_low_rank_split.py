@@ -78,6 +78,7 @@ def test_against_pytorch(tmp_path):
     assert again == pytest.approx(reported, rel=pytorch.TOLERANCE)
 
 
+@pytest.mark.soak
 def test_a_pre_norm_model_is_refused(tmp_path):
     result = nebula("plan", job_of(families.GPT2, tmp_path), status=2)
     assert "job.toml:4" in result.stderr
