@@ -1,6 +1,3 @@
-if(NOT TARGET NebSelfTest)
-  add_subdirectory(${PROJECT_SOURCE_DIR}/runtime/selftest ${PROJECT_BINARY_DIR}/runtime/selftest)
-endif()
 neb_library(NebConformance MLIR SOURCES Check.cpp RandomGraphs.cpp Suite.cpp Sweeps.cpp
   LINK NebBackendCompilers NebReference NebSelfTest NebBackends)
 set_source_files_properties(Suite.cpp PROPERTIES COMPILE_DEFINITIONS
