@@ -35,6 +35,8 @@ public:
     return isBarredAsKey || !reachesLabels;
   }
 
+  bool dependsOnLabels() const { return reachesLabels; }
+
 private:
   /// Whether the op keeps padding to itself. If it passes it on, that is noted.
   bool follow(OpOperand &operand) {
@@ -165,15 +167,32 @@ private:
   bool isBarredAsKey = false, reachesLabels = false;
 };
 
+/// The input that gives each position of `mask` its class, or null if the loss is of another kind.
+Value findLabels(GraphOp graph, Value mask) {
+  auto loss = findOp<LossOp>(graph.getParentOp());
+  InputOp labels = graph.findInput(kLabelsInput);
+  bool fits = loss && loss.getKind() == LossKind::CrossEntropy && labels &&
+              shapeOf(labels) == shapeOf(mask);
+  return fits ? labels : Value();
+}
+
 } // namespace
 
-Value findPaddingMask(Value activation, const Provenance &provenance) {
+Padding findPadding(Value activation, const Provenance &provenance) {
   if (rankOf(activation) != 3 || shapeOf(activation)[1] < 2)
     return {};
-  for (InputOp input : activation.getParentBlock()->getOps<InputOp>())
-    if (input.getRole() == InputRole::Mask && shapeOf(input) == shapeOf(activation).drop_back() &&
-        PaddingTracer(input, provenance).isHarmless(activation))
-      return input;
+  auto graph = cast<GraphOp>(activation.getParentBlock()->getParentOp());
+  for (InputOp mask : graph.getOps<InputOp>()) {
+    if (mask.getRole() != InputRole::Mask || shapeOf(mask) != shapeOf(activation).drop_back())
+      continue;
+    PaddingTracer tracer(mask, provenance);
+    if (!tracer.isHarmless(activation))
+      continue;
+    if (!tracer.dependsOnLabels())
+      return {mask};
+    if (Value labels = findLabels(graph, mask))
+      return {mask, labels};
+  }
   return {};
 }
 

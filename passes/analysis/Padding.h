@@ -5,10 +5,15 @@
 
 namespace neb {
 
-/// A mask input of `[rows, length]` such that the tokens of `activation` after each row's last one
-/// may be replaced by zeros without changing the loss or any gradient; or null if none can be
-/// shown. A row without any one must be left whole. It relies on padding's labels being ignored
-/// ones.
-mlir::Value findPaddingMask(mlir::Value activation, const Provenance &provenance);
+/// Inputs of `[rows, length]` that tell which tokens matter: in each row, those up to the last with
+/// a one in `mask` or with a label. A row without any one in `mask` matters whole.
+struct Padding {
+  mlir::Value mask;
+  mlir::Value labels = {}; ///< Null if the loss reads no position by its label.
+};
+
+/// The other tokens of `activation` may be replaced by zeros without changing the loss or any
+/// gradient. `mask` is null if that cannot be shown.
+Padding findPadding(mlir::Value activation, const Provenance &provenance);
 
 } // namespace neb

@@ -27,21 +27,24 @@ Value findOnlyMask(GraphOp graph, Value tensor) {
   return masks.size() == 1 ? masks.front() : Value();
 }
 
-/// Which tokens stand no later than their row's last real one. In a row without any, all do.
-Value buildUnpadded(Builder &b, Value mask) {
-  Type index = b.ops.getI32Type();
-  Value position = b.iota(shapeOf(mask), index, 1);
-  Value real = b.select(b.convert(mask, b.ops.getI1Type()), position, -1);
-  Value last = b.reduce(ReduceKind::Max, real, 1);
-  return b.binary(BinaryKind::Or, b.compare(Predicate::Le, position, last),
-                  b.compare(Predicate::Lt, last, 0));
+/// Which tokens matter, as `Padding` defines it.
+Value buildUnpadded(Builder &b, Padding padding) {
+  Value position = b.iota(shapeOf(padding.mask), b.ops.getI32Type(), 1);
+  auto lastOf = [&](Value flags) {
+    return b.reduce(ReduceKind::Max, b.select(flags, position, -1), 1);
+  };
+  Value last = lastOf(b.convert(padding.mask, b.ops.getI1Type()));
+  Value isEmpty = b.compare(Predicate::Lt, last, 0);
+  if (padding.labels)
+    last = b.max(last, lastOf(b.compare(Predicate::Ge, padding.labels, 0)));
+  return b.binary(BinaryKind::Or, b.compare(Predicate::Le, position, last), isEmpty);
 }
 
 /// What is to be done with one transfer.
 struct Crossing {
   TransferOp transfer;
   Codec codec;
-  Value mask; ///< Null unless its padding is to be zeroed.
+  Padding padding; ///< Its mask is null unless padding is to be zeroed.
   uint32_t stream;
 };
 
@@ -69,13 +72,16 @@ public:
                << "would show later tokens to earlier ones; use int8 or fp16 forward";
       // Padding would take up singular values, so there it goes even if that is not exact. Its
       // gradient is zero already.
-      Value mask;
+      Padding padding;
       if (factors)
-        mask = findOnlyMask(graph, transfer);
+        padding.mask = findOnlyMask(graph, transfer);
       else if (phase == Phase::Forward && link.getFirst() != link.getSecond())
-        mask = findPaddingMask(transfer, provenance);
+        padding = findPadding(transfer, provenance);
+      // Labels are not sent out for this.
+      if (padding.labels && route[placeOf(transfer.getInput()).segment] != route.front())
+        padding = {};
       uint32_t stream = kFirstRoundingStream + crossings.size();
-      crossings.push_back({transfer, codec, mask, stream});
+      crossings.push_back({transfer, codec, padding, stream});
     }
     for (const Crossing &crossing : crossings)
       rewrite(crossing);
@@ -120,11 +126,13 @@ private:
     receiving.setInsertionPoint(transfer);
     Builder sender(sending, transfer.getLoc()), receiver(receiving, transfer.getLoc());
 
-    if (crossing.mask) {
-      Value mask = fetch(crossing.mask, sending.place.segment);
+    if (Padding padding = crossing.padding; padding.mask) {
+      padding.mask = fetch(padding.mask, sending.place.segment);
+      if (padding.labels)
+        padding.labels = fetch(padding.labels, sending.place.segment);
       Value real = crossing.codec.reduction == Reduction::Svd
-                       ? sender.convert(mask, sending.getI1Type())
-                       : buildUnpadded(sender, mask);
+                       ? sender.convert(padding.mask, sending.getI1Type())
+                       : buildUnpadded(sender, padding);
       tensor = sender.select(sender.unsqueeze(real, -1), tensor, 0);
       transfer.getInputMutable().assign(tensor);
     }

@@ -1,5 +1,7 @@
 """Codecs in whole runs: they change by phase, record their error, and leave padding at home."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from safetensors.torch import save_file
@@ -29,19 +31,8 @@ def test_phases_change_the_codec_and_its_recorded_error(mlp_job, tmp_path):
     np.testing.assert_allclose(*runs, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("family", "cut"),
-    [
-        (families.BERT, "layer.1"),
-        pytest.param(families.LLAMA, "layers.1", marks=pytest.mark.soak),
-        pytest.param(families.SUPPORTED[0], "layer.1", marks=pytest.mark.soak),
-    ],
-    ids=str,
-)
-def test_padding_does_not_cross(family, cut, tmp_path):
+def train_as_pytorch(family, rows, cut, tmp_path):
     family.save(tmp_path)
-    # Without lengths, every row is padded to the longest of all.
-    rows = {name: tensor for name, tensor in family.rows().items() if "lengths." not in name}
     save_file(rows, tmp_path / "rows.safetensors")
     job = write_job(
         tmp_path / "job.toml",
@@ -55,7 +46,30 @@ def test_padding_does_not_cross(family, cut, tmp_path):
     nebula("train", job, "--out", tmp_path / "out")
 
     pytorch.assert_same_steps(tmp_path / "out", pytorch.train(family.build(), rows, 2))
+
+
+@pytest.mark.parametrize(
+    ("family", "cut"),
+    [
+        (families.BERT, "layer.1"),
+        pytest.param(families.LLAMA, "layers.1", marks=pytest.mark.soak),
+        pytest.param(families.SUPPORTED[0], "layer.1", marks=pytest.mark.soak),
+    ],
+    ids=str,
+)
+def test_padding_does_not_cross(family, cut, tmp_path):
+    # Without lengths, every row is padded to the longest of all.
+    rows = {name: tensor for name, tensor in family.rows().items() if "lengths." not in name}
+    train_as_pytorch(family, rows, cut, tmp_path)
+
     mask = rows["attention_mask"][pytorch.BATCH_SIZE : 2 * pytorch.BATCH_SIZE]
     token_bytes = 2 * 4 * family.build().config.hidden_size
     sent = read_lines(tmp_path / "out/metrics.jsonl")[1]["wire_bytes"]
     assert sent < token_bytes * (mask.sum() + (mask == 0).sum() / 3)
+
+
+def test_padding_with_labels_crosses(tmp_path):
+    family = replace(families.BERT, task="token-classification")
+    rows = {name: tensor for name, tensor in family.rows().items() if "lengths." not in name}
+    rows["labels"][::2] = rows["input_ids"][::2] % families.CLASSES
+    train_as_pytorch(family, rows, "layer.1", tmp_path)

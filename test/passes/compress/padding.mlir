@@ -9,6 +9,7 @@ neb.cloud @a data = owner
 neb.cloud @b data = shared
 neb.link @a, @b
 neb.route through [@a, @b]
+neb.loss cross_entropy
 
 // Attention bars padding, and the head reads the first position.
 // CHECK-LABEL: neb.graph train @classifier
@@ -30,8 +31,10 @@ neb.graph train @classifier attributes {rows = 2} {
   neb.output "y" %3 : tensor<2x1x1x16xf32>
 }
 
-// Padding's labels are ignored.
+// A padded position that has a label must cross.
 // CHECK-LABEL: neb.graph train @tagger
+// CHECK: %[[LABELS:.*]] = neb.input data "labels"
+// CHECK: neb.compare ge %[[LABELS]]
 // CHECK: neb.select
 neb.graph train @tagger attributes {rows = 2} {
   %x = neb.input data "x" in @a : !t
@@ -45,7 +48,8 @@ neb.graph train @tagger attributes {rows = 2} {
   %bias = neb.broadcast %keys : (tensor<2x1x1x4xf32>) -> !s
   %1 = neb.reshape %0 : (!t) -> !h
   %2 = neb.attention %1, %1, %1 bias %bias {scale = 1.0} : (!h, !h, !h, !s) -> !h
-  %labels = neb.input data "labels" in @a : tensor<2x1x4xi32>
+  %given = neb.input data "labels" in @a : tensor<2x4xi32>
+  %labels = neb.reshape %given : (tensor<2x4xi32>) -> tensor<2x1x4xi32>
   %3 = neb.cross_entropy %2, %labels : (!h, tensor<2x1x4xi32>) -> tensor<2x1x4xf32>
 }
 
@@ -115,7 +119,8 @@ neb.graph train @decoder attributes {rows = 2} {
   %mask = neb.input mask "attention_mask" in @a : !m
   %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
   %2 = neb.reshape %0 : (!t) -> !h
-  %labels = neb.input data "labels" in @a : tensor<2x1x4xi32>
+  %given = neb.input data "labels" in @a : tensor<2x4xi32>
+  %labels = neb.reshape %given : (tensor<2x4xi32>) -> tensor<2x1x4xi32>
   %3 = neb.cross_entropy %2, %labels : (!h, tensor<2x1x4xi32>) -> tensor<2x1x4xf32>
 }
 
