@@ -14,9 +14,12 @@ from harness import losses, nebula, read_lines, settings, tool, topology, write_
 from nebula import job as jobs
 from nebula.inputs import Inputs
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("openvino"), reason="the openvino package is not installed"
-)
+pytestmark = [
+    pytest.mark.soak,
+    pytest.mark.skipif(
+        not importlib.util.find_spec("openvino"), reason="OpenVINO is not installed"
+    ),
+]
 
 (T5,) = (family for family in families.SUPPORTED if family.model_type == "t5")
 

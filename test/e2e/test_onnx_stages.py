@@ -18,6 +18,8 @@ from harness import nebula, tool, topology, write_job
 from nebula import job as jobs
 from nebula.inputs import Inputs
 
+pytestmark = pytest.mark.soak
+
 DTYPES = {"BOOL": bool, "I8": "i1", "I32": "i4", "I64": "i8", "F16": "f2", "F32": "f4"}
 DTYPES["BF16"] = ml_dtypes.bfloat16
 

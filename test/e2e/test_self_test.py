@@ -9,6 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 from harness import tool
 
+pytestmark = pytest.mark.soak
+
 
 def self_test(*arguments, status):
     command = [tool("neb-run"), "--self-test", *arguments]
