@@ -119,6 +119,8 @@ def test_syncing_every_step_is_one_process(values, job, tmp_path):
     by_data = {line["data"]: line["loss"] for line in read_lines(out / "eval.jsonl")}
     assert by_data == pytest.approx(dict.fromkeys(["at-home", "at-east"], scores["loss"]), rel=1e-4)
     assert json.loads((out / "summary.json").read_text())["eval"]["data"] == "at-home"
+    again = json.loads(nebula("eval", job, out, "--json").stdout)
+    assert again["loss"] == pytest.approx(scores["loss"], rel=1e-4)
 
 
 @pytest.mark.parametrize("values", [{}, MANY_RANKS], ids=str)

@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from nebula.tasks.trained import evaluate
 
-    scores = evaluate(commands.load_job(arguments), arguments.model)
+    scores = evaluate(commands.load_job(arguments).by_data_set()[0], arguments.model)
     if arguments.json:
         print(json.dumps(scores))
         return

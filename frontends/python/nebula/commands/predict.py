@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     from nebula.tasks.task import Decoding
     from nebula.tasks.trained import predict
 
-    job = commands.load_job(arguments)
+    job = commands.load_job(arguments).by_data_set()[0]
     flags = {name: value for name in _DECODING_FLAGS if (value := getattr(arguments, name))}
     if flags and not task_of(job).generates:
         flag = next(iter(flags)).replace("_", "-")
