@@ -64,6 +64,10 @@ def test_a_requeued_job_ends_with_the_same_weights(mlp_job, tmp_path):
 
     with local_slurm.cluster() as slurm:
         number = slurm("sbatch", "--parsable", "home.sh", cwd=tmp_path)
+
+        def has_ended():
+            return slurm.field(number, "State") in ("COMPLETED", "FAILED")
+
         interruptions = [
             # The signal that Slurm gives before a job's time is up, and then a real pre-emption.
             ["scancel", "--signal=USR1", number],
@@ -71,14 +75,16 @@ def test_a_requeued_job_ends_with_the_same_weights(mlp_job, tmp_path):
         ]
         for count, command in enumerate(interruptions, 1):
             reached = len(losses(run))
-            wait_until(lambda: len(losses(run)) > reached + 10)  # noqa: B023
+            wait_until(lambda: len(losses(run)) > reached + 10 or has_ended())  # noqa: B023
+            assert not has_ended()
             slurm(*command)
             wait_until(lambda: slurm.field(number, "State") not in ("RUNNING", "COMPLETING"))
             assert slurm.field(number, "RestartCnt") == str(count)
             assert (run / f"checkpoints/step-{len(losses(run))}").is_dir()
-            # Slurm would hold the job back for two minutes, until its old credentials expire.
-            slurm("scontrol", "update", f"JobId={number}", "StartTime=now")
-        wait_until(lambda: slurm.field(number, "State") in ("COMPLETED", "FAILED"))
+            # Slurm would hold the job back for two minutes. In the very second in which its old
+            # credentials were revoked, the node would refuse it.
+            slurm("scontrol", "update", f"JobId={number}", "StartTime=now+3")
+        wait_until(has_ended)
         log = (tmp_path / f"slurm-{number}.out").read_text()
         assert slurm.field(number, "State") == "COMPLETED", log
     assert log.count("resuming from the checkpoint") == 2
