@@ -7,6 +7,7 @@
 #include "bundle/Timeline.h"
 #include "passes/Passes.h"
 #include "passes/Topology.h"
+#include "passes/compress/Codecs.h"
 #include "passes/plan/Alternatives.h"
 #include "support/Safetensors.h"
 
@@ -77,7 +78,7 @@ std::pair<StringRef, StringRef> sitesOf(TransferOp transfer, const Topology &top
 SmallVector<GraphOp> largestOfEachMode(ModuleOp module) {
   SmallVector<GraphOp> largest;
   for (GraphMode mode : {GraphMode::Train, GraphMode::Update, GraphMode::Eval})
-    if (SmallVector<GraphOp> graphs = graphsOf(module, mode); !graphs.empty())
+    if (SmallVector<GraphOp> graphs = firstGraphsOf(module, mode); !graphs.empty())
       largest.push_back(graphs.back());
   return largest;
 }
@@ -192,6 +193,15 @@ Json describeRoute(const Compilation &compilation) {
   return segments;
 }
 
+Json describePhases(LinkOp link) {
+  Json phases = Json::array();
+  for (int64_t step : llvm::map_to_vector(phasesOf(link), firstStepOf))
+    phases.push_back({{"from_step", step},
+                      {"forward", codecOf(link, Phase::Forward, step).str()},
+                      {"backward", codecOf(link, Phase::InputGradient, step).str()}});
+  return phases;
+}
+
 Json describeLinks(ModuleOp module, ArrayRef<GraphOp> step, int64_t period) {
   DenseMap<std::pair<StringRef, StringRef>, double> bytes;
   Topology topology(module);
@@ -206,6 +216,7 @@ Json describeLinks(ModuleOp module, ArrayRef<GraphOp> step, int64_t period) {
                        {"rtt", link.getRtt() ? Json(*link.getRtt()) : Json()},
                        {"forward", link.getForward().str()},
                        {"backward", link.getBackward().str()},
+                       {"phases", describePhases(link)},
                        {"bytes_per_step",
                         {std::llround(bytes[{link.getFirst(), link.getSecond()}]),
                          std::llround(bytes[{link.getSecond(), link.getFirst()}])}}});

@@ -206,9 +206,15 @@ std::string printLink(const Json &link) {
     speed.push_back(formatSeconds(Seconds(link["rtt"].get<double>())) + " round trip");
   if (speed.empty())
     speed.emplace_back("unslowed");
+  std::string later;
+  for (const Json &phase : link["phases"])
+    later += line("", fmt::format("from step {}: {} forward, {} backward (not in the predictions)",
+                                  textOf(phase["from_step"]), textOf(phase["forward"]),
+                                  textOf(phase["backward"])));
   return fmt::format("Link {} - {} ({})\n", ends[0], ends[1], fmt::join(speed, ", ")) +
          line("codecs", fmt::format("{} forward, {} backward", textOf(link["forward"]),
                                     textOf(link["backward"]))) +
+         later +
          line("each step", fmt::format("{} to {}, {} to {}", formatBytes(link["bytes_per_step"][0]),
                                        ends[1], formatBytes(link["bytes_per_step"][1]), ends[0]));
 }

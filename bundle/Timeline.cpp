@@ -57,11 +57,6 @@ plan::Flow describeFlow(GraphOp graph, const Topology &topology) {
   return flow;
 }
 
-SmallVector<GraphOp> firstTrainGraphs(ModuleOp module) {
-  return llvm::filter_to_vector(graphsOf(module, GraphMode::Train),
-                                [](GraphOp graph) { return graph.getFirstStep() == 0; });
-}
-
 } // namespace
 
 double wireBytes(TransferOp transfer) {
@@ -76,8 +71,13 @@ double wireBytes(TransferOp transfer) {
   return estimateBytes(transfer);
 }
 
+SmallVector<GraphOp> firstGraphsOf(ModuleOp module, GraphMode mode) {
+  return llvm::filter_to_vector(graphsOf(module, mode),
+                                [](GraphOp graph) { return graph.getFirstStep() == 0; });
+}
+
 SmallVector<GraphOp> typicalStep(ModuleOp module) {
-  SmallVector<GraphOp> train = firstTrainGraphs(module), step;
+  SmallVector<GraphOp> train = firstGraphsOf(module, GraphMode::Train), step;
   auto counts = plan::apportion(sharesOf(train), findOp<ScheduleOp>(module).getMicroBatches());
   for (auto [graph, count] : llvm::reverse(llvm::zip(train, counts)))
     step.append(count, graph);

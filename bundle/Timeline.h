@@ -8,8 +8,11 @@ namespace neb::bundle {
 /// About what a transfer takes on its link. The runtime packs integers by their range.
 double wireBytes(TransferOp transfer);
 
+/// The graphs of one mode with the codecs of the first steps, smallest bucket first.
+llvm::SmallVector<GraphOp> firstGraphsOf(mlir::ModuleOp module, GraphMode mode);
+
 /// The graphs that a typical step runs: a `train` graph for each micro-batch, longest rows first,
-/// and then the `update` graph. Codecs are those of the first steps.
+/// and then the `update` graph.
 llvm::SmallVector<GraphOp> typicalStep(mlir::ModuleOp module);
 
 struct StepTime {

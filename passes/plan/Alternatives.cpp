@@ -1,5 +1,7 @@
 #include "passes/plan/Alternatives.h"
 
+#include <cmath>
+
 using namespace mlir;
 
 namespace neb::plan {
@@ -22,7 +24,8 @@ std::vector<Alternative> readAlternatives(ScheduleOp schedule) {
 
 void addAlternatives(ScheduleOp schedule, ArrayRef<Alternative> alternatives) {
   std::vector<Alternative> all = readAlternatives(schedule);
-  llvm::append_range(all, alternatives);
+  llvm::copy_if(alternatives, std::back_inserter(all),
+                [](const Alternative &other) { return std::isfinite(other.slowdown); });
   mlir::Builder attributes(schedule);
   auto describe = [&](const Alternative &alternative) -> Attribute {
     return attributes.getDictionaryAttr({

@@ -107,7 +107,10 @@ Outcome Estimator::estimate(const Candidate &candidate) {
   played += workload.skeleton.nodes.size() / 8;
   std::optional<Sketch> sketch = Sketch::of(candidate, *this);
   if (!sketch)
-    return {.faults = HUGE_VAL};
+    return {.faults = HUGE_VAL,
+            .seconds = HUGE_VAL,
+            .inFlight = SmallVector<int64_t>(rates.size(), 1),
+            .recomputes = SmallVector<bool>(rates.size())};
   std::vector<Share> shares = findShares(candidate, *sketch, *this);
 
   double faults = sketch->exposesLabels ? kExposedLabelsFault : 0, capacity = 0;

@@ -28,6 +28,8 @@ struct Candidate {
   ScheduleKind schedule = ScheduleKind::Auto;
   /// The most micro-batches in flight in any cloud, where memory allows that many.
   int64_t window = std::numeric_limits<int64_t>::max();
+  /// How many times as long as their bandwidths say the links take.
+  double congestion = 1;
 };
 
 struct Outcome {

@@ -1,5 +1,7 @@
 #include "passes/plan/Chain.h"
 
+#include "passes/rewrite/Attributes.h"
+
 using namespace mlir;
 
 namespace neb::plan {
@@ -230,7 +232,7 @@ Chain::Chain(const Estimator &estimator) : estimator(estimator) {
   // A model with few weights for its clouds needs every position.
   bool isSmall = weightCount < 16 * std::ssize(estimator.topology.clouds) && weightCount < 64;
   for (int position = 1, first = 0; position < weightCount; ++position) {
-    if (workload.order[position]->hasAttr("neb.cut_here"))
+    if (workload.order[position]->hasAttr(kCutHereAttr))
       marked = position;
     if (points.empty() || isSmall ||
         workBefore[position] - workBefore[first] > kSameWork * workBefore.back())

@@ -121,20 +121,22 @@ private:
         tour.route, [](CloudOp cloud) -> Attribute { return FlatSymbolRefAttr::get(cloud); })));
   }
 
-  /// A later phase's `auto` means what it would from the start.
+  /// A later phase's `auto` follows the link's. After a pinned codec it is left for `neb-compress`.
   static void recordCodecs(LinkOp link, const CodecPair &codecs) {
     mlir::Builder attributes(link);
     auto settle = [&](Attribute phase) -> Attribute {
       NamedAttrList entries(cast<DictionaryAttr>(phase));
-      for (auto [name, codec] : {std::pair("forward", codecs.forward), {"backward", codecs.backward}})
-        if (entries.get(name) == attributes.getStringAttr("auto"))
+      for (auto [name, codec] :
+           {std::pair("forward", codecs.forward), {"backward", codecs.backward}})
+        if (Attribute open = attributes.getStringAttr("auto");
+            entries.get(name) == open && *link->getInherentAttr(name) == open)
           entries.set(name, attributes.getStringAttr(codec.str()));
       return entries.getDictionary(link.getContext());
     };
-    link.setForward(codecs.forward.str());
-    link.setBackward(codecs.backward.str());
     if (ArrayAttr phases = link.getPhasesAttr())
       link.setPhasesAttr(attributes.getArrayAttr(llvm::map_to_vector(phases, settle)));
+    link.setForward(codecs.forward.str());
+    link.setBackward(codecs.backward.str());
   }
 };
 
@@ -171,8 +173,8 @@ struct MakePlan : impl::PlanPassBase<MakePlan> {
     Batching batching = batchingOfGraphs(problem.schedule, problem.graphs);
     Planner planner(*problem.estimator, problem.tours, batching, problem.schedule);
     Planner::Plan plan = planner.choose();
-    if (failed(checkCuts(problem.route, *plan.candidate.tour, plan.candidate.cuts,
-                         *problem.workload)))
+    if (failed(
+            checkCuts(problem.route, *plan.candidate.tour, plan.candidate.cuts, *problem.workload)))
       return signalPassFailure();
     addAlternatives(problem.schedule, planner.compareOthers(plan));
     problem.record(plan);

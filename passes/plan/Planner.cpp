@@ -9,6 +9,9 @@ namespace {
 
 /// A codec hides its link if the strongest would save no more than this share of a step.
 constexpr double kHiddenShare = 0.025;
+/// It must do so on a link this many times slower than stated. TCP's headers, acknowledgements and
+/// losses take their part, and a link that is nearly full turns every hitch into waiting.
+constexpr double kCongestion = 2;
 /// Predictions that differ by less than this count as equal, and then the plainer choice stands.
 constexpr double kNoise = 0.005;
 /// The batchings whose cuts are refined.
@@ -118,6 +121,14 @@ std::vector<Plan> Planner::rankBatchings(const Candidate &start) {
 
 /// Takes each link in turn from its strongest codecs to the mildest that cost almost no time.
 Plan Planner::relaxCodecs(std::vector<Plan> leaders) {
+  auto rankUnder = [&](double congestion) {
+    for (Plan &leader : leaders) {
+      leader.candidate.congestion = congestion;
+      leader = estimate(leader.candidate);
+    }
+    llvm::stable_sort(leaders, isBetter);
+  };
+  rankUnder(kCongestion);
   Outcome fastest = leaders.front().outcome;
   for (int link : llvm::seq<int>(estimator.topology.links.size())) {
     SmallVector<CodecPair> ladder = codecsFor(link);
@@ -134,6 +145,7 @@ Plan Planner::relaxCodecs(std::vector<Plan> leaders) {
       }
     }
   }
+  rankUnder(1);
   return refine(leaders.front());
 }
 
@@ -141,9 +153,9 @@ Plan Planner::relaxCodecs(std::vector<Plan> leaders) {
 /// jitter.
 Plan Planner::narrowWindow(Plan plan) {
   Candidate trial = plan.candidate;
-  int64_t widest = *llvm::max_element(plan.outcome.inFlight);
   if (trial.schedule != ScheduleKind::Auto)
     return plan;
+  int64_t widest = *llvm::max_element(plan.outcome.inFlight);
   for (trial.window = 2; trial.window < widest; trial.window += (trial.window + 1) / 2) {
     if (plan.outcome.beats(estimator.estimate(trial), kNoise))
       continue;

@@ -93,10 +93,11 @@ int Sketch::addMessage(Flow &flow, const Crossing &crossing, int from, int to, d
     return source;
   const Topology &topology = estimator.topology;
   LinkOp link = topology.links[*crossing.link];
-  flow.push_back({.lane = topology.laneOf(candidate.tour->clouds[from], candidate.tour->clouds[to]),
-                  .seconds = sendingSeconds(link, bytes + crossing.weightBytes),
-                  .latency = latencyOf(link),
-                  .needs = {source}});
+  flow.push_back(
+      {.lane = topology.laneOf(candidate.tour->clouds[from], candidate.tour->clouds[to]),
+       .seconds = candidate.congestion * sendingSeconds(link, bytes + crossing.weightBytes),
+       .latency = latencyOf(link),
+       .needs = {source}});
   return static_cast<int>(flow.size()) - 1;
 }
 

@@ -153,7 +153,7 @@ class Bench:
         slow = SHARED | link(10, 50)
         (wan,) = Pair(self.job, slow).plan["links"]
         pinned = slow | {"link.0.forward": wan["forward"], "link.0.backward": wan["backward"]}
-        cuts = ["2.attention", "2.intermediate", "2.output.dense", "3.attention", "3.intermediate"]
+        cuts = ["2.attention", "2.intermediate", "3.attention", "3.intermediate"]
         jobs = {
             f"{cut}, {count}": pinned | {"partition.cuts": cut, "train.micro_batches": count}
             for cut, count in product(cuts, [4, 8, 16, 32])

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import checkpoint, nebula, settings
+from harness import checkpoint, losses, nebula, settings
 
 LLAMA = Path(__file__).parents[2] / "examples/llama-70b"
 
@@ -68,6 +68,29 @@ def test_a_folder_keeps_the_speeds_that_its_plan_was_made_with(mlp_job, tmp_path
     shutil.rmtree(tmp_path / "out/rented")
     assert speed_after_compiling(tmp_path / "out") == first
     assert speed_after_compiling(tmp_path / "other") == 77
+
+
+def test_a_run_goes_on_where_the_machine_has_another_speed(mlp_job, tmp_path, monkeypatch):
+    def train(steps):
+        nebula(
+            "train", mlp_job, *settings(slow | {"train.steps": steps}), "--out", tmp_path / "out"
+        )
+
+    slow = {"link.0.bandwidth": "100Mbit/s", "link.0.forward": "auto", "link.0.backward": "auto"}
+    monkeypatch.setenv("NEBULA_CACHE_DIR", str(tmp_path / "cache"))
+    train(2)
+    (kept,) = (tmp_path / "cache/speeds").iterdir()
+    kept.write_text("0.001\n")
+    train(3)
+    assert len(losses(tmp_path / "out")) == 3
+
+
+def test_a_later_phase_may_be_left_to_the_compiler(mlp_job):
+    phases = '[{from_step = 5, forward = "auto"}]'
+    (link,) = plan_of(
+        mlp_job, {"link.0.bandwidth": "1Mbit/s", "link.0.forward": "none", "link.0.phases": phases}
+    )["links"]
+    assert link["phases"] == [{"from_step": 5, "forward": "int8", "backward": link["backward"]}]
 
 
 @pytest.mark.parametrize("layers", [1, pytest.param(80, marks=pytest.mark.soak)])

@@ -100,7 +100,8 @@ Result<OpenJob> OpenJob::open(const JobOptions &options, const fs::path &output)
     return badInput("{}: data.train is not .safetensors, so it must be prepared first; run "
                     "`nebula compile`, or give the output of `nebula prepare` with --data",
                     job.where("data.train"));
-  assumeSpeeds(job, output);
+  assumeSpeeds(job, options.earlierPlan.empty() && !output.empty() ? output / "plan.json"
+                                                                   : options.earlierPlan);
   return OpenJob{std::move(job), std::move(model), dataFolder};
 }
 

@@ -13,6 +13,8 @@ struct JobOptions {
   /// If set, these stand for the job's model and for its data.
   std::filesystem::path onnxFile;
   std::filesystem::path dataFolder;
+  /// The plan whose assumed speeds stand, if it is not the one in the output folder.
+  std::filesystem::path earlierPlan;
 };
 
 } // namespace neb

@@ -37,26 +37,30 @@ double threadSpeed() {
   return speed;
 }
 
-std::optional<double> plannedSpeed(const nlohmann::json &plan, const std::string &name) {
-  if (plan.contains("clouds"))
-    for (const nlohmann::json &cloud : plan["clouds"])
-      if (cloud.contains("name") && cloud["name"] == name && cloud.contains("speed") &&
-          cloud["speed"].is_number() && cloud["speed"] > 0)
-        return cloud["speed"];
-  return std::nullopt;
+/// The speed that a plan took for a cloud whose job stated none.
+std::optional<double> assumedSpeed(const nlohmann::json &plan, size_t id, const std::string &name) {
+  auto field = [&](std::string_view list, std::string_view key) {
+    nlohmann::json::json_pointer pointer(fmt::format("/{}/{}/{}", list, id, key));
+    return plan.contains(pointer) ? plan[pointer] : nlohmann::json();
+  };
+  nlohmann::json speed = field("clouds", "speed");
+  if (field("clouds", "name") != name || !field("job/cloud", "speed").is_null() ||
+      !speed.is_number() || speed <= 0)
+    return std::nullopt;
+  return speed;
 }
 
 } // namespace
 
-void assumeSpeeds(job::Job &job, const fs::path &folder) {
-  auto plan = nlohmann::json::parse(
-      folder.empty() ? "" : readFile(folder / "plan.json").value_or(""), nullptr, false);
-  bool hasOwners =
-      llvm::any_of(job.clouds, [](const job::Cloud &cloud) { return !cloud.publicKey.empty(); });
-  for (job::Cloud &cloud : job.clouds) {
-    if (!cloud.speed)
-      cloud.speed = plannedSpeed(plan, cloud.name);
-    if (cloud.speed || hasOwners || cloud.device != "cpu" || !cloud.target.empty())
+void assumeSpeeds(job::Job &job, const fs::path &earlierPlan) {
+  if (llvm::any_of(job.clouds, [](const job::Cloud &cloud) { return !cloud.publicKey.empty(); }))
+    return;
+  auto plan = nlohmann::json::parse(readFile(earlierPlan).value_or(""), nullptr, false);
+  for (auto [id, cloud] : llvm::enumerate(job.clouds)) {
+    if (cloud.speed || cloud.device != "cpu" || !cloud.target.empty())
+      continue;
+    cloud.speed = assumedSpeed(plan, id, cloud.name);
+    if (cloud.speed)
       continue;
     int64_t cores = llvm::hardware_concurrency().compute_thread_count();
     cloud.speed = threadSpeed() * (cloud.threads ? 1 : speedUpOf(cores) / speedUpOf(kUsualThreads));

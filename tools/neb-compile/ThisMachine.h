@@ -6,8 +6,8 @@
 namespace neb {
 
 /// Takes each `cpu` cloud without a `speed` or a `target` to be like this machine, unless several
-/// owners compile the job, who must all arrive at one plan. Speeds that a plan in `folder` was made
-/// with stand, so that compiling a job again keeps its plan.
-void assumeSpeeds(job::Job &job, const std::filesystem::path &folder);
+/// owners compile the job, who must all arrive at one plan. Speeds that `earlierPlan` assumed
+/// stand, so that compiling a job again keeps its plan.
+void assumeSpeeds(job::Job &job, const std::filesystem::path &earlierPlan);
 
 } // namespace neb

@@ -82,15 +82,16 @@ class TrainingFolder:
             return json.loads(self._plan.read_text())
 
         fresh = self.path / ".bundles"
+        options = [f"--out={fresh}", f"--earlier-plan={self._plan}"]
         shutil.rmtree(fresh, ignore_errors=True)
         try:
             with console.working("Compiling"):
-                inputs.compile(f"--out={fresh}")
+                inputs.compile(*options)
             plan = json.loads((fresh / "plan.json").read_text())
             sources = inputs.sources_digest()
             if earlier.get("sources") == sources and self._is_resized(earlier, plan):
                 self._check_continues({**earlier, "plan_hash": plan["plan_hash"]}, settings, plan)
-                inputs.compile(f"--out={fresh}", *(f"--from={run}" for run in self.runs()))
+                inputs.compile(*options, *(f"--from={run}" for run in self.runs()))
                 self._adopt_carried_state(fresh, plan["plan_hash"])
             else:
                 self._check_continues(earlier, settings, plan)
