@@ -16,7 +16,7 @@ constexpr int64_t kNarrowWidth = 16;
 
 /// What packing leaves of a scale, and takes off a code: rotated values are near to normal, so
 /// the outer codes are rare.
-constexpr double kScaleBits = 7, kBitsSavedByPacking = 0.25;
+constexpr double kScaleBits = 7, kBitsSavedByPacking = 0.4;
 
 constexpr CodecPair pairOf(NumberFormat forward, NumberFormat backward) {
   return {{.format = forward}, {.format = backward}};
