@@ -177,6 +177,10 @@ class Bench:
                 )
                 ranks.append(stack.enter_context(process))
 
+            # Loading must be over before anything is timed.
+            for process in ranks:
+                process.stdout.readline()
+
             def run(wire: str) -> float:
                 for process in ranks:
                     print(wire, file=process.stdin, flush=True)

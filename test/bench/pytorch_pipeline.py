@@ -54,6 +54,7 @@ def main() -> None:
     weights = list(half.parameters())
     optimizer = torch.optim.AdamW(weights, settings["learning_rate"], weight_decay=0, fused=True)
     distributed.init_process_group("gloo", f"tcp://{sys.argv[3]}", rank=rank, world_size=2)
+    print("ready", flush=True)
     schedules = {}
     for line in sys.stdin:
         half.wire = getattr(torch, line.strip())
