@@ -14,12 +14,9 @@ from harness import losses, nebula, read_lines, settings, tool, topology, write_
 from nebula import job as jobs
 from nebula.inputs import Inputs
 
-pytestmark = [
-    pytest.mark.soak,
-    pytest.mark.skipif(
-        not importlib.util.find_spec("openvino"), reason="OpenVINO is not installed"
-    ),
-]
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("openvino"), reason="OpenVINO is not installed"
+)
 
 (T5,) = (family for family in families.SUPPORTED if family.model_type == "t5")
 
@@ -88,6 +85,7 @@ def test_fp16_and_codecs_follow_the_cpu(mlp_job, tmp_path):
     np.testing.assert_allclose(losses(npu), losses(cpu), atol=5e-3)
 
 
+@pytest.mark.soak
 def test_the_plan_lists_what_the_host_does(mlp_job):
     options = [*on_npu("rented", target="NPU"), "--set=link.0.forward=int8"]
     home, rented = json.loads(nebula("plan", mlp_job, "--json", *options).stdout)["clouds"]
@@ -110,6 +108,7 @@ def one_cloud_job(mlp_job):
     return mlp_job
 
 
+@pytest.mark.soak
 def test_a_checkpoint_moves_to_the_npu_and_back(one_cloud_job, tmp_path):
     def leg(name, steps, *options):
         bundles = tmp_path / f"{name}-bundles"
@@ -127,6 +126,7 @@ def test_a_checkpoint_moves_to_the_npu_and_back(one_cloud_job, tmp_path):
         np.testing.assert_allclose([step[key] for step in moved], expected, rtol=1e-4)
 
 
+@pytest.mark.soak
 def test_nothing_stands_in_for_what_is_missing(one_cloud_job, tmp_path):
     bundles, out = tmp_path / "bundles", tmp_path / "run"
     nebula("compile", one_cloud_job, "--out", bundles, *on_npu("local", target="NPU.99"))
