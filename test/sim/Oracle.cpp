@@ -30,7 +30,8 @@ class Machine {
 public:
   explicit Machine(const ToyJob &job) : job(job) {
     for (const proto::Bundle &bundle : job.bundles) {
-      Variables &own = variables.emplace_back(bundle, devices.emplace_back(bundle));
+      Variables &own =
+          variables.emplace_back(bundle, std::vector<Device *>{&devices.emplace_back(bundle)});
       must(own.reset());
       for (auto kind : {proto::Variable::WEIGHT, proto::Variable::BUFFER})
         must(own.load(kind, job.bundleFolder(bundle.cloud()) / kBundleWeightsFile));
@@ -62,7 +63,7 @@ public:
 
   std::string weightOf(CloudId cloud) const {
     size_t bytes = toSpec(job.bundles[cloud].variables(0).type()).bytes();
-    return std::string(asText({variables[cloud].address(0), bytes}));
+    return std::string(asText({variables[cloud].range(0, 0).address, bytes}));
   }
 
 private:
@@ -97,7 +98,7 @@ private:
     for (uint32_t result : stage.results())
       results.push_back(create(cloud, result).data());
     for (uint32_t variable : stage.variables())
-      used.push_back(variables[cloud].address(variable));
+      used.push_back(variables[cloud].range(variable, 0).address);
     must(devices[cloud].run(stage.entry(), {arguments, results, used}));
   }
 
