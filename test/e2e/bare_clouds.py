@@ -3,14 +3,16 @@
 import itertools
 import json
 import socket
+import ssl
 import subprocess
+import time
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import save_file
 
-from harness import TIMEOUT_SECONDS, tool, wait_until
+from harness import TIMEOUT_SECONDS, tool
 
 VOCABULARY, LENGTH, WIDTH, CLASSES = 1000, 8, 64, 3
 
@@ -39,6 +41,18 @@ def write_model(path, layers):
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]), path)
 
 
+def tls_context(protocol, key, folder):
+    """Presents `key`, if there is one, and trusts anybody."""
+    context = ssl.SSLContext(protocol)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if key:
+        certificate = folder / "certificate.pem"
+        request = ["openssl", "req", "-x509", "-subj", "/CN=test", "-key", key, "-out", certificate]
+        subprocess.run(request, check=True)
+        context.load_cert_chain(certificate, key)
+    return context
+
+
 class Job:
     """A compiled job whose clouds form a ring. The first owns the data."""
 
@@ -50,9 +64,8 @@ class Job:
         folder.mkdir(exist_ok=True)
         write_model(folder / "model.onnx", layers)
         self.ids = np.random.default_rng(1).integers(VOCABULARY, size=(500, LENGTH))
-        save_file(
-            {"ids": self.ids, "labels": self.ids[:, 0] % CLASSES}, folder / "rows.safetensors"
-        )
+        self.labels = self.ids[:, 0] % CLASSES
+        save_file({"ids": self.ids, "labels": self.labels}, folder / "rows.safetensors")
 
         text = """
             model = { source = "model.onnx", loss = "cross_entropy" }
@@ -129,8 +142,15 @@ class Run:
     def metrics(self, field, cloud="home"):
         return [json.loads(line)[field] for line in self.lines(cloud)]
 
-    def reach(self, step):
-        wait_until(lambda: len(self.lines("home")) >= step)
+    def reach(self, step, poll_seconds=0.02):
+        """Fails only if the steps stop coming."""
+        count, since = 0, time.monotonic()
+        while (now := len(self.lines("home"))) < step:
+            if now != count:
+                count, since = now, time.monotonic()
+            assert time.monotonic() < since + TIMEOUT_SECONDS, self.log("home")
+            assert self.processes["home"].poll() in (None, 0), self.log("home")
+            time.sleep(poll_seconds)
 
     def final_state(self, step):
         return {

@@ -10,9 +10,11 @@ import subprocess
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-from bare_clouds import Job, Run
+from bare_clouds import Job, Run, tls_context
 from harness import tool, wait_until
 
 # A slowed step takes long enough that a test can act between two of them.
@@ -132,12 +134,18 @@ def test_a_diverging_run_stops_every_cloud_and_names_the_step(job, tmp_path):
 
 
 def test_eight_clouds_train_as_one_does(tmp_path):
-    losses = []
+    losses, weights = [], []
     for clouds in (["home"], ["home", *(f"cloud{i}" for i in range(7))]):
         folder = tmp_path / str(len(clouds))
         with Run(Job(folder, clouds, layers=10), folder / "run") as run:
             losses.append(run.finish().metrics("loss"))
+        files = run.folder.glob("*/checkpoints/step-10/weights.safetensors")
+        shares = [load_file(file) for file in files]
+        assert len(shares) == len(clouds) and all(shares)
+        weights.append({name: weight for share in shares for name, weight in share.items()})
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+    for name, weight in weights[0].items():
+        np.testing.assert_allclose(weights[1][name], weight, atol=1e-5)
 
 
 def test_keygen_keeps_a_key_that_exists(tmp_path):
@@ -161,13 +169,7 @@ class DecryptedRun(Run):
         return super().port_of("relay")
 
     def context(self, protocol, cloud):
-        key, certificate = self.job.folder / f"bundles/{cloud}/key.pem", self.folder / "cert.pem"
-        request = ["openssl", "req", "-x509", "-subj", "/CN=test", "-key", key, "-out", certificate]
-        subprocess.run(request, check=True)
-        context = ssl.SSLContext(protocol)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        context.load_cert_chain(certificate, key)
-        return context
+        return tls_context(protocol, self.job.folder / f"bundles/{cloud}/key.pem", self.folder)
 
     def relay(self):
         server = self.context(ssl.PROTOCOL_TLS_SERVER, "rented")
@@ -209,8 +211,12 @@ def test_ids_and_labels_reach_another_cloud_only_if_shared(tmp_path, shared):
     assert ("bits:" in frames) == shared
     folders = tmp_path / "bundles/rented", tmp_path / "run/rented"
     stored = b"".join(p.read_bytes() for f in folders for p in f.rglob("*") if p.is_file())
-    for dtype in ("int16", "int32", "int64"):
-        assert job.ids[0].astype(dtype).tobytes() not in stored + run.plaintext
+    # The same search finds both in the owner's folder.
+    at_home = b"".join(p.read_bytes() for p in (tmp_path / "bundles/home/data").iterdir())
+    for secret in (job.ids[0], job.labels[:32]):
+        forms = [secret.astype(dtype).tobytes() for dtype in ("uint16", "int32", "int64")]
+        assert any(form in at_home for form in forms)
+        assert not any(form in stored + run.plaintext for form in forms)
 
 
 @pytest.mark.soak
@@ -223,9 +229,9 @@ def test_memory_stays_flat_over_20000_steps(job, tmp_path):
 
     with Run(job, tmp_path, "--set=train.steps=1000000", "--set=train.eval_every=500") as run:
         run.start()
-        run.reach(2000)
+        run.reach(2000, poll_seconds=0.5)
         early = resident_bytes(run)
-        run.reach(22000)
+        run.reach(22000, poll_seconds=2)
         late = resident_bytes(run)
     print(f"resident bytes of both clouds: {early} at step 2000, {late} at step 22000")
     assert late < early + 2_000_000

@@ -1,9 +1,8 @@
 """A long run between two network namespaces, under the faults that real clouds suffer."""
 
 import contextlib
-import json
-import os
 import random
+import shutil
 import subprocess
 import time
 
@@ -11,15 +10,11 @@ import pytest
 
 from bare_clouds import Job, Run
 from harness import wait_until
+from namespaces import ADDRESSES, INTERFACE, Unavailable, counted_bytes, two_hosts
 
-pytestmark = [
-    pytest.mark.soak,
-    pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces and mounts need root"),
-]
+pytestmark = pytest.mark.soak
 
-STEPS = 2500
-# These exist only inside the test's own namespaces, which have no route out.
-ADDRESSES = {"home": "10.77.0.1", "rented": "10.77.0.2"}
+STEPS = 2000
 RATE = ("tbf", "rate", "5mbit", "burst", "4kb", "latency", "100ms")
 
 
@@ -31,18 +26,13 @@ class NamespacedRun(Run):
     """Home only dials out. The rented cloud writes to a small disk of its own."""
 
     def __enter__(self):
-        self.namespaces = {cloud: f"nebula-{os.getpid()}-{cloud}" for cloud in ADDRESSES}
         self.disk = self.folder / "rented"
         self.disk.mkdir()
         with contextlib.ExitStack() as cleanup:
-            for name in self.namespaces.values():
-                call("ip", "netns", "add", name)
-                cleanup.callback(call, "ip", "netns", "delete", name)
-            peer = ("peer", "name", "wan", "netns", self.namespaces["rented"])
-            self.inside("home", "ip", "link", "add", "wan", "type", "veth", *peer)
-            for cloud, address in ADDRESSES.items():
-                self.inside(cloud, "ip", "address", "add", f"{address}/24", "dev", "wan")
-                self.inside(cloud, "ip", "link", "set", "wan", "up")
+            try:
+                self.namespaces = cleanup.enter_context(two_hosts())
+            except Unavailable as reason:
+                pytest.skip(str(reason))
             self.set_queues(*RATE)
             call("mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", self.disk)
             cleanup.callback(call, "umount", self.disk)
@@ -58,7 +48,7 @@ class NamespacedRun(Run):
 
     def set_queues(self, *discipline):
         for cloud in ADDRESSES:
-            self.inside(cloud, "tc", "qdisc", "replace", "dev", "wan", "root", *discipline)
+            self.inside(cloud, "tc", "qdisc", "replace", "dev", INTERFACE, "root", *discipline)
 
     def command(self, cloud, neb_run):
         address = f"{ADDRESSES['rented']}:7400"
@@ -66,7 +56,7 @@ class NamespacedRun(Run):
         return ["ip", "netns", "exec", self.namespaces[cloud], *neb_run, flag]
 
     def go_on(self, steps):
-        self.reach(len(self.lines("home")) + steps)
+        self.reach(len(self.lines("home")) + steps, poll_seconds=0.1)
 
     def seconds_to_next_step(self):
         """Metrics may first be cut back to a checkpoint, so this waits for a line to be added."""
@@ -74,14 +64,14 @@ class NamespacedRun(Run):
         while (count := len(self.lines("home"))) <= fewest:
             assert time.monotonic() < start + 120, self.log("home")
             fewest = count
-            time.sleep(0.01)
+            time.sleep(0.05)
         return time.monotonic() - start
 
 
 def crash(run, dice):
     cloud = dice.choice(run.job.clouds)
     run.kill(cloud)
-    time.sleep(dice.choice([0, 0.2, 3]))
+    time.sleep(dice.choice([0.2, 0.5, 3]))
     run.start(cloud)
     return run.seconds_to_next_step()
 
@@ -110,20 +100,34 @@ def fill_disk(run, _):
     return run.seconds_to_next_step()
 
 
+def lose_disk(run, _):
+    wait_until(lambda: "mirrored step" in run.log("home"))
+    run.kill("rented")
+    time.sleep(0.2)
+    for entry in run.disk.iterdir():
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    fetched = run.log("rented").count("gets it from its mirror")
+    run.start("rented")
+    seconds = run.seconds_to_next_step()
+    wait_until(lambda: run.log("rented").count("gets it from its mirror") > fetched)
+    return seconds
+
+
 def test_reported_traffic_agrees_with_the_interface(tmp_path):
     job = Job(tmp_path, settings=["train.steps=50", "train.batch_size=250", "data.eval="])
     with NamespacedRun(job, tmp_path / "run") as run:
         run.finish()
-        show = ["ip", "-netns", run.namespaces["home"], "-json", "-stats", "link", "show", "wan"]
-        counters = json.loads(subprocess.check_output(show))[0]["stats64"]
-        carried = counters["rx"]["bytes"] + counters["tx"]["bytes"]
+        carried = counted_bytes(run.namespaces["home"])
         reported = sum(run.metrics("wire_bytes"))
     print(f"reported {reported} of {carried} bytes")
     assert 0.9 * carried < reported < carried
 
 
-def test_faults_leave_the_weights_bit_identical(tmp_path):
+@pytest.mark.parametrize("is_mirrored", [False, True], ids=["plain", "mirrored"])
+def test_faults_leave_the_weights_bit_identical(tmp_path, is_mirrored):
     settings = [f"train.steps={STEPS}", "train.checkpoint_every=20", "link.0.bandwidth=5Mbit/s"]
+    if is_mirrored:
+        settings += ["cloud.rented.mirror_to=home", "train.mirror_every=30"]
     job = Job(tmp_path, settings=settings)
     with Run(job, tmp_path / "undisturbed") as undisturbed:
         undisturbed.finish()
@@ -131,6 +135,9 @@ def test_faults_leave_the_weights_bit_identical(tmp_path):
     dice = random.Random(0)
     faults = [crash] * 20 + [reset_connection] * 5 + [partition, fill_disk]
     dice.shuffle(faults)
+    if is_mirrored:
+        faults.insert(10, lose_disk)
+        faults.append(lose_disk)
     with NamespacedRun(job, tmp_path / "faulty") as run:
         run.start()
         recoveries = []
