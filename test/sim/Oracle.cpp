@@ -63,7 +63,7 @@ public:
 
   std::string weightOf(CloudId cloud) const {
     size_t bytes = toSpec(job.bundles[cloud].variables(0).type()).bytes();
-    return std::string(asText({variables[cloud].range(0, 0).address, bytes}));
+    return std::string(asText({variables[cloud].range(0, 0).start, bytes}));
   }
 
 private:
@@ -98,7 +98,7 @@ private:
     for (uint32_t result : stage.results())
       results.push_back(create(cloud, result).data());
     for (uint32_t variable : stage.variables())
-      used.push_back(variables[cloud].range(variable, 0).address);
+      used.push_back(variables[cloud].range(variable, 0).start);
     must(devices[cloud].run(stage.entry(), {arguments, results, used}));
   }
 
