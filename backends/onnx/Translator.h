@@ -64,7 +64,8 @@ private:
     return apply("Where", {condition, onTrue, onFalse});
   }
   Tensor equals(const Tensor &x, double value) { return test("Equal", x, number(x, value)); }
-  /// Zeros, but for the NaNs of `x`. ONNX does not say that a maximum passes one on, and a sum does.
+  /// Zeros, but for the NaNs of `x`. ONNX does not say that a maximum passes one on, and a sum
+  /// does.
   Tensor onlyNaN(const Tensor &x) { return where(test("Equal", x, x), number(x, 0), x); }
 
   /// A scalar with the element type of `like`.

@@ -233,7 +233,7 @@ bool servesASplit(const Bucket &bucket, std::span<const DataAxis> axes, const Ma
 }
 
 Result<std::vector<int64_t>> listRows(const Job &job, std::span<const ModelInput> inputs,
-                           std::span<const DataAxis> axes, int64_t batchSize) {
+                                      std::span<const DataAxis> axes, int64_t batchSize) {
   std::optional<int64_t> fixed = fixedRows(inputs);
   std::optional<int64_t> asked = job.train.microBatches;
   if (fixed && asked && *asked != divideUp(job.train.batchSize, *fixed))
@@ -247,7 +247,8 @@ Result<std::vector<int64_t>> listRows(const Job &job, std::span<const ModelInput
   return rowsWorthTrying(job, inputs, axes, batchSize);
 }
 
-Result<Batching> addBuckets(Batching batching, const Job &job, std::span<const ModelInput> inputs, std::span<const DataAxis> axes, const Manifest &data) {
+Result<Batching> addBuckets(Batching batching, const Job &job, std::span<const ModelInput> inputs,
+                            std::span<const DataAxis> axes, const Manifest &data) {
   size_t varyingAxes = std::ranges::count(axes, true, &DataAxis::varies);
   std::set<int64_t> counts = rowCounts(job, data, batching.rows);
   if (counts.size() > 1 && fixedRows(inputs))
@@ -312,7 +313,7 @@ std::vector<int64_t> chooseLengths(const Histogram &needs, int64_t longest, size
 }
 
 Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const ModelInput> inputs,
-                                const Manifest &data) {
+                                            const Manifest &data) {
   int64_t batchSize = std::min(job.train.batchSize, data.train.rows);
   std::vector<DataAxis> axes = describeAxes(inputs, data, batchSize);
   if (std::ranges::none_of(axes, &DataAxis::varies) && !job.data.bucketLengths.empty())

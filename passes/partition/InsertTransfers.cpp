@@ -33,7 +33,8 @@ struct InsertTransfers : impl::InsertTransfersPassBase<InsertTransfers> {
             user->emitOpError("uses a value of a later segment");
             return signalPassFailure();
           }
-          operand.set(bringTo(value, placeOf(user).segment, *route, !bearsCompression(value, provenance)));
+          operand.set(
+              bringTo(value, placeOf(user).segment, *route, !bearsCompression(value, provenance)));
         }
     }
   }

@@ -54,9 +54,10 @@ Status compare(std::span<const std::byte> actual, const TensorView &expected, do
   double typical = std::min(1.0, std::sqrt(squares / values.size()));
   return findMismatch(
       widen<double>(dtype, actual, DType::F64), values, [&](double got, double wanted) {
-        return std::isnan(wanted)   ? std::isnan(got)
-               : std::isinf(wanted) ? got == wanted
-                                    : std::abs(got - wanted) <= tolerance * (std::abs(wanted) + typical);
+        return std::isnan(wanted) ? std::isnan(got)
+               : std::isinf(wanted)
+                   ? got == wanted
+                   : std::abs(got - wanted) <= tolerance * (std::abs(wanted) + typical);
       });
 }
 

@@ -30,7 +30,8 @@ Result<Tolerances> readTolerances(const fs::path &path, size_t count) {
       tolerances.emplace_back(value);
   }
   if (tolerances.size() != count)
-    return badInput("{} does not fit its {} cases; write the self-test again", path.string(), count);
+    return badInput("{} does not fit its {} cases; write the self-test again", path.string(),
+                    count);
   return tolerances;
 }
 

@@ -65,6 +65,7 @@ def write_job(workload: Workload, folder: Path, threads: int, sst2: Path) -> Pat
     """Writes the job and what it names. `sst2` is a folder that holds that data's train.tsv."""
     folder.mkdir(parents=True, exist_ok=True)
     model: dict[str, Any] = {"task": workload.task}
+    data: dict[str, Any]
     if workload.config is None:
         model["source"] = "sentence-transformers/all-MiniLM-L6-v2"
         data = {"train": str(sst2.resolve() / "train.tsv"), "text": ["sentence"], "label": "label"}

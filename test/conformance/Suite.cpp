@@ -70,16 +70,17 @@ static void load(Suite &suite, const std::string &file) {
   for (VariableOp variable : source->getOps<VariableOp>())
     mlir::OpBuilder(suite.graph).clone(*variable);
   for (auto function : source->getOps<mlir::func::FuncOp>()) {
-    Case &added = suite.add(function.getName(), function.getArgumentTypes(),
-                      [&](Builder &b, mlir::ValueRange arguments) {
-                        mlir::IRMapping mapping;
-                        mapping.map(function.getArguments(), arguments);
-                        llvm::SmallVector<mlir::Value> kept;
-                        for (mlir::Operation &op : function.front().without_terminator())
-                          if (mlir::Operation *copy = b.ops.clone(op, mapping); op.hasAttr("keep"))
-                            llvm::append_range(kept, copy->getResults());
-                        return kept;
-                      });
+    Case &added =
+        suite.add(function.getName(), function.getArgumentTypes(),
+                  [&](Builder &b, mlir::ValueRange arguments) {
+                    mlir::IRMapping mapping;
+                    mapping.map(function.getArguments(), arguments);
+                    llvm::SmallVector<mlir::Value> kept;
+                    for (mlir::Operation &op : function.front().without_terminator())
+                      if (mlir::Operation *copy = b.ops.clone(op, mapping); op.hasAttr("keep"))
+                        llvm::append_range(kept, copy->getResults());
+                    return kept;
+                  });
     added.stage->setDiscardableAttrs(function->getDiscardableAttrDictionary());
     if (auto tolerance = function->getAttrOfType<mlir::FloatAttr>("tolerance"))
       added.tolerance = tolerance.getValueAsDouble();

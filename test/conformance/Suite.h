@@ -10,7 +10,7 @@ namespace neb::conformance {
 /// How an argument is drawn. Floats are normal and integers take any bits, unless `range` is set.
 struct Draw {
   std::optional<std::pair<double, double>> range; ///< Uniform, with both ends.
-  double step = 0; ///< Unless it is zero, floats are rounded to multiples of this.
+  double step = 0;      ///< Unless it is zero, floats are rounded to multiples of this.
   bool special = false; ///< Half are edge values: zeros, halves, limits, infinities and NaN.
 };
 

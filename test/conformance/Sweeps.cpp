@@ -27,7 +27,7 @@ bool accepts(BinaryKind kind, Type type) {
 struct Sweep {
   /// Adds a case of two arguments with edge values, in rows that end within a vector.
   Case &add(llvm::StringRef what, Type element, double tolerance,
-           llvm::function_ref<void(Builder &, mlir::Value, mlir::Value)> build) {
+            llvm::function_ref<void(Builder &, mlir::Value, mlir::Value)> build) {
     Type type = mlir::RankedTensorType::get({40, 37}, element);
     std::string name;
     llvm::raw_string_ostream(name) << what << "_" << element;
@@ -133,22 +133,26 @@ void Sweep::moderate() {
   for (unsigned index = 0; index <= getMaxEnumValForUnaryKind(); ++index) {
     using enum UnaryKind;
     if (auto kind = static_cast<UnaryKind>(index); accepts(kind, real))
-      moderate(add(stringifyEnum(kind), real, 5e-7, [&](Builder &b, auto x, auto) { b.unary(kind, x); }),
-               llvm::is_contained({Log, Log1p, Sqrt, Rsqrt}, kind));
+      moderate(
+          add(stringifyEnum(kind), real, 5e-7, [&](Builder &b, auto x, auto) { b.unary(kind, x); }),
+          llvm::is_contained({Log, Log1p, Sqrt, Rsqrt}, kind));
   }
   for (unsigned index = 0; index <= getMaxEnumValForBinaryKind(); ++index) {
     using enum BinaryKind;
     if (auto kind = static_cast<BinaryKind>(index); accepts(kind, real))
-      moderate(add(stringifyEnum(kind), real, 2e-7, [&](Builder &b, auto x, auto y) { b.binary(kind, x, y); }),
+      moderate(add(stringifyEnum(kind), real, 2e-7,
+                   [&](Builder &b, auto x, auto y) { b.binary(kind, x, y); }),
                llvm::is_contained({Div, Rem, Pow}, kind));
   }
-  moderate(add("move", real, 0, [&](Builder &b, auto x, auto y) {
-    mlir::Value least = b.select(b.compare(Predicate::Lt, x, y), x, y);
-    b.transpose(least, {1, 0});
-    b.concat({least, y}, 1);
-    b.pad(b.slice(least, {1, 2}, {13, 7}, {3, 5}), {2, 0}, {30, 9}, {2, 1});
-    b.reduce(ReduceKind::Max, least, 0);
-  }), /*isPositive=*/false);
+  moderate(add("move", real, 0,
+               [&](Builder &b, auto x, auto y) {
+                 mlir::Value least = b.select(b.compare(Predicate::Lt, x, y), x, y);
+                 b.transpose(least, {1, 0});
+                 b.concat({least, y}, 1);
+                 b.pad(b.slice(least, {1, 2}, {13, 7}, {3, 5}), {2, 0}, {30, 9}, {2, 1});
+                 b.reduce(ReduceKind::Max, least, 0);
+               }),
+           /*isPositive=*/false);
 }
 
 constexpr std::pair<const char *, void (Sweep::*)()> kSweeps[] = {

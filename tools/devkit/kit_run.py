@@ -82,7 +82,7 @@ class Kit:
         return median_step([line["seconds"] for line in metrics])
 
     def time_pytorch(self, device: str, mode: str) -> dict[str, float | None]:
-        command = [KIT / "workload.json", device, mode, str(WARMUP_STEPS + self.steps)]
+        command = [str(KIT / "workload.json"), device, mode, str(WARMUP_STEPS + self.steps)]
         printed = self.call(f"PyTorch, {mode}", sys.executable, KIT / "peer.py", *command)
         seconds = json.loads(printed.splitlines()[-1]) if printed else {}
         return {precision: median_step(seconds.get(precision, [])) for precision in TOLERANCES}

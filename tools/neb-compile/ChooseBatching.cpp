@@ -38,9 +38,8 @@ Result<ChosenBatching> chooseBatching(MLIRContext &context, Diagnostics &diagnos
   NEB_TRY(diagnostics.check(verify(*module)));
   auto schedule = findOp<ScheduleOp>(*module);
   mlir::Builder attributes(&context);
-  schedule->setAttr(plan::kBatchingsAttr,
-                    attributes.getArrayAttr(llvm::map_to_vector(
-                        batchings, std::bind_front(describe, attributes))));
+  schedule->setAttr(plan::kBatchingsAttr, attributes.getArrayAttr(llvm::map_to_vector(
+                                              batchings, std::bind_front(describe, attributes))));
   PassManager passes(&context);
   passes.enableVerifier(false);
   buildBatchingPipeline(passes);

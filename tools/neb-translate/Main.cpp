@@ -2,13 +2,16 @@
 #include "tools/neb-translate/Translate.h"
 
 int main(int argc, char **argv) {
-  CLI::App app("Prints an ONNX model, or a whole job, as IR for neb-opt. With --to-onnx, writes stages as ONNX.", "neb-translate");
+  CLI::App app("Prints an ONNX model, or a whole job, as IR for neb-opt. With --to-onnx, writes "
+               "stages as ONNX.",
+               "neb-translate");
   std::filesystem::path model, onnxFolder;
   std::vector<std::string> dimensions;
   neb::JobOptions job;
   neb::PrintOptions printing;
 
-  CLI::Option *modelOption = app.add_option("MODEL", model, "An .onnx file; with --to-onnx, IR, or - for standard input");
+  CLI::Option *modelOption =
+      app.add_option("MODEL", model, "An .onnx file; with --to-onnx, IR, or - for standard input");
   app.add_option("--dim", dimensions, "Sizes a symbolic axis; by default 2 rows and lengths of 8")
       ->type_name("NAME=SIZE")
       ->allow_extra_args(false)
@@ -18,7 +21,8 @@ int main(int argc, char **argv) {
           ->type_name("JOB")
           ->excludes(modelOption);
   neb::addJobOptions(app, jobOption, job);
-  CLI::Option *outputOption = app.add_option("-o", printing.output, "The file to write")->type_name("FILE");
+  CLI::Option *outputOption =
+      app.add_option("-o", printing.output, "The file to write")->type_name("FILE");
   app.add_flag("--mlir-print-debuginfo", printing.withLocations, "Prints where each op came from");
   app.add_option("--to-onnx", onnxFolder, "Writes each stage as DIR/<graph>/<stage>.onnx")
       ->type_name("DIR")

@@ -44,8 +44,7 @@ void rescaleNorm(UnaryOp rsqrt) {
   wrap(rsqrt, [&](Builder &b) {
     Value x = square.getLhs();
     double least = std::sqrt(epsilon);
-    Value unit =
-        b.add(b.reduce(ReduceKind::Max, b.unary(UnaryKind::Abs, x), sum.getAxes()), least);
+    Value unit = b.add(b.reduce(ReduceKind::Max, b.unary(UnaryKind::Abs, x), sum.getAxes()), least);
     Value scaled = b.div(x, unit), margin = b.div(least, unit);
     Value variance = b.div(b.sum(b.mul(scaled, scaled), sum.getAxes()), count);
     return b.div(b.unary(UnaryKind::Rsqrt, b.add(variance, b.mul(margin, margin))), unit);

@@ -78,9 +78,10 @@ Result<void *> loadOpenVino() {
   for (const fs::path &place : listUsualPlaces())
     if (std::optional<fs::path> library = findLibrary(place))
       return open(*library);
-  return badInput("the npu device needs OpenVINO, and {} was not found; run `pip install openvino`, "
-                  "and set {} to that Python environment's folder",
-                  kLibrary, kPlaceVariable);
+  return badInput(
+      "the npu device needs OpenVINO, and {} was not found; run `pip install openvino`, "
+      "and set {} to that Python environment's folder",
+      kLibrary, kPlaceVariable);
 }
 
 } // namespace neb::npu

@@ -51,8 +51,8 @@ Status runScaled(const ScaledTensors &tensors,
   float scale = 1;
   for (int exponent = kFirstExponent; exponent >= kLastExponent; exponent -= kExponentStep) {
     if (hasScale)
-      scale = std::ldexp(1.0F,
-                         std::clamp(exponent - std::ilogb(largest), -kWidestShift, kWidestShift));
+      scale =
+          std::ldexp(1.0F, std::clamp(exponent - std::ilogb(largest), -kWidestShift, kWidestShift));
     for (const ScaledTensors::Input &input : tensors.inputs)
       multiply(input.given, scale, input.scaled);
     NEB_TRY(runGraph(exponent != kFirstExponent));

@@ -23,8 +23,9 @@ struct ScaledTensors {
 };
 
 /// Runs a graph on scaled inputs, and leaves true gradients in its outputs. After an overflow it
-/// runs the graph again with a smaller scale, so no step is skipped. What is not finite at any scale
-/// stays so, and stops the run as on any other device.
-Status runScaled(const ScaledTensors &tensors, const std::function<Status(bool isRepeat)> &runGraph);
+/// runs the graph again with a smaller scale, so no step is skipped. What is not finite at any
+/// scale stays so, and stops the run as on any other device.
+Status runScaled(const ScaledTensors &tensors,
+                 const std::function<Status(bool isRepeat)> &runGraph);
 
 } // namespace neb::npu

@@ -98,7 +98,8 @@ static Result<Api> loadApi() {
   find(api.setOutput, "ov_infer_request_set_output_tensor_by_index");
   find(api.infer, "ov_infer_request_infer");
   if (missing)
-    return badInput("this OpenVINO is too old: it lacks {}; install release 2026 or later", missing);
+    return badInput("this OpenVINO is too old: it lacks {}; install release 2026 or later",
+                    missing);
   return api;
 }
 

@@ -88,7 +88,8 @@ def _probe_all(job: Job, bundles: Path, out: Path, options: list[str]) -> None:
         running = []
         for name, port in ports.items():
             file = out if name == names[0] else bundles / f"{name}.json"
-            command = [tools.find("neb-run"), bundles / name, f"--probe={file}", "--slow-links"]
+            command = [str(tools.find("neb-run")), str(bundles / name)]
+            command += [f"--probe={file}", "--slow-links"]
             command += [f"--listen-fd={port.fileno()}", *options]
             for first, second in (link.between for link in job.links):
                 if first == name:
