@@ -27,7 +27,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -93,20 +93,27 @@ class Nebula:
         return total / steps
 
 
-@contextlib.contextmanager
-def pytorch(job: Path, mode: str) -> Iterator[Callable[[], Round]]:
-    command = [sys.executable, Path(__file__).with_name("pytorch_peer.py"), job, mode]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as peer:
+class PyTorch:
+    """One process for all rounds, so it warms up once. torch.compile must see every length then."""
 
-        def run_round(first_step: int = WARMUP_STEPS) -> Round:
-            assert peer.stdin and peer.stdout
-            print(first_step, file=peer.stdin, flush=True)
-            return Round(**json.loads(peer.stdout.readline() or sys.exit("PyTorch failed")))
+    def __init__(self, job: Path, mode: str, stack: contextlib.ExitStack) -> None:
+        command = [sys.executable, Path(__file__).with_name("pytorch_peer.py"), job, mode]
+        pipe = subprocess.PIPE
+        self.peer = stack.enter_context(
+            subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+        )
+        self.start(first_step=0)
 
-        # The process stays, so it warms up once. torch.compile must see every length for that.
-        run_round(first_step=0)
-        yield run_round
+    def start(self, first_step: int) -> None:
+        print(first_step, file=self.peer.stdin, flush=True)
+
+    def finish(self) -> Round:
+        assert self.peer.stdout
+        return Round(**json.loads(self.peer.stdout.readline() or sys.exit("PyTorch failed")))
+
+    def __call__(self) -> Round:
+        self.start(WARMUP_STEPS)
+        return self.finish()
 
 
 def onednn_peak() -> float:
@@ -115,7 +122,7 @@ def onednn_peak() -> float:
     sgemm = ctypes.CDLL(ctypes.util.find_library("dnnl")).dnnl_sgemm
     a, b, c = (np.ones((side, side), np.float32).ctypes for _ in range(3))
     size, real, plain = ctypes.c_int64(side), ctypes.c_float, ctypes.c_char(b"N")
-    for _ in range(10):
+    for _ in range(4):
         start = time.perf_counter()
         sgemm(plain, plain, size, size, size, real(1), a, size, b, size, real(0), c, size)
         best = min(best, time.perf_counter() - start)
@@ -124,11 +131,17 @@ def onednn_peak() -> float:
 
 def compare(name: str, job: Path, arguments: argparse.Namespace) -> None:
     nebula = Nebula(job, arguments.settings)
+    counts_arithmetic = name == "reference" or arguments.profile
     with contextlib.ExitStack() as stack:
-        sides: dict[str, Callable[[], Round]] = {"Nebula": nebula}
-        for mode in PEERS[arguments.peer]:
-            sides[f"PyTorch, {mode}"] = stack.enter_context(pytorch(job, mode))
-        rounds = [{side: run() for side, run in sides.items()} for _ in range(arguments.rounds)]
+        peers = {f"PyTorch, {mode}": PyTorch(job, mode, stack) for mode in PEERS[arguments.peer]}
+        for warming in peers.values():
+            warming.finish()
+        sides: dict[str, Callable[[], Round]] = {"Nebula": nebula, **peers}
+        rounds, peaks = [], []
+        for _ in range(arguments.rounds):
+            # Beside Nebula's turn, since a shared host's speed drifts.
+            peaks.append(onednn_peak() if counts_arithmetic else math.nan)
+            rounds.append({side: run() for side, run in sides.items()})
 
     steps = {side: statistics.median(each[side].step for each in rounds) for side in sides}
     memory = {side: max(each[side].memory for each in rounds) for side in sides}
@@ -136,13 +149,13 @@ def compare(name: str, job: Path, arguments: argparse.Namespace) -> None:
     for side in sides:
         each = " ".join(f"{times[side].step:.3f}" for times in rounds)
         print(f"  {side:18} {steps[side]:7.3f} s a step {memory[side] // MEBIBYTE:7} MiB  ({each})")
-    if peer := min(sides.keys() - {"Nebula"}, key=steps.__getitem__, default=None):
+    if peer := min(peers, key=steps.__getitem__, default=None):
         print(
             f"  {steps[peer] / steps['Nebula']:.2f} times PyTorch's throughput, in "
             f"{memory['Nebula'] / memory[peer]:.0%} of its memory"
         )
-    if name == "reference" or arguments.profile:
-        speed, peak = nebula.flops_per_step() / steps["Nebula"], onednn_peak()
+    if counts_arithmetic:
+        speed, peak = nebula.flops_per_step() / steps["Nebula"], statistics.median(peaks)
         print(
             f"  {speed / 1e9:.0f} GFLOP/s, {speed / peak:.0%} of oneDNN's peak of {peak / 1e9:.0f}"
         )
