@@ -58,7 +58,7 @@ WORKLOADS = {
 def long_rows(tokens: int) -> Workload:
     """One row through four of SmolLM2's layers."""
     config = {**_SMOLLM2, "num_hidden_layers": 4}
-    return replace(WORKLOADS["distilgpt2"], config=config, rows=1, tokens=tokens, timed_steps=1)
+    return replace(WORKLOADS["distilgpt2"], config=config, rows=1, tokens=tokens, timed_steps=0)
 
 
 def write_job(workload: Workload, folder: Path, threads: int, sst2: Path) -> Path:
