@@ -142,6 +142,7 @@ def compare(name: str, job: Path, arguments: argparse.Namespace) -> None:
             # Beside Nebula's turn, since a shared host's speed drifts.
             peaks.append(onednn_peak() if counts_arithmetic else math.nan)
             rounds.append({side: run() for side, run in sides.items()})
+            print(f"{name}, round {len(rounds)}: {rounds[-1]}", file=sys.stderr, flush=True)
 
     steps = {side: statistics.median(each[side].step for each in rounds) for side in sides}
     memory = {side: max(each[side].memory for each in rounds) for side in sides}
