@@ -74,7 +74,7 @@ Tensor Translator::emit(BinaryOp op) {
   case BinaryKind::Max:
   case BinaryKind::Min: {
     Tensor result = apply(name, {x, y});
-    for (auto [value, tensor] : {std::pair(op.getLhs(), x), std::pair(op.getRhs(), y)}) {
+    for (const auto &[value, tensor] : {std::pair(op.getLhs(), x), std::pair(op.getRhs(), y)}) {
       APFloat known(0.0);
       if (isFloat(op) && (!matchPattern(value, m_ConstantFloat(&known)) || known.isNaN()))
         result = where(test("Equal", tensor, tensor), result, tensor);

@@ -40,6 +40,7 @@ public:
 
   void build() {
     std::vector<std::map<size_t, Message>> bySource;
+    bySource.reserve(sites.size());
     for (size_t source = 0; source < sites.size(); ++source)
       bySource.push_back(spread(source, buildStages("send", source, [&](size_t tensor) {
                                   return encode(terms[source][tensor]);

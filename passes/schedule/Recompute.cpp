@@ -75,7 +75,7 @@ private:
       };
       auto first = after(start + stretch / 2);
       auto end = std::ranges::min_element(
-          first, std::max(first + 1, after(start + 2 * stretch)), {}, [&](const Point &other) {
+          first, std::max(first + 1, after(start + 1.5 * stretch)), {}, [&](const Point &other) {
             return std::pair(other.aliveBytes, std::abs(other.savedBytes - start - stretch));
           });
       checkpoints.insert_range(end->alive);

@@ -35,6 +35,7 @@ struct Library {
 
 #define NEB_MPI_FUNCTION(name)                                                                     \
   decltype(&MPI_##name) name = find<decltype(&MPI_##name)>("MPI_" #name)
+  // NOLINTBEGIN(readability-identifier-naming): these keep MPI's names.
   NEB_MPI_FUNCTION(Init_thread);
   NEB_MPI_FUNCTION(Finalize);
   NEB_MPI_FUNCTION(Comm_rank);
@@ -48,6 +49,7 @@ struct Library {
   NEB_MPI_FUNCTION(Ibcast);
   NEB_MPI_FUNCTION(Iallgather);
   NEB_MPI_FUNCTION(Iallreduce);
+  // NOLINTEND(readability-identifier-naming)
 #undef NEB_MPI_FUNCTION
 
   // What MPI_COMM_WORLD and its like stand for, which would otherwise need the linker.

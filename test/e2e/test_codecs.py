@@ -19,6 +19,7 @@ def test_phases_change_the_codec_and_its_recorded_error(mlp_job, tmp_path):
     for micro_batches in (1, 4):
         out = tmp_path / f"out{micro_batches}"
         changes = {"link.0.phases": phases, "train.steps": 6, "train.micro_batches": micro_batches}
+        changes["partition.cuts"] = "[layer1,layer3]"
         nebula("train", mlp_job, *settings(changes), "--out", out)
         runs.append(losses(out))
 

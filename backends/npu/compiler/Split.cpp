@@ -40,7 +40,7 @@ public:
         copyInto(turns[assignment.turnOf(&op)], &op);
       }
     }
-    for (auto [value, place] : passedOn) {
+    for (const auto &[value, place] : passedOn) {
       provide(turns.back(), value);
       turns.back().results.emplace_back(value, place);
     }

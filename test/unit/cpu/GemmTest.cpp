@@ -49,7 +49,7 @@ void checkRandomProducts(Forms forms, const std::function<bool(const Product &)>
   // Each spans several blocks or panels along one side, or is large along all.
   std::vector<std::array<int64_t, 3>> sizes = {
       {530, 9, 5}, {7, 300, 250}, {13, 70, 600}, {130, 131, 133}, {300, 3, 270}};
-  std::mt19937 random(0);
+  std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
   auto side = [&]() -> int64_t { return 1 + random() % (random() % 3 == 0 ? 3 : 70); };
   while (sizes.size() < 150)
     sizes.push_back({side(), side(), side()});

@@ -25,7 +25,7 @@ data = [{{ name = "a", cloud = "rented", train = "a.safetensors" }},
 }
 
 TEST(ShareBatch, DealsOutEveryRowInProportion) {
-  std::mt19937 random(0);
+  std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
   for (int trial = 0; trial < 2000; ++trial) {
     std::vector<int64_t> rows(1 + random() % 6);
     for (int64_t &count : rows)

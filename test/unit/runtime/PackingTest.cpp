@@ -50,7 +50,7 @@ constexpr size_t kTokens = 64, kWidth = 384;
 
 /// Normal values, with zeros in the last `padding` tokens. Integers are rounded.
 std::string tokensOf(DType dtype, double deviation, size_t padding = 0) {
-  std::mt19937 random(0);
+  std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
   std::normal_distribution<float> normal(0, deviation);
   std::vector<float> values(kTokens * kWidth);
   for (float &value : std::span(values).first((kTokens - padding) * kWidth))
