@@ -99,7 +99,8 @@ Status Variables::fill(size_t variable, const TensorView &tensor, const Safetens
       piece = rounded;
     }
     NEB_TRY(store(variable, done, piece));
-    if ((residentBytes += piece.size()) >= kMostResidentBytes) {
+    residentBytes += piece.size();
+    if (residentBytes >= kMostResidentBytes) {
       file.evict();
       residentBytes = 0;
     }

@@ -78,7 +78,7 @@ def may_include(file, header):
 
 def test_includes_run_one_way():
     found = list(includes())
-    assert ("bundle/Bundle.cpp", "backends/Backends.h") in found
+    assert ("bundle/Bundle.h", "backends/Backends.h") in found
     assert [(file, header) for file, header in found if not may_include(file, header)] == []
 
 
