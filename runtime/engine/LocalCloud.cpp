@@ -70,6 +70,7 @@ std::optional<CloudId> LocalCloud::mirrorOf(CloudId cloud) const {
 std::vector<RankMemory> LocalCloud::measureRanks() const {
   std::vector<RankMemory> ranks;
   for (size_t rank = 0; rank < layout.ranks(); ++rank)
+    // NOLINTNEXTLINE(performance-inefficient-vector-operation): a few ranks, once.
     ranks.push_back({rank == 0 ? peakMemoryBytes() : cluster->peakMemoryBytes(rank),
                      variables.bytesOf(proto::Variable::OPTIMIZER_STATE, rank)});
   return ranks;

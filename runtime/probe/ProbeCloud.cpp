@@ -1,5 +1,6 @@
 #include "runtime/probe/ProbeCloud.h"
 
+#include "runtime/format/Layout.h"
 #include "runtime/host/EventLoop.h"
 #include "runtime/log/Log.h"
 #include "runtime/probe/DeviceGauge.h"
@@ -20,7 +21,8 @@ Result<proto::Probe::CloudFinding> measureDevice(const proto::Bundle &bundle,
   finding.set_cloud(bundle.cloud());
   uint64_t hostMemory = availableHostMemory();
   NEB_ASSIGN(std::unique_ptr<Device> device,
-             openDevice(bundle.device(), {folder / kBundleProgramFolder, int(bundle.threads())}));
+             openDevice(bundle.device(),
+                        {folder / Layout(bundle).programFolder(0), int(bundle.threads())}));
   finding.set_memory_bytes(device->memoryBytes().value_or(hostMemory));
   NEB_ASSIGN(double speed, measureSpeed(bundle, folder, *device, duration));
   finding.set_speed(speed);

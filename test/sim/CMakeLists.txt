@@ -1,6 +1,8 @@
-# The toy jobs serve the runtime's unit tests too.
+neb_library(NebFixtures SOURCES Fixtures.cpp LINK NebSupport)
+
+# The toy jobs serve the runtime's unit tests and the fuzzers too.
 neb_library(NebToyJob SOURCES HashDevice.cpp Oracle.cpp Simulator.cpp ToyJob.cpp
-  LINK NebEngine NebNet GTest::gtest)
+  LINK NebFixtures NebEngine NebNet GTest::gtest)
 target_compile_options(NebToyJob PRIVATE -O1)
 
 neb_test(SimTests SOURCES EngineTest.cpp FaultTest.cpp LINK NebToyJob)

@@ -5,8 +5,6 @@
 #include "support/Sha256.h"
 #include "test/sim/HashDevice.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <map>
 
@@ -219,16 +217,6 @@ proto::Bundle drawClouds(Dice &dice, int cloudCount) {
 }
 
 } // namespace
-
-ScratchFolder::ScratchFolder() {
-  fs::path parent = access("/dev/shm", W_OK) == 0 ? "/dev/shm" : fs::temp_directory_path();
-  std::string pattern = parent / "nebula-test-XXXXXX";
-  if (!mkdtemp(pattern.data()))
-    throw std::runtime_error(lastSystemError());
-  path = pattern;
-}
-
-ScratchFolder::~ScratchFolder() { fs::remove_all(path); }
 
 std::string writeTensors(const fs::path &path, const std::vector<IntegerTensor> &tensors) {
   std::vector<NamedSpec> specs;

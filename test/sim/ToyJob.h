@@ -4,30 +4,9 @@
 #include "runtime/format/BundleFile.h"
 #include "runtime/format/Settings.h"
 #include "support/Safetensors.h"
-
-#include <random>
+#include "test/sim/Fixtures.h"
 
 namespace neb::sim {
-
-/// A folder that goes away with this object. It is in memory where that is possible.
-class ScratchFolder {
-public:
-  ScratchFolder();
-  ScratchFolder(const ScratchFolder &) = delete;
-  ~ScratchFolder();
-  std::filesystem::path operator/(const std::filesystem::path &name) const { return path / name; }
-
-  std::filesystem::path path;
-};
-
-/// Gives the value, or throws the error, which fails the test.
-template <typename T>
-T must(Result<T> result) {
-  if (!result)
-    throw std::runtime_error(result.error().message);
-  if constexpr (!std::is_void_v<T>)
-    return std::move(*result);
-}
 
 struct IntegerTensor {
   NamedSpec named;
@@ -37,19 +16,6 @@ struct IntegerTensor {
 /// Returns the file's digest.
 std::string writeTensors(const std::filesystem::path &path,
                          const std::vector<IntegerTensor> &tensors);
-
-/// Draws alike on every platform, which the standard's distributions do not.
-class Dice {
-public:
-  explicit Dice(uint64_t seed) : engine(seed) {}
-  int between(int least, int most) { return least + int(engine() % (most - least + 1)); }
-  bool chance(double probability) { return fraction() < probability; }
-  double fraction() { return double(engine() >> 11) * 0x1p-53; }
-  uint64_t bits() { return engine(); }
-
-private:
-  std::mt19937_64 engine;
-};
 
 /// Writes each cloud's weights and key and the owner's data, under `folder/<cloud>/`.
 struct ToyJob {
