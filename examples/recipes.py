@@ -80,6 +80,10 @@ def nebula(*arguments: str | Path) -> str:
 
 
 def set_arguments(settings: Settings) -> list[str]:
+    return [f"--set={text}" for text in overrides(settings)]
+
+
+def overrides(settings: Settings) -> list[str]:
     def toml(value: object) -> str:
         if isinstance(value, Mapping):
             return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
@@ -88,7 +92,7 @@ def set_arguments(settings: Settings) -> list[str]:
         plain = str(value.absolute()) if isinstance(value, Path) else value
         return "" if plain is None else json.dumps(plain, ensure_ascii=False)
 
-    return [f"--set={key}={toml(value)}" for key, value in settings.items()]
+    return [f"{key}={toml(value)}" for key, value in settings.items()]
 
 
 @dataclass(frozen=True)
