@@ -26,7 +26,7 @@ def error(message: str) -> None:
 @contextmanager
 def working(description: str) -> Iterator[None]:
     """Announces work of unknown length: a spinner on a terminal, otherwise one line."""
-    if console.is_terminal:
+    if console.is_interactive:
         with console.status(Text(description)):
             yield
     else:
@@ -37,7 +37,7 @@ def working(description: str) -> Iterator[None]:
 @contextmanager
 def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Announces countable work, and yields a function that takes each further amount done."""
-    if not console.is_terminal:
+    if not console.is_interactive:
         say(description)
         yield lambda amount: None
         return

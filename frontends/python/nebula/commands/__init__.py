@@ -10,6 +10,7 @@ from pathlib import Path
 from nebula import job
 
 NAMES = (
+    "init",
     "train",
     "plan",
     "probe",

@@ -1,0 +1,206 @@
+"""Drafts a job, and tries it on a sample of the data with the code that will prepare all of it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from safetensors import SafetensorError, safe_open
+
+from nebula import console
+from nebula.data.classes import Classes
+from nebula.data.columns import Row, RowReader
+from nebula.data.records import Cell, quote, quote_all
+from nebula.data.tally import Tally
+from nebula.data.tokenizer import Tokenizer, tokenizer_folder
+from nebula.errors import InputError
+from nebula.job import Job
+from nebula.models import hollow, hub
+from nebula.starter import files, recipe, roles
+from nebula.starter.job_text import Setting, Tables
+from nebula.starter.survey import Sample
+from nebula.tasks import task_of
+from nebula.tasks.preparation import check_readable, is_text, make_setup
+from nebula.tasks.task import Example, Setup
+
+# Packed text fills any length, and longer rows cost more than they teach in a first run.
+_PACKED_LENGTH = 256
+
+
+def draft(given: Job) -> Tables:
+    """`given` holds what the user has said, and the result holds that and the guesses."""
+    check_readable(given, "data.train", given.data.train)
+    check_readable(given, "data.eval", given.data.eval)
+    if not hub.is_huggingface(given):
+        check_readable(given, "model.source", [Path(given.model.source)])
+    return _for_text(given) if is_text(given) else _for_tensors(given)
+
+
+def _for_text(given: Job) -> Tables:
+    tokenizer = Tokenizer(given, tokenizer_folder(given))
+    tasks = [given.model.task] if given.model.task else roles.tasks_of(tokenizer)
+    chosen = roles.choose(given.data, tasks)
+    columns = chosen.columns
+    job = replace(
+        given,
+        model=replace(given.model, task=chosen.task),
+        data=replace(given.data, text=columns.text, label=columns.label),
+    )
+    setup, rows = _read(make_setup(job, tokenizer))
+    is_packed = chosen.task == "causal-lm" and not columns.label
+    is_packed = is_packed and not isinstance(rows.items[0].text[0].structure(), list)
+    if is_packed:
+        setup = replace(setup, max_length=min(setup.max_length, _PACKED_LENGTH))
+    examples = list(task_of(job).encode(rows.items, setup))
+    if not examples:
+        raise job.error("data.train", f"no row is left to train on with {columns}")
+
+    how = "by its name" if chosen.by_name else "by what it holds"
+    unused = f"; not used: {quote_all(chosen.unused, 6)}" if chosen.unused else ""
+    classes = setup.classes.names
+    listed = f"; {len(classes):,} classes: {quote_all(classes, 6)}" if classes else ""
+    evaluation, share = _evaluation(job, rows.total, setup)
+    data = [Setting("train", job.data.train, f"{rows.total:,} rows"), *evaluation]
+    data.append(Setting("text", columns.text, ("as given" if given.data.text else how) + unused))
+    if columns.label:
+        data.append(
+            Setting("label", columns.label, ("as given" if given.data.label else how) + listed)
+        )
+    if is_packed:
+        data.append(Setting("max_length", setup.max_length, "tokens; the text is cut into rows"))
+    else:
+        data.append(recipe.length("max_length", _lengths(examples), setup.max_length))
+    if "max_target_length" in task_of(job).options:
+        targets = _lengths(examples, "labels")
+        data.append(recipe.length("max_target_length", targets, setup.max_length))
+    if job.data.encoding:
+        data.append(Setting("encoding", job.data.encoding))
+
+    count = max(1, round(len(examples) * rows.total / len(rows.items) * (1 - share)))
+    schedule = recipe.schedule(count, fmean(_lengths(examples)), is_evaluated=bool(evaluation))
+    objective = Setting("task", chosen.task, "as given" if given.model.task else chosen.reason)
+    return _tables(job, objective, data, schedule, tokenizer.config)
+
+
+def _for_tensors(job: Job) -> Tables:
+    if job.data.text or job.data.label or job.data.encoding:
+        raise job.error("data.train", "holds tensors; --text, --label and --encoding are for text")
+    found = [_labels_of(path) for path in job.data.train]
+    rows, (dtype, shape) = sum(shape[0] for _, shape in found), found[0]
+    is_real = "F" in dtype
+    reason = f"the labels are {'real numbers' if is_real else 'integers'}"
+    if job.model.task:
+        objective = Setting("task", job.model.task, "as given")
+    elif not hub.is_huggingface(job):
+        objective = Setting("loss", "mse" if is_real else "cross_entropy", reason)
+    elif is_real or len(shape) == 1:
+        objective = Setting("task", "regression" if is_real else "classification", reason)
+    else:
+        raise job.error("data.train", "labels for each token suit several tasks; give --task")
+    if hub.is_huggingface(job):
+        hub.description_folder(job)
+    evaluation, share = _evaluation(job, rows, None)
+    data = [Setting("train", job.data.train, f"{rows:,} rows"), *evaluation]
+    schedule = recipe.schedule(round(rows * (1 - share)), 0, is_evaluated=bool(evaluation))
+    return _tables(job, objective, data, schedule, None)
+
+
+def _labels_of(path: Path) -> tuple[str, list[int]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+            labels = file.get_slice("labels") if "labels" in names else None
+            if labels and labels.get_shape() and labels.get_shape()[0]:
+                return labels.get_dtype(), labels.get_shape()
+    except SafetensorError as failure:
+        raise InputError(f"{path}: this is no safetensors file ({failure})") from None
+    raise InputError(f'{path}: needs a tensor "labels" with rows; it has {quote_all(names)}')
+
+
+def _tables(
+    job: Job, objective: Setting, data: list[Setting], schedule: list[Setting], config: object
+) -> Tables:
+    source = Path(job.model.source)
+    model = [Setting("source", source if source.is_absolute() else job.model.source), objective]
+    if name := job.model.tokenizer:
+        model.append(Setting("tokenizer", Path(name) if Path(name).is_absolute() else name))
+    is_fresh = hub.is_huggingface(job) and source.is_absolute() and not _has_weights(job)
+    has_lora = hub.is_huggingface(job) and not is_fresh and hollow.is_large(job)
+    if is_fresh:
+        model.append(Setting("init", "random", "the folder holds no weights"))
+    if has_lora:
+        model.append(Setting("lora", {"rank": 16, "alpha": 32}, "a large model: trains adapters"))
+    rate = recipe.learning_rate(config, is_fresh=is_fresh, has_lora=has_lora)
+    return {"model": model, "data": data, "train": [*schedule[:2], rate, *schedule[2:]]}
+
+
+def _has_weights(job: Job) -> bool:
+    try:
+        hub.fetch_weights(job)
+    except InputError:
+        return False
+    return True
+
+
+def _rows(job: Job, paths: Sequence[Path]) -> Iterator[Row]:
+    task = task_of(job)
+    return (row for row in RowReader(job, task.usual_columns).rows(paths) if not task.is_empty(row))
+
+
+def _read(setup: Setup) -> tuple[Setup, Sample[Row]]:
+    """Finds the classes in all rows, since a sample would miss the rare ones."""
+    job, task, sample = setup.job, task_of(setup.job), Sample[Row]()
+
+    def class_cells() -> Iterator[Cell]:
+        for row in _rows(job, job.data.train):
+            sample.add(row)
+            yield from task.class_cells(row)
+
+    tally = Tally()
+    classes = Classes.gather(class_cells(), setup.tokenizer.class_names, tally)
+    if not sample.items:
+        raise InputError(
+            f"{job.data.train[0]}: no row has text in {quote_all(job.data.text or ())}"
+        )
+    if "label_names" in task.options and len(classes.names) < 2:
+        raise InputError(
+            f"{job.data.train[0]}: training needs two classes or more, and the column "
+            f"{quote(job.data.label)} has only {quote_all(classes.names)}; name another with --label"
+        )
+    for note in tally.notes():
+        console.warn(note)
+    return replace(setup, classes=classes), sample
+
+
+def _evaluation(job: Job, rows: int, setup: Setup | None) -> tuple[list[Setting], float]:
+    """The key that says what to score on, if any, and the share of `rows` that it takes."""
+    if job.data.eval:
+        return [Setting("eval", job.data.eval, f"{_count(job.data.eval, setup):,} rows")], 0
+    if beside := files.evaluation_files(job.data.train):
+        try:
+            return [Setting("eval", beside, f"{_count(beside, setup):,} rows; by its name")], 0
+        except InputError as failure:
+            console.warn(f"not scoring on {beside[0].name}: {failure}")
+    if share := recipe.held_out_share(rows):
+        why = f"holds out {max(1, round(share * rows)):,} of them, to score the model on"
+        return [Setting("eval_fraction", share, why)], share
+    console.warn(f"{rows} rows are too few to hold any out, so the model will not be scored")
+    return [], 0
+
+
+def _count(paths: Sequence[Path], setup: Setup | None) -> int:
+    """The rows of files to evaluate on, which have to suit the job."""
+    if setup is None:
+        return sum(_labels_of(path)[1][0] for path in paths)
+    task, sample = task_of(setup.job), Sample[Row]()
+    for row in _rows(setup.job, paths):
+        sample.add(row)
+        for cell in task.class_cells(row):
+            setup.classes.index(cell)
+    if not list(task.encode(sample.items, setup)):
+        raise InputError(f"{paths[0]}: no row is left to score on")
+    return sample.total
+
+
+def _lengths(examples: Sequence[Example], tensor: str = "input_ids") -> list[int]:
+    return [len(example.tensors[tensor]) for example in examples]

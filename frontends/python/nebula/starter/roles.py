@@ -1,0 +1,183 @@
+"""Chooses a task, and the columns that hold its text and label."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nebula.data.columns import Columns
+from nebula.data.records import column_key, parse_number, quote, quote_all
+from nebula.data.tokenizer import Tokenizer
+from nebula.errors import InputError
+from nebula.job import Data
+from nebula.starter.survey import Column, survey
+from nebula.tasks import TASKS
+
+_ENCODER_TASKS = ("question-answering", "token-classification", "classification", "regression")
+_DECODER_TASKS = ("causal-lm", "token-classification", "classification", "regression")
+_MOST_NUMBERED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Roles:
+    task: str
+    columns: Columns
+    by_name: bool  # or else by what the columns hold
+    reason: str
+    unused: Sequence[str]
+
+
+def tasks_of(tokenizer: Tokenizer) -> Sequence[str]:
+    """The tasks that suit a model, the more particular first."""
+    config = tokenizer.config
+    if getattr(config, "is_encoder_decoder", False):
+        return ["seq2seq"]
+    heads = getattr(config, "architectures", None) or ()
+    if tokenizer.hf.mask_token_id is None or any(head.endswith("CausalLM") for head in heads):
+        return _DECODER_TASKS
+    return [*_ENCODER_TASKS, "masked-lm"]
+
+
+def choose(data: Data, tasks: Sequence[str]) -> Roles:
+    """Keeps to the columns that `data` names."""
+    path, named = data.train[0], [*(data.text or ()), *filter(None, [data.label])]
+    usual = (name for task in TASKS.values() for c in task.usual_columns for name in c.names)
+    table = _Table(survey(path, data.encoding, set(map(column_key, [*named, *usual]))), data)
+    for name in named:
+        if table.find(name) is None:
+            raise InputError(f"{path} has no column {quote(name)}; it has {quote_all(table.names)}")
+    for task, columns, by_name in table.candidates(tasks):
+        if reason := _why(task, columns, table, is_forced=len(tasks) == 1):
+            if not by_name and not named:
+                _check_header(path, table, columns)
+            unused = [name for name in table.names if name not in columns.names]
+            return Roles(task, columns, by_name, reason, unused)
+    wish = f"for {tasks[0]}" if len(tasks) == 1 else "to train on"
+    raise InputError(
+        f"{path}: cannot tell which columns {wish}; it has {quote_all(table.names)}. "
+        "Name them with --text and --label, and the task with --task"
+    )
+
+
+class _Table:
+    def __init__(self, columns: Sequence[Column], named: Data) -> None:
+        self._columns = {column_key(column.name): column for column in columns}
+        self._named = named
+        self.names = [column.name for column in columns]
+
+    def find(self, name: str) -> Column | None:
+        return self._columns.get(column_key(name))
+
+    def __getitem__(self, name: str) -> Column:
+        return self._columns[column_key(name)]
+
+    def candidates(self, tasks: Sequence[str]) -> Iterator[tuple[str, Columns, bool]]:
+        """Labels come before none, and usual names before what a column seems to hold."""
+        usual = [(task, choice) for task in tasks for choice in TASKS[task].usual_columns]
+        present = [(task, found) for task, choice in usual if (found := self._present(choice))]
+        yield from ((task, found, True) for task, found in present if found.label)
+        yield from ((task, found, True) for task, found in present if self._is_chat(found))
+        text = self._text(tasks)
+        for label in self._labels(text) if text else ():
+            for task in tasks:
+                if any(c.label and len(c.text) == len(text) for c in TASKS[task].usual_columns):
+                    yield task, Columns(text, label), False
+        yield from ((task, found, True) for task, found in present if not found.label)
+        if len(text) == 1 and not self._named.label:
+            bare = dict.fromkeys(task for task, choice in usual if not choice.label)
+            yield from ((task, Columns(text), False) for task in bare)
+
+    def _present(self, usual: Columns) -> Columns | None:
+        """As the file spells them, with the user's choices in their places."""
+        text, label = self._named.text or usual.text, self._named.label or usual.label
+        if len(text) != len(usual.text) or bool(label) != bool(usual.label):
+            return None
+        names = Columns(tuple(text), label).names
+        if not all(map(self.find, names)) or len(set(map(column_key, names))) < len(names):
+            return None
+        return Columns(tuple(self[name].name for name in text), label and self[label].name)
+
+    def _is_chat(self, columns: Columns) -> bool:
+        return not columns.label and self[columns.text[0]].is_nested
+
+    def _text(self, tasks: Sequence[str]) -> tuple[str, ...]:
+        if self._named.text:
+            return tuple(self[name].name for name in self._named.text)
+        taken = self._named.label and self[self._named.label]
+        wordy = [c for c in self._columns.values() if c.letters >= 2 and c is not taken]
+        for choice in (choice for task in tasks for choice in TASKS[task].usual_columns):
+            if all(any(self.find(name) is column for column in wordy) for name in choice.text):
+                return tuple(self[name].name for name in choice.text)
+        if not wordy:
+            return ()
+        longest = max(wordy, key=lambda column: column.letters)
+        if tasks[0] == "seq2seq":  # A source stands before its target, whichever is longer.
+            longest = next(c for c in wordy if c is longest or (not c.repeats and c.mean_words > 2))
+        return (longest.name,)
+
+    def _labels(self, text: Sequence[str]) -> list[str]:
+        """The likeliest first: a name that holds a usual one, then classes, then the last."""
+        if self._named.label:
+            return [self[self._named.label].name]
+        usual = {c.label for task in TASKS.values() for c in task.usual_columns if c.label}
+        others = [c for c in self._columns.values() if c.name not in text and c.is_filled]
+        likely = [c for c in others if c.repeats or c.has_fractions or c.letters >= 2]
+        likely = [c for c in likely if not c.is_dated]
+
+        def merit(column: Column) -> tuple[bool, bool]:
+            return column_key(column.name).endswith(tuple(usual)), column.repeats
+
+        return [column.name for column in reversed(sorted(likely, key=merit))]
+
+
+def _why(task: str, columns: Columns, table: _Table, *, is_forced: bool) -> str | None:
+    """What speaks for the task, if the label's values suit it at all."""
+    text = table[columns.text[0]]
+    if not columns.label:
+        return "the rows are conversations" if text.is_nested else "the text has no labels"
+    label = table[columns.label]
+    is_usual = any(c.label == column_key(label.name) for c in TASKS[task].usual_columns)
+    match task:
+        case "token-classification":
+            suits, holds = _tags_each_word(text, label), "a tag for each word"
+        case "classification":
+            is_many = label.distinct > _MOST_NUMBERED_CLASSES
+            is_score = label.has_fractions or (is_many and not (is_usual and label.repeats))
+            is_class = label.repeats or (is_usual and label.mean_words < 3)
+            suits, holds = is_class and not (label.numbers and is_score), "classes"
+        case "regression":
+            suits, holds = bool(label.numbers), "numbers"
+        case "question-answering":
+            suits, holds = is_usual, "answers to questions on a passage"
+        case "causal-lm":
+            suits, holds = not label.repeats and not label.numbers, "completions of a prompt"
+            suits = (
+                suits and not _tags_each_word(text, label) and (is_usual or label.mean_words > 2)
+            )
+        case _:
+            suits, holds = True, "the text to produce"
+    return f"{quote(label.name)} holds {holds}" if suits or is_forced else None
+
+
+def _tags_each_word(text: Column, label: Column) -> bool:
+    try:
+        pairs = [(a.items(), b.items()) for a, b in zip(text.cells, label.cells, strict=True)]
+    except InputError:
+        return False
+    return sum(len(words) == len(tags) for words, tags in pairs) >= 0.9 * len(pairs) and any(
+        len(tags) > 1 for _, tags in pairs
+    )
+
+
+def _check_header(path: Path, table: _Table, columns: Columns) -> None:
+    """No usual name vouches for the header, so it may be a title or the first row."""
+    label = table[columns.label] if columns.label else None
+    if label and (label.name in label.values or parse_number(label.name) is not None):
+        raise InputError(
+            f"{path}: the first line ({quote_all(table.names)}) looks like data; "
+            'put a line above it that names the columns, such as "text" and "label"'
+        )
+    if not label:
+        raise InputError(
+            f"{path}: cannot find both a text and a label among {quote_all(table.names)}; "
+            "name them with --text and --label, or give --text alone to train a language model"
+        )
