@@ -29,6 +29,29 @@ void fillWithPadding(std::string_view name, DType dtype, std::span<std::byte> ta
 
 } // namespace
 
+bool Dataset::feeds(const proto::Graph &graph) const {
+  const proto::Data &data = dataSet(*bundle, dataIndex);
+  return graph.data() == (data.has_paired_with() ? data.paired_with() : dataIndex);
+}
+
+std::optional<std::string> Dataset::nameInFile(const proto::Graph &graph,
+                                               const std::string &name) const {
+  DataName resolved = resolveDataName(*bundle, graph, name);
+  if (resolved.data != dataIndex || name == kRowWeightsInput || name == kRowKeysInput)
+    return std::nullopt;
+  return resolved.name;
+}
+
+RowLengths Dataset::lengthsOf(std::span<const uint64_t> rows) const {
+  RowLengths lengths;
+  for (uint64_t row : rows) {
+    std::vector<int64_t> measured = measure(row);
+    for (size_t axis = 0; axis < axes.size(); ++axis)
+      lengths[axes[axis]].push_back(measured[axis]);
+  }
+  return lengths;
+}
+
 std::vector<int64_t> Dataset::measure(uint64_t row) const {
   std::vector<int64_t> largest, values;
   for (const TensorView *tensor : measures) {
@@ -42,40 +65,55 @@ std::vector<int64_t> Dataset::measure(uint64_t row) const {
 }
 
 const Dataset::Bucket *Dataset::smallestBucket(size_t rows, std::span<const int64_t> needed,
-                                               int64_t step) const {
+                                               int64_t step, const RowLengths &paired) const {
+  auto fitsPaired = [&](const Bucket &bucket) {
+    const auto &sizes = bundle->graphs(int(bucket.graph)).axis_sizes();
+    return std::ranges::equal(needed.subspan(measures.size()), paired,
+                              [&](int64_t length, const auto &axis) {
+                                auto size = sizes.find(axis.first);
+                                return size == sizes.end() || length <= size->second;
+                              });
+  };
   int64_t phase = 0;
   for (const Bucket &bucket : buckets)
     if (bucket.firstStep <= step)
       phase = std::max(phase, bucket.firstStep);
   auto found = std::ranges::find_if(buckets, [&](const Bucket &bucket) {
     return bucket.firstStep == phase && rows <= bucket.rows &&
-           std::ranges::equal(needed, bucket.sizes, std::less_equal());
+           std::ranges::equal(needed.first(measures.size()), bucket.sizes, std::less_equal()) &&
+           fitsPaired(bucket);
   });
   return found == buckets.end() ? nullptr : &*found;
 }
 
-Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int64_t step) const {
+Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int64_t step,
+                                             const RowLengths &paired) const {
   struct Measured {
     MicroBatch::Row row;
     std::vector<int64_t> needs;
+    int64_t totalLength = 0;
   };
   std::vector<Measured> sorted;
   sorted.reserve(rows.size());
-  for (uint64_t row : rows)
-    sorted.push_back(
-        {{row, rowKey(dataSet(*bundle, dataIndex).seed(), step, sorted.size())}, measure(row)});
-  std::ranges::sort(sorted, {}, [this](const Measured &entry) {
-    return std::pair(-std::reduce(entry.needs.begin(), entry.needs.begin() + axisCount),
-                     entry.row.index);
+  for (uint64_t row : rows) {
+    Measured entry{{row, rowKey(dataSet(*bundle, dataIndex).seed(), step, sorted.size())},
+                   measure(row)};
+    entry.totalLength = std::reduce(entry.needs.begin(), entry.needs.begin() + std::ssize(axes));
+    for (const auto &[axis, lengths] : paired)
+      entry.totalLength += entry.needs.emplace_back(lengths[sorted.size()]);
+    sorted.push_back(std::move(entry));
+  }
+  std::ranges::sort(sorted, {}, [](const Measured &entry) {
+    return std::pair(-entry.totalLength, entry.row.index);
   });
 
   std::vector<MicroBatch> batches;
   for (std::span rest(sorted); !rest.empty();) {
     MicroBatch &batch = batches.emplace_back();
-    std::vector<int64_t> longest(measures.size());
+    std::vector<int64_t> longest(measures.size() + paired.size());
     for (; !rest.empty(); rest = rest.subspan(1)) {
       std::ranges::transform(longest, rest[0].needs, longest.begin(), std::ranges::max);
-      const Bucket *bucket = smallestBucket(batch.rows.size() + 1, longest, step);
+      const Bucket *bucket = smallestBucket(batch.rows.size() + 1, longest, step, paired);
       if (!bucket)
         break;
       batch.graph = bucket->graph;

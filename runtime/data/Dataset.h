@@ -5,6 +5,8 @@
 #include "support/Safetensors.h"
 
 #include <filesystem>
+#include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,17 +21,23 @@ struct MicroBatch {
   std::vector<Row> rows; ///< The real rows. The graph's other rows are fillers.
 };
 
+/// For each axis, as the graphs name it, the lengths of a batch's rows.
+using RowLengths = std::map<std::string, std::vector<int64_t>>;
+
 class Dataset {
 public:
-  /// Opens the split of the cloud's own data set that `kind` (TRAIN or EVAL) reads, and checks all
-  /// of it against the bundle, which must outlive this object.
+  /// Opens the split of the data set `index` that `kind` (TRAIN or EVAL) reads, and checks all of
+  /// it against the bundle, which must outlive this object.
   static Result<Dataset> open(const std::filesystem::path &folder, const proto::Bundle &bundle,
-                              proto::Graph::Kind kind);
+                              proto::Graph::Kind kind, size_t index = 0);
 
-  /// Sorts a batch longest first, cuts it, and gives each part the smallest bucket that fits.
-  Result<std::vector<MicroBatch>> cut(std::span<const uint64_t> rows, int64_t step) const;
+  /// Sorts a batch longest first, cuts it, and gives each part the smallest bucket that fits both
+  /// its rows and those `paired` with them.
+  Result<std::vector<MicroBatch>> cut(std::span<const uint64_t> rows, int64_t step,
+                                      const RowLengths &paired = {}) const;
+  RowLengths lengthsOf(std::span<const uint64_t> rows) const;
 
-  /// Fills `target` with the input `name`, cropped or padded to `spec`.
+  /// Fills `target` with the tensor `name`, cropped or padded to `spec`.
   void load(const MicroBatch &batch, std::string_view name, const TensorSpec &spec,
             std::span<std::byte> target) const;
 
@@ -48,6 +56,11 @@ private:
           const proto::Split &split)
       : file(std::move(file)), bundle(&bundle), dataIndex(dataIndex), split(&split) {}
 
+  /// Whether the graph takes this data set's rows.
+  bool feeds(const proto::Graph &graph) const;
+  /// The file's name for an input or an axis of such a graph, unless it is not the file's.
+  std::optional<std::string> nameInFile(const proto::Graph &graph, const std::string &name) const;
+
   Status checkContents();
   Status checkInputs(proto::Graph::Kind kind) const;
   Status checkType(const std::string &name, const TensorSpec &wanted) const;
@@ -58,8 +71,9 @@ private:
   Status checkLengths() const;
 
   std::vector<int64_t> measure(uint64_t row) const;
-  const Bucket *smallestBucket(size_t rows, std::span<const int64_t> needed,
-                               int64_t step = 0) const;
+  /// `needed` has a value for each of `measures`, and then for each axis of `paired`.
+  const Bucket *smallestBucket(size_t rows, std::span<const int64_t> needed, int64_t step = 0,
+                               const RowLengths &paired = {}) const;
 
   SafetensorsFile file;
   const proto::Bundle *bundle;
@@ -69,8 +83,8 @@ private:
   /// The tensors that decide which buckets a row fits: first the `lengths.<axis>`, and then the
   /// inputs whose limit differs between buckets, as that of an answer's position does.
   std::vector<const TensorView *> measures;
-  size_t axisCount = 0;
-  std::vector<Bucket> buckets; ///< The smallest first.
+  std::vector<std::string> axes; ///< Of the first of `measures`, as the graphs name them.
+  std::vector<Bucket> buckets;   ///< The smallest first.
 };
 
 } // namespace neb

@@ -10,17 +10,12 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 namespace neb {
 namespace {
 
 /// How much is read between two evictions.
 constexpr size_t kScanElements = size_t{1} << 16;
-
-bool comesFromFile(const proto::Input &input) {
-  return input.name() != kRowWeightsInput && input.name() != kRowKeysInput;
-}
 
 struct Range {
   int64_t least = INT64_MIN, most = INT64_MAX;
@@ -42,8 +37,7 @@ Range rangeOf(const proto::Input &input, DType dtype) {
 } // namespace
 
 Result<Dataset> Dataset::open(const std::filesystem::path &folder, const proto::Bundle &bundle,
-                              proto::Graph::Kind kind) {
-  size_t index = dataSetOwnedBy(bundle, bundle.cloud()).value_or(0);
+                              proto::Graph::Kind kind, size_t index) {
   const proto::Data &data = dataSet(bundle, index);
   const proto::Split &split = kind == proto::Graph::TRAIN ? data.train() : data.eval();
   NEB_ASSIGN(SafetensorsFile file, SafetensorsFile::open(folder / split.file()));
@@ -70,14 +64,15 @@ Status Dataset::checkInputs(proto::Graph::Kind kind) const {
   std::map<std::string, Range> ranges;
   for (const proto::Graph &graph : bundle->graphs()) {
     for (const proto::Input &input : graph.inputs()) {
-      if (graph.kind() != kind || !comesFromFile(input))
+      std::optional<std::string> name = nameInFile(graph, input.name());
+      if (graph.kind() != kind || !name)
         continue;
       TensorSpec spec = toSpec(graph.values(int(input.value())));
-      NEB_TRY(checkType(input.name(), spec));
+      NEB_TRY(checkType(*name, spec));
       if (isFloat(spec.dtype))
         continue;
       Range own = rangeOf(input, spec.dtype);
-      Range &widest = ranges.try_emplace(input.name(), own).first->second;
+      Range &widest = ranges.try_emplace(*name, own).first->second;
       widest = {std::max(widest.least, own.least), std::max(widest.most, own.most)};
     }
   }
@@ -123,31 +118,36 @@ Status Dataset::checkRange(const std::string &name, int64_t least, int64_t most)
 bool Dataset::holdsWholeRows(const proto::Graph &graph) const {
   return std::ranges::all_of(graph.inputs(), [&](const proto::Input &input) {
     const auto &shape = graph.values(int(input.value())).shape();
-    return !comesFromFile(input) ||
-           std::equal(shape.begin() + 1, shape.end(),
-                      file.find(input.name())->spec.shape.begin() + 1, std::greater_equal());
+    std::optional<std::string> name = nameInFile(graph, input.name());
+    return !name || std::equal(shape.begin() + 1, shape.end(),
+                               file.find(*name)->spec.shape.begin() + 1, std::greater_equal());
   });
 }
 
 Status Dataset::findBuckets(proto::Graph::Kind kind) {
-  std::set<std::string> axes;
+  std::map<std::string, std::string> lengthsByAxis;
   for (const proto::Graph &graph : bundle->graphs())
     for (const auto &[axis, size] : graph.axis_sizes())
-      if (file.find("lengths." + axis))
-        axes.insert(axis);
-  for (const std::string &axis : axes) {
-    NEB_TRY(checkType("lengths." + axis, {DType::I64, {1}}));
-    NEB_TRY(checkRange("lengths." + axis, 0, INT32_MAX));
-    measures.push_back(file.find("lengths." + axis));
+      if (std::optional<std::string> name = nameInFile(graph, axis);
+          name && file.find("lengths." + *name))
+        lengthsByAxis[axis] = "lengths." + *name;
+  for (const auto &[axis, tensor] : lengthsByAxis) {
+    NEB_TRY(checkType(tensor, {DType::I64, {1}}));
+    NEB_TRY(checkRange(tensor, 0, INT32_MAX));
+    measures.push_back(file.find(tensor));
+    axes.push_back(axis);
   }
-  axisCount = axes.size();
 
+  bool fitsAll = true;
   for (int index = 0; index < bundle->graphs_size(); ++index) {
     const proto::Graph &graph = bundle->graphs(index);
-    // Without lengths, no part of a row is known to be padding.
-    if (graph.kind() != kind || graph.data() != dataIndex ||
-        (axes.empty() && !holdsWholeRows(graph)))
+    if (graph.kind() != kind || !feeds(graph))
       continue;
+    // Without lengths, no part of a row is known to be padding.
+    if (axes.empty() && !holdsWholeRows(graph)) {
+      fitsAll = false;
+      continue;
+    }
     Bucket &bucket =
         buckets.emplace_back(Bucket{uint32_t(index), graph.rows(), graph.first_step()});
     for (const std::string &axis : axes)
@@ -161,17 +161,22 @@ Status Dataset::findBuckets(proto::Graph::Kind kind) {
     return std::tuple(bucket.rows, area, bucket.graph);
   });
   addBucketLimits();
+  if (dataSet(*bundle, dataIndex).has_paired_with() && (!fitsAll || measures.size() > axes.size()))
+    return badInput("{}: these rows are paired with others, so only their lengths can choose their "
+                    "bucket; set buckets = 1, and give all splits one shape",
+                    file.path().string());
   return {};
 }
 
 void Dataset::addBucketLimits() {
   std::map<std::string, std::vector<int64_t>> most;
-  for (size_t index = 0; index < buckets.size(); ++index)
-    for (const proto::Input &input : bundle->graphs(int(buckets[index].graph)).inputs())
-      if (comesFromFile(input) && input.limit() > 0 &&
-          !isFloat(file.find(input.name())->spec.dtype))
-        most.try_emplace(input.name(), buckets.size(), INT64_MAX).first->second[index] =
-            input.limit() - 1;
+  for (size_t index = 0; index < buckets.size(); ++index) {
+    const proto::Graph &graph = bundle->graphs(int(buckets[index].graph));
+    for (const proto::Input &input : graph.inputs())
+      if (std::optional<std::string> name = nameInFile(graph, input.name());
+          name && input.limit() > 0 && !isFloat(file.find(*name)->spec.dtype))
+        most.try_emplace(*name, buckets.size(), INT64_MAX).first->second[index] = input.limit() - 1;
+  }
   for (const auto &[name, byBucket] : most) {
     if (std::ranges::min(byBucket) == std::ranges::max(byBucket))
       continue;
@@ -189,7 +194,7 @@ Status Dataset::checkLengths() const {
     if (std::vector<int64_t> needed = measure(row); !smallestBucket(1, needed))
       return badInput("{}: row {} has length {}, more than the job was compiled for",
                       file.path().string(), row,
-                      fmt::join(std::span(needed).first(axisCount), " by "));
+                      fmt::join(std::span(needed).first(axes.size()), " by "));
     if (row % kScanElements == 0)
       file.evict();
   }

@@ -27,27 +27,48 @@ uint64_t evalRowsPerRound(const proto::Data &data) {
 }
 
 /// Leaves out all that only the data's owner may know.
-proto::Round announcementOf(const Round &round) {
+proto::Round announcementOf(const Round &round, size_t data, bool isPaired) {
   proto::Round announcement;
+  announcement.set_data(data);
   announcement.set_kind(round.kind);
   for (const MicroBatch &batch : round.batches) {
     proto::MicroBatch &entry = *announcement.add_micro_batches();
     entry.set_graph(batch.graph);
-    if (round.kind == proto::Round::EVALUATE)
+    if (round.kind == proto::Round::EVALUATE || isPaired)
       for (const MicroBatch::Row &row : batch.rows)
         entry.add_rows(row.index);
   }
   return announcement;
 }
 
+proto::Notice noticeOf(const RowLengths &lengths, size_t data) {
+  proto::Notice notice;
+  notice.mutable_lengths()->set_data(data);
+  for (const auto &[name, ofRows] : lengths) {
+    proto::Lengths::Axis &axis = *notice.mutable_lengths()->add_axes();
+    axis.set_name(name);
+    for (int64_t length : ofRows)
+      axis.add_lengths(length);
+  }
+  return notice;
+}
+
 } // namespace
 
 Agenda::Agenda(LocalCloud &cloud, Noticeboard &notices, Progress start)
-    : cloud(cloud), notices(notices), announced(dataSetCount(cloud.bundle)) {
-  for (size_t index = 0; index < announced.size(); ++index)
-    if (const proto::Data &data = dataSet(cloud.bundle, index); data.has_eval())
+    : cloud(cloud), notices(notices), outlooks(dataSetCount(cloud.bundle)) {
+  for (size_t index = 0; index < outlooks.size(); ++index) {
+    const proto::Data &data = dataSet(cloud.bundle, index);
+    if (data.has_paired_with())
+      continue;
+    if (data.has_eval())
       evalRounds = std::max(evalRounds, (data.eval().rows() - 1) / evalRowsPerRound(data) + 1);
-  reached = unplanned = arriveAt(start);
+    if (notices.reaches(data.owner()))
+      present.push_back(index);
+  }
+  reached = arriveAt(start);
+  for (Outlook &outlook : outlooks)
+    outlook.unplanned = reached;
 }
 
 Agenda::Position Agenda::arriveAt(Progress progress) const {
@@ -70,100 +91,187 @@ proto::Round::Kind Agenda::kindAt(const Position &position) const {
 }
 
 void Agenda::hear(CloudId origin, proto::Round announcement) {
-  if (std::optional<size_t> data = dataSetOwnedBy(cloud.bundle, origin);
-      data && origin != cloud.id())
-    announced[*data].push_back(std::move(announcement));
+  size_t data = announcement.data();
+  if (data < outlooks.size() && dataSet(cloud.bundle, data).owner() == origin &&
+      origin != cloud.id())
+    outlooks[data].announced.push_back(std::move(announcement));
+}
+
+void Agenda::hear(CloudId origin, const proto::Lengths &lengths) {
+  if (lengths.data() >= outlooks.size() || origin == cloud.id())
+    return;
+  const proto::Data &data = dataSet(cloud.bundle, lengths.data());
+  if (data.owner() != origin || !data.has_paired_with() || !cloud.owns(data.paired_with()))
+    return;
+  RowLengths &byAxis = outlooks[lengths.data()].lengths.emplace_back();
+  for (const proto::Lengths::Axis &axis : lengths.axes())
+    byAxis[axis.name()].assign(axis.lengths().begin(), axis.lengths().end());
+}
+
+void Agenda::complete() {
+  reached = after(reached);
+  for (Outlook &outlook : outlooks)
+    outlook.roundsMeasured -= outlook.roundsMeasured > 0;
 }
 
 bool Agenda::isPauseAnnounced() const {
-  return !announced[0].empty() && announced[0].back().kind() == proto::Round::PAUSE;
+  if (present.empty())
+    return false;
+  const std::deque<proto::Round> &announced = outlooks[present[0]].announced;
+  return !announced.empty() && announced.back().kind() == proto::Round::PAUSE;
+}
+
+std::optional<proto::Round::Kind> Agenda::nextKindOf(size_t data) const {
+  const Outlook &outlook = outlooks[data];
+  if (!outlook.planned.empty())
+    return outlook.planned[0].kind;
+  return outlook.announced.empty() ? std::nullopt : std::optional(outlook.announced[0].kind());
 }
 
 std::set<CloudId> Agenda::awaited() const {
   std::set<CloudId> owners;
-  for (size_t data = 0; data < announced.size(); ++data)
-    if (data != cloud.ownData && announced[data].empty())
-      owners.insert(dataSet(cloud.bundle, data).owner());
+  for (size_t data : present)
+    if (!nextKindOf(data))
+      owners.insert(
+          dataSet(cloud.bundle, cloud.owns(data) ? unmeasuredPartner(data).value_or(data) : data)
+              .owner());
   return owners;
 }
 
 Result<std::optional<Round>> Agenda::next(bool wantsPause) {
-  if (cloud.ownData)
-    NEB_TRY(planAhead(wantsPause));
-  if (cloud.ownData != 0U && announced[0].empty())
-    return std::nullopt;
-  proto::Round::Kind kind = cloud.ownData == 0U ? planned[0].kind : announced[0][0].kind();
+  for (size_t data = 0; data < outlooks.size(); ++data)
+    if (cloud.owns(data) && dataSet(cloud.bundle, data).has_paired_with())
+      NEB_TRY(measureAhead(data));
+  for (size_t data : present)
+    if (cloud.owns(data))
+      NEB_TRY(planAhead(data, wantsPause));
+
+  std::optional<proto::Round::Kind> kind = present.empty() ? std::nullopt : nextKindOf(present[0]);
   if (kind == proto::Round::PAUSE || kind == proto::Round::FINISH)
-    return takePart(0);
-  if (!awaited().empty())
+    return takePart(present[0]);
+  if (!kind || !awaited().empty())
     return std::nullopt;
 
-  Round round{kind};
-  for (size_t data = 0; data < announced.size(); ++data) {
+  Round round{*kind};
+  for (size_t data : present) {
     NEB_ASSIGN(Round part, takePart(data));
     std::ranges::move(part.batches, std::back_inserter(round.batches));
   }
   return round;
 }
 
-Status Agenda::planAhead(bool wantsPause) {
-  bool leads = cloud.ownData == 0U;
-  while (planned.size() < (leads ? 1 : kRoundsAhead)) {
-    Round part{kindAt(unplanned)};
+std::vector<uint64_t> Agenda::rowsAt(size_t index, const Position &position) const {
+  const proto::Data &data = dataSet(cloud.bundle, index);
+  if (position.evalRoundsLeft == 0)
+    return rowsOfStep(data, position.progress.step + 1);
+  uint64_t first = (evalRounds - position.evalRoundsLeft) * evalRowsPerRound(data);
+  uint64_t end = std::min(data.eval().rows(), first + evalRowsPerRound(data));
+  std::vector<uint64_t> rows(std::max(end, first) - first);
+  std::iota(rows.begin(), rows.end(), first);
+  return rows;
+}
+
+Result<const Dataset *> Agenda::splitAt(size_t data, const Position &position) {
+  Dataset &split = (position.evalRoundsLeft > 0 ? cloud.evalData : cloud.trainData).at(data);
+  NEB_TRY(split.refresh());
+  return &split;
+}
+
+Status Agenda::measureAhead(size_t paired) {
+  Outlook &outlook = outlooks[paired];
+  size_t first = dataSet(cloud.bundle, paired).paired_with();
+  for (; outlook.roundsMeasured < kRoundsAhead && kindAt(outlook.unplanned) != proto::Round::FINISH;
+       ++outlook.roundsMeasured, outlook.unplanned = after(outlook.unplanned)) {
+    RowLengths lengths;
+    if (std::vector<uint64_t> rows = rowsAt(first, outlook.unplanned); !rows.empty()) {
+      NEB_ASSIGN(const Dataset *split, splitAt(paired, outlook.unplanned));
+      lengths = split->lengthsOf(rows);
+    }
+    if (cloud.owns(first))
+      outlook.lengths.push_back(std::move(lengths));
+    else
+      notices.post(noticeOf(lengths, paired));
+  }
+  return {};
+}
+
+std::optional<size_t> Agenda::unmeasuredPartner(size_t data) const {
+  for (size_t paired : dataSetsPairedWith(cloud.bundle, data))
+    if (outlooks[paired].lengths.empty())
+      return paired;
+  return std::nullopt;
+}
+
+Status Agenda::planAhead(size_t data, bool wantsPause) {
+  Outlook &outlook = outlooks[data];
+  bool leads = data == present[0];
+  while (outlook.planned.size() < (leads ? 1 : kRoundsAhead)) {
+    Round part{kindAt(outlook.unplanned)};
     if (part.kind == proto::Round::FINISH && !leads)
       break;
     if (part.kind != proto::Round::FINISH && leads && wantsPause) {
       part.kind = proto::Round::PAUSE;
     } else if (part.kind != proto::Round::FINISH) {
-      NEB_ASSIGN(part.batches, planBatches(unplanned));
-      unplanned = after(unplanned);
+      if (unmeasuredPartner(data))
+        break;
+      NEB_ASSIGN(part.batches, planBatches(data, outlook.unplanned));
+      outlook.unplanned = after(outlook.unplanned);
     }
     proto::Notice notice;
-    *notice.mutable_round() = announcementOf(part);
+    *notice.mutable_round() =
+        announcementOf(part, data, !dataSetsPairedWith(cloud.bundle, data).empty());
     notices.post(std::move(notice));
-    planned.push_back(std::move(part));
+    outlook.planned.push_back(std::move(part));
   }
   return {};
 }
 
-Result<std::vector<MicroBatch>> Agenda::planBatches(const Position &position) {
-  const proto::Data &data = dataSet(cloud.bundle, *cloud.ownData);
-  int64_t step = position.progress.step;
-  if (position.evalRoundsLeft == 0) {
-    NEB_TRY(cloud.trainData->refresh());
-    return cloud.trainData->cut(rowsOfStep(data, step + 1), step + 1);
+Result<std::vector<MicroBatch>> Agenda::planBatches(size_t data, const Position &position) {
+  std::vector<uint64_t> rows = rowsAt(data, position);
+  RowLengths paired;
+  for (size_t partner : dataSetsPairedWith(cloud.bundle, data)) {
+    paired.merge(outlooks[partner].lengths.front());
+    outlooks[partner].lengths.pop_front();
   }
+  for (const auto &[axis, lengths] : paired)
+    if (lengths.size() != rows.size())
+      return systemFailure("the lengths along \"{}\" came for other rows than the round's", axis);
 
   std::vector<MicroBatch> batches;
-  if (!data.has_eval())
-    return batches;
-  NEB_TRY(cloud.evalData->refresh());
-  uint64_t first = (evalRounds - position.evalRoundsLeft) * evalRowsPerRound(data);
-  uint64_t end = std::min(data.eval().rows(), first + evalRowsPerRound(data));
-  for (; first < end; first += data.batch_size()) {
-    std::vector<uint64_t> rows(std::min<uint64_t>(data.batch_size(), end - first));
-    std::iota(rows.begin(), rows.end(), first);
-    NEB_ASSIGN(std::vector<MicroBatch> parts, cloud.evalData->cut(rows, step));
+  int64_t step = position.progress.step + (position.evalRoundsLeft == 0);
+  size_t batchSize = dataSet(cloud.bundle, data).batch_size();
+  for (size_t first = 0; first < rows.size(); first += batchSize) {
+    size_t count = std::min(batchSize, rows.size() - first);
+    RowLengths ofBatch;
+    for (const auto &[axis, lengths] : paired)
+      ofBatch[axis].assign(lengths.data() + first, lengths.data() + first + count);
+    NEB_ASSIGN(const Dataset *split, splitAt(data, position));
+    NEB_ASSIGN(std::vector<MicroBatch> parts,
+               split->cut(std::span(rows).subspan(first, count), step, ofBatch));
     std::ranges::move(parts, std::back_inserter(batches));
   }
   return batches;
 }
 
 Result<Round> Agenda::takePart(size_t data) {
-  if (data == cloud.ownData) {
-    Round part = std::move(planned.front());
-    planned.pop_front();
+  Outlook &outlook = outlooks[data];
+  if (cloud.owns(data)) {
+    Round part = std::move(outlook.planned.front());
+    outlook.planned.pop_front();
     return part;
   }
-  Result<Round> part = follow(data, announced[data].front());
-  announced[data].pop_front();
+  Result<Round> part = follow(data, outlook.announced.front());
+  outlook.announced.pop_front();
   return part;
 }
 
 Result<Round> Agenda::follow(size_t data, const proto::Round &announcement) const {
   Round round{announcement.kind()};
   bool isEvaluation = round.kind == proto::Round::EVALUATE;
-  bool isValid = round.kind == kindAt(reached) || (round.kind == proto::Round::PAUSE && data == 0);
+  bool listsRows = isEvaluation || !dataSetsPairedWith(cloud.bundle, data).empty();
+  const proto::Data &set = dataSet(cloud.bundle, data);
+  bool isValid =
+      round.kind == kindAt(reached) || (round.kind == proto::Round::PAUSE && data == present[0]);
   for (const proto::MicroBatch &entry : announcement.micro_batches()) {
     isValid = isValid && entry.graph() < cloud.program.graphs.size();
     if (!isValid)
@@ -171,16 +279,16 @@ Result<Round> Agenda::follow(size_t data, const proto::Round &announcement) cons
     const proto::Graph &graph = cloud.bundle.graphs(int(entry.graph()));
     isValid = graph.kind() == (isEvaluation ? proto::Graph::EVAL : proto::Graph::TRAIN) &&
               graph.data() == data && uint32_t(entry.rows_size()) <= graph.rows() &&
-              entry.rows().empty() != isEvaluation;
+              entry.rows().empty() != listsRows;
     MicroBatch &batch = round.batches.emplace_back(MicroBatch{entry.graph()});
     for (uint64_t row : entry.rows()) {
-      isValid = isValid && row < dataSet(cloud.bundle, data).eval().rows();
+      isValid = isValid && row < (isEvaluation ? set.eval() : set.train()).rows();
       batch.rows.push_back({row});
     }
   }
   if (!isValid)
     return systemFailure("cloud \"{}\" announced a round that cannot follow step {}",
-                         cloud.nameOf(dataSet(cloud.bundle, data).owner()), progress().step);
+                         cloud.nameOf(set.owner()), progress().step);
   return round;
 }
 

@@ -20,9 +20,10 @@ public:
   Agenda(LocalCloud &cloud, Noticeboard &notices, Progress start);
 
   void hear(CloudId origin, proto::Round announcement);
+  void hear(CloudId origin, const proto::Lengths &lengths);
   /// The round that follows the last completed one, once all its parts are known.
   Result<std::optional<Round>> next(bool wantsPause);
-  void complete() { reached = after(reached); }
+  void complete();
 
   Progress progress() const { return reached.progress; }
   bool isEvaluating() const { return reached.evalRoundsLeft > 0; }
@@ -36,12 +37,29 @@ private:
     uint64_t evalRoundsLeft = 0;
   };
 
+  /// What is known of the coming rounds of one data set.
+  struct Outlook {
+    std::deque<proto::Round> announced; ///< If another cloud owns it.
+    std::deque<Round> planned;          ///< If this one does.
+    /// If it is paired: the lengths that the cloud which plans for both has yet to use,
+    std::deque<RowLengths> lengths;
+    size_t roundsMeasured = 0; ///< and how many of the coming rounds its owner has sent them for.
+    Position unplanned;        ///< Where the owner's work on it ends.
+  };
+
   Position arriveAt(Progress progress) const;
   Position after(const Position &position) const;
   proto::Round::Kind kindAt(const Position &position) const;
 
-  Status planAhead(bool wantsPause);
-  Result<std::vector<MicroBatch>> planBatches(const Position &position);
+  /// The rows that a data set with graphs gives to the round at `position`.
+  std::vector<uint64_t> rowsAt(size_t data, const Position &position) const;
+  Result<const Dataset *> splitAt(size_t data, const Position &position);
+  Status measureAhead(size_t paired);
+  std::optional<size_t> unmeasuredPartner(size_t data) const;
+  Status planAhead(size_t data, bool wantsPause);
+  Result<std::vector<MicroBatch>> planBatches(size_t data, const Position &position);
+
+  std::optional<proto::Round::Kind> nextKindOf(size_t data) const;
   Result<Round> takePart(size_t data);
   Result<Round> follow(size_t data, const proto::Round &announcement) const;
 
@@ -49,9 +67,9 @@ private:
   Noticeboard &notices;
   uint64_t evalRounds = 0;
   Position reached;
-  std::vector<std::deque<proto::Round>> announced; ///< By data set, but for this cloud's own.
-  std::deque<Round> planned;                       ///< This cloud's own parts,
-  Position unplanned;                              ///< and where they end.
+  std::vector<Outlook> outlooks; ///< By data set.
+  /// The data sets that have graphs, and an owner that is not away. The first leads.
+  std::vector<size_t> present;
 };
 
 } // namespace neb

@@ -12,25 +12,42 @@ constexpr Seconds kReportInterval{10};
 constexpr Seconds kRetryInterval{5};
 constexpr double kLargeCodecError = 0.25;
 
-Status loadState(LocalCloud &cloud, int64_t step) {
+Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step) {
   std::filesystem::path initial = cloud.bundleFolder / kBundleWeightsFile;
   NEB_TRY(cloud.variables.reset());
   NEB_TRY(cloud.variables.load(proto::Variable::BUFFER, initial));
-  NEB_TRY(step == 0 ? cloud.variables.load(proto::Variable::WEIGHT, initial)
-                    : cloud.run.checkpoints().load(step, cloud.variables));
+  NEB_TRY(checkpoint == 0 ? cloud.variables.load(proto::Variable::WEIGHT, initial)
+                          : cloud.run.checkpoints().load(checkpoint, cloud.variables));
   return cloud.run.rewind(step, cloud.evaluatesAt(step));
+}
+
+/// What is not finite in a step, if anything is. A job of several models names each one's.
+std::optional<std::string_view> findSpoilt(const StepRecord &record) {
+  auto isSpoilt = [&](std::string_view output, std::optional<double> value) {
+    return !std::isfinite(value.value_or(0)) ||
+           std::ranges::any_of(record.others, [&](const auto &other) {
+             return other.first.starts_with(output) && !std::isfinite(other.second);
+           });
+  };
+  if (isSpoilt(kLossOutput, record.loss))
+    return "loss";
+  if (isSpoilt(kGradientNormOutput, record.gradientNorm))
+    return "gradient's norm";
+  return std::nullopt;
 }
 
 } // namespace
 
 Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
-    : cloud(cloud), host(host), notices(cloud, host.transport),
-      agenda(cloud, notices, start.progress), scheduler(cloud.program, cloud.devices),
+    : cloud(cloud), host(host), ownCheckpoint(start.checkpointOf(cloud.id())),
+      notices(cloud, host.transport, start.away), agenda(cloud, notices, start.progress),
+      scheduler(cloud.program, cloud.devices),
       crew(cloud, host, scheduler,
            [this](const Result<StageRun *> &run) {
              check(run.map(std::bind_front(&Attempt::takeResults, this)));
            }),
-      mirroring(cloud, host, notices, start), saver(cloud, host.disk, notices, mirroring, step()) {
+      mirroring(cloud, host, notices, start),
+      saver(cloud, host.disk, notices, mirroring, ownCheckpoint) {
   prepareMirrors(start);
   if (start.lacking.contains(cloud.id()))
     currentPhase = Phase::Fetching;
@@ -54,7 +71,7 @@ void Attempt::prepareMirrors(const Start &start) {
 void Attempt::restore() {
   currentPhase = Phase::Restoring;
   verifyThen(
-      cloud.id(), [this, step = step()] { return loadState(cloud, step); },
+      cloud.id(), [this, step = step()] { return loadState(cloud, ownCheckpoint, step); },
       [this] {
         currentPhase = Phase::Running;
         mirroring.offer(step());
@@ -65,8 +82,8 @@ void Attempt::restore() {
 /// Goes on only if `owner`'s checkpoint of the starting step is sound.
 void Attempt::verifyThen(CloudId owner, Executor::Work work, std::function<void()> done) {
   auto isDamaged = std::make_shared<bool>(false);
-  auto checked = [&store = cloud.run.checkpointsOf(owner), isDamaged, step = step(),
-                  work = std::move(work)] {
+  auto checked = [&store = cloud.run.checkpointsOf(owner), isDamaged,
+                  step = owner == cloud.id() ? ownCheckpoint : step(), work = std::move(work)] {
     Status verdict = step == 0 ? Status() : store.verify(step);
     if (verdict)
       return work();
@@ -139,7 +156,7 @@ void Attempt::advance() {
     check(advanceRounds());
   if (currentPhase == Phase::Closing && !jobs.busy() && !saver.busy())
     advanceClosing();
-  if (currentPhase == Phase::Finished && finishedClouds.size() == cloud.cloudCount() && !busy())
+  if (currentPhase == Phase::Finished && finishedClouds.size() == notices.audience() && !busy())
     saveMilestones(/*allFinished=*/true);
 }
 
@@ -150,6 +167,8 @@ Status Attempt::readNotices() {
       return systemFailure("{}", notice->fatal());
     if (notice->has_round())
       agenda.hear(origin, std::move(*notice->mutable_round()));
+    if (notice->has_lengths())
+      agenda.hear(origin, notice->lengths());
     if (notice->has_saved())
       saver.note(origin, notice->saved());
     if (notice->has_mirrored()) {
@@ -223,12 +242,11 @@ void Attempt::startMeasuring() {
 }
 
 Status Attempt::closeStep() {
-  bool isLossBad = !std::isfinite(record.loss.value_or(0));
-  if (isLossBad || !std::isfinite(record.gradientNorm.value_or(0))) {
+  if (std::optional<std::string_view> spoilt = findSpoilt(record)) {
     proto::Notice notice;
     notice.set_fatal(fmt::format("step {}: the {} is not finite, so training stopped without "
                                  "saving this step; try a lower train.learning_rate",
-                                 record.step, isLossBad ? "loss" : "gradient's norm"));
+                                 record.step, *spoilt));
     notices.post(notice);
     return systemFailure("{}", notice.fatal());
   }
@@ -335,7 +353,7 @@ std::set<CloudId> Attempt::awaited() const {
     return scheduler.awaited();
   std::set<CloudId> unfinished;
   for (CloudId other = 0; other < cloud.cloudCount(); ++other)
-    if (!finishedClouds.contains(other))
+    if (!finishedClouds.contains(other) && notices.reaches(other))
       unfinished.insert(other);
   return unfinished;
 }

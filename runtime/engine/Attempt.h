@@ -68,6 +68,7 @@ private:
 
   LocalCloud &cloud;
   Host &host;
+  int64_t ownCheckpoint; ///< The step that this cloud's state comes from.
   Jobs jobs;
   Noticeboard notices;
   Agenda agenda;

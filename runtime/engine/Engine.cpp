@@ -23,8 +23,10 @@ tl::unexpected<Error> stopped(std::string_view what) {
       Error{ExitStatus::StoppedAndSaved, fmt::format("{}; the same command resumes", what)});
 }
 
-proto::Presence presenceOf(RunFolder &run, CloudId self, uint64_t process) {
+proto::Presence presenceOf(const LocalCloud &cloud, uint64_t process) {
+  RunFolder &run = cloud.run;
   proto::Presence presence;
+  presence.set_may_be_away(cloud.bundle.clouds(int(cloud.id())).away_after_seconds() > 0);
   presence.set_process(process);
   presence.set_common_step(run.milestones().commonStep);
   presence.set_run(run.id());
@@ -38,7 +40,7 @@ proto::Presence presenceOf(RunFolder &run, CloudId self, uint64_t process) {
   };
   for (const auto &[owner, store] : run.stores())
     add(owner, store.list());
-  add(self, run.shelved());
+  add(cloud.id(), run.shelved());
   return presence;
 }
 
@@ -48,7 +50,7 @@ Engine::Engine(LocalCloud &cloud, Host &host, uint64_t process)
     : cloud(cloud), host(host), process(process), rollCall(cloud.cloudCount(), cloud.id()),
       lastProgress(host.clock.now()) {
   for (CloudId peer : cloud.peers)
-    peers.emplace(peer, Peer());
+    peers.emplace(peer, Peer{.lastConnected = host.clock.now()});
 }
 
 void Engine::onConnected(CloudId id, bool isNewSession) {
@@ -66,7 +68,8 @@ void Engine::onConnected(CloudId id, bool isNewSession) {
 }
 
 void Engine::onDisconnected(CloudId id, std::string reason) {
-  peers.at(id).isConnected = false;
+  if (std::exchange(peers.at(id).isConnected, false))
+    peers.at(id).lastConnected = host.clock.now();
   peers.at(id).trouble = std::move(reason);
 }
 
@@ -132,6 +135,7 @@ void Engine::advance() {
   };
   if (attempt && !attempt->isAbandoned())
     followAttempt();
+  considerGoingOn();
   dropAbandoned();
   advanceRoll();
   Seconds idle = measureIdleness();
@@ -143,6 +147,28 @@ void Engine::advance() {
   dropAbandoned();
 }
 
+std::set<CloudId> Engine::overdue() const {
+  std::set<CloudId> missing;
+  for (const auto &[id, peer] : peers)
+    if (Seconds patience(cloud.bundle.clouds(int(id)).away_after_seconds());
+        patience > Seconds() && !peer.isConnected &&
+        host.clock.now() - peer.lastConnected >= patience)
+      missing.insert(id);
+  // Without any data there would be nothing to go on with.
+  for (size_t data = 0; data < dataSetCount(cloud.bundle); ++data)
+    if (!missing.contains(dataSet(cloud.bundle, data).owner()))
+      return missing;
+  return {};
+}
+
+void Engine::considerGoingOn() {
+  bool isEnding = hasFinished() || (attempt && attempt->phase() == Phase::Closing);
+  if (verdict || stopRequested || isEnding || !rollCall.hasAnswered())
+    return;
+  if (!std::ranges::all_of(overdue(), std::bind_front(&RollCall::isExcused, &rollCall)))
+    callAgain();
+}
+
 void Engine::advanceRoll() {
   if (attempt || verdict || hasDecided)
     return;
@@ -151,9 +177,13 @@ void Engine::advanceRoll() {
     return end({});
   }
   // A cloud answers once all its links stand. A full roll then shows that every link does.
-  if (!rollCall.hasAnswered() &&
-      std::ranges::all_of(peers, [](const auto &peer) { return peer.second.hasSession; })) {
-    rollCall.answer(presenceOf(cloud.run, cloud.id(), process));
+  std::set<CloudId> away = overdue();
+  if (!rollCall.hasAnswered() && std::ranges::all_of(peers, [&](const auto &peer) {
+        return peer.second.hasSession || away.contains(peer.first);
+      })) {
+    rollCall.answer(presenceOf(cloud, process));
+    for (CloudId missing : away)
+      rollCall.excuse(missing);
     rollChanged();
   }
   if (rollCall.absent().empty())
@@ -181,6 +211,10 @@ void Engine::begin() {
   for (CloudId lacking : start.lacking)
     logWarning("cloud \"{}\" lacks that checkpoint, and gets it from its mirror",
                cloud.nameOf(lacking));
+  for (CloudId away : start.away)
+    logWarning("cloud \"{}\" is away, so training goes on without its data", cloud.nameOf(away));
+  for (auto [behind, ownStep] : start.behind)
+    logWarning("cloud \"{}\" joins with its weights of step {}", cloud.nameOf(behind), ownStep);
   hasTrained = true;
   attempt = std::make_unique<Attempt>(cloud, host, start);
 }
@@ -218,7 +252,9 @@ bool Engine::hasFinished() const {
 }
 
 bool Engine::areAllConnected() const {
-  return std::ranges::all_of(peers, [](const auto &peer) { return peer.second.isConnected; });
+  return std::ranges::all_of(peers, [this](const auto &peer) {
+    return peer.second.isConnected || rollCall.isExcused(peer.first);
+  });
 }
 
 Seconds Engine::measureIdleness() {
@@ -280,7 +316,7 @@ std::string Engine::describeWait() const {
     return fmt::format("the disk ({})", attempt->error()->message);
   std::vector<std::string> parts;
   for (const auto &[id, peer] : peers)
-    if (!peer.isConnected)
+    if (!peer.isConnected && !rollCall.isExcused(id))
       parts.push_back(fmt::format("cloud \"{}\" ({})", cloud.nameOf(id), peer.trouble));
   if (parts.empty()) {
     for (CloudId id : attempt ? attempt->awaited() : rollCall.absent())

@@ -30,6 +30,7 @@ private:
   struct Peer {
     bool hasSession = false;
     bool isConnected = false;
+    Seconds lastConnected{};
     std::string trouble = "it has not connected";
     std::string lastRefusal; ///< Each dial meets it again, and the user is told once.
     /// The attempt that its envelopes belong to.
@@ -39,6 +40,9 @@ private:
   void callAgain();
   void rollChanged();
   void end(Status status);
+  /// The neighbours that may be away and have been missing for long enough.
+  std::set<CloudId> overdue() const;
+  void considerGoingOn();
   void advanceRoll();
   void begin();
   void refuseToStartAfresh(int64_t lostStep);

@@ -44,7 +44,8 @@ void Evaluation::giveUpPredictions(const Status &status) {
 
 void Evaluation::add(const MicroBatch &batch, const OutputTensor &output) {
   if (isSummedOutput(output.name))
-    terms[output.name][batch.rows[0].index] = output.scalar();
+    terms[output.name][{cloud.bundle.graphs(int(batch.graph)).data(), batch.rows[0].index}] =
+        output.scalar();
   else if (predictions)
     giveUpPredictions(writeRows(batch, output));
 }

@@ -24,8 +24,9 @@ private:
 
   const LocalCloud &cloud;
   int64_t step;
-  /// The terms of each sum, by their micro-batch's first row: replicas end theirs in any order.
-  std::map<std::string_view, std::map<uint64_t, float>> terms;
+  /// The terms of each sum, by their micro-batch's data set and first row: replicas end theirs in
+  /// any order.
+  std::map<std::string_view, std::map<std::pair<uint32_t, uint64_t>, float>> terms;
   std::vector<NamedSpec> perRow; ///< Each as wide as its widest bucket.
   std::optional<SafetensorsWriter> predictions;
 };

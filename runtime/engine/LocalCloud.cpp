@@ -23,13 +23,17 @@ LocalCloud::LocalCloud(const proto::Bundle &bundle, std::filesystem::path bundle
                        Cluster *cluster)
     : bundle(bundle), bundleFolder(std::move(bundleFolder)), settings(settings), run(run),
       trace(trace), cluster(cluster), layout(bundle), devices(devicesOf(layout, device, cluster)),
-      peers(peersOf(bundle)), program(bundle), variables(bundle, devices),
-      ownData(dataSetOwnedBy(bundle, id())) {}
+      peers(peersOf(bundle)), program(bundle), variables(bundle, devices) {}
 
 Status LocalCloud::openData(const std::filesystem::path &folder) {
-  NEB_ASSIGN(trainData, Dataset::open(folder, bundle, proto::Graph::TRAIN));
-  if (dataSet(bundle, *ownData).has_eval()) {
-    NEB_ASSIGN(evalData, Dataset::open(folder, bundle, proto::Graph::EVAL));
+  for (size_t index : dataSetsOwnedBy(bundle, id())) {
+    std::filesystem::path own = dataSetFolder(bundle, index, folder);
+    NEB_ASSIGN(Dataset train, Dataset::open(own, bundle, proto::Graph::TRAIN, index));
+    trainData.emplace(index, std::move(train));
+    if (!dataSet(bundle, index).has_eval())
+      continue;
+    NEB_ASSIGN(Dataset eval, Dataset::open(own, bundle, proto::Graph::EVAL, index));
+    evalData.emplace(index, std::move(eval));
   }
   return {};
 }

@@ -20,12 +20,13 @@ struct LocalCloud {
              const RunSettings &settings, RunFolder &run, Device &device, Trace *trace = nullptr,
              Cluster *cluster = nullptr);
 
-  /// The owner of a data set must call this before an engine starts.
+  /// Opens the data sets that this cloud owns, as it must before an engine starts.
   Status openData(const std::filesystem::path &folder);
 
   CloudId id() const { return bundle.cloud(); }
   size_t cloudCount() const { return bundle.clouds_size(); }
   const std::string &nameOf(CloudId cloud) const { return bundle.clouds(int(cloud)).name(); }
+  bool owns(size_t data) const { return dataSet(bundle, data).owner() == id(); }
   /// The graphs that follow the step's micro-batches.
   std::vector<uint32_t> updatesAt(int64_t step) const;
   bool evaluatesAt(int64_t step) const;
@@ -46,9 +47,9 @@ struct LocalCloud {
   std::vector<CloudId> peers;
   Program program;
   Variables variables;
-  std::optional<size_t> ownData; ///< The index of the data set that this cloud owns.
-  std::optional<Dataset> trainData;
-  std::optional<Dataset> evalData;
+  /// By index, those that this cloud owns.
+  std::map<size_t, Dataset> trainData;
+  std::map<size_t, Dataset> evalData;
 };
 
 } // namespace neb

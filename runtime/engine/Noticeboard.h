@@ -6,6 +6,7 @@
 
 #include <deque>
 #include <optional>
+#include <set>
 
 namespace neb {
 
@@ -13,8 +14,12 @@ namespace neb {
 /// each origin's notices in the order in which they were posted.
 class Noticeboard {
 public:
-  Noticeboard(const LocalCloud &cloud, Transport &transport)
-      : cloud(cloud), transport(transport), heard(cloud.cloudCount()) {}
+  Noticeboard(const LocalCloud &cloud, Transport &transport, std::set<CloudId> away)
+      : cloud(cloud), transport(transport), away(std::move(away)), heard(cloud.cloudCount()) {}
+
+  /// Whether the cloud has a part in this attempt, and how many have.
+  bool reaches(CloudId other) const { return !away.contains(other); }
+  size_t audience() const { return cloud.cloudCount() - away.size(); }
 
   /// This cloud hears its own notices too.
   void post(proto::Notice notice) {
@@ -37,7 +42,7 @@ public:
 
   /// Sends anything to one peer.
   void tell(CloudId peer, proto::Envelope envelope) {
-    if (!closed)
+    if (!closed && reaches(peer))
       transport.send(peer, std::move(envelope));
   }
 
@@ -55,6 +60,7 @@ public:
 private:
   const LocalCloud &cloud;
   Transport &transport;
+  std::set<CloudId> away;
   std::vector<uint64_t> heard; ///< By origin.
   std::deque<proto::Notice> unread;
   bool closed = false;

@@ -3,6 +3,17 @@
 #include <algorithm>
 
 namespace neb {
+namespace {
+
+int64_t newestUpTo(const proto::Presence &presence, Progress limit) {
+  int64_t newest = 0;
+  for (const proto::Checkpoint &held : presence.checkpoints())
+    if (held.step() < limit.step || Progress{held.step(), held.history()} == limit)
+      newest = std::max(newest, held.step());
+  return newest;
+}
+
+} // namespace
 
 void RollCall::begin(uint64_t attempt) {
   current.Clear();
@@ -31,6 +42,15 @@ bool RollCall::merge(const proto::Roll &other) {
   return changed;
 }
 
+void RollCall::excuse(CloudId cloud) {
+  if (!current.clouds().contains(cloud))
+    (*current.mutable_clouds())[cloud].set_is_away(true);
+}
+
+bool RollCall::isExcused(CloudId cloud) const {
+  return current.clouds().contains(cloud) && current.clouds().at(cloud).is_away();
+}
+
 std::set<CloudId> RollCall::absent() const {
   std::set<CloudId> clouds;
   for (CloudId cloud = 0; cloud < cloudCount; ++cloud)
@@ -43,8 +63,16 @@ Start RollCall::decide() const {
   // For each point in training: the clouds whose state exists, and whether they have it themselves.
   std::map<Progress, std::map<CloudId, bool>> states;
   Start start{current.attempt()};
+  size_t needed = 0;
+  uint64_t newRun = 0;
   for (const auto &[holder, presence] : current.clouds()) {
     start.run = std::max(start.run, presence.run());
+    newRun = std::max(newRun, presence.process());
+    if (presence.is_away())
+      start.away.insert(holder);
+    if (presence.is_away() || presence.may_be_away())
+      continue;
+    ++needed;
     start.furthestStep = std::max(start.furthestStep, presence.common_step());
     for (const proto::Checkpoint &held : presence.checkpoints())
       if (held.cloud() < cloudCount && held.step() > 0)
@@ -52,17 +80,21 @@ Start RollCall::decide() const {
   }
 
   if (start.run == 0)
-    start.run = current.clouds().at(0).process();
+    start.run = newRun;
   for (const auto &[progress, clouds] : states)
-    if (clouds.size() == cloudCount)
+    if (clouds.size() == needed)
       start.progress = progress;
+  for (const auto &[holder, presence] : current.clouds())
+    if (int64_t step = newestUpTo(presence, start.progress);
+        presence.may_be_away() && step != start.progress.step)
+      start.behind[holder] = step;
   for (auto [cloud, isOwn] : states[start.progress])
     if (!isOwn)
       start.lacking.insert(cloud);
   for (const auto &[holder, presence] : current.clouds())
     for (const proto::Checkpoint &held : presence.checkpoints())
       if (held.cloud() != holder && held.step() <= start.progress.step &&
-          states[{held.step(), held.history()}].size() == cloudCount)
+          states[{held.step(), held.history()}].size() == needed)
         start.mirrored[held.cloud()] = std::max(start.mirrored[held.cloud()], held.step());
   if (start.progress.step == 0 && start.furthestStep > 0)
     start.lostStep = start.furthestStep;

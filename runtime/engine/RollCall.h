@@ -27,6 +27,14 @@ struct Start {
   int64_t furthestStep = 0;            ///< The newest checkpoint that all clouds once held.
   /// Set if all clouds once held a checkpoint, and now hold none in common.
   std::optional<int64_t> lostStep;
+
+  std::set<CloudId> away; ///< Those that the attempt goes on without.
+  /// Those that have been away and lack that checkpoint, with the step of the one that they take.
+  std::map<CloudId, int64_t> behind;
+
+  int64_t checkpointOf(CloudId cloud) const {
+    return behind.contains(cloud) ? behind.at(cloud) : progress.step;
+  }
 };
 
 class RollCall {
@@ -35,6 +43,10 @@ public:
 
   void callAgain() { begin(current.attempt() + 1); }
   void answer(proto::Presence presence) { (*current.mutable_clouds())[self] = std::move(presence); }
+
+  /// Answers for a neighbour that the attempt is to go on without, unless it has answered itself.
+  void excuse(CloudId cloud);
+  bool isExcused(CloudId cloud) const;
 
   /// Returns whether our roll changed.
   bool merge(const proto::Roll &other);

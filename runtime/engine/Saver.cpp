@@ -61,7 +61,7 @@ void Saver::conclude(int64_t step, Status status) {
 void Saver::note(CloudId origin, const proto::Saved &report) {
   std::map<CloudId, bool> &holders = reports[report.step()];
   holders[origin] = !report.failed();
-  if (holders.size() == cloud.cloudCount())
+  if (holders.size() == notices.audience())
     prune(report.step(), std::ranges::all_of(holders, [](auto holder) { return holder.second; }));
 }
 

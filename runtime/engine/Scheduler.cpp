@@ -187,8 +187,9 @@ Status Scheduler::finish(const Firing &firing) {
 
 std::optional<uint64_t> Scheduler::grantCredit() {
   // Senders always know of at least this much room, so credit's own journey delays nothing. What
-  // waits for admission is small beside a task's saved activations.
-  uint64_t room = std::max<uint64_t>(2 * inFlight, 16);
+  // waits for admission is small beside a task's saved activations. With room for a whole step,
+  // clouds that only send can all work on theirs at once.
+  uint64_t room = std::max(2 * inFlight, std::clamp<size_t>(opened.size(), 16, 256));
   if (granted >= oldest() + room)
     return std::nullopt;
   return granted = oldest() + 2 * room;

@@ -16,13 +16,14 @@ float settingInput(const RunSettings &settings, int64_t step, std::string_view n
 
 Status uploadOperands(const LocalCloud &cloud, Device &device, StageRun &run) {
   Firing &firing = run.firing;
-  const auto &data =
-      firing.graph->graph->kind() == proto::Graph::EVAL ? cloud.evalData : cloud.trainData;
+  const proto::Graph &graph = *firing.graph->graph;
+  const auto &data = graph.kind() == proto::Graph::EVAL ? cloud.evalData : cloud.trainData;
   for (uint32_t index : firing.inputs) {
     const ValuePlan &value = firing.graph->values[index];
     std::vector<std::byte> bytes(value.spec.bytes());
     if (run.batch) {
-      data->load(*run.batch, value.input->name(), value.spec, bytes);
+      DataName source = resolveDataName(cloud.bundle, graph, value.input->name());
+      data.at(source.data).load(*run.batch, source.name, value.spec, bytes);
     } else {
       float setting = settingInput(cloud.settings, run.step, value.input->name());
       std::memcpy(bytes.data(), &setting, sizeof setting);

@@ -57,6 +57,9 @@ Status checkLinks(const proto::Bundle &bundle) {
   for (CloudId cloud = 0; const proto::Cloud &entry : bundle.clouds()) {
     if (entry.has_mirror() && !findLink(bundle, cloud, entry.mirror()))
       return badInput("no link joins cloud \"{}\" to the cloud that mirrors it", entry.name());
+    if (!(entry.away_after_seconds() >= 0))
+      return badInput("cloud \"{}\" may be away after {} s", entry.name(),
+                      entry.away_after_seconds());
     ++cloud;
   }
   for (size_t cloud = 1; cloud < count; ++cloud)
@@ -74,6 +77,9 @@ Status checkVariables(const proto::Bundle &bundle) {
     if (!proto::Variable::Kind_IsValid(variable.kind()) ||
         !names.emplace(variable.name(), copy).second)
       return badInput("variable \"{}\" is repeated or of an unknown kind", variable.name());
+    if (variable.kind() == proto::Variable::ROUNDED_WEIGHT &&
+        !isFloat(toSpec(variable.type()).dtype))
+      return badInput("variable \"{}\" is a rounded weight, and holds no floats", variable.name());
   }
   return {};
 }
@@ -131,7 +137,7 @@ private:
     if (graph.kind() == Graph::UPDATE)
       return isScalar(input.value()) &&
              (name == kLearningRateInput || name == kClipNormInput || name == kStepInput);
-    if (bundle.cloud() != dataSet(bundle, graph.data()).owner())
+    if (bundle.cloud() != dataSet(bundle, resolveDataName(bundle, graph, name).data).owner())
       return false;
     if (name == kRowWeightsInput || name == kRowKeysInput)
       return specOf(input.value()) ==

@@ -36,11 +36,44 @@ inline const proto::Data &dataSet(const proto::Bundle &bundle, size_t index) {
   return index == 0 ? bundle.data() : bundle.further_data(int(index - 1));
 }
 
-inline std::optional<size_t> dataSetOwnedBy(const proto::Bundle &bundle, CloudId cloud) {
+inline std::vector<size_t> dataSetsOwnedBy(const proto::Bundle &bundle, CloudId cloud) {
+  std::vector<size_t> owned;
   for (size_t index = 0; index < dataSetCount(bundle); ++index)
     if (dataSet(bundle, index).owner() == cloud)
-      return index;
-  return std::nullopt;
+      owned.push_back(index);
+  return owned;
+}
+
+/// The data sets whose rows go side by side with those of `first`.
+inline std::vector<size_t> dataSetsPairedWith(const proto::Bundle &bundle, size_t first) {
+  std::vector<size_t> paired;
+  for (size_t index = first + 1; index < dataSetCount(bundle); ++index)
+    if (const proto::Data &data = dataSet(bundle, index);
+        data.has_paired_with() && data.paired_with() == first)
+      paired.push_back(index);
+  return paired;
+}
+
+/// Where a data set lies within the data of its owner, which may have others.
+inline std::filesystem::path dataSetFolder(const proto::Bundle &bundle, size_t index,
+                                           const std::filesystem::path &ownersData) {
+  const proto::Data &data = dataSet(bundle, index);
+  return dataSetsOwnedBy(bundle, data.owner()).size() > 1 ? ownersData / data.name() : ownersData;
+}
+
+/// A tensor or an axis, as its data set names it.
+struct DataName {
+  size_t data = 0;
+  std::string name;
+};
+
+/// What `graph` means by the name of an input or an axis.
+inline DataName resolveDataName(const proto::Bundle &bundle, const proto::Graph &graph,
+                                const std::string &name) {
+  for (size_t index : dataSetsPairedWith(bundle, graph.data()))
+    if (std::string prefix = dataSet(bundle, index).name() + "/"; name.starts_with(prefix))
+      return {index, name.substr(prefix.size())};
+  return {graph.data(), name};
 }
 
 /// Parts of `checkBundle`. The second needs graphs that have passed the rest.

@@ -1,6 +1,7 @@
 // The rules of Bundle.proto for devices, replicas and data sets.
 #include "runtime/format/Layout.h"
 #include "runtime/format/Limits.h"
+#include "runtime/format/Names.h"
 
 #include <map>
 #include <set>
@@ -50,18 +51,43 @@ Status checkStages(const proto::Bundle &bundle, const Graph &graph) {
   return {};
 }
 
+Status checkOwner(const proto::Bundle &bundle, size_t index) {
+  const proto::Data &data = dataSet(bundle, index);
+  if (data.owner() >= uint32_t(bundle.clouds_size()))
+    return badInput("the data's owner is not among its {} clouds", bundle.clouds_size());
+  // Such names become folders' names.
+  if (dataSetsOwnedBy(bundle, data.owner()).size() > 1 &&
+      (data.name().empty() || data.name()[0] == '.' || data.name().find('/') != std::string::npos))
+    return badInput("\"{}\" is not a data set's name", data.name());
+  return {};
+}
+
+Status checkPair(const proto::Bundle &bundle, size_t index) {
+  const proto::Data &data = dataSet(bundle, index);
+  if (data.paired_with() >= index || dataSet(bundle, data.paired_with()).has_paired_with())
+    return badInput("data set \"{}\" is paired with none that has graphs", data.name());
+  const proto::Data &first = dataSet(bundle, data.paired_with());
+  if (data.train().rows() != first.train().rows() || data.eval().rows() != first.eval().rows())
+    return badInput("data set \"{}\" has other rows than the one that it is paired with",
+                    data.name());
+  return {};
+}
+
 } // namespace
 
 Status checkDataSets(const proto::Bundle &bundle) {
+  if (dataSetCount(bundle) > kMaxClouds)
+    return badInput("has {} data sets, and the limit is {}", dataSetCount(bundle), kMaxClouds);
   for (size_t index = 0; index < dataSetCount(bundle); ++index) {
     const proto::Data &data = dataSet(bundle, index);
     if (data.batch_size() == 0 || data.train().rows() == 0 ||
         (data.has_eval() && data.eval().rows() == 0))
       return badInput("has no batch size, or a split without rows");
-    if (data.owner() >= uint32_t(bundle.clouds_size()) ||
-        dataSetOwnedBy(bundle, data.owner()) != index)
-      return badInput("the data's owner is not among its {} clouds, or owns two data sets",
-                      bundle.clouds_size());
+    NEB_TRY(checkOwner(bundle, index));
+    if (data.has_paired_with()) {
+      NEB_TRY(checkPair(bundle, index));
+      continue;
+    }
     auto hasGraph = [&](Graph::Kind kind) {
       return std::ranges::any_of(bundle.graphs(), [&](const Graph &graph) {
         return graph.kind() == kind && graph.data() == index;
@@ -75,13 +101,14 @@ Status checkDataSets(const proto::Bundle &bundle) {
 
   std::set<uint32_t> evaluated;
   for (const Graph &graph : bundle.graphs()) {
-    if (graph.data() >= dataSetCount(bundle))
-      return badInput("a graph takes the unknown data set {}", graph.data());
-    if (graph.kind() == Graph::EVAL && !graph.outputs().empty())
+    if (graph.data() >= dataSetCount(bundle) || dataSet(bundle, graph.data()).has_paired_with())
+      return badInput("a graph takes the unknown or paired data set {}", graph.data());
+    if (graph.kind() == Graph::EVAL &&
+        !std::ranges::all_of(graph.outputs(), isSummedOutput, &proto::Output::name))
       evaluated.insert(graph.data());
   }
   if (evaluated.size() > 1)
-    return badInput("has the results of evaluating more than one data set");
+    return badInput("has predictions for more than one data set");
   return {};
 }
 

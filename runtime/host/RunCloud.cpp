@@ -29,10 +29,11 @@ const std::string &nameOf(const proto::Bundle &bundle) {
 }
 
 Status openData(const RunOptions &options, LocalCloud &cloud) {
-  if (!cloud.ownData && options.data)
+  bool ownsData = !dataSetsOwnedBy(cloud.bundle, cloud.id()).empty();
+  if (!ownsData && options.data)
     return badInput("--data: only cloud \"{}\" reads the data, and this is cloud \"{}\"",
                     cloud.nameOf(cloud.bundle.data().owner()), cloud.nameOf(cloud.id()));
-  if (!cloud.ownData)
+  if (!ownsData)
     return {};
   std::error_code ignored;
   if (!options.data && !std::filesystem::exists(options.bundle / kBundleDataFolder, ignored))
