@@ -17,6 +17,6 @@ set(folder ${PROJECT_BINARY_DIR}/share/nebula/self-test)
 file(GLOB cases CONFIGURE_DEPENDS cases/*.mlir)
 add_custom_command(OUTPUT ${folder}.stamp DEPENDS neb-write-self-test ${cases}
   COMMAND ${CMAKE_COMMAND} -E rm -rf ${folder}
-  COMMAND neb-write-self-test ${folder} cpu npu:NPU
+  COMMAND neb-write-self-test ${folder} cpu cuda:sm_80 npu:NPU
   COMMAND ${CMAKE_COMMAND} -E touch ${folder}.stamp)
 add_custom_target(self-test ALL DEPENDS ${folder}.stamp)

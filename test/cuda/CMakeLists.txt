@@ -14,7 +14,6 @@ endforeach()
 neb_test(CudaTests MLIR SOURCES DeviceTest.cpp DoubleTest.cpp LINK NebConformance CudaDouble)
 # This kind of search path goes before LD_LIBRARY_PATH, which may name the real libraries.
 target_link_options(CudaTests PRIVATE LINKER:--disable-new-dtags)
-set_tests_properties(CudaTests PROPERTIES LABELS soak)
 
 find_path(CUDA_HEADERS cublas_api.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 if(CUDA_HEADERS)

@@ -285,9 +285,11 @@ TEST_F(Replicas, NoticeAFailureWhileWaiting) {
   set("NCCL_ERROR", 6);
   onEach([](int, Device &device, Result<std::unique_ptr<Collectives>> collectives) {
     std::unique_ptr<Allocation> memory = place(device, {1});
-    EXPECT_THAT(errorOf(collectives.value()->allReduce({{{memory->address(), 4}}})),
-                HasSubstr("NCCL failed"));
-    collectives->reset();
+    auto reduce = [&] {
+      return errorOf(collectives.value()->allReduce({{{memory->address(), 4}}}));
+    };
+    EXPECT_THAT(reduce(), HasSubstr("NCCL failed"));
+    EXPECT_THAT(reduce(), HasSubstr("NCCL has failed before"));
   });
 }
 

@@ -51,10 +51,21 @@ private:
                          nccl.ncclGetLastError(communicator.get()));
   }
 
-  /// A group becomes one launch, on a stream of its own that overlaps the stages.
-  Status together(std::span<const DeviceRange> tensors,
-                  const std::function<int(const DeviceRange &)> &start) {
+  using Start = std::function<int(const DeviceRange &)>;
+
+  Status together(std::span<const DeviceRange> tensors, const Start &start) {
+    if (!communicator)
+      return systemFailure("NCCL has failed before");
     NEB_TRY(gpu->enter());
+    Status status = runGroup(tensors, start);
+    // Only an abort ends the kernel that a failure leaves behind. Freeing any memory waits for it.
+    if (!status)
+      communicator.reset();
+    return status;
+  }
+
+  /// A group becomes one launch, on a stream of its own that overlaps the stages.
+  Status runGroup(std::span<const DeviceRange> tensors, const Start &start) {
     NEB_TRY(gpu->awaitUploads(stream.get()));
     NEB_TRY(check(nccl.ncclGroupStart()));
     int result = 0;

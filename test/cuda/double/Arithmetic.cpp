@@ -176,9 +176,11 @@ uint64_t convert(const Instruction &i, uint64_t x) {
                                  : value;
   if (to.kind == 'f')
     return bitsOf(value, to);
+  if (std::isnan(value))
+    return from.bits == 64 || to.bits == 64 ? uint64_t{1} << (to.bits - 1) : 0;
   long double end = std::ldexp(1.0L, to.bits - (to.kind == 's'));
   long double whole = std::clamp<long double>(value, to.kind == 's' ? -end : 0, end - 1);
-  return std::isnan(value) ? 0 : static_cast<uint64_t>(static_cast<__int128_t>(whole));
+  return static_cast<uint64_t>(static_cast<__int128_t>(whole));
 }
 
 Order compare(uint64_t x, uint64_t y, Type type) {

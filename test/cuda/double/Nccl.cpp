@@ -59,6 +59,17 @@ void write(void *start, const void *source, size_t bytes) {
   std::memcpy(card().memory.at(reinterpret_cast<Pointer>(start), bytes), source, bytes);
 }
 
+/// Aborting a communicator ends the work that it has left on a stream.
+int start(Communicator communicator, Stream stream, const std::function<void(Rank &)> &work) {
+  auto lock = enter();
+  require(groupDepth > 0, "the double takes collectives only in a group");
+  grouped.emplace_back(stream, [work, joined = std::weak_ptr(share<Rank>(communicator))] {
+    if (std::shared_ptr<Rank> rank = joined.lock())
+      work(*rank);
+  });
+  return 0;
+}
+
 } // namespace
 
 // NOLINTBEGIN(readability-identifier-naming)
@@ -110,39 +121,34 @@ int ncclAllReduce(const void *terms, void *sums, size_t count, int type, int red
                   Communicator communicator, Stream stream) {
   if (type != kNcclF32 || reduction != kNcclSum)
     return kInvalidArgument;
-  ncclGroupStart();
-  grouped.emplace_back(stream, [=] {
+  return start(communicator, stream, [=](Rank &rank) {
     ++card().counts["all_reduces"];
     std::vector<float> total(count), part(count);
-    for (const std::string &bytes :
-         share<Rank>(communicator)->exchange(read(terms, count * sizeof(float)))) {
+    for (const std::string &bytes : rank.exchange(read(terms, count * sizeof(float)))) {
       std::memcpy(part.data(), bytes.data(), bytes.size());
       for (size_t index = 0; index < count; ++index)
         total[index] += part[index];
     }
     write(sums, total.data(), count * sizeof(float));
   });
-  return ncclGroupEnd();
 }
 
 int ncclAllGather(const void *own, void *all, size_t count, int type, Communicator communicator,
                   Stream stream) {
   auto lock = enter();
-  auto rank = share<Rank>(communicator);
+  auto joined = share<Rank>(communicator);
   auto distance = reinterpret_cast<Pointer>(own) - reinterpret_cast<Pointer>(all);
-  require(distance >= count * rank->ranks || distance == count * rank->rank,
+  require(distance >= count * joined->ranks || distance == count * joined->rank,
           "an all-gather in place sends from the rank's own slice");
   if (type != kNcclBytes)
     return kInvalidArgument;
-  ncclGroupStart();
-  grouped.emplace_back(stream, [=] {
+  return start(communicator, stream, [=](Rank &rank) {
     ++card().counts["all_gathers"];
-    std::string joined;
-    for (const std::string &bytes : rank->exchange(read(own, count)))
-      joined += bytes;
-    write(all, joined.data(), joined.size());
+    std::string slices;
+    for (const std::string &bytes : rank.exchange(read(own, count)))
+      slices += bytes;
+    write(all, slices.data(), slices.size());
   });
-  return ncclGroupEnd();
 }
 }
 // NOLINTEND(readability-identifier-naming)
