@@ -4,6 +4,8 @@
 
 #include <llvm-c/Core.h>
 #include <llvm-c/Transforms/PassBuilder.h>
+#include <llvm/IR/InstIterator.h>
+#include <llvm/IR/Instructions.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Module.h>
 #include <llvm/MC/TargetRegistry.h>
@@ -27,6 +29,15 @@ static Result<std::unique_ptr<llvm::TargetMachine>> createMachine(const CodegenO
       target.fusesMultiplyAdds ? llvm::FPOpFusion::Fast : llvm::FPOpFusion::Strict;
   return std::unique_ptr<llvm::TargetMachine>(backend->createTargetMachine(
       triple, target.processor, target.features, options, llvm::Reloc::PIC_));
+}
+
+/// Kernels use assembly for what a warp's lanes must run as one. LLVM may copy any call that is not
+/// convergent into both arms of a branch, and MLIR's op for assembly cannot say that it is.
+static void keepAssemblyTogether(llvm::Module &module) {
+  for (llvm::Function &function : module)
+    for (llvm::Instruction &instruction : llvm::instructions(function))
+      if (auto *call = llvm::dyn_cast<llvm::CallInst>(&instruction); call && call->isInlineAsm())
+        call->setConvergent();
 }
 
 /// The loops come vectorised, so tidying them is enough, and much quicker than `-O2`. LLVM's C
@@ -55,6 +66,7 @@ Result<std::string> generateCode(mlir::ModuleOp kernels, const CodegenOptions &o
     if (!function.isDeclaration())
       for (const auto &[name, value] : options.functionAttributes)
         function.addFnAttr(name, value);
+  keepAssemblyTogether(*module);
   NEB_TRY(optimize(*module, *machine));
 
   llvm::SmallString<0> object;

@@ -37,7 +37,7 @@ static Reg turnsOf(const Reg &angle) {
   for (int word = 0; word < 3; ++word) {
     Reg pair = code.constant(code.i64, 0);
     for (int first = 0; first < kWindows; ++first)
-      pair = select(skipped >> 5 == first,
+      pair = select((skipped >> 5) == first,
                     uint64_t{kInverseOfTurn[first + word]} << 32 | kInverseOfTurn[first + word + 1],
                     pair);
     words.push_back(pair << (skipped & 31) >> 32);
@@ -121,7 +121,7 @@ Reg mapOnGpu(Code &code, fusion::Function function, const Regs &operands, mlir::
   // sees only the count's low half. The mask hides that pattern from it.
   if ((function == Function(BinaryKind::Shl) || function == Function(BinaryKind::Shr)) &&
       to == code.i64)
-    return select(operands[1] >> 6 == 0, apply(function, operands[0], operands[1] & 63), 0);
+    return select((operands[1] >> 6) == 0, apply(function, operands[0], operands[1] & 63), 0);
   return code.map(function, operands, from, to);
 }
 
