@@ -1,4 +1,4 @@
-"""Messages and progress. All of it goes to stderr, which leaves stdout to a command's result."""
+"""Messages and progress. They go to stderr, which leaves stdout to a command's `results`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from rich.text import Text
 
 # Markup is off because messages quote the user's labels and file names.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def say(message: str) -> None:

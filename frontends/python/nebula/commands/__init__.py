@@ -1,7 +1,8 @@
 """One module per subcommand.
 
-A module's docstring is its help; it has `configure(parser)` and `run(arguments)`. It imports
-heavy libraries only inside functions, so that every other command starts quickly.
+A module's docstring is its help, and ends with examples. It has `configure(parser)` and
+`run(arguments)`. It imports heavy libraries only inside functions, so that every other command
+starts quickly.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from nebula import job
 NAMES = (
     "init",
     "train",
+    "report",
     "plan",
     "probe",
     "prepare",
@@ -21,11 +23,13 @@ NAMES = (
     "eval",
     "predict",
     "keygen",
+    "doctor",
 )
 
 
-def add_job_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("job", type=Path, metavar="JOB", help="the job file")
+def add_job_arguments(parser: argparse.ArgumentParser, *, is_optional: bool = False) -> None:
+    count = "?" if is_optional else None
+    parser.add_argument("job", type=Path, nargs=count, metavar="JOB", help="the job file")
     parser.add_argument(
         "--set",
         action="append",

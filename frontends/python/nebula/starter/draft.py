@@ -165,7 +165,7 @@ def _read(setup: Setup) -> tuple[Setup, Sample[Row]]:
     if "label_names" in task.options and len(classes.names) < 2:
         raise InputError(
             f"{job.data.train[0]}: training needs two classes or more, and the column "
-            f"{quote(job.data.label)} has only {quote_all(classes.names)}; name another with --label"
+            f"{quote(job.data.label)} has only {quote_all(classes.names)}; try --label"
         )
     for note in tally.notes():
         console.warn(note)
