@@ -65,14 +65,7 @@ Values define(Builder &b, CrossEntropyOp op) {
 }
 
 Values define(Builder &b, DropoutOp op) {
-  ArrayRef<int64_t> shape = shapeOf(op);
-  Shape covered(shape.size(), 1);
-  covered[0] = shape[0];
-  Value key = buildDerivedKey(b, b.reshape(op.getKeys(), covered), asSigned(op.getStream()));
-  for (size_t axis = 1; axis < shape.size(); ++axis) {
-    covered[axis] = shape[axis];
-    key = buildDerivedKey(b, key, b.iota(covered, b.ops.getI32Type(), axis));
-  }
+  Value key = buildElementKeys(b, op.getKeys(), op.getStream(), shapeOf(op));
   // Flipping the top bit turns the unsigned comparison into a signed one.
   constexpr uint32_t kTopBit = 1U << 31;
   Value dropped = b.compare(Predicate::Lt, b.binary(BinaryKind::Xor, key, asSigned(kTopBit)),
@@ -163,6 +156,17 @@ Value buildDerivedKey(Builder &b, Value key, Operand counter) {
   bits = b.mul(stir(bits, 16), asSigned(kMixFirst));
   bits = b.mul(stir(bits, 15), asSigned(kMixSecond));
   return stir(bits, 16);
+}
+
+Value buildElementKeys(Builder &b, Value rowKeys, uint32_t stream, ArrayRef<int64_t> shape) {
+  Shape covered(shape.size(), 1);
+  covered[0] = shape[0];
+  Value key = buildDerivedKey(b, b.reshape(rowKeys, covered), asSigned(stream));
+  for (size_t axis = 1; axis < shape.size(); ++axis) {
+    covered[axis] = shape[axis];
+    key = buildDerivedKey(b, key, b.iota(covered, b.ops.getI32Type(), axis));
+  }
+  return key;
 }
 
 bool decompose(Operation *op) {

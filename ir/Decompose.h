@@ -34,5 +34,8 @@ mlir::Value buildSoftmaxGradient(Builder &b, mlir::Value result, mlir::Value gra
 
 /// `deriveKey` of `support/Random.h`, on tensors of `i32`.
 mlir::Value buildDerivedKey(Builder &b, mlir::Value key, Operand counter);
+/// The key of each element of `shape`, as `neb.dropout` describes it.
+mlir::Value buildElementKeys(Builder &b, mlir::Value rowKeys, uint32_t stream,
+                             llvm::ArrayRef<int64_t> shape);
 
 } // namespace neb

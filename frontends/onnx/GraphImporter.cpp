@@ -2,9 +2,13 @@
 
 #include "frontends/onnx/Limits.h"
 #include "frontends/onnx/Operators.h"
+#include "ir/Decompose.h"
+#include "support/Random.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/SaveAndRestore.h>
+
+#include <bit>
 
 using namespace mlir;
 
@@ -15,6 +19,7 @@ namespace {
 constexpr int kDeepestScope = 32;
 /// Functions that each call the next twice make a small file stand for billions of nodes.
 constexpr int64_t kMostNodes = std::min(kMostComputedElements, int64_t{1} << 20);
+static_assert(kMostNodes < kStreamsPerModel);
 
 /// Says which bucket failed, since a constant that fixes a dynamic axis fails in only some.
 std::string describeBucket(const OnnxImportOptions &options) {
@@ -242,14 +247,12 @@ Result<DenseElementsAttr> GraphImporter::load(const onnx::TensorProto &proto) co
   return tensor.load(context());
 }
 
-Value GraphImporter::dropout(Builder &b, Value input, double rate) {
+GraphImporter::KeyedShape GraphImporter::keyByRow(Builder &b, Sizes sizes) {
+  // Where the rows were merged with a later axis, they are split off again. A tensor without rows
+  // takes the first row's key.
   int64_t rows = graph.getRows();
-  if (!options.dropout || rate == 0 || rows == 0 || sizeOf(input) == 0)
-    return input;
-  // The op wants a key for each index of the first axis. Where the rows were merged with a later
-  // axis, they are split off again. A tensor without rows takes the first row's key.
   Value keys = getBatchInput(graph, kRowKeysInput);
-  Shape shape(shapeOf(input));
+  Shape shape(sizes);
   if (shape.empty() || shape.front() % rows != 0) {
     keys = b.sliceAxis(keys, 0, 0, 1);
     shape.insert(shape.begin(), 1);
@@ -257,9 +260,28 @@ Value GraphImporter::dropout(Builder &b, Value input, double rate) {
     shape.front() /= rows;
     shape.insert(shape.begin(), rows);
   }
+  return {shape, keys};
+}
+
+Value GraphImporter::dropout(Builder &b, Value input, double rate) {
+  if (!options.dropout || rate == 0 || graph.getRows() == 0 || sizeOf(input) == 0)
+    return input;
+  auto [shape, keys] = keyByRow(b, shapeOf(input));
   Value byRow = b.reshape(input, shape);
-  Value dropped = b.create<DropoutOp>(byRow.getType(), byRow, keys, rate, nodeIndex);
+  Value dropped =
+      b.create<DropoutOp>(byRow.getType(), byRow, keys, rate, options.firstStream + nodeIndex);
   return b.reshape(dropped, shapeOf(input));
+}
+
+Value GraphImporter::drawUniform(Builder &b, Sizes sizes, std::optional<float> seed) {
+  if (graph.getRows() == 0 || product(sizes) == 0)
+    return b.splat(sizes, b.ops.getF32Type(), 0.5);
+  int64_t stream = seed ? deriveKey(options.firstStream, std::bit_cast<uint32_t>(*seed))
+                        : options.firstStream + nodeIndex;
+  auto [shape, keys] = keyByRow(b, sizes);
+  // With 23 bits, the middle of each interval is an f32.
+  Value bits = b.binary(BinaryKind::Shr, buildElementKeys(b, keys, stream, shape), 9);
+  return b.reshape(b.mul(b.add(b.convert(bits, b.ops.getF32Type()), 0.5), 0x1p-23), sizes);
 }
 
 std::optional<int64_t> GraphImporter::paddingRow(Value table) const {

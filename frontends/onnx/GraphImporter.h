@@ -24,6 +24,7 @@ public:
   Result<mlir::DenseElementsAttr> load(const onnx::TensorProto &proto) const;
   Result<Outputs> inlineSubgraph(const onnx::GraphProto &subgraph);
   mlir::Value dropout(Builder &b, mlir::Value input, double rate);
+  mlir::Value drawUniform(Builder &b, Sizes shape, std::optional<float> seed);
   std::optional<int64_t> paddingRow(mlir::Value table) const;
 
 private:
@@ -39,6 +40,14 @@ private:
     std::string path;
     int depth = 0;
   };
+
+  /// A shape of as many elements as a tensor has, with a key for each index of its first axis.
+  struct KeyedShape {
+    Shape shape;
+    mlir::Value keys;
+  };
+
+  KeyedShape keyByRow(Builder &b, Sizes shape);
 
   Status importInput(const OnnxPort &port);
   Result<Binding> importInitializer(llvm::StringRef name);

@@ -10,6 +10,7 @@ namespace {
 namespace json = llvm::json;
 
 constexpr const char *kWeightsKey = "nebula.weights";
+constexpr const char *kFrozenWeightsKey = "nebula.frozen_weights";
 constexpr const char *kFreshWeightsKey = "nebula.fresh_weights";
 constexpr const char *kPaddingRowsKey = "nebula.padding_rows";
 
@@ -32,17 +33,15 @@ Result<std::optional<T>> readMetadata(const ModelFile &file, const char *key) {
   return std::nullopt;
 }
 
-Result<llvm::StringSet<>> findWeights(const ModelFile &file,
-                                      const llvm::StringMap<StoredTensor> &tensors,
-                                      const std::optional<std::vector<std::string>> &declared) {
-  if (!declared)
-    return guessWeights(file.graph(), tensors);
+using Names = std::vector<std::string>;
+
+Result<llvm::StringSet<>> checkWeights(const llvm::StringMap<StoredTensor> &tensors,
+                                       const Names &names, const char *key) {
   llvm::StringSet<> weights;
-  for (const std::string &name : *declared) {
+  for (const std::string &name : names) {
     auto found = tensors.find(name);
     if (found == tensors.end() || !isFloat(found->second.spec().dtype))
-      return badInput("the metadata {} lists \"{}\", which is not a float initializer", kWeightsKey,
-                      name);
+      return badInput("the metadata {} lists \"{}\", which is not a float initializer", key, name);
     weights.insert(name);
   }
   return weights;
@@ -68,15 +67,19 @@ Result<Initializers> Initializers::classify(const ModelFile &file) {
       return badInput("the initializer name \"{}\" is empty or used twice", proto.name());
   }
 
-  NEB_ASSIGN(auto declared, readMetadata<std::vector<std::string>>(file, kWeightsKey));
-  NEB_ASSIGN(llvm::StringSet<> weights, findWeights(file, result.tensors, declared));
-  NEB_ASSIGN(auto fresh, readMetadata<std::vector<std::string>>(file, kFreshWeightsKey));
+  NEB_ASSIGN(auto declared, readMetadata<Names>(file, kWeightsKey));
+  NEB_ASSIGN(auto weights, declared ? checkWeights(result.tensors, *declared, kWeightsKey)
+                                    : guessWeights(file.graph(), result.tensors));
+  NEB_ASSIGN(auto held, readMetadata<Names>(file, kFrozenWeightsKey));
+  NEB_ASSIGN(auto frozen, checkWeights(result.tensors, held.value_or(Names()), kFrozenWeightsKey));
+  NEB_ASSIGN(auto fresh, readMetadata<Names>(file, kFreshWeightsKey));
   for (const onnx::TensorProto &proto : file.graph().initializer()) {
     const StoredTensor &tensor = *result.findTensor(proto.name());
-    bool isWeight = weights.contains(proto.name());
+    bool isFrozen = frozen.contains(proto.name());
+    bool isWeight = isFrozen || weights.contains(proto.name());
     bool isFresh = fresh && llvm::is_contained(*fresh, proto.name());
     if (isWeight || !isConstantInIR(tensor))
-      result.addVariable({proto.name(), tensor.spec(), isWeight, isFresh});
+      result.addVariable({proto.name(), tensor.spec(), isWeight, isFresh, std::nullopt, isFrozen});
   }
   NEB_TRY(result.readPaddingRows(file));
   if (!declared)

@@ -134,6 +134,10 @@ Value Node::dropout(Builder &b, Value input, double rate) const {
   return importer.dropout(b, input, rate);
 }
 
+Value Node::drawUniform(Builder &b, Sizes shape) {
+  return importer.drawUniform(b, shape, floatAttribute("seed"));
+}
+
 std::optional<int64_t> Node::paddingRow(Value table) const { return importer.paddingRow(table); }
 
 Status Node::checkInputs(StringRef signature) const {

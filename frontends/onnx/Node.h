@@ -94,6 +94,9 @@ public:
   Result<Outputs> inlineGraph(llvm::StringRef name);
   /// `input` with training's dropout applied, if this graph has any.
   mlir::Value dropout(Builder &b, mlir::Value input, double rate) const;
+  /// Uniform draws between 0 and 1, both excluded, from the stream of the attribute `seed` or else
+  /// from this node's own.
+  mlir::Value drawUniform(Builder &b, Sizes shape);
   /// The row that gets no gradient, if `table` is an embedding with one.
   std::optional<int64_t> paddingRow(mlir::Value table) const;
 

@@ -41,7 +41,7 @@ Result<OnnxPort> describePort(const onnx::ValueInfoProto &value, bool isInput) {
   if (!isInput && dtype == DType::F64)
     return badInput("the element type double is not supported for an output, since Nebula computes "
                     "in 32 bits; convert the model to float");
-  OnnxPort port{value.name(), dtype};
+  OnnxPort port{.name = value.name(), .dtype = dtype, .denotation = value.type().denotation()};
   for (auto [index, axis] : llvm::enumerate(tensor.shape().dim())) {
     // Some exporters write -1 or "?" for an axis that has no name.
     if (axis.has_dim_value() && axis.dim_value() >= 0)
@@ -52,6 +52,12 @@ Result<OnnxPort> describePort(const onnx::ValueInfoProto &value, bool isInput) {
       port.shape.push_back({std::nullopt, axis.dim_param()});
   }
   return port;
+}
+
+VariableKind kindOf(const OnnxVariable &variable) {
+  if (variable.isFrozen)
+    return VariableKind::Frozen;
+  return variable.isWeight ? VariableKind::Weight : VariableKind::Buffer;
 }
 
 } // namespace
@@ -160,8 +166,7 @@ void OnnxModel::declareVariables(ModuleOp module) const {
   for (const OnnxVariable &variable : variables()) {
     auto type = RankedTensorType::get(variable.spec.shape,
                                       importElementType(variable.spec.dtype, ops.getContext()));
-    VariableOp::create(ops, NameLoc::get(ops.getStringAttr(variable.name)),
-                       variable.isWeight ? VariableKind::Weight : VariableKind::Buffer,
+    VariableOp::create(ops, NameLoc::get(ops.getStringAttr(variable.name)), kindOf(variable),
                        variable.name, type, FlatSymbolRefAttr(), StringAttr());
   }
 }

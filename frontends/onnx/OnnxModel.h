@@ -28,6 +28,8 @@ struct OnnxPort {
   DType dtype = DType::F32;
   /// Inputs always declare their axes; outputs may not, and then this is empty.
   std::vector<OnnxAxis> shape;
+  /// What the values mean, such as the vocabulary of token ids; empty if the file does not say.
+  std::string denotation;
 };
 
 /// An initializer that is stored outside the IR, as a `neb.variable` of the same name.
@@ -35,12 +37,14 @@ struct OnnxVariable {
   std::string name;
   /// The type in the IR, which is also that of the streamed bytes.
   TensorSpec spec;
-  /// Whether it trains; if not, it is a buffer.
+  /// Whether it is a parameter; if not, it is a buffer.
   bool isWeight = false;
   /// Whether it starts from random values, as a new task head does, in a pretrained model.
   bool isFresh = false;
   /// The row of an embedding that gets no gradient.
   std::optional<int64_t> paddingRow;
+  /// Whether it is a weight that the file holds still.
+  bool isFrozen = false;
 };
 
 /// A weight that `Identity` nodes give other names. Exporters write this both for real ties and
@@ -50,14 +54,19 @@ struct SharedInitializer {
   std::vector<std::string> aliases;
 };
 
+/// How many random streams a model's nodes may take.
+constexpr int64_t kStreamsPerModel = int64_t{1} << 21;
+
 struct OnnxImportOptions {
   /// The size of each symbolic axis of the inputs.
   std::map<std::string, int64_t> axisSizes;
-  /// Whether `Dropout` nodes in training mode drop anything. Only if one does, the graph gets the
-  /// input `row_keys`, with one key for each index of the first input's first axis.
+  /// Whether `Dropout` nodes in training mode drop anything. Only if one does, or a node draws, the
+  /// graph gets the input `row_keys`, with one key for each index of the first input's first axis.
   bool dropout = true;
   /// The outputs to import; all if empty. Nodes that none of them needs are skipped.
   std::vector<std::string> outputs;
+  /// A multiple of `kStreamsPerModel`, so that the models of one job draw different numbers.
+  int64_t firstStream = 0;
 };
 
 class OnnxModel {

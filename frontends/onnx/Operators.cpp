@@ -15,6 +15,7 @@ llvm::ArrayRef<OperatorFamily> operatorFamilies() {
       {"Slicing and joining", slicingOperators()},
       {"Indexing", indexingOperators()},
       {"Constants", constantOperators()},
+      {"Random draws", randomOperators()},
       {"Control and sequences", controlOperators()},
   });
   return families;

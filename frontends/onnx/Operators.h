@@ -45,6 +45,7 @@ llvm::ArrayRef<Operator> indexingOperators();
 llvm::ArrayRef<Operator> lossOperators();
 llvm::ArrayRef<Operator> normalizationOperators();
 llvm::ArrayRef<Operator> productOperators();
+llvm::ArrayRef<Operator> randomOperators();
 llvm::ArrayRef<Operator> reductionOperators();
 llvm::ArrayRef<Operator> shapeOperators();
 llvm::ArrayRef<Operator> slicingOperators();

@@ -18,6 +18,7 @@ constexpr int64_t kGlance = 64;
 int countDataInputs(const onnx::NodeProto &node) {
   return llvm::StringSwitch<int>(node.op_type())
       .Cases({"Shape", "Size", "Range", "OneHot", "EyeLike", "NonZero", "ArgMax", "ArgMin"}, 0)
+      .Cases({"Bernoulli", "Multinomial", "RandomUniformLike"}, 0)
       .Cases({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}, 0)
       .Cases({"CastLike", "Clip", "Dropout", "Pad", "Pow", "RotaryEmbedding"}, 1)
       .Cases({"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}, 1)

@@ -39,6 +39,11 @@ Result<NamedTensors> readInputs(GraphOp graph, const SafetensorsFile &file) {
   for (InputOp input : graph.getOps<InputOp>()) {
     TensorSpec spec = specOf(input.getType());
     const TensorView *view = file.find(input.getName().str());
+    if (!view && input.getName() == kRowKeysInput) {
+      inputs.emplace(input.getName(),
+                     Tensor(input.getType(), std::vector<std::byte>(spec.bytes())));
+      continue;
+    }
     if (!view || view->spec.shape != spec.shape)
       return systemFailure("no tensor fits the input {}", input.getName().str());
     std::vector<std::byte> bytes(spec.bytes());

@@ -98,10 +98,23 @@ def test_metadata_names_the_weights_and_padding_rows(run_onnx):
     assert "padding_index = 1" in outcome.lines("gather")[0]
 
 
+@pytest.mark.parametrize("declared", [{}, {"nebula.weights": ["b"]}])
+def test_metadata_freezes_weights(run_onnx, declared):
+    model = parse(
+        "(float[N, 3] x) => (float y) { y = Gemm(x, w, b) }",
+        w=floats(3, 2),
+        b=floats(2),
+        metadata={"nebula.frozen_weights": ["w"], **declared},
+    )
+    outcome = run_onnx(model, {"x": floats(1, 3)})
+    assert (outcome.variables("frozen"), outcome.variables("weight")) == ({"w"}, {"b"})
+
+
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
         ({"nebula.weights": ["v"]}, 'lists "v", which is not a float initializer'),
+        ({"nebula.frozen_weights": ["v"]}, 'nebula.frozen_weights lists "v", which is not a float'),
         ({"nebula.weights": {"w": 1}}, "nebula.weights is malformed"),
         ({"nebula.padding_rows": {"w": 3}}, 'names row 3 of "w", but there is no such row'),
     ],

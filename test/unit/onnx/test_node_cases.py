@@ -18,6 +18,7 @@ TYPES = {
     getattr(TensorProto, name)
     for name in ["BOOL", "INT8", "INT32", "INT64", "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE"]
 }
+DRAWS = {"Bernoulli", "Multinomial", "RandomUniformLike"}
 NEEDS_CONSTANT = "must be constant"
 # The limits that docs/operators.md states, as the refusals word them.
 STATED_LIMITS = re.compile(
@@ -98,8 +99,9 @@ def check_values(case, outcome):
 def judge(run_onnx, case, documented):
     outcome = run_case(run_onnx, case)
     if outcome.refusal is None:
-        # These expect the masks of NumPy's generator; test_import.py checks ours.
-        if "training_dropout" in case.name and "zero_ratio" not in case.name:
+        # These expect NumPy's numbers; test_import.py and test_draws.py check ours.
+        drops = "training_dropout" in case.name and "zero_ratio" not in case.name
+        if drops or DRAWS & set(operators_of(case.model.graph)):
             return "random"
         check_values(case, outcome)
         return "passed"
@@ -133,4 +135,4 @@ def test_every_case_is_right_or_refused(run_onnx, documented_operators):
     print(f"{len(cases)} cases: {dict(verdicts)}")
     assert not failures, "\n".join(failures)
     # The cases of the sequence operators have sequences as ports; test_import.py covers them.
-    assert all("Sequence" in name for name in documented_operators - exercised)
+    assert all("Sequence" in name for name in documented_operators - exercised - DRAWS)
