@@ -35,8 +35,8 @@ public:
   virtual void broadcast(Bytes bytes) = 0;
   /// Each buffer has an equal part for each rank of the group, a multiple of 8 bytes long.
   virtual void allGather(std::span<const Bytes> buffers) = 0;
-  /// Sums F32 values.
-  virtual void allReduce(std::span<const Bytes> terms, std::span<const Bytes> sums) = 0;
+  /// Sums F32 values in place.
+  virtual void allReduce(std::span<const Bytes> buffers) = 0;
 };
 
 } // namespace neb

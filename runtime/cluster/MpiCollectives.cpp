@@ -51,20 +51,18 @@ private:
     return std::span(staging).first(bytes);
   }
 
-  /// Open MPI sums in place only by a tree, and otherwise by a ring, whose traffic does not grow
-  /// with the replicas. So even host memory is copied out first.
   Status reduce(std::span<const DeviceRange> pieces) {
-    Mpi::Bytes room = stage(2 * kPiecesAtOnce * kPieceBytes);
-    std::vector<Mpi::Bytes> terms, sums;
+    bool isStaged = !device.isHostMemory();
+    std::vector<Mpi::Bytes> buffers;
     for (auto [start, bytes] : pieces) {
-      terms.push_back(room.first(bytes));
-      sums.emplace_back(device.isHostMemory() ? start : room.data() + kPieceBytes, bytes);
-      room = room.subspan(2 * kPieceBytes);
-      NEB_TRY(device.download(start, terms.back()));
+      size_t offset = buffers.size() * kPieceBytes;
+      buffers.push_back(isStaged ? stage(kPiecesAtOnce * kPieceBytes).subspan(offset, bytes)
+                                 : Mpi::Bytes(start, bytes));
+      NEB_TRY(isStaged ? device.download(start, buffers.back()) : Status());
     }
-    mpi.allReduce(terms, sums);
-    for (size_t i = 0; i < pieces.size() && !device.isHostMemory(); ++i)
-      NEB_TRY(device.upload(sums[i], pieces[i].start));
+    mpi.allReduce(buffers);
+    for (size_t i = 0; i < pieces.size() && isStaged; ++i)
+      NEB_TRY(device.upload(buffers[i], pieces[i].start));
     return {};
   }
 

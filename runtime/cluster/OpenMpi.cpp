@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -127,9 +128,14 @@ public:
     });
   }
 
-  void allReduce(std::span<const Bytes> terms, std::span<const Bytes> sums) override {
-    complete(terms.size(), [&](size_t i, MPI_Request *request) {
-      mpi.Iallreduce(terms[i].data(), sums[i].data(), int(terms[i].size() / sizeof(float)),
+  void allReduce(std::span<const Bytes> buffers) override {
+    std::vector<std::vector<std::byte>> copies(buffers.size());
+    complete(buffers.size(), [&](size_t i, MPI_Request *request) {
+      int count = int(buffers[i].size() / sizeof(float));
+      // With fewer values than ranks, Open MPI falls back on a ring that goes wrong in place.
+      if (count < groupSize)
+        copies[i].assign(buffers[i].begin(), buffers[i].end());
+      mpi.Iallreduce(copies[i].empty() ? MPI_IN_PLACE : copies[i].data(), buffers[i].data(), count,
                      mpi.real, mpi.sum, group, request);
     });
   }
@@ -184,6 +190,9 @@ Result<std::unique_ptr<Mpi>> Mpi::start() {
                          "on LD_LIBRARY_PATH: {}",
                          dlerror());
   Library library{handle};
+  // Left to itself, Open MPI sums in place by a tree, whose root does all the work. In
+  // Rabenseifner's algorithm each rank sums a slice, and its traffic does not grow with the ranks.
+  setenv("OMPI_MCA_coll_libnbc_iallreduce_algorithm", "rabenseifner", /*overwrite=*/1);
   int provided = MPI_THREAD_SINGLE;
   if (!library.isWhole ||
       library.Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided) != MPI_SUCCESS ||
