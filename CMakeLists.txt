@@ -1,7 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
-project(Nebula VERSION 0.1.0 LANGUAGES C CXX)
+project(Nebula VERSION 0.1.0 LANGUAGES NONE)
 
 option(NEBULA_BUILD_TESTS "Build the tests" ON)
+
+include(cmake/SystemPackages.cmake)
+enable_language(C CXX)
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
@@ -24,4 +27,9 @@ add_subdirectory(frontends/python)
 if(NEBULA_BUILD_TESTS)
   enable_testing()
   add_subdirectory(test)
+else()
+  # `neb-run --self-test` runs these cases.
+  add_subdirectory(test/conformance)
 endif()
+
+include(cmake/Install.cmake)

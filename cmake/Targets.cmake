@@ -47,6 +47,9 @@ endfunction()
 
 # neb_test(NAME [MLIR] SOURCES ... LINK ...) is a GoogleTest program that CTest runs.
 function(neb_test target)
+  if(NOT NEBULA_BUILD_TESTS)
+    return()
+  endif()
   neb_tool(${target} ${ARGN})
   target_link_libraries(${target} PRIVATE GTest::gmock_main)
   if(NOT "MLIR" IN_LIST ARGN)

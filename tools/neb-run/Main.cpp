@@ -13,6 +13,11 @@ using namespace neb;
 
 namespace {
 
+constexpr const char *kExamples = R"(Examples:
+  neb-run bundles/rented --out runs/rented --listen 0.0.0.0:7400
+  neb-run bundles/home --out runs/home --data data --peer rented=gpu.example.org:7400
+  neb-run --self-test --device cuda)";
+
 std::atomic<bool> stopRequested = false;
 std::atomic<std::time_t> firstSignalTime = 0;
 
@@ -117,6 +122,7 @@ int main(int argc, char **argv) {
   app.add_option("--device", testedDevice, "Test only this device, and fail if it is absent")
       ->type_name("NAME")
       ->needs(selfTest);
+  app.footer(kExamples);
   app.set_version_flag("--version", "neb-run " NEBULA_VERSION);
   try {
     app.parse(argc, argv);

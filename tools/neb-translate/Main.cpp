@@ -29,6 +29,12 @@ int main(int argc, char **argv) {
       ->needs(modelOption)
       ->excludes(outputOption, "--dim");
 
+  app.set_version_flag("--version", "neb-translate " NEBULA_VERSION);
+  app.footer("Examples:\n"
+             "  neb-translate model.onnx --dim sequence=64\n"
+             "  neb-translate --job job.toml | neb-opt --neb-pipeline\n"
+             "  neb-translate bundles/rented/stages.mlir --to-onnx stages");
+
   return neb::runTool(app, argc, argv, [&]() -> neb::Status {
     if (!onnxFolder.empty())
       return neb::exportStages(model, onnxFolder);
