@@ -24,6 +24,9 @@ public:
   virtual size_t size() const = 0;
 
   virtual void send(size_t target, int tag, std::span<const std::byte> bytes) = 0;
+  /// Does not wait, as `send` does even for a few bytes once the target has stopped taking them in.
+  /// So `text` must last as long as the process.
+  virtual void post(size_t target, int tag, std::string_view text) = 0;
   virtual void receive(size_t source, int tag, Bytes bytes) = 0;
   /// For a message whose size only the sender knows.
   virtual std::string receive(size_t source, int tag) = 0;

@@ -43,6 +43,7 @@ struct Library {
   NEB_MPI_FUNCTION(Comm_size);
   NEB_MPI_FUNCTION(Comm_split);
   NEB_MPI_FUNCTION(Isend);
+  NEB_MPI_FUNCTION(Request_free);
   NEB_MPI_FUNCTION(Irecv);
   NEB_MPI_FUNCTION(Iprobe);
   NEB_MPI_FUNCTION(Get_count);
@@ -77,6 +78,13 @@ public:
     transfer(bytes, [&](const std::byte *start, int count, MPI_Request *request) {
       mpi.Isend(start, count, mpi.byte, int(target), tag, mpi.world, request);
     });
+  }
+
+  void post(size_t target, int tag, std::string_view text) override {
+    std::scoped_lock lock(mutex);
+    MPI_Request request;
+    mpi.Isend(text.data(), int(text.size()), mpi.byte, int(target), tag, mpi.world, &request);
+    mpi.Request_free(&request);
   }
 
   void receive(size_t source, int tag, Bytes bytes) override {

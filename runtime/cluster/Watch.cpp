@@ -2,7 +2,6 @@
 
 #include "runtime/cluster/Orders.h"
 #include "runtime/log/Log.h"
-#include "support/Files.h"
 
 #include <condition_variable>
 #include <map>
@@ -36,7 +35,7 @@ void Watch::keep(const std::stop_token &ending) {
   while (!ending.stop_requested()) {
     for (auto &[rank, missed] : missedBeats) {
       ++missed;
-      mpi.send(rank, kWatchTag, asBytes(std::string_view(stop ? "stop" : "")));
+      mpi.post(rank, kWatchTag, stop ? "stop" : "");
       while (std::optional<std::string> beat = mpi.receiveIfThere(rank, kWatchTag)) {
         missed = 0;
         if (!beat->empty())
