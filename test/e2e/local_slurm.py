@@ -54,6 +54,14 @@ class Slurm:
     def field(self, job, name):
         return self("squeue", "-h", "--states=all", "-j", job, f"--Format={name}")
 
+    def has_ended(self, job):
+        return self.field(job, "State") not in ("PENDING", "RUNNING", "COMPLETING")
+
+    def process_of(self, job, task):
+        """The process id of a task of the job's first `srun`."""
+        rows = [line.split() for line in self("scontrol", "listpids", f"{job}.0").splitlines()]
+        return next(int(row[0]) for row in rows if row[-1] == str(task))
+
 
 @contextmanager
 def _daemon(command, **options):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 
 import pytest
@@ -49,7 +50,7 @@ def test_paths_stay_text_and_a_stop_is_queued_again(mlp_job, tmp_path):
 @pytest.mark.soak
 @ranks.needs_mpi
 @pytest.mark.skipif(not local_slurm.IS_AVAILABLE, reason="needs root, Slurm and munge")
-def test_a_requeued_job_ends_with_the_same_weights(mlp_job, tmp_path):
+def test_an_interrupted_job_ends_with_the_same_weights(mlp_job, tmp_path):
     steps = 3000
     job = write_job(
         mlp_job,
@@ -63,31 +64,50 @@ def test_a_requeued_job_ends_with_the_same_weights(mlp_job, tmp_path):
     run = tmp_path / "runs/home"
 
     with local_slurm.cluster() as slurm:
-        number = slurm("sbatch", "--parsable", "home.sh", cwd=tmp_path)
 
-        def has_ended():
-            return slurm.field(number, "State") in ("COMPLETED", "FAILED")
+        def submit():
+            return slurm("sbatch", "--parsable", "home.sh", cwd=tmp_path)
 
-        interruptions = [
-            # The signal that Slurm gives before a job's time is up, and then a real pre-emption.
-            ["scancel", "--signal=USR1", number],
-            ["sbatch", "-p", "urgent", "-n", "2", "-o", "/dev/null", "--wrap", "true"],
-        ]
-        for count, command in enumerate(interruptions, 1):
+        def log_of(number):
+            return (tmp_path / f"slurm-{number}.out").read_text()
+
+        def wait_for_steps(number):
             reached = len(losses(run))
-            wait_until(lambda: len(losses(run)) > reached + 10 or has_ended())  # noqa: B023
-            assert not has_ended()
-            slurm(*command)
+            wait_until(lambda: len(losses(run)) > reached + 10 or slurm.has_ended(number))
+            assert not slurm.has_ended(number), log_of(number)
+
+        def assert_becomes(number, state, has_saved=True):
             wait_until(lambda: slurm.field(number, "State") not in ("RUNNING", "COMPLETING"))
-            assert slurm.field(number, "RestartCnt") == str(count)
-            assert (run / f"checkpoints/step-{len(losses(run))}").is_dir()
+            assert slurm.field(number, "State") == state, log_of(number)
+            last = run / f"checkpoints/step-{len(losses(run))}"
+            assert last.is_dir() == has_saved, log_of(number)
+
+        first = submit()
+        for interruption in [
+            # The signal that Slurm gives before a job's time is up, and then a real pre-emption.
+            ["scancel", "--signal=USR1", first],
+            ["sbatch", "-p", "urgent", "-n", "2", "-o", "/dev/null", "--wrap", "true"],
+        ]:
+            wait_for_steps(first)
+            slurm(*interruption)
+            assert_becomes(first, "PENDING")
             # Slurm would hold the job back for two minutes. In the very second in which its old
             # credentials were revoked, the node would refuse it.
-            slurm("scontrol", "update", f"JobId={number}", "StartTime=now+3")
-        wait_until(has_ended)
-        log = (tmp_path / f"slurm-{number}.out").read_text()
-        assert slurm.field(number, "State") == "COMPLETED", log
-    assert log.count("resuming from the checkpoint") == 2
+            slurm("scontrol", "update", f"JobId={first}", "StartTime=now+3")
+        wait_for_steps(first)
+        slurm("scancel", first)
+        assert_becomes(first, "CANCELLED")
+        assert log_of(first).count("resuming from the checkpoint") == 2
+
+        second = submit()
+        wait_for_steps(second)
+        os.kill(slurm.process_of(second, task=1), signal.SIGKILL)
+        assert_becomes(second, "FAILED", has_saved=False)
+        assert "task 1: Killed" in log_of(second)
+
+        third = submit()
+        wait_for_steps(third)
+        assert_becomes(third, "COMPLETED")
 
     whole = tmp_path / "whole"
     subprocess.run([*ranks.launcher(2), tool("neb-run"), bundle, "--out", whole], check=True)

@@ -35,6 +35,10 @@ fi
 exit $status
 """
 
+# Ranks end together, so one that ends alone has died. Killing the rest at once would also hit
+# those that are still leaving after a save, and srun would report that in place of the save.
+_MPI_OPTIONS = ["--mpi=pmix", "--kill-on-bad-exit=0", "--wait=10"]
+
 # The most that sbatch takes.
 _LONGEST_NOTICE = 65535
 
@@ -94,7 +98,7 @@ def _script(cloud: Cloud, neb_run: list[str], notice: int) -> str:
     if cloud.device == "cuda":
         options += ["--gpus-per-task=1", "--gpu-bind=none"]
     options += [f"--signal=USR1@{notice}", "--requeue", "--open-mode=append"]
-    mpi = ["--mpi=pmix", "--kill-on-bad-exit=1"] if cloud.ranks > 1 else []
+    mpi = _MPI_OPTIONS if cloud.ranks > 1 else []
     return _SCRIPT.format(
         name=cloud.name,
         directives="\n".join(f"#SBATCH {option}" for option in options),
