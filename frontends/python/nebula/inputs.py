@@ -10,6 +10,7 @@ from nebula.errors import InputError
 from nebula.job import Job, prepared_override
 from nebula.models import hollow, hub
 from nebula.models.source import ModelSource
+from nebula.tasks import PARTS, check_parts
 from nebula.tasks.preparation import prepare_cached
 
 
@@ -19,6 +20,7 @@ class Inputs:
     def __init__(self, job: Job, prepared: Path | None = None) -> None:
         if prepared and job.data_sets:
             raise InputError("the job has several data sets; write --data NAME=DATA for each")
+        check_parts(job)
         self.job = job
         self._prepared = prepared
 
@@ -35,7 +37,8 @@ class Inputs:
         manifests = [self.data]
         for job in self.job.by_data_set()[1:]:
             manifests.append(prepare_cached(job))
-            if (names := manifests[-1].label_names) != self.data.label_names:
+            names = manifests[-1].label_names
+            if self.job.is_data_parallel and names != self.data.label_names:
                 raise job.error(
                     "data.train",
                     f'data set "{job.data.name}" has the classes {names}, and '
@@ -44,26 +47,33 @@ class Inputs:
                 )
         return manifests
 
+    def data_of(self, job: Job) -> Manifest:
+        """`job` is one of `by_model` or `by_data_set`."""
+        index = [owner.data.name for owner in self.job.by_data_set()].index(job.data.name)
+        return self.data_sets[index] if index else self.data
+
     @cached_property
+    def models(self) -> list[ModelSource]:
+        return [self._open(job) for job in self.job.by_model()]
+
+    @property
     def model(self) -> ModelSource:
-        if hub.is_huggingface(self.job):
-            from nebula.models.huggingface import HuggingFaceModel
-
-            return HuggingFaceModel(self.job, self.data)
-        from nebula.models.onnx_file import OnnxFile
-
-        return OnnxFile(self.job)
+        """The last one, which is the job's product."""
+        return self.models[-1]
 
     def digest(self) -> str:
         """Equal digests compile to equal bundles."""
         return cache.digest([self.job.settings, self.sources_digest()])
 
     def sources_digest(self) -> str:
-        return cache.digest([self.model.digest(), *(data.splits for data in self.data_sets)])
+        splits = [data.splits for data in self.data_sets]
+        return cache.digest([*(model.digest() for model in self.models), *splits])
 
     def plan(self, *options: str) -> str:
         """A large model is planned from its shapes, and its weights are not even fetched."""
-        is_large = hub.is_huggingface(self.job) and hollow.is_large(self.job)
+        is_large = (
+            not self.job.models and hub.is_huggingface(self.job) and hollow.is_large(self.job)
+        )
         graph = hollow.graph(self.job, self.data) if is_large else None
         return self.compile("--plan", *options, graph=graph)
 
@@ -73,13 +83,30 @@ class Inputs:
 
     def call_compiler(self, *options: str, graph: Path | None = None) -> str:
         """The same for what needs only the model."""
-        model = [f"--onnx={graph or self.model.graph}"] if hub.is_huggingface(self.job) else []
-        return tools.run("neb-compile", *self.job.arguments(), *model, *options)
+        exports = [f"--onnx={graph}"] if graph else self._export_options()
+        return tools.run("neb-compile", *self.job.arguments(), *exports, *options)
+
+    def _open(self, job: Job) -> ModelSource:
+        if hub.is_huggingface(job):
+            from nebula.models.huggingface import HuggingFaceModel
+
+            return HuggingFaceModel(job, None if job.model.task in PARTS else self.data_of(job))
+        from nebula.models.onnx_file import OnnxFile
+
+        return OnnxFile(job)
+
+    def _export_options(self) -> list[str]:
+        options = []
+        for index, job in enumerate(self.job.by_model()):
+            if hub.is_huggingface(job):
+                name = f"{job.model.name}=" if self.job.models else ""
+                options.append(f"--onnx={name}{self.models[index].graph}")
+        return options
 
     def _data_options(self) -> list[str]:
         if not self.job.data_sets:
             return [f"--data={self.data.folder}"]
-        names = (data.name for data in self.job.data_sets)
+        names = (job.data.name for job in self.job.by_data_set())
         return [
             f"--set={prepared_override(name, data.folder)}"
             for name, data in zip(names, self.data_sets, strict=True)

@@ -22,6 +22,12 @@ class Model:
     tokenizer: str | None = None
     init: str | None = None
     lora: Mapping[str, Any] | None = None
+    adapter_width: int | None = None
+    # For one of several models:
+    name: str | None = None
+    cloud: str | None = None
+    data: str | None = None  # the name of its data set
+    takes_from: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Cloud:
     threads: int | None = None
     devices: int = 1
     replicas: int = 1
+    away_after: float | str | None = None
 
     @property
     def ranks(self) -> int:
@@ -73,7 +80,7 @@ class Link:
 @dataclass(frozen=True)
 class Job:
     path: Path
-    model: Model
+    model: Model  # the last, if there are several
     data: Data  # the first, if there are several
     train: Train
     clouds: Sequence[Cloud] = ()
@@ -83,10 +90,17 @@ class Job:
     settings: Mapping[str, Any] = field(default_factory=dict)  # every key, as printed
     data_sets: Sequence[Data] = ()  # empty unless there are several
     only_cloud: str | None = None
+    models: Sequence[Model] = ()  # empty unless there are several
+    producers: Sequence["Job"] = ()  # in a job from `by_model`, those of the models that feed it
 
     @property
     def is_data_parallel(self) -> bool:
         return self.train.strategy == "data"
+
+    @property
+    def may_be_away(self) -> list[str]:
+        """The clouds that the others can go on without."""
+        return [cloud.name for cloud in self.clouds if cloud.away_after]
 
     def error(self, key: str, message: str) -> InputError:
         """An error placed at the line that sets `key`, such as "data.label"."""
@@ -99,26 +113,45 @@ class Job:
 
     def by_data_set(self) -> list["Job"]:
         """For each data set, the job that its owner prepares and scores it with."""
-        return [
-            replace(
-                self,
-                data=data,
-                data_sets=(),
-                only_cloud=data.cloud,
-                locations=_locating(self.locations, index),
+        if self.models:
+            return [job for job in self.by_model() if job.model.data]
+        return [self._with_data(index) for index in range(len(self.data_sets))] or [self]
+
+    def by_model(self) -> list["Job"]:
+        """A job for each model. One without data of its own has that of its first producer."""
+        names = [data.name for data in self.data_sets]
+        jobs: dict[str | None, Job] = {}
+        for index, model in enumerate(self.models):
+            producers = [jobs[name] for name in model.takes_from]
+            data = model.data or producers[0].data.name
+            job = self._with_data(names.index(data)) if names else self
+            jobs[model.name] = replace(
+                job,
+                model=model,
+                models=(),
+                producers=producers,
+                settings={**self.settings, "model": self.settings["model"][index]},
+                locations=_locating(job.locations, "model", index),
             )
-            for index, data in enumerate(self.data_sets)
-        ] or [self]
+        return list(jobs.values()) or [self]
+
+    def folder_of(self, model: Model) -> Path:
+        """Where a trained model lies within model/."""
+        return Path("" if model.name == self.model.name else model.name or "")
+
+    def _with_data(self, index: int) -> "Job":
+        data, locations = self.data_sets[index], _locating(self.locations, "data", index)
+        return replace(self, data=data, data_sets=(), only_cloud=data.cloud, locations=locations)
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Job:
     settings = json.loads(tools.run("neb-compile", *_arguments(path, overrides), "--print-job"))
     locations = settings.pop("locations")
-    tables = settings["data"] if isinstance(settings["data"], list) else [settings["data"]]
-    data_sets = [_data(table) for table in tables]
+    data_sets = [_data(table) for table in _tables(settings["data"])]
+    models = [_model(table) for table in _tables(settings["model"])]
     return Job(
         path=path,
-        model=_section(Model, settings["model"]),
+        model=models[-1],
         data=data_sets[0],
         train=_section(Train, settings["train"]),
         clouds=[_section(Cloud, cloud) for cloud in settings["cloud"]],
@@ -127,6 +160,7 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Job:
         locations=locations,
         settings=settings,
         data_sets=data_sets if len(data_sets) > 1 else (),
+        models=models if len(models) > 1 else (),
     )
 
 
@@ -135,28 +169,37 @@ def prepared_override(name: str | None, folder: Path) -> str:
     return f"data.{name}.prepared={json.dumps(str(folder.absolute()), ensure_ascii=False)}"
 
 
+def _tables(value: Any) -> list[Mapping[str, Any]]:
+    return value if isinstance(value, list) else [value]
+
+
+def _model(table: Mapping[str, Any]) -> Model:
+    return _section(Model, {**table, "takes_from": table.get("from") or ()})
+
+
 def _data(table: Mapping[str, Any]) -> Data:
     files = {split: [Path(file) for file in table[split] or ()] for split in ("train", "eval")}
     prepared = Path(table["prepared"]) if table["prepared"] else None
     return _section(Data, {**table, **files, "prepared": prepared})
 
 
-def _locating(locations: Mapping[str, str], index: int) -> dict[str, str]:
+def _locating(locations: Mapping[str, str], table: str, index: int) -> dict[str, str]:
     """Lets a key such as "data.label" find its line in the [[data]] at `index`."""
-    prefix = f"data.{index}."
+    prefix = f"{table}.{index}."
     own = {
-        f"data.{key.removeprefix(prefix)}": place
+        f"{table}.{key.removeprefix(prefix)}": place
         for key, place in locations.items()
         if key.startswith(prefix)
     }
-    return {key: place for key, place in locations.items() if not key.startswith("data.")} | own
+    others = {key: place for key, place in locations.items() if not key.startswith(f"{table}.")}
+    return others | own
 
 
 _Section = TypeVar("_Section", Model, Data, Train, Cloud, Link)
 
 
 def _section(kind: type[_Section], values: Mapping[str, Any]) -> _Section:
-    return kind(**{key.name: values[key.name] for key in fields(kind)})
+    return kind(**{key.name: values[key.name] for key in fields(kind) if key.name in values})
 
 
 def _arguments(path: Path, overrides: Sequence[str]) -> list[str]:

@@ -23,9 +23,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from nebula.tasks.trained import evaluate
+    job = commands.load_job(arguments)
+    if job.models:
+        from nebula.tasks import trained_parts
 
-    scores = evaluate(commands.load_job(arguments).by_data_set()[0], arguments.model)
+        scores = trained_parts.evaluate(job, arguments.model)
+    else:
+        from nebula.tasks import trained
+
+        scores = trained.evaluate(job.by_data_set()[0], arguments.model)
     if arguments.json:
         print(json.dumps(scores))
         return

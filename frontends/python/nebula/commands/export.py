@@ -2,6 +2,7 @@
 
 A Hugging Face model comes back as a folder that `from_pretrained` loads, and an ONNX file as the
 same graph with trained weights. LoRA is merged in, and also written as DIR/adapter/ for PEFT.
+Of several models, DIR/model/ is the last and DIR/model/NAME/ each other.
 
 example:
   nebula export job.toml runs/home runs/rented --out trained
@@ -35,9 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
     from nebula.training.folder import cloud_runs
 
     inputs = Inputs(commands.load_job(arguments), arguments.data)
-    checkpoint = checkpoints.join(
-        cloud_runs(arguments.runs), arguments.step, inputs.job.is_data_parallel
-    )
+    job, runs = inputs.job, cloud_runs(arguments.runs)
+    checkpoint = checkpoints.join(runs, arguments.step, job.is_data_parallel, job.may_be_away)
     inputs.call_compiler(*(f"--check={folder}" for folder in checkpoint.folders))
     trained_model.write(inputs, checkpoint, arguments.out)
     console.say(f"The model after step {checkpoint.step} is in {arguments.out / 'model'}")

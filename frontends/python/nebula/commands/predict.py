@@ -19,7 +19,7 @@ from nebula.job import Job
 if TYPE_CHECKING:
     from nebula.data.columns import Row
 
-_DECODING_FLAGS = ("max_new_tokens", "beams", "temperature")
+_DECODING_FLAGS = ("max_new_tokens", "beams", "temperature", "rounds")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,40 +34,71 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--input", type=Path, nargs="+", metavar="FILE", help="data files")
     source.add_argument("--text", action="append", help="one row's text (twice for a pair)")
     source.add_argument("--chat", metavar="TEXT", help="a user's message, for a chat model")
-    generation = parser.add_argument_group("generation (causal-lm and seq2seq)")
+    generation = parser.add_argument_group("generation (causal-lm, seq2seq and abnet-decoder)")
     generation.add_argument(
         "--max-new-tokens",
         type=_positive(int),
         metavar="N",
         help="default: 64, or the job's target length for seq2seq",
     )
-    generation.add_argument("--beams", type=_positive(int), metavar="N", help="use beam search")
+    generation.add_argument(
+        "--beams",
+        type=_positive(int),
+        metavar="N",
+        help="use beam search; for abnet-decoder, the lengths to try (default: 4)",
+    )
+    generation.add_argument(
+        "--rounds",
+        type=_positive(int),
+        metavar="N",
+        help="of mask-predict, for abnet-decoder (default: 10)",
+    )
     generation.add_argument(
         "--temperature", type=_positive(float), metavar="T", help="sample; the default is greedy"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from nebula.tasks import task_of
     from nebula.tasks.task import Decoding
-    from nebula.tasks.trained import predict
 
-    job = commands.load_job(arguments).by_data_set()[0]
+    job = commands.load_job(arguments)
     flags = {name: value for name in _DECODING_FLAGS if (value := getattr(arguments, name))}
-    if flags and not task_of(job).generates:
-        flag = next(iter(flags)).replace("_", "-")
-        raise InputError(f"--{flag} applies only to the tasks causal-lm and seq2seq")
-    for result in predict(job, arguments.model, _rows(job, arguments), Decoding(**flags)):
+    _check_flags(job, flags)
+    first = job.by_data_set()[0]
+    rows, decoding = _rows(first, arguments), Decoding(**flags)
+    if job.models:
+        from nebula.tasks import trained_parts
+
+        results = trained_parts.predict(job, arguments.model, rows, decoding)
+    else:
+        from nebula.tasks import trained
+
+        results = trained.predict(first, arguments.model, rows, decoding)
+    for result in results:
         sys.stdout.buffer.write(json.dumps(result, ensure_ascii=False).encode() + b"\n")
         sys.stdout.buffer.flush()
+
+
+def _check_flags(job: Job, flags: Iterable[str]) -> None:
+    from nebula.tasks import PARTS, TASKS, last_part_of, task_of
+
+    task = last_part_of(job) if job.models else task_of(job)
+    for flag in flags:
+        if flag not in task.decoding_flags:
+            users = [name for name, other in TASKS.items() if flag in other.decoding_flags]
+            users += [name for name, other in PARTS.items() if flag in other.decoding_flags]
+            subject = "tasks" if len(users) > 1 else "task"
+            raise InputError(
+                f"--{flag.replace('_', '-')} applies only to the {subject} {' and '.join(users)}"
+            )
 
 
 def _rows(job: Job, arguments: argparse.Namespace) -> Iterable["Row"]:
     from nebula.data.columns import Row, RowReader
     from nebula.data.records import Cell, Place
-    from nebula.tasks import task_of
+    from nebula.tasks import featurizer_of
 
-    usual = task_of(job).usual_columns
+    usual = featurizer_of(job).usual_columns
     if arguments.input:
         for path in arguments.input:
             if not path.is_file():

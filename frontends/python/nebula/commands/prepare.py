@@ -1,7 +1,8 @@
 """Turn a job's data files into tensors, where the data lives.
 
 DATA/manifest.json then holds counts, lengths, class names and hashes but no text. It is all that
-`nebula compile --data` needs, so the tensors can stay in their owner's cloud.
+`nebula compile --data` needs, so the tensors can stay in their owner's cloud. A cloud that owns
+several data sets gets DATA/NAME/ for each.
 """
 
 import argparse
@@ -22,15 +23,18 @@ def run(arguments: argparse.Namespace) -> None:
     from nebula.tasks.preparation import prepare
 
     job = commands.load_job(arguments)
-    owners = " and ".join(f'"{part.data.cloud}"' for part in job.by_data_set())
+    clouds = dict.fromkeys(part.data.cloud for part in job.by_data_set())
+    owners = " and ".join(f'"{cloud}"' for cloud in clouds)
     chosen = [part for part in job.by_data_set() if arguments.cloud in (None, part.data.cloud)]
     if not chosen:
-        subject = "owners are" if job.data_sets else "owner is"
+        subject = "owners are" if len(clouds) > 1 else "owner is"
         raise InputError(
             f'{job.path}: cloud "{arguments.cloud}" owns no data; the {subject} {owners}'
         )
-    if len(chosen) > 1:
+    if len(clouds) > 1 and not arguments.cloud:
         raise InputError(f"{job.path}: {owners} each own a data set; name one with --cloud")
     hide_pytorch()
-    prepare(chosen[0], arguments.out)
-    console.say(f"Prepared {arguments.out}")
+    for part in chosen:
+        out = arguments.out / (part.data.name or "") if len(chosen) > 1 else arguments.out
+        prepare(part, out)
+        console.say(f"Prepared {out}")

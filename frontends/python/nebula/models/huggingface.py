@@ -13,16 +13,16 @@ from nebula.job import Job
 from nebula.models import hub, tensor_layout
 from nebula.models.source import GRAPH_FILE, WEIGHTS_FILE, copy_tokenizer
 from nebula.models.trained_weights import TrainedWeights
-from nebula.tasks import task_of
+from nebula.tasks import PARTS, task_of
 
 # Raise this when the same model would export differently, so that caches are not reused.
 _REVISION = 1
 
 
 class HuggingFaceModel:
-    def __init__(self, job: Job, manifest: Manifest) -> None:
+    def __init__(self, job: Job, manifest: Manifest | None) -> None:
+        """The graph of a `Part` does not depend on the data, and takes no manifest."""
         self._job = job
-        task = task_of(job)
         source = hub.description_folder(job)
         key = [
             _REVISION,
@@ -30,8 +30,7 @@ class HuggingFaceModel:
             None if job.model.init == "random" else hub.fetch_weights(job),
             job.model.task,
             job.train.seed,
-            task.model_config(manifest),
-            task.graph_inputs(manifest),
+            *_graph_key(job, manifest),
         ]
         self._folder = cache.entry("models", key, lambda out: _export(job, manifest, source, out))
 
@@ -68,7 +67,13 @@ class HuggingFaceModel:
                     stream.write(values.astype("<f4", copy=False).tobytes())
 
 
-def _export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
+def _graph_key(job: Job, manifest: Manifest | None) -> list[object]:
+    if not manifest:
+        return PARTS[job.model.task or ""].graph_key(job)
+    return [task_of(job).model_config(manifest), task_of(job).graph_inputs(manifest)]
+
+
+def _export(job: Job, manifest: Manifest | None, source: Path, out: Path) -> None:
     with console.working(f"Exporting {job.model.source} to ONNX"):
         if sys.modules.get("torch"):
             _export_with_pytorch(job, manifest, source, out)
@@ -80,7 +85,11 @@ def _export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
         shutil.copyfile(generation, out / generation.name)
 
 
-def _export_with_pytorch(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
+def _export_with_pytorch(job: Job, manifest: Manifest | None, source: Path, out: Path) -> None:
     from nebula.models import pytorch_loading
+    from nebula.networks import loading
 
-    pytorch_loading.export(job, manifest, source, out)
+    if manifest:
+        pytorch_loading.export(job, manifest, source, out)
+    else:
+        loading.export(PARTS[job.model.task or ""].network(), job, source, out)

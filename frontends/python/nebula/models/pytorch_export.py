@@ -8,8 +8,8 @@ import json
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +26,20 @@ from nebula.models.source import GRAPH_FILE, WEIGHTS_FILE
 
 _OPSET = 18
 _WRAPPED = "wrapped"
+_FIXED_DRAW = 0.5
+
+Axes = Sequence[str | int]  # a symbol or a size for each
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The graph's integer inputs with their axes, and how its one output follows from them."""
+    """The graph's inputs and outputs with their axes, and how the model computes these."""
 
-    inputs: Mapping[str, Sequence[str]]
-    logits: Callable[[Any, dict[str, Any]], Any]
+    inputs: Mapping[str, Axes]
+    compute: Callable[[Any, dict[str, Any]], Any]  # gives a tuple if there are several outputs
+    outputs: Mapping[str, Axes | None] = field(default_factory=lambda: {"logits": None})
+    input_types: Mapping[str, Any] = field(default_factory=dict)  # of those that are not int64
+    denotations: Mapping[str, str] = field(default_factory=dict)  # what some of either mean
 
 
 class _Graph(torch.nn.Module):  # type: ignore[misc]
@@ -44,7 +50,7 @@ class _Graph(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *tensors: Any) -> Any:
         inputs = dict(zip(self.signature.inputs, tensors, strict=True))
-        return self.signature.logits(self.get_submodule(_WRAPPED), inputs)
+        return self.signature.compute(self.get_submodule(_WRAPPED), inputs)
 
 
 class _GraphOfInputs(torch.nn.Module):  # type: ignore[misc]
@@ -68,7 +74,19 @@ class _GraphOfInputs(torch.nn.Module):  # type: ignore[misc]
         return self.graph(*tensors[:count])
 
 
-def export(model: Any, signature: Signature, folder: Path, metadata: Mapping[str, Any]) -> None:
+class _FixedDraws(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        return result.fill_(_FIXED_DRAW) if op is torch.rand_like else result
+
+
+def export(
+    model: Any,
+    signature: Signature,
+    folder: Path,
+    metadata: Mapping[str, Any],
+    frozen: Collection[str] = (),
+) -> None:
     """Writes GRAPH_FILE and WEIGHTS_FILE with the first exporter whose graph proves right.
 
     Tracing is some twenty times faster than torch.export, but silently fixes whatever the model
@@ -83,13 +101,15 @@ def export(model: Any, signature: Signature, folder: Path, metadata: Mapping[str
     failures = []
     for label, exporter in (("tracing", trace), ("torch.export", capture)):
         try:
-            graph = exporter(module.train(), signature.inputs)
+            graph = exporter(module.train(), signature)
             _attach_weights(graph.graph, names, folder / WEIGHTS_FILE)
-            _compare(graph, module.eval(), signature.inputs, folder)
+            _declare_ports(graph.graph, signature)
+            _compare(graph, module.eval(), signature, folder)
         except Exception as failure:  # The exporters run model code, which may raise anything.
             failures.append(f"\n  by {label}: {_first_cause(failure)}")
             continue
-        _save(graph, {**_describe(model, names, graph.graph), **metadata}, folder)
+        _seed_draws(graph.graph)
+        _save(graph, {**_describe(model, names, graph.graph, frozen), **metadata}, folder)
         return
     raise InputError(f"PyTorch cannot export {type(model).__name__} to ONNX" + "".join(failures))
 
@@ -102,10 +122,9 @@ def export_shapes(
     names = stored_names(model)
     trained = {names[name] for name, value in model.named_parameters() if value.requires_grad}
     further = {f"{_WRAPPED}.{name}": weight for name, weight in weights.items()}
-    graph = trace(
-        _GraphOfInputs(model, signature, list(weights)).train(), signature.inputs, further
-    )
+    graph = trace(_GraphOfInputs(model, signature, list(weights)).train(), signature, further)
     _attach_weights(graph.graph, names, folder / WEIGHTS_FILE)
+    _declare_ports(graph.graph, signature)
     used = sorted(trained & {tensor.name for tensor in graph.graph.initializer})
     _save(graph, {"nebula.weights": used, "nebula.fresh_weights": fresh}, folder)
 
@@ -129,41 +148,39 @@ def stored_names(model: Any) -> dict[str, str]:
 
 
 def trace(
-    module: Any, inputs: Mapping[str, Sequence[str]], further: Mapping[str, Any] | None = None
+    module: Any, signature: Signature, further: Mapping[str, Any] | None = None
 ) -> onnx.ModelProto:
     """Exports through TorchScript. The module's state comes out as further inputs."""
-    further = further or {}
+    inputs, further = signature.inputs, further or {}
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         file = Path(scratch, GRAPH_FILE)
         torch.onnx.export(
             module,
-            (*_example(inputs, smallest_size=3), *further.values()),
+            (*_example(signature, smallest_size=3), *further.values()),
             file,
             dynamo=False,
             input_names=[*inputs, *further],
-            output_names=["logits"],
-            dynamic_axes={name: dict(enumerate(axes)) for name, axes in inputs.items()},
+            output_names=list(signature.outputs),
+            dynamic_axes={name: _symbols(axes) for name, axes in inputs.items()},
             opset_version=_OPSET,
             training=torch.onnx.TrainingMode.TRAINING,
             do_constant_folding=False,
             export_params=False,
         )
-        graph = onnx.load(file)
-    graph.graph.output[0].type.tensor_type.ClearField("shape")
-    return graph
+        return onnx.load(file)
 
 
-def capture(module: Any, inputs: Mapping[str, Sequence[str]]) -> onnx.ModelProto:
+def capture(module: Any, signature: Signature) -> onnx.ModelProto:
     """Exports through torch.export. The module's state comes out as further inputs."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module,
-            _example(inputs, smallest_size=3),
+            _example(signature, smallest_size=3),
             dynamo=True,
-            input_names=list(inputs),
-            output_names=["logits"],
-            dynamic_shapes=(tuple(dict(enumerate(axes)) for axes in inputs.values()),),
+            input_names=list(signature.inputs),
+            output_names=list(signature.outputs),
+            dynamic_shapes=(tuple(map(_symbols, signature.inputs.values())),),
             opset_version=_OPSET,
             optimize=False,  # It would fold and merge weights.
             verbose=False,
@@ -174,20 +191,53 @@ def capture(module: Any, inputs: Mapping[str, Sequence[str]]) -> onnx.ModelProto
     return program.model_proto
 
 
-def _example(inputs: Mapping[str, Sequence[str]], smallest_size: int) -> tuple[Any, ...]:
+def _symbols(axes: Axes) -> dict[int, str]:
+    return {index: axis for index, axis in enumerate(axes) if isinstance(axis, str)}
+
+
+def _example(signature: Signature, smallest_size: int) -> tuple[Any, ...]:
     """Inputs in which no two axes are equally long and the first row is padded."""
-    axes = dict.fromkeys(axis for shape in inputs.values() for axis in shape)
-    sizes = {axis: smallest_size + 4 * index for index, axis in enumerate(axes)}
+    axes = dict.fromkeys(a for shape in signature.inputs.values() for a in _symbols(shape).values())
+    sizes: dict[Any, int] = {axis: smallest_size + 4 * index for index, axis in enumerate(axes)}
     random = torch.Generator().manual_seed(0)
     tensors = []
-    for name, shape in inputs.items():
+    for name, shape in signature.inputs.items():
+        size = [sizes.get(axis, axis) for axis in shape]
+        if dtype := signature.input_types.get(name):
+            tensors.append(torch.randn(size, generator=random).relu().to(dtype))
+            continue
         # Every vocabulary has the ids below 8, but most have only two token types.
-        limit = 8 if name.endswith("input_ids") else 1
-        tensor = torch.randint(limit, [sizes[axis] for axis in shape], generator=random)
+        tensor = torch.randint(8 if name.endswith("input_ids") else 1, size, generator=random)
         if name.endswith("attention_mask"):
             tensor.fill_(1)[0, -2:] = 0
         tensors.append(tensor)
     return tuple(tensors)
+
+
+def _declare_ports(graph: onnx.GraphProto, signature: Signature) -> None:
+    """An exporter's own idea of an output's shape may hold the example's sizes."""
+    for port, axes in zip(graph.output, signature.outputs.values(), strict=True):
+        element = port.type.tensor_type.elem_type
+        port.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, axes))
+    for port in (*graph.input, *graph.output):
+        if denotation := signature.denotations.get(port.name):
+            port.type.denotation = denotation
+
+
+def _draws(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    return [node for node in graph.node if node.op_type == "RandomUniformLike"]
+
+
+def _set_attributes(node: onnx.NodeProto, **values: float) -> None:
+    kept = [attribute for attribute in node.attribute if attribute.name not in values]
+    del node.attribute[:]
+    node.attribute.extend([*kept, *(onnx.helper.make_attribute(*item) for item in values.items())])
+
+
+def _seed_draws(graph: onnx.GraphProto) -> None:
+    """Numbers them from 1, so that what a run draws does not depend on the exporter's release."""
+    for number, node in enumerate(_draws(graph), 1):
+        _set_attributes(node, seed=float(number))
 
 
 def _attach_weights(graph: onnx.GraphProto, names: Mapping[str, str], file: Path) -> None:
@@ -221,12 +271,12 @@ def _rename(graph: onnx.GraphProto, renamed: Mapping[str, str]) -> None:
                 _rename(attribute.g, renamed)
 
 
-def _compare(
-    graph: onnx.ModelProto, module: Any, inputs: Mapping[str, Sequence[str]], folder: Path
-) -> None:
-    without_dropout = onnx.ModelProto()
-    without_dropout.CopyFrom(graph)
-    turn_off_dropout(without_dropout.graph)
+def _compare(graph: onnx.ModelProto, module: Any, signature: Signature, folder: Path) -> None:
+    certain = onnx.ModelProto()
+    certain.CopyFrom(graph)
+    turn_off_dropout(certain.graph)
+    for node in _draws(certain.graph):
+        _set_attributes(node, low=_FIXED_DRAW, high=_FIXED_DRAW)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -234,20 +284,28 @@ def _compare(
     options.add_session_config_entry(
         "session.model_external_initializers_file_folder_path", str(folder)
     )
-    session = onnxruntime.InferenceSession(without_dropout.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(certain.SerializeToString(), options)
 
-    example = dict(zip(inputs, _example(inputs, smallest_size=2), strict=True))
+    example = dict(zip(signature.inputs, _example(signature, smallest_size=2), strict=True))
     feed = {value.name: example[value.name].numpy() for value in session.get_inputs()}
-    (actual,) = session.run(None, feed)
-    with torch.no_grad():
-        expected = module(*example.values()).numpy()
-    # Masked positions may hold huge values, which must not widen the tolerance.
-    tolerance = 1e-2 * float(np.median(np.abs(expected))) + 1e-6
-    if actual.shape != expected.shape or not np.allclose(actual, expected, 1e-3, tolerance):
+    with torch.no_grad(), _FixedDraws():
+        outputs = module(*example.values())
+    expected = outputs if isinstance(outputs, tuple) else (outputs,)
+    if not all(map(_is_close, session.run(None, feed), (tensor.numpy() for tensor in expected))):
         raise ValueError("the graph's output differs from the model's on inputs of another shape")
 
 
-def _describe(model: Any, names: Mapping[str, str], graph: onnx.GraphProto) -> dict[str, Any]:
+def _is_close(actual: Any, expected: Any) -> bool:
+    if actual.shape != expected.shape or expected.dtype.kind != "f":
+        return bool(np.array_equal(actual, expected))
+    # Masked positions may hold huge values, which must not widen the tolerance.
+    tolerance = 1e-2 * float(np.median(np.abs(expected))) + 1e-6
+    return bool(np.allclose(actual, expected, 1e-3, tolerance))
+
+
+def _describe(
+    model: Any, names: Mapping[str, str], graph: onnx.GraphProto, frozen: Collection[str]
+) -> dict[str, Any]:
     """What ONNX itself cannot say: which initializers train, and which rows of them do not."""
     used = {tensor.name for tensor in graph.initializer}
     trained = {names[name] for name, value in model.named_parameters() if value.requires_grad}
@@ -256,8 +314,10 @@ def _describe(model: Any, names: Mapping[str, str], graph: onnx.GraphProto) -> d
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None
     }
+    held = {names[name] for name in frozen}
     return {
-        "nebula.weights": sorted(trained & used),
+        "nebula.weights": sorted(trained & used - held),
+        "nebula.frozen_weights": sorted(held & used),
         "nebula.padding_rows": {name: row for name, row in padding_rows.items() if name in used},
     }
 

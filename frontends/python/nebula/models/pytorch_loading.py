@@ -1,6 +1,6 @@
 """Builds the PyTorch model that a job starts from, and exports it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager"}
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class Loaded:
     model: Any
     fresh: Sequence[str]  # Names of weights that the source lacks.
 
@@ -27,31 +27,44 @@ class _Loaded:
 def export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
     """Fills `out` with the job's starting model, as a Hugging Face folder with an ONNX graph."""
     task = task_of(job)
+    loaded = load(job, task.auto_class, task.model_config(manifest), source)
+    signature = pytorch_export.Signature(task.graph_inputs(manifest), task.logits)
+    save(job, loaded.model, signature, out, loaded.fresh)
+
+
+def load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) -> Loaded:
     transformers.utils.logging.disable_progress_bar()
     try:
-        loaded = _load(job, task.auto_class, task.model_config(manifest), source)
+        return _load(job, class_name, settings, source)
     except Exception as failure:  # transformers has no exception type of its own.
         cause = str(failure).strip().partition("\n")[0]
         raise job.error(
             "model.source", f'cannot load "{job.model.source}" for {job.model.task}: {cause}'
         ) from failure
-    model = loaded.model
+
+
+def save(
+    job: Job,
+    model: Any,
+    signature: pytorch_export.Signature,
+    out: Path,
+    fresh: Sequence[str],
+    frozen: Collection[str] = (),
+) -> None:
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(out)
-
-    signature = pytorch_export.Signature(task.graph_inputs(manifest), task.logits)
     try:
-        pytorch_export.export(model, signature, out, {"nebula.fresh_weights": loaded.fresh})
+        pytorch_export.export(model, signature, out, {"nebula.fresh_weights": fresh}, frozen)
     except InputError as failure:
         raise job.error("model.source", str(failure)) from failure
 
 
-def _load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) -> _Loaded:
+def _load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) -> Loaded:
     auto_class = getattr(transformers, class_name)
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
     torch.manual_seed(job.train.seed)
     if job.model.init == "random":
-        return _Loaded(auto_class.from_config(config, trust_remote_code=False, **OPTIONS), [])
+        return Loaded(auto_class.from_config(config, trust_remote_code=False, **OPTIONS), [])
 
     model, report = auto_class.from_pretrained(
         source,
@@ -68,7 +81,7 @@ def _load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) 
     fresh = sorted((resized | set(report["missing_keys"])) & weights)
     if 2 * len(fresh) > len(weights):
         raise ValueError(f"its files lack most weights of {type(model).__name__}, as {fresh[0]}")
-    return _Loaded(model, fresh)
+    return Loaded(model, fresh)
 
 
 def head_weights(model: Any) -> list[str]:

@@ -1,12 +1,17 @@
-"""The tasks that a job can name. Each is one subclass of `Task` and one entry here."""
+"""The tasks that a job can name. Each is one subclass of `Task` or `Part` and one entry here."""
 
+from nebula.errors import InputError
 from nebula.job import Job
+from nebula.models import hub
+from nebula.tasks.abnet import AbnetDecoder, AbnetEncoder
 from nebula.tasks.causal_lm import CausalLm
+from nebula.tasks.electra import ElectraDiscriminator, ElectraGenerator
 from nebula.tasks.masked_lm import MaskedLm
+from nebula.tasks.part import LastPart, Part
 from nebula.tasks.question_answering import QuestionAnswering
 from nebula.tasks.sentences import Classification, Regression
 from nebula.tasks.seq2seq import Seq2Seq
-from nebula.tasks.task import Task
+from nebula.tasks.task import Featurizer, Task
 from nebula.tasks.token_classification import TokenClassification
 
 TASKS: dict[str, Task] = {
@@ -17,6 +22,16 @@ TASKS: dict[str, Task] = {
     "masked-lm": MaskedLm(),
     "causal-lm": CausalLm(),
     "seq2seq": Seq2Seq(),
+}
+PARTS: dict[str, Part] = {
+    "electra-generator": ElectraGenerator(),
+    "electra-discriminator": ElectraDiscriminator(),
+    "abnet-encoder": AbnetEncoder(),
+    "abnet-decoder": AbnetDecoder(),
+}
+FEATURIZERS: dict[str, Featurizer] = {
+    **TASKS,
+    **{name: part.featurizer for name, part in PARTS.items() if part.featurizer},
 }
 # How text is prepared for an ONNX file whose job gives a loss in place of a task.
 _TASK_OF_LOSS = {"cross_entropy": "classification", "mse": "regression"}
@@ -30,4 +45,50 @@ def task_of(job: Job) -> Task:
             "a graph that computes its own loss takes .safetensors data; "
             "to train on text, give a task in place of loss",
         )
+    if name in PARTS:
+        raise _alone(job)
     return TASKS[name]
+
+
+def featurizer_of(job: Job) -> Featurizer:
+    """How the job's data becomes tensors. A model without data takes its first producer's way."""
+    if job.producers and not job.model.data:
+        return featurizer_of(job.producers[0])
+    return FEATURIZERS.get(job.model.task or "") or task_of(job)
+
+
+def check_parts(job: Job) -> None:
+    """Refuses a `Part` where its graph could not be built. The compiler checks the joins."""
+    for own in job.by_model():
+        part = PARTS.get(own.model.task or "")
+        if part and not job.models:
+            raise _alone(job)
+        if part and not hub.is_huggingface(own):
+            continue
+        if part and part.featurizer and not own.model.data:
+            raise own.error(
+                "model.task", f'{own.model.task} needs text of its own, as data = "NAME"'
+            )
+        if part and not part.featurizer and own.model.data:
+            raise own.error("model.data", f"{own.model.task} takes no data of its own")
+        if isinstance(part, AbnetDecoder) and [p.model.task for p in own.producers] != [
+            part.takes_from
+        ]:
+            raise own.error("model.from", f"{own.model.task} takes from one {part.takes_from}")
+
+
+def _alone(job: Job) -> InputError:
+    return job.error("model.task", f"{job.model.task} is for one of several [[model]] tables")
+
+
+def last_part_of(job: Job) -> LastPart:
+    """The task that scores and uses a job of several models, if their tasks make a recipe."""
+    *producers, last = job.models
+    part = PARTS.get(last.task or "")
+    if not isinstance(part, LastPart) or any(model.task != part.takes_from for model in producers):
+        raise job.error(
+            "model",
+            "of the jobs with several models, only those of the electra and abnet tasks can be "
+            "run here; summary.json has the loss of any",
+        )
+    return part

@@ -93,7 +93,7 @@ class TransformersEngine(_Engine):
         output = self._model.generate(
             **inputs,
             max_new_tokens=decoding.max_new_tokens,
-            num_beams=decoding.beams,
+            num_beams=decoding.beams or 1,
             do_sample=bool(sampling),
             pad_token_id=self._pad_id,
             **sampling,
@@ -154,7 +154,7 @@ class OnnxEngine(_Engine):
 
     def generate(self, rows: Sequence[Inputs], decoding: Decoding) -> list[list[int]]:
         """A training graph has no cache of keys and values, so each token runs all of it."""
-        if decoding.beams > 1:
+        if (decoding.beams or 1) > 1:
             raise InputError(f"{self._path}: --beams needs a Hugging Face model, not an ONNX file")
         return [list(self._continue(row, decoding)) for row in rows]
 

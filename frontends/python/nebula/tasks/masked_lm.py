@@ -21,7 +21,7 @@ from nebula.tasks.task import (
     perplexity,
 )
 
-_MASK_PROBABILITY = 0.15
+MASK_PROBABILITY = 0.15
 _SUGGESTIONS = 5
 
 
@@ -31,7 +31,7 @@ class MaskedLm(Task):
     options = frozenset({"mask_probability"})
 
     def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
-        masker = _Masker(setup.tokenizer, setup.job.data.mask_probability or _MASK_PROBABILITY)
+        masker = _Masker(setup.tokenizer, setup.job.data.mask_probability or MASK_PROBABILITY)
         for batch in batches(rows):
             for row, tokens in zip(batch, setup.tokenizer.tokens(_texts(batch)), strict=True):
                 if len(tokens) > setup.max_length:

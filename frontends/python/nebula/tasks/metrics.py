@@ -1,4 +1,4 @@
-"""The usual scores, as fractions of one. Each follows the definition that its docstring names."""
+"""The usual scores, by the definitions that their docstrings name. Most are fractions of one."""
 
 import re
 import string
@@ -106,3 +106,14 @@ def answer_scores(answer: str, references: Sequence[str]) -> tuple[float, float]
 
 def _answer_words(text: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split()
+
+
+def translation_scores(
+    outputs: Sequence[str], references: Sequence[str], lowercase: bool = False
+) -> dict[str, float]:
+    from sacrebleu.metrics import BLEU, CHRF
+
+    return {
+        "bleu": BLEU(lowercase=lowercase).corpus_score(outputs, [references]).score,
+        "chrf": CHRF(lowercase=lowercase).corpus_score(outputs, [references]).score,
+    }

@@ -23,12 +23,12 @@ from nebula.data.writer import Tensors, write_split
 from nebula.errors import InputError
 from nebula.job import Job
 from nebula.models import hub
-from nebula.tasks import TASKS, task_of
+from nebula.tasks import FEATURIZERS, featurizer_of
 from nebula.tasks.task import Example, Setup
 
 # Raise this when the same files and job would give other tensors, so that caches are not reused.
 _REVISION = 1
-_TASK_OPTIONS = sorted({option for task in TASKS.values() for option in task.options})
+_TASK_OPTIONS = sorted({option for task in FEATURIZERS.values() for option in task.options})
 
 
 def is_text(job: Job) -> bool:
@@ -74,10 +74,12 @@ def prepare_evaluation(job: Job, setup: Setup, out: Path) -> Manifest:
 
 def make_setup(job: Job, tokenizer: Tokenizer) -> Setup:
     """Checks the job's data keys against its task and model."""
-    task, data, limit = task_of(job), job.data, tokenizer.position_limit
+    task, data, limit = featurizer_of(job), job.data, tokenizer.position_limit
     for option in _TASK_OPTIONS:
         if getattr(data, option) is not None and option not in task.options:
-            users = ", ".join(name for name, other in TASKS.items() if option in other.options)
+            users = ", ".join(
+                name for name, other in FEATURIZERS.items() if option in other.options
+            )
             raise job.error(f"data.{option}", f"{option} applies only to the tasks {users}")
     try:
         codecs.lookup(data.encoding or "utf-8")
@@ -131,7 +133,8 @@ def _write(job: Job, key: str, out: Path) -> None:
             out, ["train", "eval"] if evaluated else ["train"]
         )
     else:
-        tools.run("neb-compile", *job.arguments(), "--prepare", "--out", out)
+        chosen = [f"--data-set={job.data.name}"] if job.model.name and job.data.name else []
+        tools.run("neb-compile", *job.arguments(), "--prepare", *chosen, "--out", out)
         manifest = Manifest.load(out)
     replace(manifest, preparation={**manifest.preparation, "key": key}).save()
 
@@ -151,7 +154,7 @@ class _Preparation:
 
     def __init__(self, job: Job, setup: Setup) -> None:
         self._job = job
-        self._task = task_of(job)
+        self._task = featurizer_of(job)
         self._setup = setup
         self._reader = RowReader(job, self._task.usual_columns)
         self._row_counts: dict[str, int] = {}
@@ -181,7 +184,8 @@ class _Preparation:
 
     def _counted_rows(self, source: str) -> Iterator[Row]:
         self._row_counts[source] = 0
-        for row in self._reader.rows(getattr(self._job.data, source)):
+        rows = self._reader.rows(getattr(self._job.data, source))
+        for row in _without_gaps(rows) if self._task.is_paired else rows:
             self._row_counts[source] += 1
             yield row
 
@@ -251,6 +255,20 @@ class _Preparation:
                 tally.count(Event.EMPTY, row.place)
             else:
                 yield row
+
+
+def _without_gaps(rows: Iterable[Row]) -> Iterator[Row]:
+    """Leaving a row out of one side of a parallel text would pair all later ones wrongly."""
+    advice = "and the rows of the two languages pair by number; fill it, or remove it from both"
+    last = None
+    for row in rows:
+        line = last.number + 1 if last and last.path == row.place.path else 1
+        if row.prose and row.place.number > line:
+            raise replace(row.place, number=line).error(f"the line is empty, {advice}")
+        if row.text[0].is_empty():
+            raise row.text[0].error(f"is empty, {advice}")
+        last = row.place
+        yield row
 
 
 def _tensors(examples: Iterable[Example], references: Path | None) -> Iterator[Tensors]:

@@ -1,6 +1,6 @@
 """Adds a task's usual scores to what the runtime measured."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +33,20 @@ def complete(
     return scores
 
 
-def generation_scores(job: Job, data: Manifest, model_folder: Path) -> Scores:
+def generation_scores(job: Job, data_sets: Sequence[Manifest], model_folder: Path) -> Scores:
     """Scores of text that the exported model generates; most tasks have none."""
-    if job.model.task != "seq2seq" or not _is_tokenized(data) or not data.has_tensors("eval"):
+    scored = data_sets if job.models else data_sets[:1]
+    if not all(_is_tokenized(data) and data.has_tensors("eval") for data in scored):
+        return {}
+    if job.models:
+        from nebula.tasks import trained_parts
+
+        return trained_parts.generation_scores(job, data_sets, model_folder)
+    if job.model.task != "seq2seq":
         return {}
     from nebula.tasks.trained import load_trained
 
-    return task_of(job).generation_scores(data, *load_trained(job, model_folder))
+    return task_of(job).generation_scores(data_sets[0], *load_trained(job, model_folder))
 
 
 def _is_tokenized(data: Manifest) -> bool:

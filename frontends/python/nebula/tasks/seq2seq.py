@@ -10,6 +10,7 @@ from nebula.data.manifest import Manifest
 from nebula.data.tally import Event
 from nebula.data.tokenizer import Inputs, Tokenizer
 from nebula.data.writer import IGNORED, TensorLayout
+from nebula.tasks import metrics
 from nebula.tasks.task import Decoding, Example, Model, Scores, Setup, Task, batches, perplexity
 
 _GENERATION_ROWS = 32
@@ -69,8 +70,6 @@ class Seq2Seq(Task):
         return perplexity(loss)
 
     def generation_scores(self, data: Manifest, model: Model, setup: Setup) -> Scores:
-        import sacrebleu
-
         ids, lengths = data.tensor("eval", "input_ids"), data.tensor("eval", "lengths.sequence")
         references = data.references()
         # Rows of like length finish together, and corpus scores do not depend on order.
@@ -82,11 +81,7 @@ class Seq2Seq(Task):
                 inputs = [{"input_ids": s, "attention_mask": [1] * len(s)} for s in sources]
                 outputs += _generate(inputs, model, setup, Decoding())
                 advance(len(batch))
-        ordered = [[references[row] for row in order]]
-        return {
-            "bleu": sacrebleu.corpus_bleu(outputs, ordered).score,
-            "chrf": sacrebleu.corpus_chrf(outputs, ordered).score,
-        }
+        return metrics.translation_scores(outputs, [references[row] for row in order])
 
     def predict(
         self, rows: Sequence[Row], model: Model, setup: Setup, decoding: Decoding

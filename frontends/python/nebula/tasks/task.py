@@ -49,7 +49,8 @@ class Example:
 @dataclass(frozen=True)
 class Decoding:
     max_new_tokens: int | None = None
-    beams: int = 1
+    beams: int | None = None
+    rounds: int | None = None  # of mask-predict
     temperature: float = 0.0  # 0 takes the likeliest token
 
 
@@ -63,14 +64,40 @@ class Model(Protocol):
         """Each row's new tokens."""
 
 
-class Task(ABC):
-    auto_class: str  # the class in transformers that puts this task's head on a model
+class Featurizer(ABC):
+    """A way from rows to tensors."""
+
     usual_columns: Sequence[Columns]  # tried in order where the job names none
     options: frozenset[str] = frozenset()  # the keys of [data] that only some tasks have
     default_length = 512
+    is_paired = False  # each row belongs to the row of the same number in another data set
+
+    def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
+        padding = {"input_ids": tokenizer.pad_id}
+        inputs = {n: TensorLayout("sequence", padding.get(n, 0)) for n in tokenizer.input_names}
+        return {**inputs, "labels": TensorLayout("sequence", IGNORED)}
+
+    def class_cells(self, row: Row) -> Sequence[Cell]:
+        """The row's class names, for tasks with the option `label_names`."""
+        return ()
+
+    def is_empty(self, row: Row) -> bool:
+        return all(cell.is_empty() for cell in row.text)
+
+    @abstractmethod
+    def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]: ...
+
+
+class Task(Featurizer):
+    auto_class: str  # the class in transformers that puts this task's head on a model
     shifts_labels = False  # position i predicts the label of position i + 1
     keeps_logits = False  # predictions are the logits, not their argmax
     generates = False
+
+    @property
+    def decoding_flags(self) -> frozenset[str]:
+        """The fields of `Decoding` that it heeds."""
+        return frozenset({"max_new_tokens", "beams", "temperature"} if self.generates else ())
 
     # The model.
 
@@ -102,23 +129,6 @@ class Task(ABC):
 
     def _logits(self, outputs: Any, inputs: Mapping[str, Any]) -> Any:
         return outputs.logits
-
-    # The data.
-
-    def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
-        padding = {"input_ids": tokenizer.pad_id}
-        inputs = {n: TensorLayout("sequence", padding.get(n, 0)) for n in tokenizer.input_names}
-        return {**inputs, "labels": TensorLayout("sequence", IGNORED)}
-
-    def class_cells(self, row: Row) -> Sequence[Cell]:
-        """The row's class names, for tasks with the option `label_names`."""
-        return ()
-
-    def is_empty(self, row: Row) -> bool:
-        return all(cell.is_empty() for cell in row.text)
-
-    @abstractmethod
-    def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]: ...
 
     # The trained model.
 

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,24 @@ class _Weights(Mapping[str, NDArray[Any]]):
         return len(self._files)
 
 
+class _ModelWeights(Mapping[str, NDArray[Any]]):
+    def __init__(self, weights: Mapping[str, NDArray[Any]], prefix: str) -> None:
+        self._weights = weights
+        self._names = {n.removeprefix(prefix): n for n in weights if n.startswith(prefix)}
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._weights[self._names[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """One step's trained weights, from all clouds."""
@@ -62,20 +80,36 @@ class Checkpoint:
     plan_hash: str
     weights: Mapping[str, NDArray[Any]]
     folders: Sequence[Path] = ()
+    # The clouds that were away, with the step of their weights; 0 if there are none.
+    behind: Mapping[str, int] = field(default_factory=dict)
+
+    def of_model(self, name: str | None) -> Mapping[str, NDArray[Any]]:
+        """The weights of one of several models, under its own names."""
+        return _ModelWeights(self.weights, f"{name}/")
 
 
-def join(runs: Sequence[Path], step: int | None = None, each_is_whole: bool = False) -> Checkpoint:
+def join(
+    runs: Sequence[Path],
+    step: int | None = None,
+    each_is_whole: bool = False,
+    may_be_away: Collection[str] = (),
+) -> Checkpoint:
     """The checkpoint at `step`, or else the newest one that all clouds hold.
 
-    If each cloud trains the whole model, any of their runs will do, and the first is taken.
+    If each cloud trains the whole model, any of their runs will do, and the first is taken. A cloud
+    that may be away gives its newest weights up to that step, or none.
     """
-    step = _choose_step(runs, step)
-    folders = [run / "checkpoints" / f"step-{step}" for run in runs]
+    steady = [run for run in runs if not may_be_away or _cloud_of(run) not in may_be_away] or runs
+    step = _choose_step(steady, step)
+    held = {run: max((s for s in saved_steps(run) if s <= step), default=0) for run in runs}
+    runs = [run for run in runs if held[run]]
+    folders = [run / "checkpoints" / f"step-{held[run]}" for run in runs]
     states = [_read_state(folder / "state.json") for folder in folders]
     for run, state in zip(runs, states, strict=True):
         if state["plan_hash"] != states[0]["plan_hash"]:
             raise InputError(f"{run} and {runs[0]} are runs of different jobs")
-    given = {state["cloud"] for state in states}
+    given = dict.fromkeys(may_be_away, 0)
+    given |= {state["cloud"]: held[run] for run, state in zip(runs, states, strict=True)}
     if each_is_whole:
         folders = folders[:1]
     elif absent := [cloud for cloud in states[0]["clouds"] if cloud not in given]:
@@ -83,7 +117,15 @@ def join(runs: Sequence[Path], step: int | None = None, each_is_whole: bool = Fa
             f'the weights of cloud "{absent[0]}" are missing; name its run folder as well'
         )
     weights = _Weights([folder / "weights.safetensors" for folder in folders])
-    return Checkpoint(step, states[0]["plan_hash"], weights, folders)
+    behind = {cloud: saved for cloud, saved in given.items() if saved < step}
+    return Checkpoint(step, states[0]["plan_hash"], weights, folders, behind)
+
+
+def _cloud_of(run: Path) -> str | None:
+    try:
+        return json.loads((run / "run.json").read_bytes())["cloud"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def _choose_step(runs: Sequence[Path], step: int | None) -> int:

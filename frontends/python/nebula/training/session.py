@@ -10,8 +10,8 @@ from nebula import console, processes
 from nebula.console import format_bytes, format_duration
 from nebula.errors import Stopped
 from nebula.inputs import Inputs
-from nebula.job import Link
-from nebula.tasks import TASKS, scores
+from nebula.job import Job, Link
+from nebula.tasks import PARTS, TASKS, scores
 from nebula.training import checkpoints, clouds, records, trained_model
 from nebula.training.display import Display, format_scores
 from nebula.training.folder import TrainingFolder, write_json
@@ -22,23 +22,26 @@ def train(inputs: Inputs, folder: TrainingFolder) -> None:
     with folder.locked():
         plan = folder.compile(inputs)
         runs = [folder.run(cloud.name) for cloud in inputs.job.clouds]
-        done = checkpoints.newest_step(runs)
+        done = _saved_step(inputs.job, folder)
         if _is_finished(folder, plan["steps"], done):
             console.say(f"{folder.path} already holds all {done} steps of this job.")
             summary = json.loads(folder.summary.read_text())
         else:
             _announce(inputs, plan, done)
             evaluation = _run_clouds(inputs, folder, runs, plan["steps"], done)
-            trained_model.write(
-                inputs,
-                checkpoints.join(runs, each_is_whole=inputs.job.is_data_parallel),
-                folder.path,
-            )
+            job = inputs.job
+            checkpoint = checkpoints.join(runs, None, job.is_data_parallel, job.may_be_away)
+            trained_model.write(inputs, checkpoint, folder.path)
             if evaluation:
                 evaluation |= _generation_scores(inputs, folder.model)
             summary = _summarize(folder, runs, plan, evaluation)
             write_json(folder.summary, summary)
         _report(folder, summary)
+
+
+def _saved_step(job: Job, folder: TrainingFolder) -> int:
+    steady = (cloud.name for cloud in job.clouds if cloud.name not in job.may_be_away)
+    return checkpoints.newest_step([folder.run(cloud) for cloud in steady])
 
 
 def _is_finished(folder: TrainingFolder, steps: int, done: int) -> bool:
@@ -69,9 +72,12 @@ def _run_clouds(
     inputs: Inputs, folder: TrainingFolder, runs: Sequence[Path], steps: int, done: int
 ) -> Record | None:
     """Returns the last step's evaluation, if the job has one."""
-    names = {data.cloud: data.name for data in inputs.job.data_sets}
+    # Several models have one evaluation between them, which is the last one's loss.
+    names = {} if inputs.job.models else {data.cloud: data.name for data in inputs.job.data_sets}
 
     def score(evaluation: Record, run: Path) -> Record:
+        if inputs.job.models:
+            return evaluation
         predictions = run / "predictions" / f"step-{evaluation['step']}.safetensors"
         index = list(names).index(run.name) if names else 0
         job, data = inputs.job.by_data_set()[index], inputs.data_sets[index]
@@ -90,17 +96,18 @@ def _run_clouds(
 
         finished = clouds.run(inputs.job, folder, poll)
     if not finished:
-        saved = checkpoints.newest_step(runs)
+        saved = _saved_step(inputs.job, folder)
         state = f"with step {saved} of {steps} saved" if saved else "before any step was saved"
         raise Stopped(f"Stopped {state}. The same command resumes.")
     return evaluations.at(steps)
 
 
 def _generation_scores(inputs: Inputs, model: Path) -> Record:
-    task = TASKS.get(inputs.job.model.task or "")
+    name = inputs.job.model.task or ""
+    task = PARTS.get(name) if inputs.job.models else TASKS.get(name)
     if not (task and task.generates):
         return {}
-    return processes.call_isolated(scores.generation_scores, inputs.job, inputs.data, model)
+    return processes.call_isolated(scores.generation_scores, inputs.job, inputs.data_sets, model)
 
 
 def _summarize(
