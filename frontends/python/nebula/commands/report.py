@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="DIR",
-        help="for folders from `neb-run`: what `nebula compile` wrote, or its plan.json (repeatable)",
+        help="for folders from `neb-run`: the bundles, or their plan.json (repeatable)",
     )
 
 

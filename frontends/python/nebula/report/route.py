@@ -52,6 +52,8 @@ def draw(run: Run) -> Route | None:
     if not run.plan:
         return None
     clouds = [_cloud(cloud) for cloud in run.plan["clouds"]]
+    if "models" in run.plan:
+        return _of_models(run, clouds)
     if not run.plan["route"]:
         whole = [
             Segment(0, row, "The whole model", "on this cloud's data", _stages(run, cloud.name))
@@ -73,6 +75,25 @@ def draw(run: Run) -> Route | None:
             codecs = _codecs(run.plan, {names[before], site})
             crossings.append(Crossing(index - 1, before, row, *codecs))
         segments.append(Segment(index, row, title, start, _stages(run, site, index)))
+    return Route(clouds, segments, crossings)
+
+
+def _of_models(run: Run, clouds: list[Cloud]) -> Route:
+    """A column for each model, in the job's order."""
+    names, models = [cloud.name for cloud in clouds], run.plan["models"]
+    segments: list[Segment] = []
+    crossings = []
+    for index, model in enumerate(models):
+        row = names.index(model["cloud"])
+        reads = ", ".join(filter(None, [model["data"], *model["from"]]))
+        is_alone = sum(other["cloud"] == model["cloud"] for other in models) == 1
+        stages = _stages(run, model["cloud"]) if is_alone else []
+        if segments and segments[-1].title in model["from"]:
+            before = models[index - 1]
+            forward, backward = _codecs(run.plan, {before["cloud"], model["cloud"]})
+            backward = backward if before["gets_gradient"] else "nothing"
+            crossings.append(Crossing(index - 1, segments[-1].row, row, forward, backward))
+        segments.append(Segment(index, row, model["name"], f"reads {reads}", stages))
     return Route(clouds, segments, crossings)
 
 

@@ -112,12 +112,12 @@ def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 def codecs(runs: Sequence[Run]) -> Table:
     named = len(runs) > 1
     rows = []
-    for run, stretch in ((run, stretch) for run in runs for stretch in links.stretches(run)):
+    for name, stretch in ((run.name, each) for run in runs for each in links.stretches(run)):
         link, errors = stretch.link, stretch.errors
         speed = [_known(link["bandwidth"], format_bandwidth), _known(link["rtt"], format_duration)]
         rows.append(
             [
-                *[run.name] * named,
+                *[name] * named,
                 stretch.name,
                 ", ".join(part for part in speed if part != _UNKNOWN) or "not stated",
                 f"{stretch.steps[0]['step']:,}\N{EN DASH}{stretch.steps[-1]['step']:,}",

@@ -126,7 +126,7 @@ class _Table:
         def merit(column: Column) -> tuple[bool, bool]:
             return column_key(column.name).endswith(tuple(usual)), column.repeats
 
-        return [column.name for column in sorted(likely[::-1], key=merit, reverse=True)]
+        return [column.name for column in sorted(likely, key=merit)][::-1]
 
 
 def _why(task: str, columns: Columns, table: _Table, *, is_forced: bool) -> str | None:

@@ -1,0 +1,98 @@
+"""The report's timeline and verdict, on made-up runs whose times are known."""
+
+import json
+
+import pytest
+
+from nebula.report import charts, timeline
+from nebula.report.diagnosis import diagnose
+from nebula.report.runs import Run
+
+
+def make_run(busy, sent_bytes, codec="none", alternatives=(), predicted=1.0, **metrics):
+    """Its steps take a second, and its link carries a million bytes in that time."""
+    link = {"between": ["home", "rented"], "bandwidth": 8e6, "rtt": 0.2, "phases": []}
+    plan = {
+        "clouds": [
+            {"name": name, "busy_seconds_per_step": seconds}
+            for name, seconds in zip(link["between"], busy, strict=True)
+        ],
+        "links": [link | {"forward": codec, "backward": codec, "bytes_per_step": [0, sent_bytes]}],
+        "wire_bytes_per_step": sent_bytes,
+        "predicted_seconds_per_step": predicted,
+        "alternatives": [
+            {"changes": key, "to": to, "predicted_seconds_per_step": s, "missing_memory_bytes": m}
+            for key, to, s, m in alternatives
+        ],
+    }
+    steps = [{"step": n, "seconds": 1.0, "wire_bytes": sent_bytes, **metrics} for n in (1, 2, 3)]
+    return Run("run", steps, [], {}, plan, {})
+
+
+@pytest.mark.parametrize(
+    ("run", "limit", "advice"),
+    [
+        (make_run((0.3, 0.3), 9e5), "rented → home is sending for an estimated 90%", '"auto"'),
+        (make_run((0.3, 0.3), 9e5, "int4"), "The link limits", "low_rank_split"),
+        (make_run((0.8, 0.9), 1e5), "Compute limits this run: rented", "More threads"),
+        (make_run((0.9, 0.2), 1e5), "and rented for only 20%", "nebula probe"),
+        (make_run((0.3, 0.3), 1e5), "round trips of 200 ms", "train.batch_size"),
+        (make_run((0.3, 0.3), 1e5, predicted=0.4), "takes 1 s, not 400 ms", "plan.measured"),
+    ],
+)
+def test_the_limit_is_named_with_its_remedy(run, limit, advice):
+    found = diagnose(run)
+    assert limit in found.limit
+    assert advice in found.advice
+
+
+def test_the_planners_best_alternative_that_fits_is_suggested():
+    others = [("micro_batches", "4", 0.9, 0), ("micro_batches", "8", 0.7, 0), ("cut", "x", 0.1, 9)]
+    advice = diagnose(make_run((0.3, 0.3), 1e5, alternatives=others)).advice
+    assert advice == "With train.micro_batches = 8, the planner predicts a step 30% shorter."
+
+
+def test_a_harmful_codec_is_mentioned():
+    run = make_run((0.8, 0.8), 1e5, "int2", **{"codec_error.backward.rented.home": 0.49})
+    assert "The backward codec int2 has an error of 49%" in diagnose(run).advice
+
+
+def write_trace(folder, clock, spans):
+    """`spans` are (track, category, name, start, end, step), in seconds after `clock`."""
+    tracks = list(dict.fromkeys(track for track, *_ in spans))
+    events = [{"ph": "M", "tid": i, "args": {"name": track}} for i, track in enumerate(tracks)]
+    for track, category, name, start, end, step in spans:
+        times = {"ts": 1e6 * (clock + start), "dur": 1e6 * (end - start)}
+        names = {"tid": tracks.index(track), "cat": category, "name": name}
+        events.append({"ph": "X", **names, **times, "args": {"step": step}})
+    lines = ",\n".join(json.dumps(event, separators=(",", ":")) for event in events)
+    folder.mkdir()
+    (folder / "trace.json").write_text(f'{{"traceEvents":[\n{lines}\n]}}\n')
+    return folder
+
+
+def test_the_median_step_is_cut_out_across_clocks(tmp_path):
+    home, rented, start = [], [], 0
+    for step, seconds in enumerate([9, 4, 2, 8, 1], 1):
+        end = start + seconds
+        update = ("compute", "stage", "update.x (update)", end - 0.5, end, step)
+        home += [("compute", "stage", "forward.0 (forward)", start, start + 0.5, step), update]
+        home.append(("compute", "op", "matmul", start, end, step))
+        home.append(("to rented", "transfer", "to rented", start + 0.5, start + 0.6, step))
+        rented += [("from home", "transfer", "from home", start + 0.5, end - 0.5, step), update]
+        start = end
+    folders = {
+        "home": write_trace(tmp_path / "home", 100, home),
+        "rented": write_trace(tmp_path / "rented", 77_777, rented),
+    }
+    found = timeline.read(folders, 1, shares_clock=False)
+    assert (list(found.steps), found.seconds) == ([2], pytest.approx(4))
+    shares = {lane.name: lane.busy_share for lane in found.lanes}
+    assert shares == pytest.approx({"home": 0.25, "home → rented": 0.75, "rented": 0.125})
+    assert list(found.lanes[0].gaps()) == [pytest.approx((0.5, 3.5))]
+
+
+def test_a_long_run_is_thinned_to_its_means():
+    steps = [{"step": step, "loss": step % 2, "seconds": 1} for step in range(1, 10_001)]
+    raw = charts.learning([Run("run", steps, [], {}, {}, {})])[0].figure.data[0]
+    assert (len(raw.x), raw.x[-1], set(raw.y)) == (1000, 10_000, {0.5})
