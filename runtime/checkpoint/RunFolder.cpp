@@ -2,6 +2,7 @@
 
 #include "runtime/checkpoint/JsonFile.h"
 #include "runtime/format/Versions.h"
+#include "runtime/log/Log.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -30,6 +31,15 @@ std::optional<double> median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
+/// Shows each number of a line of metrics.jsonl or eval.jsonl in TensorBoard.
+void plot(EventFile &events, std::string_view group, const Json &line, Seconds age = {}) {
+  std::map<std::string, double> scalars;
+  for (const auto &[name, value] : line.items())
+    if (name != "step" && value.is_number())
+      scalars[fmt::format("{}/{}", group, name)] = value.get<double>();
+  events.append(member<int64_t>(line, "step").value_or(0), scalars, age);
+}
+
 } // namespace
 
 // `getrusage` would count the memory of the process that started this one.
@@ -44,7 +54,7 @@ std::optional<int64_t> peakMemoryBytes() {
 
 RunFolder::RunFolder(const fs::path &path, const proto::Bundle &bundle)
     : folder(path), bundle(bundle), metrics(path / kMetricsFile), evaluations(path / kEvalFile),
-      shelf(path, bundle) {
+      events(path), shelf(path, bundle) {
   storeByCloud.try_emplace(bundle.cloud(), path / kCheckpointsFolder, bundle, bundle.cloud());
   // A mirror is laid out as a run folder, so that what reads the one can read the other.
   for (uint32_t index = 0; const proto::Cloud &cloud : bundle.clouds()) {
@@ -89,6 +99,13 @@ Status RunFolder::claim() {
                member<bool>(run, "all_finished").value_or(false)};
     if (member<int64_t>(readJson(folder / kSummaryFile), "steps") != reached.finishedStep)
       reached = {reached.commonStep};
+    if (reached.finishedStep > 0 &&
+        std::ranges::count(checkpoints().list(), reached.finishedStep, &Progress::step) == 0) {
+      logWarning("{}: the run had finished, but its checkpoint of step {} is gone; to train those "
+                 "steps again, delete {} from the other clouds' run folders and start them too",
+                 folder.string(), reached.finishedStep, kSummaryFile);
+      reached = {reached.commonStep};
+    }
     return {};
   }
   if (!holdsWork())
@@ -148,6 +165,7 @@ void RunFolder::record(const StepRecord &step) {
   for (const auto &[name, value] : step.others)
     line.emplace(name, value);
   metrics.append(line.dump());
+  plot(events, "train", line);
 }
 
 void RunFolder::record(const EvalRecord &evaluation) {
@@ -155,6 +173,7 @@ void RunFolder::record(const EvalRecord &evaluation) {
   if (evaluation.accuracy)
     line["accuracy"] = *evaluation.accuracy;
   evaluations.append(line.dump());
+  plot(events, "eval", line);
 }
 
 Status RunFolder::syncRecords() {
@@ -177,7 +196,35 @@ Status RunFolder::rewind(int64_t step, bool repeatEvaluation) {
   std::ignore = writeRunFile(reached); // Training can go on while the disk is full.
   NEB_TRY(checkpoints().removeAfter(step));
   NEB_TRY(metrics.cutAfter(step));
-  return evaluations.cutAfter(lastEvaluation);
+  NEB_TRY(evaluations.cutAfter(lastEvaluation));
+  rewriteEvents();
+  return {};
+}
+
+/// The logs hold no clock times, so the earlier steps are dated back from now by their durations.
+void RunFolder::rewriteEvents() {
+  events.restart();
+  std::multimap<int64_t, Json> evaluated;
+  evaluations.forEach([&](const std::string &text) {
+    Json line = Json::parse(text, nullptr, false);
+    evaluated.emplace(member<int64_t>(line, "step").value_or(0), line);
+    return true;
+  });
+  Seconds age{};
+  metrics.forEach([&](const std::string &text) {
+    age += Seconds(member<double>(Json::parse(text, nullptr, false), "seconds").value_or(0));
+    return true;
+  });
+  metrics.forEach([&](const std::string &text) {
+    Json line = Json::parse(text, nullptr, false);
+    age -= Seconds(member<double>(line, "seconds").value_or(0));
+    plot(events, "train", line, age);
+    while (!evaluated.empty() && evaluated.begin()->first <= member<int64_t>(line, "step"))
+      plot(events, "eval", evaluated.extract(evaluated.begin()).mapped(), age);
+    return true;
+  });
+  for (const auto &[step, line] : evaluated)
+    plot(events, "eval", line);
 }
 
 Status RunFolder::writeSummary(int64_t steps, std::span<const RankMemory> ranks) {

@@ -1,6 +1,7 @@
 // The folder in which one cloud keeps all that its run writes.
 #pragma once
 
+#include "runtime/checkpoint/EventFile.h"
 #include "runtime/checkpoint/Shelf.h"
 #include "runtime/checkpoint/StepLog.h"
 
@@ -92,6 +93,7 @@ public:
 private:
   Status claim();
   bool holdsWork() const;
+  void rewriteEvents();
   Status writeRunFile(const Milestones &milestones) const;
   const std::string &cloudName() const { return bundle.clouds(int(bundle.cloud())).name(); }
 
@@ -103,6 +105,7 @@ private:
   std::map<uint32_t, CheckpointStore> storeByCloud;
   StepLog metrics;
   StepLog evaluations;
+  EventFile events;
   Shelf shelf;
 };
 

@@ -12,13 +12,26 @@ constexpr Seconds kReportInterval{10};
 constexpr Seconds kRetryInterval{5};
 constexpr double kLargeCodecError = 0.25;
 
+/// A cloud that has been away may lack the others' checkpoint, and takes its newest before that.
+int64_t chooseCheckpoint(LocalCloud &cloud, Progress start) {
+  if (!cloud.mayBeAway(cloud.id()))
+    return start.step;
+  int64_t newest = 0;
+  for (Progress held : cloud.run.checkpoints().list())
+    if (held.step < start.step || held == start)
+      newest = held.step;
+  if (newest < start.step)
+    logWarning("this cloud joins at step {} with its weights of step {}", start.step, newest);
+  return newest;
+}
+
 Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step) {
   std::filesystem::path initial = cloud.bundleFolder / kBundleWeightsFile;
   NEB_TRY(cloud.variables.reset());
   NEB_TRY(cloud.variables.load(proto::Variable::BUFFER, initial));
   NEB_TRY(checkpoint == 0 ? cloud.variables.load(proto::Variable::WEIGHT, initial)
                           : cloud.run.checkpoints().load(checkpoint, cloud.variables));
-  return cloud.run.rewind(step, cloud.evaluatesAt(step));
+  return cloud.run.rewind(checkpoint, checkpoint == step && cloud.evaluatesAt(step));
 }
 
 /// What is not finite in a step, if anything is. A job of several models names each one's.
@@ -39,7 +52,7 @@ std::optional<std::string_view> findSpoilt(const StepRecord &record) {
 } // namespace
 
 Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
-    : cloud(cloud), host(host), ownCheckpoint(start.checkpointOf(cloud.id())),
+    : cloud(cloud), host(host), ownCheckpoint(chooseCheckpoint(cloud, start.progress)),
       notices(cloud, host.transport, start.away), agenda(cloud, notices, start.progress),
       scheduler(cloud.program, cloud.devices),
       crew(cloud, host, scheduler,
@@ -178,7 +191,7 @@ Status Attempt::readNotices() {
     if (notice->finished())
       finishedClouds.insert(origin);
     if (notice->wants_pause() && !std::exchange(pauseWanted, true) && origin != cloud.id())
-      logInfo("cloud \"{}\" was told to stop, so all clouds save", cloud.nameOf(origin));
+      logInfo("all clouds save and pause, as cloud \"{}\" asks", cloud.nameOf(origin));
   }
   return {};
 }
@@ -217,7 +230,7 @@ Status Attempt::openRound() {
     return crew.open(record.step, round->batches, cloud.updatesAt(record.step));
   }
   if (!evaluation)
-    evaluation.emplace(cloud, step());
+    evaluation.emplace(cloud, notices, step());
   return crew.open(step(), round->batches, {});
 }
 

@@ -39,6 +39,9 @@ public:
   /// Whether the round that ends this attempt is known, so that a missing peer may simply be done.
   bool isPauseAnnounced() const { return agenda.isPauseAnnounced(); }
   bool busy() const { return jobs.busy() || crew.busy() || saver.busy() || mirroring.busy(); }
+  bool isSavedEverywhere() const {
+    return currentPhase >= Phase::Paused && saver.newestCommonStep() == step();
+  }
   /// Whether leaving now would lose nothing, although the attempt is not over.
   bool isOnlyCopying() const;
   int64_t step() const { return agenda.progress().step; }

@@ -26,7 +26,7 @@ tl::unexpected<Error> stopped(std::string_view what) {
 proto::Presence presenceOf(const LocalCloud &cloud, uint64_t process) {
   RunFolder &run = cloud.run;
   proto::Presence presence;
-  presence.set_may_be_away(cloud.bundle.clouds(int(cloud.id())).away_after_seconds() > 0);
+  presence.set_may_be_away(cloud.mayBeAway(cloud.id()));
   presence.set_process(process);
   presence.set_common_step(run.milestones().commonStep);
   presence.set_run(run.id());
@@ -56,9 +56,18 @@ Engine::Engine(LocalCloud &cloud, Host &host, uint64_t process)
 void Engine::onConnected(CloudId id, bool isNewSession) {
   Peer &peer = peers.at(id);
   peer.isConnected = true;
+  if (isLeftOut(id)) {
+    // A roll call at once would cost the others their steps since the last checkpoint.
+    logInfo("cloud \"{}\" is back, and joins once the others have saved", cloud.nameOf(id));
+    peer.hasSession = true;
+    if (isNewSession || !peer.heldRoll)
+      peer.heldRoll.emplace();
+    return;
+  }
   if (!isNewSession)
     return logInfo("connected to cloud \"{}\" again", cloud.nameOf(id));
   peer.attempt.reset();
+  peer.heldRoll.reset();
   if (std::exchange(peer.hasSession, true)) {
     logInfo("cloud \"{}\" has restarted", cloud.nameOf(id));
     return callAgain();
@@ -84,14 +93,21 @@ void Engine::onMismatch(CloudId id, std::string reason) {
 
 void Engine::onEnvelope(CloudId id, proto::Envelope envelope) {
   Peer &peer = peers.at(id);
-  if (!envelope.has_roll()) {
-    if (attempt && peer.attempt == rollCall.roll().attempt())
-      attempt->receive(id, std::move(envelope));
-    return;
+  if (isLeftOut(id)) {
+    if (envelope.has_roll())
+      peer.heldRoll = envelope.roll();
+  } else if (envelope.has_roll()) {
+    receiveRoll(peer, envelope.roll());
+  } else if (attempt && peer.attempt == rollCall.roll().attempt()) {
+    attempt->receive(id, std::move(envelope));
   }
-  peer.attempt = envelope.roll().attempt();
+}
+
+void Engine::receiveRoll(Peer &peer, const proto::Roll &roll) {
+  peer.attempt = roll.attempt();
+  peer.heldRoll.reset();
   uint64_t before = rollCall.roll().attempt();
-  if (!rollCall.merge(envelope.roll()))
+  if (!rollCall.merge(roll))
     return;
   if (rollCall.roll().attempt() != before)
     hasDecided = false;
@@ -136,6 +152,7 @@ void Engine::advance() {
   if (attempt && !attempt->isAbandoned())
     followAttempt();
   considerGoingOn();
+  considerTakingBack();
   dropAbandoned();
   advanceRoll();
   Seconds idle = measureIdleness();
@@ -162,11 +179,31 @@ std::set<CloudId> Engine::overdue() const {
 }
 
 void Engine::considerGoingOn() {
-  bool isEnding = hasFinished() || (attempt && attempt->phase() == Phase::Closing);
+  bool isEnding =
+      attempt && (attempt->phase() == Phase::Closing || attempt->phase() == Phase::Finished);
   if (verdict || stopRequested || isEnding || !rollCall.hasAnswered())
     return;
   if (!std::ranges::all_of(overdue(), std::bind_front(&RollCall::isExcused, &rollCall)))
     callAgain();
+}
+
+bool Engine::isLeftOut(CloudId id) const {
+  return attempt && !attempt->isAbandoned() && rollCall.isExcused(id);
+}
+
+void Engine::considerTakingBack() {
+  for (auto &[id, peer] : peers) {
+    if (!peer.heldRoll || verdict || stopRequested)
+      continue;
+    if (isLeftOut(id)) {
+      attempt->requestPause();
+      if (!attempt->isSavedEverywhere() &&
+          (attempt->busy() || host.clock.now() - lastProgress < kFarewell))
+        continue;
+      callAgain();
+    }
+    receiveRoll(peer, proto::Roll(*peer.heldRoll));
+  }
 }
 
 void Engine::advanceRoll() {
@@ -213,8 +250,6 @@ void Engine::begin() {
                cloud.nameOf(lacking));
   for (CloudId away : start.away)
     logWarning("cloud \"{}\" is away, so training goes on without its data", cloud.nameOf(away));
-  for (auto [behind, ownStep] : start.behind)
-    logWarning("cloud \"{}\" joins with its weights of step {}", cloud.nameOf(behind), ownStep);
   hasTrained = true;
   attempt = std::make_unique<Attempt>(cloud, host, start);
 }

@@ -35,14 +35,20 @@ private:
     std::string lastRefusal; ///< Each dial meets it again, and the user is told once.
     /// The attempt that its envelopes belong to.
     std::optional<uint64_t> attempt;
+    /// If it is back from being away: what it has said while the others save.
+    std::optional<proto::Roll> heldRoll;
   };
 
+  void receiveRoll(Peer &peer, const proto::Roll &roll);
   void callAgain();
   void rollChanged();
   void end(Status status);
   /// The neighbours that may be away and have been missing for long enough.
   std::set<CloudId> overdue() const;
   void considerGoingOn();
+  /// Whether training goes on without this neighbour.
+  bool isLeftOut(CloudId id) const;
+  void considerTakingBack();
   void advanceRoll();
   void begin();
   void refuseToStartAfresh(int64_t lostStep);

@@ -8,8 +8,11 @@
 
 namespace neb {
 
-Evaluation::Evaluation(const LocalCloud &cloud, int64_t step) : cloud(cloud), step(step) {
+Evaluation::Evaluation(const LocalCloud &cloud, const Noticeboard &notices, int64_t step)
+    : cloud(cloud), step(step) {
   for (const proto::Graph &graph : cloud.bundle.graphs()) {
+    if (!notices.reaches(dataSet(cloud.bundle, graph.data()).owner()))
+      continue;
     for (const proto::Output &output : graph.outputs()) {
       if (graph.kind() != proto::Graph::EVAL || isSummedOutput(output.name()))
         continue;

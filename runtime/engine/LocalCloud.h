@@ -27,6 +27,7 @@ struct LocalCloud {
   size_t cloudCount() const { return bundle.clouds_size(); }
   const std::string &nameOf(CloudId cloud) const { return bundle.clouds(int(cloud)).name(); }
   bool owns(size_t data) const { return dataSet(bundle, data).owner() == id(); }
+  bool mayBeAway(CloudId cloud) const { return bundle.clouds(int(cloud)).away_after_seconds() > 0; }
   /// The graphs that follow the step's micro-batches.
   std::vector<uint32_t> updatesAt(int64_t step) const;
   bool evaluatesAt(int64_t step) const;

@@ -27,7 +27,8 @@ Pace paceOf(const proto::Link &link) {
 } // namespace
 
 Mirroring::Mirroring(LocalCloud &cloud, Host &host, Noticeboard &notices, const Start &start)
-    : cloud(cloud), host(host), notices(notices), attempt(start.attempt), mirrored(start.mirrored) {
+    : cloud(cloud), host(host), notices(notices), attempt(start.attempt), mirrored(start.mirrored),
+      firstStep(start.progress.step) {
   for (CloudId owner = 0; owner < cloud.cloudCount(); ++owner)
     if (cloud.mirrorOf(owner))
       mirrored.try_emplace(owner, 0);
@@ -36,8 +37,31 @@ Mirroring::Mirroring(LocalCloud &cloud, Host &host, Noticeboard &notices, const 
 }
 
 void Mirroring::offer(int64_t step) {
-  if (cloud.mirrorOf(cloud.id()) && cloud.mirrorsAt(step) && step > mirrored[cloud.id()])
-    offered = step;
+  if (!cloud.mirrorOf(cloud.id()) || !cloud.mirrorsAt(step) || step <= mirrored[cloud.id()])
+    return;
+  auto upload = uploads.find(cloud.id());
+  bool isUnderWay = upload != uploads.end() && upload->second.step == offered;
+  if (offered > uploaded && !isUnderWay)
+    skip(offered);
+  offered = step;
+}
+
+void Mirroring::skip(int64_t step) {
+  proto::Notice notice;
+  notice.mutable_mirrored()->set_cloud(cloud.id());
+  notice.mutable_mirrored()->set_step(step);
+  notice.mutable_mirrored()->set_skipped(true);
+  notices.post(std::move(notice));
+}
+
+void Mirroring::note(const proto::Mirrored &news) {
+  std::set<int64_t> &steps = skipped[news.cloud()];
+  if (news.skipped()) {
+    steps.insert(news.step());
+  } else {
+    mirrored[news.cloud()] = news.step();
+    steps.erase(steps.begin(), steps.upper_bound(news.step()));
+  }
 }
 
 void Mirroring::giveBack(CloudId owner, int64_t step) {
@@ -62,11 +86,15 @@ void Mirroring::advance() {
     sendPieces(owner, upload);
   std::erase_if(uploads, [&](const auto &entry) {
     const auto &[owner, upload] = entry;
-    if (upload.unanswered == 0 && owner == cloud.id() && upload.failed)
+    if (upload.unanswered > 0 || owner != cloud.id())
+      return upload.unanswered == 0;
+    if (upload.failed)
       nextUpload = host.clock.now() + kRetryInterval;
-    else if (upload.unanswered == 0 && owner == cloud.id())
+    else
       uploaded = upload.step;
-    return upload.unanswered == 0;
+    if (upload.failed && upload.step < offered)
+      skip(upload.step);
+    return true;
   });
 }
 
@@ -156,7 +184,10 @@ bool Mirroring::hasReached(int64_t step) const {
 
 bool Mirroring::pins(int64_t step) const {
   return std::ranges::any_of(mirrored, [&](const auto &entry) {
-    return step == entry.second || (step > entry.second && cloud.mirrorsAt(step));
+    auto [owner, newest] = entry;
+    bool isSkipped =
+        step < firstStep || (skipped.contains(owner) && skipped.at(owner).contains(step));
+    return step == newest || (step > newest && cloud.mirrorsAt(step) && !isSkipped);
   });
 }
 

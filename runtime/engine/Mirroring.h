@@ -20,7 +20,7 @@ public:
 
   Status receive(CloudId peer, proto::Piece piece);
   void receive(CloudId peer, const proto::Receipt &receipt);
-  void note(const proto::Mirrored &news) { mirrored[news.cloud()] = news.step(); }
+  void note(const proto::Mirrored &news);
   void advance();
 
   /// Set once this cloud's own checkpoint has come back, or has failed to.
@@ -41,6 +41,8 @@ private:
     bool failed = false;
   };
 
+  /// Tells all clouds that they need not keep `step` for this cloud's mirror.
+  void skip(int64_t step);
   void startUpload(CloudId owner, CloudId peer, int64_t step);
   void sendPieces(CloudId owner, Upload &upload);
   void conclude(CloudId peer, CloudId owner, int64_t step, bool isLast, const Status &status);
@@ -51,6 +53,8 @@ private:
   Jobs jobs;
   uint64_t attempt;
   std::map<CloudId, int64_t> mirrored; ///< For each cloud with a mirror, its newest step there.
+  std::map<CloudId, std::set<int64_t>> skipped; ///< And the later steps that will never be there.
+  int64_t firstStep;                            ///< No earlier one is offered.
   int64_t offered = 0;
   int64_t uploaded = 0;
   Seconds nextUpload{};

@@ -138,6 +138,25 @@ private:
   std::vector<std::optional<size_t>> writers; ///< For each value, the stage whose result it is.
 };
 
+std::vector<std::set<size_t>> findRivals(const proto::Bundle &bundle, const Program &program) {
+  // By accumulator: the data sets and names of the stages that add to it.
+  std::map<uint32_t, std::set<std::pair<uint32_t, size_t>>> adders;
+  for (const GraphPlan &plan : program.graphs)
+    for (const StagePlan &stage : plan.stages)
+      if (plan.graph->kind() == proto::Graph::TRAIN && stage.stage)
+        for (uint32_t variable : stage.stage->variables())
+          if (bundle.variables(int(variable)).kind() == proto::Variable::ACCUMULATOR)
+            adders[variable].emplace(plan.graph->data(), stage.nameId);
+
+  std::vector<std::set<size_t>> rivals(program.stageNames);
+  for (const auto &[variable, stages] : adders)
+    for (auto [data, name] : stages)
+      for (auto [otherData, otherName] : stages)
+        if (otherData != data)
+          rivals[name].insert(otherName);
+  return rivals;
+}
+
 } // namespace
 
 Program::Program(const proto::Bundle &bundle)
@@ -149,6 +168,7 @@ Program::Program(const proto::Bundle &bundle)
   for (const proto::Graph &graph : bundle.graphs())
     graphs.push_back(GraphPlanner(graph, catalog).run());
   stageNames = catalog.names.size();
+  rivals = findRivals(bundle, *this);
   pools = std::move(catalog.pools);
 }
 

@@ -9,6 +9,7 @@
 #include "runtime/format/Layout.h"
 
 #include <map>
+#include <set>
 #include <vector>
 
 namespace neb {
@@ -66,6 +67,8 @@ struct Program {
   std::vector<size_t> inFlight;
   std::vector<GraphPlan> graphs;
   size_t stageNames = 0;
+  /// By stage name: those of other data sets' stages that add to one of its accumulators.
+  std::vector<std::set<size_t>> rivals;
   std::vector<PoolPlan> pools;
 };
 

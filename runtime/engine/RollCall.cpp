@@ -3,17 +3,6 @@
 #include <algorithm>
 
 namespace neb {
-namespace {
-
-int64_t newestUpTo(const proto::Presence &presence, Progress limit) {
-  int64_t newest = 0;
-  for (const proto::Checkpoint &held : presence.checkpoints())
-    if (held.step() < limit.step || Progress{held.step(), held.history()} == limit)
-      newest = std::max(newest, held.step());
-  return newest;
-}
-
-} // namespace
 
 void RollCall::begin(uint64_t attempt) {
   current.Clear();
@@ -68,12 +57,12 @@ Start RollCall::decide() const {
   for (const auto &[holder, presence] : current.clouds()) {
     start.run = std::max(start.run, presence.run());
     newRun = std::max(newRun, presence.process());
+    start.furthestStep = std::max(start.furthestStep, presence.common_step());
     if (presence.is_away())
       start.away.insert(holder);
     if (presence.is_away() || presence.may_be_away())
       continue;
     ++needed;
-    start.furthestStep = std::max(start.furthestStep, presence.common_step());
     for (const proto::Checkpoint &held : presence.checkpoints())
       if (held.cloud() < cloudCount && held.step() > 0)
         states[{held.step(), held.history()}][held.cloud()] |= held.cloud() == holder;
@@ -84,10 +73,6 @@ Start RollCall::decide() const {
   for (const auto &[progress, clouds] : states)
     if (clouds.size() == needed)
       start.progress = progress;
-  for (const auto &[holder, presence] : current.clouds())
-    if (int64_t step = newestUpTo(presence, start.progress);
-        presence.may_be_away() && step != start.progress.step)
-      start.behind[holder] = step;
   for (auto [cloud, isOwn] : states[start.progress])
     if (!isOwn)
       start.lacking.insert(cloud);

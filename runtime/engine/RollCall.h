@@ -20,21 +20,15 @@ namespace neb {
 struct Start {
   uint64_t attempt = 0;
   uint64_t run = 0; ///< See `proto::Presence`.
-  /// The newest checkpoint that each cloud holds, itself or in its mirror; or else step 0.
+  /// The newest checkpoint that each cloud holds, itself or in its mirror; or else step 0. Those
+  /// that may be away do not count.
   Progress progress;
   std::set<CloudId> lacking;           ///< Those that hold it only in their mirror.
   std::map<CloudId, int64_t> mirrored; ///< Each mirror's newest step, up to that one.
   int64_t furthestStep = 0;            ///< The newest checkpoint that all clouds once held.
   /// Set if all clouds once held a checkpoint, and now hold none in common.
   std::optional<int64_t> lostStep;
-
   std::set<CloudId> away; ///< Those that the attempt goes on without.
-  /// Those that have been away and lack that checkpoint, with the step of the one that they take.
-  std::map<CloudId, int64_t> behind;
-
-  int64_t checkpointOf(CloudId cloud) const {
-    return behind.contains(cloud) ? behind.at(cloud) : progress.step;
-  }
 };
 
 class RollCall {

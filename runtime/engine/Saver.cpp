@@ -89,9 +89,7 @@ void Saver::removeSpare(std::vector<int64_t> steps) {
   }
   jobs.submit(
       disk,
-      [this, steps, newest = common.empty() ? 0 : common.back()] {
-        return removeOld(cloud.run, steps, newest);
-      },
+      [this, steps, newest = newestCommonStep()] { return removeOld(cloud.run, steps, newest); },
       [](const Status &status) {
         if (!status)
           logWarning("{}", status.error().message);

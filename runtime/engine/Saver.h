@@ -27,6 +27,7 @@ public:
 
   bool busy() const { return jobs.busy(); }
   int64_t newestStep() const { return savedStep; }
+  int64_t newestCommonStep() const { return common.empty() ? 0 : common.back(); }
   /// The outcome of the last save.
   const Status &status() const { return lastStatus; }
 

@@ -6,13 +6,36 @@
 namespace neb {
 namespace {
 
+/// A cloud that only sends may be so many steps ahead, if what waits stays within these bytes.
+constexpr size_t kStreamSteps = 3;
+constexpr size_t kStreamBytes = size_t{256} << 20;
+
 bool isUpdate(const GraphPlan &plan) { return plan.graph->kind() == proto::Graph::UPDATE; }
+
+std::optional<size_t> streamCapacityOf(const Program &program) {
+  std::set<CloudId> sending, answered;
+  size_t mostBytes = 1;
+  for (const GraphPlan &plan : program.graphs) {
+    size_t bytes = 0;
+    for (const proto::Transfer &receive : plan.graph->receives()) {
+      sending.insert(receive.peer());
+      bytes += plan.values[receive.value()].spec.bytes();
+    }
+    mostBytes = std::max(mostBytes, bytes);
+    for (const proto::Transfer &send : plan.graph->sends())
+      answered.insert(send.peer());
+  }
+  if (std::ranges::includes(answered, sending))
+    return std::nullopt;
+  return kStreamBytes / mostBytes;
+}
 
 } // namespace
 
 Scheduler::Scheduler(const Program &program, std::span<Device *const> devices)
     : program(program), inFlight(program.layout.replicas *
-                                 std::reduce(program.inFlight.begin(), program.inFlight.end())) {
+                                 std::reduce(program.inFlight.begin(), program.inFlight.end())),
+      streamCapacity(streamCapacityOf(program)) {
   for (size_t rank = 0; rank < devices.size(); rank += program.layout.devices)
     pools.emplace_back(devices.subspan(rank, program.layout.devices), program.pools);
   for (const GraphPlan &plan : program.graphs) {
@@ -25,6 +48,8 @@ Scheduler::Scheduler(const Program &program, std::span<Device *const> devices)
 Status Scheduler::open(std::vector<uint32_t> graphs) {
   opened = std::move(graphs);
   firstOpened = admitted;
+  if (!opened.empty() && isUpdate(program.graphs[opened.back()]))
+    tasksInStep = opened.size();
   return admit();
 }
 
@@ -119,7 +144,7 @@ Result<std::optional<Firing>> Scheduler::next(size_t rank, bool mayUpdate) {
   bool isOutranked = false;
   size_t device = program.layout.deviceOf(rank), room = program.inFlight[device];
   // Only the oldest unfired stage of each name may run, so gradients add up in one order.
-  std::vector<bool> nameTaken(program.stageNames);
+  std::vector<const Task *> oldestWith(program.stageNames);
   for (auto task = alive.begin(); task != alive.end() && room > 0; ++task) {
     if (task->replica != program.layout.replicaOf(rank))
       continue;
@@ -129,9 +154,13 @@ Result<std::optional<Firing>> Scheduler::next(size_t rank, bool mayUpdate) {
       if (task->waiting[index] == kFired || stage.device != device)
         continue;
       isAliveHere = true;
-      if (nameTaken[stage.nameId])
+      if (oldestWith[stage.nameId])
         continue;
-      nameTaken[stage.nameId] = true;
+      oldestWith[stage.nameId] = &*task;
+      if (std::ranges::any_of(program.rivals[stage.nameId], [&](size_t name) {
+            return oldestWith[name] && oldestWith[name] != &*task;
+          }))
+        continue;
       isOutranked |= !stage.yields();
       if (canFire(*task, index) && (!best || stage.priority < best->priority))
         best = {stage.priority, &*task, index};
@@ -186,13 +215,17 @@ Status Scheduler::finish(const Firing &firing) {
 }
 
 std::optional<uint64_t> Scheduler::grantCredit() {
-  // Senders always know of at least this much room, so credit's own journey delays nothing. What
-  // waits for admission is small beside a task's saved activations. With room for a whole step,
-  // clouds that only send can all work on theirs at once.
-  uint64_t room = std::max(2 * inFlight, std::clamp<size_t>(opened.size(), 16, 256));
-  if (granted >= oldest() + room)
+  // Senders always know of half of this room or more, so credit's own journey delays nothing. What
+  // waits for admission is small beside a task's saved activations.
+  uint64_t room = std::max<uint64_t>(4 * inFlight, 32), portion = room / 2;
+  if (streamCapacity) {
+    // Only credit paces such a sender, so it comes in small portions.
+    room = std::max<uint64_t>(room, std::min(kStreamSteps * tasksInStep, *streamCapacity));
+    portion = room / 8;
+  }
+  if (granted + portion >= oldest() + room)
     return std::nullopt;
-  return granted = oldest() + 2 * room;
+  return granted = oldest() + room;
 }
 
 std::set<CloudId> Scheduler::awaited() const {

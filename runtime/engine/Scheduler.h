@@ -98,8 +98,11 @@ private:
   size_t inFlight;               ///< Over all ranks.
   size_t mostReceives = 0;
   std::set<CloudId> sendingPeers;
+  /// If a peer sends and is never answered: the most tasks whose tensors may wait here.
+  std::optional<size_t> streamCapacity;
 
   std::vector<uint32_t> opened;
+  size_t tasksInStep = 0; ///< In the last round that was one.
   uint64_t firstOpened = 0;
   uint64_t admitted = 0; ///< The number of the next task.
   std::deque<Task> alive;

@@ -57,9 +57,6 @@ Status checkLinks(const proto::Bundle &bundle) {
   for (CloudId cloud = 0; const proto::Cloud &entry : bundle.clouds()) {
     if (entry.has_mirror() && !findLink(bundle, cloud, entry.mirror()))
       return badInput("no link joins cloud \"{}\" to the cloud that mirrors it", entry.name());
-    if (!(entry.away_after_seconds() >= 0))
-      return badInput("cloud \"{}\" may be away after {} s", entry.name(),
-                      entry.away_after_seconds());
     ++cloud;
   }
   for (size_t cloud = 1; cloud < count; ++cloud)
@@ -137,11 +134,13 @@ private:
     if (graph.kind() == Graph::UPDATE)
       return isScalar(input.value()) &&
              (name == kLearningRateInput || name == kClipNormInput || name == kStepInput);
-    if (bundle.cloud() != dataSet(bundle, resolveDataName(bundle, graph, name).data).owner())
+    DataName source = resolveDataName(bundle, graph, name);
+    if (bundle.cloud() != dataSet(bundle, source.data).owner())
       return false;
-    if (name == kRowWeightsInput || name == kRowKeysInput)
-      return specOf(input.value()) ==
-             TensorSpec{name == kRowKeysInput ? DType::I32 : DType::F32, {graph.rows()}};
+    if (source.name == kRowWeightsInput || source.name == kRowKeysInput)
+      return source.data == graph.data() &&
+             specOf(input.value()) ==
+                 TensorSpec{name == kRowKeysInput ? DType::I32 : DType::F32, {graph.rows()}};
     return isPerRow(input.value());
   }
 

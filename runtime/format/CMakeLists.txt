@@ -1,7 +1,7 @@
 # Free of Protobuf, for the job reader.
 neb_library(NebSettings SOURCES Keys.cpp Settings.cpp LINK NebSupport)
 
-foreach(schema Bundle Wire)
+foreach(schema Bundle Event Wire)
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/${schema}.pb)
   add_custom_command(OUTPUT ${stem}.cc ${stem}.h DEPENDS ${schema}.proto
     COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out ${PROJECT_BINARY_DIR}

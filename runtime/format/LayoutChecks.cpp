@@ -1,4 +1,4 @@
-// The rules of Bundle.proto for devices, replicas and data sets.
+// The rules of Bundle.proto for devices, replicas, data sets and clouds that may be away.
 #include "runtime/format/Layout.h"
 #include "runtime/format/Limits.h"
 #include "runtime/format/Names.h"
@@ -55,10 +55,14 @@ Status checkOwner(const proto::Bundle &bundle, size_t index) {
   const proto::Data &data = dataSet(bundle, index);
   if (data.owner() >= uint32_t(bundle.clouds_size()))
     return badInput("the data's owner is not among its {} clouds", bundle.clouds_size());
-  // Such names become folders' names.
-  if (dataSetsOwnedBy(bundle, data.owner()).size() > 1 &&
-      (data.name().empty() || data.name()[0] == '.' || data.name().find('/') != std::string::npos))
+  // Such names become folders' names, and the prefixes of inputs.
+  if (dataSetsOwnedBy(bundle, data.owner()).size() == 1 && !data.has_paired_with())
+    return {};
+  if (data.name().empty() || data.name()[0] == '.' || data.name().find('/') != std::string::npos)
     return badInput("\"{}\" is not a data set's name", data.name());
+  for (size_t other = 0; other < dataSetCount(bundle); ++other)
+    if (other != index && dataSet(bundle, other).name() == data.name())
+      return badInput("two data sets are named \"{}\"", data.name());
   return {};
 }
 
@@ -70,6 +74,51 @@ Status checkPair(const proto::Bundle &bundle, size_t index) {
   if (data.train().rows() != first.train().rows() || data.eval().rows() != first.eval().rows())
     return badInput("data set \"{}\" has other rows than the one that it is paired with",
                     data.name());
+  return {};
+}
+
+/// Why the others could not go on without `cloud`, as far as this bundle shows.
+std::optional<std::string_view> findTie(const proto::Bundle &bundle, CloudId cloud) {
+  int links = 0;
+  for (CloudId other = 0; const proto::Cloud &entry : bundle.clouds()) {
+    bool isLinked = other != cloud && findLink(bundle, cloud, other);
+    links += isLinked;
+    if (isLinked && entry.away_after_seconds() > 0)
+      return "the cloud that it is linked to may be away too";
+    if (entry.has_mirror() && (other == cloud || entry.mirror() == cloud))
+      return "it has a mirror, or keeps one";
+    ++other;
+  }
+  if (links != 1)
+    return "it does not have exactly one link";
+  for (size_t data : dataSetsOwnedBy(bundle, cloud))
+    if (dataSet(bundle, data).has_paired_with() || !dataSetsPairedWith(bundle, data).empty())
+      return "its data is paired";
+  for (const Graph &graph : bundle.graphs()) {
+    bool isUpdate = graph.kind() == Graph::UPDATE;
+    if (!isUpdate && dataSet(bundle, graph.data()).owner() == cloud)
+      continue;
+    auto involvesIt = [&](const proto::Transfer &transfer) {
+      return bundle.cloud() == cloud || transfer.peer() == cloud;
+    };
+    if (std::ranges::any_of(graph.sends(), involvesIt) ||
+        std::ranges::any_of(graph.receives(), involvesIt))
+      return isUpdate ? "it shares an update with another cloud"
+                      : "it works on another cloud's data";
+  }
+  return std::nullopt;
+}
+
+Status checkAbsences(const proto::Bundle &bundle) {
+  for (CloudId cloud = 0; const proto::Cloud &entry : bundle.clouds()) {
+    double seconds = entry.away_after_seconds();
+    if (!(seconds >= 0))
+      return badInput("cloud \"{}\" may be away after {} s", entry.name(), seconds);
+    if (std::optional<std::string_view> tie = seconds > 0 ? findTie(bundle, cloud) : std::nullopt)
+      return badInput("training cannot go on while cloud \"{}\" is away, as {}", entry.name(),
+                      *tie);
+    ++cloud;
+  }
   return {};
 }
 
@@ -124,7 +173,7 @@ Status checkLayout(const proto::Bundle &bundle) {
       return badInput("variable \"{}\" is on an unknown device", variable.name());
   for (const Graph &graph : bundle.graphs())
     NEB_TRY(checkStages(bundle, graph));
-  return {};
+  return checkAbsences(bundle);
 }
 
 } // namespace neb

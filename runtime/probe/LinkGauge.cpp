@@ -25,9 +25,10 @@ bool LinkGauge::wantsMore(Seconds now) const {
 }
 
 double LinkGauge::windowBytes() const {
-  // Twice what the link holds keeps it full, and leaves a queue that drains in a moment. A
-  // shaper's first burst is far faster than the link, so the window also no more than doubles.
-  constexpr double kSlackSeconds = 0.025;
+  // Twice what the link holds keeps it full, and the slack does so while a busy machine keeps
+  // either process waiting. A shaper's first burst is far faster than the link, so the window also
+  // no more than doubles.
+  constexpr double kSlackSeconds = 0.1;
   double wanted = 2 * flow.bytesPerSecond * (found.rtt_seconds() + kSlackSeconds);
   return 4 * kLeastBytesInRequest + std::min({wanted, flow.deliveredBytes, kMostWindowBytes});
 }

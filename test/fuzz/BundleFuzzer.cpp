@@ -57,10 +57,14 @@ bool run(std::string_view input) {
 
 std::vector<std::string> seeds() {
   std::vector<std::string> inputs;
-  for (int cloudCount : {1, 3}) {
-    sim::ToyJob job(kJobSeed, cloudCount);
+  using enum sim::Shape;
+  for (auto [cloudCount, shape] :
+       {std::pair(1, Pipeline), {3, Pipeline}, {1, SeveralDataSets}, {2, Paired}, {3, Streams}}) {
+    sim::ToyJob job(kJobSeed, cloudCount, shape);
     if (cloudCount > 1)
       job.mirror(1, 0);
+    if (shape == Streams)
+      job.allowAway(2, Seconds(1));
     job.writeBundles();
     for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud)
       inputs.push_back(must(readFile(job.bundleFolder(cloud) / kBundleFile)));

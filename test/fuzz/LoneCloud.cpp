@@ -6,7 +6,7 @@ Result<std::unique_ptr<LoneCloud>> LoneCloud::open(const sim::ToyJob &job, Cloud
                                                    const proto::Bundle &bundle, uint64_t process) {
   NEB_ASSIGN(std::unique_ptr<RunFolder> folder, RunFolder::open(job.runFolder(id), bundle));
   auto lone = std::make_unique<LoneCloud>(job, id, bundle, process, std::move(folder));
-  NEB_TRY(lone->cloud.openData(job.dataFolder()));
+  NEB_TRY(lone->cloud.openData(job.dataFolder(id)));
   return lone;
 }
 

@@ -1,8 +1,8 @@
 neb_library(NebFixtures SOURCES Fixtures.cpp LINK NebSupport)
 
 # The toy jobs serve the runtime's unit tests and the fuzzers too.
-neb_library(NebToyJob SOURCES HashDevice.cpp Oracle.cpp Simulator.cpp ToyJob.cpp
+neb_library(NebToyJob SOURCES HashDevice.cpp Oracle.cpp Simulator.cpp ToyGraphs.cpp ToyJob.cpp
   LINK NebFixtures NebEngine NebNet GTest::gtest)
 target_compile_options(NebToyJob PRIVATE -O1)
 
-neb_test(SimTests SOURCES EngineTest.cpp FaultTest.cpp LINK NebToyJob)
+neb_test(SimTests SOURCES EngineTest.cpp FaultTest.cpp SourcesTest.cpp LINK NebToyJob)

@@ -203,6 +203,56 @@ TEST_F(EngineTest, MirrorReplacesALostDisk) {
   EXPECT_THAT(checkpointsOf(home), ElementsAre(100));
 }
 
+TEST_F(EngineTest, AFailingMirrorPinsFewCheckpoints) {
+  job.mirror(away, home);
+  job.settings = {.steps = 120, .checkpointEvery = 0, .keepCheckpoints = 1, .mirrorEvery = 2};
+  runToStep(20);
+  fs::path mirror = job.runFolder(home) / fmt::format("mirrors/cloud{}", away);
+  fs::rename(mirror, job.folder / "elsewhere");
+  must(writeFile(mirror, "a file in the folder's place"));
+  runToStep(110);
+  // The mirrored step, one under way, the newest that all hold, and those being saved.
+  EXPECT_LE(checkpointsOf(home).size(), 5);
+  EXPECT_LE(checkpointsOf(away).size(), 5);
+
+  fs::remove(mirror);
+  fs::rename(job.folder / "elsewhere", mirror);
+  world.kill(away);
+  fs::remove_all(job.runFolder(away));
+  finish();
+  EXPECT_EQ(readResults(job).weights, computeAlone(job).weights);
+}
+
+TEST_F(EngineTest, GoesForwardAgainOnceTheRightFolderIsBack) {
+  job.mirror(away, home);
+  job.settings = {.steps = 100, .checkpointEvery = 5, .evalEvery = 10, .mirrorEvery = 40};
+  runToStep(73);
+  world.kill(away);
+  fs::rename(job.runFolder(away), job.folder / "right");
+  world.start(away);
+  ASSERT_TRUE(world.runUntil([&] { return world.stepsRecorded(home) == 48; }));
+  EXPECT_TRUE(fs::exists(job.runFolder(home) / "shelved/checkpoints/step-70"));
+
+  world.kill(away);
+  fs::remove_all(job.runFolder(away));
+  fs::rename(job.folder / "right", job.runFolder(away));
+  int updates = 0;
+  world.start(away);
+  countUpdates(away, updates);
+  finish();
+  EXPECT_EQ(updates, 30);
+  expectCorrectResults(job);
+  EXPECT_FALSE(fs::exists(job.runFolder(home) / "shelved"));
+}
+
+TEST_F(EngineTest, FinishedRunTrainsAgainIfItsLastCheckpointsAreDeleted) {
+  finish();
+  for (CloudId cloud : {home, away})
+    fs::remove_all(job.runFolder(cloud) / "checkpoints/step-12");
+  finish();
+  expectCorrectResults(job);
+}
+
 TEST_F(EngineTest, DamagedMirrorIsNotReturned) {
   job.mirror(away, home);
   finish();

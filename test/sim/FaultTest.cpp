@@ -1,4 +1,5 @@
-// Random jobs under random faults. NEBULA_SIM_SEED runs one schedule, and shows the clouds' logs.
+// Random jobs under random faults. NEBULA_SIM_SEED runs one schedule, and shows the clouds' logs;
+// NEBULA_SIM_SCHEDULES runs fewer or more.
 #include "runtime/log/Log.h"
 #include "test/sim/Oracle.h"
 #include "test/sim/Simulator.h"
@@ -11,6 +12,10 @@ namespace neb::sim {
 namespace {
 
 constexpr int kSchedules = 1000;
+
+bool mayBeAway(const ToyJob &job, CloudId cloud) {
+  return job.bundles[0].clouds(int(cloud)).away_after_seconds() > 0;
+}
 
 /// Stands for the people and job schedulers that start clouds again.
 class Operator {
@@ -34,7 +39,10 @@ public:
   }
 
   bool isDone() const {
-    return std::ranges::all_of(world.exits, [](const auto &exit) { return exit && *exit; });
+    for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud)
+      if (!mayBeAway(job, cloud) && !(world.exits[cloud] && *world.exits[cloud]))
+        return false;
+    return true;
   }
 
   bool hasFilledDisk = false;
@@ -102,37 +110,64 @@ private:
   int faultsLeft = 0;
 };
 
-void runSchedule(uint64_t seed) {
+/// Which steps the others took with a cloud that came and went is not on record. But each of them
+/// must have every step once, and that cloud's weights must be those of the steps that it lists.
+void expectSoundResults(const ToyJob &job) {
+  for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
+    std::vector<int64_t> steps = readSteps(job, cloud);
+    EXPECT_EQ(std::ranges::adjacent_find(steps, std::greater_equal()), steps.end());
+    if (!mayBeAway(job, cloud))
+      EXPECT_EQ(std::ssize(steps), job.settings.steps);
+    if (cloud > 0 && std::filesystem::exists(job.runFolder(cloud) / "summary.json"))
+      EXPECT_EQ(readResults(job).weights[cloud], computeAlone(job).weights[cloud]);
+  }
+}
+
+void runSchedule(uint64_t seed, Shape shape, bool allowsAbsence) {
   SCOPED_TRACE(fmt::format("NEBULA_SIM_SEED={}", seed));
   Dice dice(~seed);
-  ToyJob job(seed, seed % 50 == 0 ? 8 : dice.between(1, 4));
+  ToyJob job(seed, seed % 50 == 0 ? 8 : dice.between(shape == Shape::Streams ? 2 : 1, 4), shape);
   for (proto::Link &link : *job.bundles[0].mutable_links()) {
     link.set_bits_per_second(1e4 * std::pow(1e3, dice.fraction()));
     link.set_rtt_seconds(0.3 * dice.fraction());
   }
   job.settings.mirrorEvery = dice.between(0, 3);
-  for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud)
-    if (std::vector peers = peersOf(job.bundles[cloud]); !peers.empty() && dice.chance(0.4))
+  for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
+    std::vector peers = peersOf(job.bundles[cloud]);
+    if (allowsAbsence && cloud > 0 && dice.chance(0.8))
+      job.allowAway(cloud, Seconds(dice.chance(0.5) ? 0.3 : 10));
+    if (!allowsAbsence && !peers.empty() && dice.chance(0.4))
       job.mirror(cloud, peers.back());
+  }
   Simulator world(job, dice.bits());
   Operator staff(job, world);
   ASSERT_TRUE(world.runUntil([&] { return staff.isDone() || testing::Test::HasFailure(); }))
       << "the run did not end";
-  // A mirror holds checkpoints, so a lost disk's metrics stay lost.
-  if (staff.hasLostDisk)
+  if (allowsAbsence)
+    expectSoundResults(job);
+  else if (staff.hasLostDisk) // A mirror holds checkpoints, so a lost disk's metrics stay lost.
     EXPECT_EQ(readResults(job).weights, computeAlone(job).weights);
   else
     expectCorrectResults(job, /*mayLackPredictions=*/staff.hasFilledDisk);
 }
 
-TEST(Faults, NeverLoseOrDoubleAStep) {
+/// Runs one in `share` of the schedules.
+void runSchedules(int share, Shape shape, bool allowsAbsence = false) {
   if (const char *seed = std::getenv("NEBULA_SIM_SEED")) {
     startLogging();
-    return runSchedule(std::stoull(seed));
+    return runSchedule(std::stoull(seed), shape, allowsAbsence);
   }
-  for (int seed = 0; seed < kSchedules && !HasFailure(); ++seed)
-    runSchedule(seed);
+  const char *count = std::getenv("NEBULA_SIM_SCHEDULES");
+  int schedules = count ? std::stoi(count) : kSchedules;
+  for (int seed = 0; seed * share < schedules && !testing::Test::HasFailure(); ++seed)
+    runSchedule(seed, shape, allowsAbsence);
 }
+
+TEST(Faults, NeverLoseOrDoubleAStep) { runSchedules(1, Shape::Pipeline); }
+TEST(Faults, WithSeveralDataSets) { runSchedules(20, Shape::SeveralDataSets); }
+TEST(Faults, WithPairedData) { runSchedules(20, Shape::Paired); }
+TEST(Faults, WithStreams) { runSchedules(20, Shape::Streams); }
+TEST(Faults, WithCloudsThatMayBeAway) { runSchedules(10, Shape::Streams, /*allowsAbsence=*/true); }
 
 } // namespace
 } // namespace neb::sim

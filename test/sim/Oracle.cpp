@@ -1,9 +1,10 @@
 #include "test/sim/Oracle.h"
 
-#include "runtime/checkpoint/Variables.h"
+#include "runtime/checkpoint/CheckpointStore.h"
 #include "runtime/data/Dataset.h"
 #include "runtime/data/RowOrder.h"
 #include "test/sim/HashDevice.h"
+#include "test/sim/ToyGraphs.h"
 
 #include <gtest/gtest.h>
 
@@ -11,6 +12,7 @@
 #include <deque>
 #include <fstream>
 #include <numeric>
+#include <set>
 
 namespace neb::sim {
 namespace {
@@ -55,15 +57,8 @@ public:
     return outputs;
   }
 
-  Outputs run(const Dataset &data, const MicroBatch &batch) {
-    return run(int(batch.graph), [&](const auto &name, const auto &spec, auto target) {
-      data.load(batch, name, spec, target);
-    });
-  }
-
   std::string weightOf(CloudId cloud) const {
-    size_t bytes = toSpec(job.bundles[cloud].variables(0).type()).bytes();
-    return std::string(asText({variables[cloud].range(0, 0).start, bytes}));
+    return std::string(asText({variables[cloud].range(kWeight, 0).start, kVariableSpec.bytes()}));
   }
 
 private:
@@ -109,29 +104,99 @@ private:
   std::map<std::pair<CloudId, uint32_t>, std::unique_ptr<Allocation>> values;
 };
 
-void evaluate(const ToyJob &job, Machine &machine, int64_t step, Results &results) {
-  const proto::Bundle &bundle = job.bundles[job.owner()];
-  Dataset data = must(Dataset::open(job.dataFolder(), bundle, Graph::EVAL));
-  std::vector<uint64_t> all(bundle.data().eval().rows());
-  std::iota(all.begin(), all.end(), 0);
-  size_t fullWidth = bundle.graphs(1).axis_sizes().at("sequence");
-  results.predictions.assign(all.size() * fullWidth, 0);
+/// One split of all data sets, wherever they lie.
+class Feeder {
+public:
+  Feeder(const ToyJob &job, Graph::Kind kind) : common(job.bundles[0]) {
+    for (size_t index = 0; index < dataSetCount(common); ++index)
+      if (const proto::Data &data = dataSet(common, index); kind == Graph::TRAIN || data.has_eval())
+        sets.emplace(index,
+                     must(Dataset::open(dataSetFolder(common, index, job.dataFolder(data.owner())),
+                                        job.bundles[data.owner()], kind, index)));
+  }
+
+  std::vector<MicroBatch> cut(size_t data, std::span<const uint64_t> rows, int64_t step) const {
+    RowLengths paired;
+    for (size_t partner : dataSetsPairedWith(common, data))
+      paired.merge(sets.at(partner).lengthsOf(rows));
+    return must(sets.at(data).cut(rows, step, paired));
+  }
+
+  Outputs feed(Machine &machine, const MicroBatch &batch) const {
+    return machine.run(int(batch.graph), [&](const auto &name, const auto &spec, auto target) {
+      DataName source = resolveDataName(common, common.graphs(int(batch.graph)), name);
+      sets.at(source.data).load(batch, source.name, spec, target);
+      if (source.name != "tokens")
+        return;
+      TensorSpec wider{spec.dtype, {spec.shape[0], 2 * spec.shape[1]}};
+      std::vector<std::byte> whole(wider.bytes());
+      sets.at(source.data).load(batch, source.name, wider, whole);
+      auto isSet = [](std::byte byte) { return byte != std::byte(); };
+      EXPECT_EQ(std::ranges::count_if(target, isSet), std::ranges::count_if(whole, isSet))
+          << "the bucket crops a row of " << name;
+    });
+  }
+
+private:
+  const proto::Bundle &common;
+  std::map<size_t, Dataset> sets;
+};
+
+void evaluate(const ToyJob &job, Machine &machine, std::span<const size_t> dataSets, int64_t step,
+              Results &results) {
+  const proto::Bundle &common = job.bundles[0];
+  Feeder feeder(job, Graph::EVAL);
+  size_t fullWidth = 0;
+  for (const Graph &graph : common.graphs())
+    fullWidth = std::max<size_t>(fullWidth, graph.axis_sizes().at("sequence"));
   double lossSum = 0, targets = 0;
-  for (std::span rest(all); !rest.empty();) {
-    std::span rows = rest.first(std::min<size_t>(rest.size(), bundle.data().batch_size()));
-    rest = rest.subspan(rows.size());
-    for (const MicroBatch &batch : must(data.cut(rows, step))) {
-      Outputs outputs = machine.run(data, batch);
-      lossSum += elementsOf<float>(outputs["loss_sum"])[0];
-      targets += elementsOf<float>(outputs["targets"])[0];
-      std::vector predictions = elementsOf<int32_t>(outputs["predictions"]);
-      size_t width = bundle.graphs(int(batch.graph)).axis_sizes().at("sequence");
-      for (size_t i = 0; i < batch.rows.size(); ++i)
-        std::copy_n(&predictions[i * width], width,
-                    &results.predictions[batch.rows[i].index * fullWidth]);
+  auto add = [&](const MicroBatch &batch, Outputs outputs) {
+    if (!outputs.contains("loss_sum"))
+      return;
+    lossSum += elementsOf<float>(outputs["loss_sum"])[0];
+    targets += elementsOf<float>(outputs["targets"])[0];
+    if (!outputs.contains("predictions"))
+      return;
+    std::vector predictions = elementsOf<int32_t>(outputs["predictions"]);
+    size_t width = common.graphs(int(batch.graph)).axis_sizes().at("sequence");
+    results.predictions.resize(common.data().eval().rows() * fullWidth);
+    for (size_t i = 0; i < batch.rows.size(); ++i)
+      std::copy_n(&predictions[i * width], width,
+                  &results.predictions[batch.rows[i].index * fullWidth]);
+  };
+  results.predictions.clear();
+  for (size_t index : dataSets) {
+    const proto::Data &data = dataSet(common, index);
+    std::vector<uint64_t> all(data.eval().rows());
+    std::iota(all.begin(), all.end(), 0);
+    for (std::span rest(all); !rest.empty();) {
+      std::span rows = rest.first(std::min<size_t>(rest.size(), data.batch_size()));
+      rest = rest.subspan(rows.size());
+      for (const MicroBatch &batch : feeder.cut(index, rows, step))
+        add(batch, feeder.feed(machine, batch));
     }
   }
-  results.evalLosses.emplace_back(step, lossSum / targets);
+  if (targets > 0)
+    results.evalLosses.emplace_back(step, lossSum / targets);
+}
+
+void update(const ToyJob &job, Machine &machine, const std::set<CloudId> &away, int64_t step,
+            Results &results) {
+  std::map<std::string, float> inputs = {{"learning_rate", job.settings.learningRateAt(step)},
+                                         {"clip_norm", job.settings.clipNorm},
+                                         {"step", step}};
+  for (int graph = 0; graph < job.bundles[0].graphs_size(); ++graph) {
+    auto hasPart = [&](CloudId cloud) {
+      return job.bundles[cloud].graphs(graph).stages_size() > 0;
+    };
+    if (job.bundles[0].graphs(graph).kind() != Graph::UPDATE || std::ranges::any_of(away, hasPart))
+      continue;
+    Outputs outputs = machine.run(graph, [&](auto &name, auto &, auto target) {
+      std::memcpy(target.data(), &inputs.at(name), sizeof(float));
+    });
+    if (outputs.contains("loss"))
+      results.losses.emplace_back(step, elementsOf<float>(outputs["loss"])[0]);
+  }
 }
 
 /// Returns the number of lines.
@@ -149,28 +214,46 @@ size_t readLosses(const std::filesystem::path &path,
 
 } // namespace
 
+std::vector<int64_t> readSteps(const ToyJob &job, CloudId cloud) {
+  std::vector<int64_t> steps;
+  std::ifstream stream(job.runFolder(cloud) / "metrics.jsonl");
+  for (std::string line; std::getline(stream, line);)
+    steps.push_back(std::stoll(line.substr(line.find("\"step\":") + 7)));
+  return steps;
+}
+
 Results computeAlone(const ToyJob &job) {
-  const proto::Bundle &bundle = job.bundles[job.owner()];
+  const proto::Bundle &common = job.bundles[0];
   const RunSettings &settings = job.settings;
-  Dataset data = must(Dataset::open(job.dataFolder(), bundle, Graph::TRAIN));
+  Feeder feeder(job, Graph::TRAIN);
   Machine machine(job);
   Results results;
+  results.stepsRecorded.assign(job.bundles.size(), settings.steps);
   for (int64_t step = 1; step <= settings.steps; ++step) {
-    for (const MicroBatch &batch : must(data.cut(rowsOfStep(bundle.data(), step), step)))
-      machine.run(data, batch);
-    std::map<std::string, float> inputs = {{"learning_rate", settings.learningRateAt(step)},
-                                           {"clip_norm", settings.clipNorm},
-                                           {"step", step}};
-    Outputs outputs = machine.run(bundle.graphs_size() - 1, [&](auto &name, auto &, auto target) {
-      std::memcpy(target.data(), &inputs.at(name), sizeof(float));
-    });
-    results.losses.emplace_back(step, elementsOf<float>(outputs["loss"])[0]);
+    std::set<CloudId> away;
+    for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
+      if (common.clouds(int(cloud)).away_after_seconds() > 0 &&
+          std::ranges::count(readSteps(job, cloud), step) == 0) {
+        away.insert(cloud);
+        --results.stepsRecorded[cloud];
+      }
+    }
+    std::vector<size_t> dataSets;
+    for (size_t index = 0; index < dataSetCount(common); ++index)
+      if (const proto::Data &data = dataSet(common, index);
+          !data.has_paired_with() && !away.contains(data.owner()))
+        dataSets.push_back(index);
+
+    for (size_t data : dataSets)
+      for (const MicroBatch &batch :
+           feeder.cut(data, rowsOfStep(dataSet(common, data), step), step))
+        feeder.feed(machine, batch);
+    update(job, machine, away, step, results);
     if (step == settings.steps || (settings.evalEvery > 0 && step % settings.evalEvery == 0))
-      evaluate(job, machine, step, results);
+      evaluate(job, machine, dataSets, step, results);
   }
   for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud)
-    results.weights.push_back(machine.weightOf(cloud));
-  results.stepsRecorded.assign(job.bundles.size(), settings.steps);
+    results.weights.push_back(isFrozen(job.bundles[cloud]) ? "" : machine.weightOf(cloud));
   return results;
 }
 
@@ -179,8 +262,15 @@ Results readResults(const ToyJob &job) {
   std::string last = fmt::format("step-{}", job.settings.steps);
   for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
     std::filesystem::path run = job.runFolder(cloud);
-    auto weights = must(SafetensorsFile::open(run / "checkpoints" / last / "weights.safetensors"));
-    results.weights.emplace_back(asText(weights.find("weight")->bytes));
+    CheckpointStore store(run / "checkpoints", job.bundles[cloud], cloud);
+    // One that was away at the end has stopped short.
+    int64_t step = job.settings.steps;
+    if (job.bundles[0].clouds(int(cloud)).away_after_seconds() > 0)
+      step = store.list().empty() ? 0 : store.list().back().step;
+    auto weights = must(SafetensorsFile::open(
+        (step > 0 ? store.pathOf(step) : job.bundleFolder(cloud)) / "weights.safetensors"));
+    results.weights.emplace_back(
+        isFrozen(job.bundles[cloud]) ? "" : asText(weights.find("weight")->bytes));
     results.stepsRecorded.push_back(readLosses(run / "metrics.jsonl", results.losses));
     readLosses(run / "eval.jsonl", results.evalLosses);
     if (auto file = SafetensorsFile::open(run / "predictions" / (last + ".safetensors")))

@@ -15,6 +15,10 @@ struct Results {
   std::vector<size_t> stepsRecorded; ///< By cloud.
 };
 
+/// The steps in a cloud's metrics.jsonl.
+std::vector<int64_t> readSteps(const ToyJob &job, CloudId cloud);
+
+/// A cloud that may be away takes part in only the steps that its run folder lists.
 Results computeAlone(const ToyJob &job);
 
 /// Reads the run folders of a finished job.

@@ -186,8 +186,7 @@ void Simulator::start(CloudId cloud) {
   if (!folder)
     return exit(cloud, tl::unexpected(folder.error()));
   processes[cloud] = std::make_unique<Process>(*this, cloud, std::move(*folder));
-  if (cloud == job.owner())
-    must(processes[cloud]->cloud.openData(job.dataFolder()));
+  must(processes[cloud]->cloud.openData(job.dataFolder(cloud)));
   deliver(cloud, [this, cloud](Process &) { tick(cloud); });
 }
 

@@ -3,10 +3,9 @@
 #include "runtime/format/Keys.h"
 #include "support/Elements.h"
 #include "support/Sha256.h"
-#include "test/sim/HashDevice.h"
+#include "test/sim/ToyGraphs.h"
 
 #include <algorithm>
-#include <map>
 
 namespace neb::sim {
 namespace {
@@ -14,176 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 using proto::Graph;
 
-constexpr int64_t kWidth = 6, kVocabulary = 50;
-const TensorSpec kVariableSpec{DType::F32, {4}};
-const TensorSpec kScalar{DType::F32, {}};
-
-/// Every cloud has these variables, and then an accumulator for each of its stages.
-enum : uint32_t { kWeight, kBuffer, kMoment, kFirstAccumulator };
-
-/// A value in some cloud's part of a graph.
-struct Value {
-  CloudId cloud;
-  uint32_t index;
-  auto operator<=>(const Value &) const = default;
-};
-
-/// Adds one graph to all bundles, with a transfer wherever a stage takes another cloud's value.
-class GraphBuilder {
-public:
-  GraphBuilder(std::vector<proto::Bundle> &bundles, Graph::Kind kind, int64_t rows, int64_t width)
-      : bundles(bundles) {
-    for (proto::Bundle &bundle : bundles) {
-      Graph &graph = *graphs.emplace_back(bundle.add_graphs());
-      graph.set_kind(kind);
-      graph.set_rows(rows);
-      (*graph.mutable_axis_sizes())["sequence"] = width;
-    }
-  }
-
-  Value input(CloudId cloud, const std::string &name, const TensorSpec &spec) {
-    Value value = define(cloud, spec);
-    proto::Input &input = *graphs[cloud]->add_inputs();
-    input.set_name(name);
-    input.set_value(value.index);
-    if (name == "tokens")
-      input.set_limit(kVocabulary);
-    return value;
-  }
-
-  std::vector<Value> stage(CloudId cloud, proto::Stage stage, const std::vector<Value> &operands,
-                           const std::vector<TensorSpec> &resultSpecs) {
-    std::vector<Value> results;
-    for (Value operand : operands)
-      stage.add_operands(bring(operand, cloud));
-    for (const TensorSpec &spec : resultSpecs)
-      stage.add_results(results.emplace_back(define(cloud, spec)).index);
-    for (const Graph &graph : bundles[cloud].graphs())
-      stage.set_entry(stage.entry() + graph.stages_size());
-    *graphs[cloud]->add_stages() = std::move(stage);
-    return results;
-  }
-
-  void output(CloudId cloud, const std::string &name, Value value) {
-    uint32_t index = bring(value, cloud);
-    proto::Output &output = *graphs[cloud]->add_outputs();
-    output.set_name(name);
-    output.set_value(index);
-  }
-
-private:
-  Value define(CloudId cloud, const TensorSpec &spec) {
-    *graphs[cloud]->add_values() = toProto(spec);
-    return {cloud, uint32_t(graphs[cloud]->values_size() - 1)};
-  }
-
-  uint32_t bring(Value value, CloudId cloud) {
-    if (value.cloud == cloud)
-      return value.index;
-    auto [entry, isNew] = copies.try_emplace({value, cloud});
-    if (!isNew)
-      return entry->second;
-    entry->second = define(cloud, toSpec(graphs[value.cloud]->values(int(value.index)))).index;
-    auto describe = [&](proto::Transfer &transfer, uint32_t index, CloudId peer) {
-      transfer.set_id(copies.size());
-      transfer.set_value(index);
-      transfer.set_peer(peer);
-    };
-    describe(*graphs[value.cloud]->add_sends(), value.index, cloud);
-    describe(*graphs[cloud]->add_receives(), entry->second, value.cloud);
-    return entry->second;
-  }
-
-  std::vector<proto::Bundle> &bundles;
-  std::vector<Graph *> graphs;
-  std::map<std::pair<Value, CloudId>, uint32_t> copies;
-};
-
-proto::Stage stageNamed(const std::string &name, std::initializer_list<uint32_t> variables = {}) {
-  proto::Stage stage;
-  stage.set_name(name);
-  stage.mutable_variables()->Add(variables.begin(), variables.end());
-  return stage;
-}
-
-void addVariable(proto::Bundle &bundle, const std::string &name, proto::Variable::Kind kind) {
-  proto::Variable &variable = *bundle.add_variables();
-  variable.set_name(name);
-  variable.set_kind(kind);
-  *variable.mutable_type() = toProto(kVariableSpec);
-}
-
-/// `seed` alone decides the structure, so all buckets share it.
-void addBatchGraph(std::vector<proto::Bundle> &bundles, uint64_t seed, Graph::Kind kind,
-                   int64_t rows, int64_t width) {
-  Dice dice(seed);
-  GraphBuilder builder(bundles, kind, rows, width);
-  CloudId cloud = bundles[0].data().owner();
-  std::vector<Value> operands = {builder.input(cloud, "tokens", {DType::I32, {rows, width}}),
-                                 builder.input(cloud, "row_weights", {DType::F32, {rows}}),
-                                 builder.input(cloud, "row_keys", {DType::I32, {rows}})};
-  std::vector<Value> results;
-  std::vector<uint32_t> accumulators(bundles.size(), kFirstAccumulator);
-  for (int index = 0, count = dice.between(1, 3 * int(bundles.size())); index < count; ++index) {
-    proto::Stage stage = stageNamed(fmt::format("stage{}", index), {kWeight, kBuffer});
-    stage.set_priority(dice.between(0, 2));
-    uint32_t accumulator = accumulators[cloud]++;
-    if (accumulator == uint32_t(bundles[cloud].variables_size()))
-      addVariable(bundles[cloud], stage.name(), proto::Variable::ACCUMULATOR);
-    if (kind == Graph::TRAIN)
-      stage.add_variables(accumulator);
-    auto integer = DType(dice.between(int(DType::U8), int(DType::I64)));
-    std::ranges::copy(
-        builder.stage(cloud, stage, operands, {{integer, {rows, width}}, {DType::F32, {rows, 2}}}),
-        std::back_inserter(results));
-
-    // The walk goes on to a neighbour, whose stage takes any results that can reach it.
-    std::vector<CloudId> near = peersOf(bundles[cloud]);
-    near.push_back(cloud);
-    cloud = near[dice.between(0, int(near.size()) - 1)];
-    near = peersOf(bundles[cloud]);
-    operands.clear();
-    for (Value value : results)
-      if ((value.cloud == cloud || std::ranges::count(near, value.cloud) > 0) &&
-          dice.chance(value >= results.end()[-2] && value <= results.back() ? 0.8 : 0.25))
-        operands.push_back(value);
-  }
-  if (kind != Graph::EVAL)
-    return;
-  std::vector<Value> scores = builder.stage(cloud, stageNamed("score"), operands,
-                                            {kScalar, kScalar, {DType::I32, {rows, width}}});
-  std::vector<CloudId> near = peersOf(bundles[cloud]);
-  CloudId reporter = near.empty() || dice.chance(0.5) ? cloud : near[0];
-  for (size_t i = 0; const char *name : {"loss_sum", "targets", "predictions"})
-    builder.output(reporter, name, scores[i++]);
-}
-
-void addUpdateGraph(std::vector<proto::Bundle> &bundles, bool exchangesNorms) {
-  GraphBuilder builder(bundles, Graph::UPDATE, 0, 0);
-  std::vector<Value> norms;
-  auto withAllVariables = [&](CloudId cloud, const char *name) {
-    proto::Stage stage = stageNamed(name);
-    stage.set_phase(name);
-    for (int variable = 0; variable < bundles[cloud].variables_size(); ++variable)
-      stage.add_variables(variable);
-    return stage;
-  };
-  norms.reserve(bundles.size());
-  for (CloudId cloud = 0; cloud < bundles.size(); ++cloud)
-    norms.push_back(builder.stage(cloud, withAllVariables(cloud, "norm"), {}, {kScalar})[0]);
-  for (CloudId cloud = 0; cloud < bundles.size(); ++cloud) {
-    std::vector<Value> operands = {norms[cloud]};
-    for (const char *setting : {"learning_rate", "clip_norm", "step"})
-      operands.push_back(builder.input(cloud, setting, kScalar));
-    for (CloudId peer : exchangesNorms ? peersOf(bundles[cloud]) : std::vector<CloudId>())
-      operands.push_back(norms[peer]);
-    std::vector<Value> results =
-        builder.stage(cloud, withAllVariables(cloud, kApplyPhase), operands, {kScalar, kScalar});
-    builder.output(cloud, "gradient_norm", results[0]);
-    if (cloud == bundles[0].data().owner())
-      builder.output(cloud, "loss", results[1]);
-  }
-}
+constexpr int64_t kWidth = 6;
 
 proto::Split writeSplit(const fs::path &path, int64_t rows, Dice &dice) {
   IntegerTensor tokens{{"tokens", {DType::U8, {rows, kWidth}}}};
@@ -200,13 +30,13 @@ proto::Split writeSplit(const fs::path &path, int64_t rows, Dice &dice) {
   return split;
 }
 
-/// A tree, and at times more links.
-proto::Bundle drawClouds(Dice &dice, int cloudCount) {
+/// A tree, and at times more links; or a star round cloud 0.
+proto::Bundle drawClouds(Dice &dice, int cloudCount, bool isStar) {
   proto::Bundle common;
   for (int cloud = 0; cloud < cloudCount; ++cloud) {
     common.add_clouds()->set_name(fmt::format("cloud{}", cloud));
     for (int other = 0, parent = dice.between(0, std::max(cloud - 1, 0)); other < cloud; ++other) {
-      if (other != parent && !dice.chance(0.3))
+      if (isStar ? other > 0 : other != parent && !dice.chance(0.3))
         continue;
       proto::Link &link = *common.add_links();
       link.set_first(other);
@@ -214,6 +44,74 @@ proto::Bundle drawClouds(Dice &dice, int cloudCount) {
     }
   }
   return common;
+}
+
+/// The owner of each data set.
+std::vector<CloudId> drawOwners(Dice &dice, proto::Bundle common, Shape shape) {
+  auto anyCloud = [&] { return CloudId(dice.between(0, common.clouds_size() - 1)); };
+  CloudId first = anyCloud();
+  common.set_cloud(first);
+  std::vector<CloudId> near = peersOf(common);
+  if (shape == Shape::SeveralDataSets)
+    return {first, anyCloud(), first};
+  if (shape == Shape::Paired)
+    return {first, near.empty() ? first : near.back()};
+  if (shape == Shape::Pipeline)
+    return {first};
+  common.set_cloud(0);
+  return peersOf(common);
+}
+
+void addDataSets(Dice &dice, proto::Bundle &common, Shape shape, uint64_t seed,
+                 const ScratchFolder &folder) {
+  for (size_t index = 0; CloudId owner : drawOwners(dice, common, shape)) {
+    proto::Data &data = index == 0 ? *common.mutable_data() : *common.add_further_data();
+    data.set_owner(owner);
+    data.set_name(shape == Shape::Paired && index == 1 ? "target" : fmt::format("set{}", index));
+    data.set_shuffle(true);
+    data.set_seed(seed + index++);
+  }
+  for (size_t index = 0; index < dataSetCount(common); ++index) {
+    proto::Data &data =
+        index == 0 ? *common.mutable_data() : *common.mutable_further_data(int(index - 1));
+    fs::path path = dataSetFolder(
+        common, index, folder / common.clouds(int(data.owner())).name() / kBundleDataFolder);
+    if (data.name() == "target")
+      data.set_paired_with(0);
+    auto rowsLike = [&](const proto::Split &first, int otherwise) {
+      return data.has_paired_with() ? int64_t(first.rows()) : otherwise;
+    };
+    data.set_batch_size(dice.between(1, 9));
+    *data.mutable_train() = writeSplit(path / "train.safetensors",
+                                       rowsLike(common.data().train(), dice.between(1, 30)), dice);
+    // Now and then an evaluation is long enough to need credit and several rounds.
+    int evalRows = dice.chance(0.1) ? 80 : dice.between(1, 9);
+    if (index < 2)
+      *data.mutable_eval() =
+          writeSplit(path / "eval.safetensors", rowsLike(common.data().eval(), evalRows), dice);
+  }
+}
+
+void addGraphs(Dice &dice, std::vector<proto::Bundle> &bundles, Shape shape) {
+  bool isPaired = shape == Shape::Paired;
+  for (size_t data = 0; data < (isPaired ? 1 : dataSetCount(bundles[0])); ++data) {
+    uint64_t structure = dice.bits();
+    int64_t rows = dice.between(1, 3);
+    for (Graph::Kind kind : {Graph::TRAIN, Graph::EVAL}) {
+      for (int64_t width : {kWidth / 2, kWidth}) {
+        if (shape == Shape::Streams)
+          addStreamGraph(bundles, {kind, data, rows, width});
+        else
+          addBatchGraph(bundles, structure, {kind, data, rows, width, isPaired ? kWidth / 2 : 0});
+        if (isPaired)
+          addBatchGraph(bundles, structure, {kind, data, rows, width, kWidth});
+      }
+    }
+  }
+  if (shape != Shape::Streams)
+    return addUpdateGraph(bundles, /*exchangesNorms=*/dice.chance(0.8));
+  for (CloudId cloud = 0; cloud < bundles.size(); ++cloud)
+    addOwnUpdateGraph(bundles, cloud);
 }
 
 } // namespace
@@ -232,41 +130,32 @@ std::string writeTensors(const fs::path &path, const std::vector<IntegerTensor> 
   return must(sha256OfFile(path));
 }
 
-ToyJob::ToyJob(uint64_t seed, int cloudCount) {
+ToyJob::ToyJob(uint64_t seed, int cloudCount, Shape shape) {
   Dice dice(seed);
   settings = {.steps = dice.between(4, 12),
               .checkpointEvery = dice.between(1, 4),
               .evalEvery = dice.between(0, 5)};
-  proto::Bundle common = drawClouds(dice, cloudCount);
+  proto::Bundle common = drawClouds(dice, cloudCount, /*isStar=*/shape == Shape::Streams);
   common.set_plan_hash(sha256(std::to_string(seed)));
-  proto::Data &data = *common.mutable_data();
-  data.set_owner(dice.between(0, cloudCount - 1));
-  data.set_batch_size(dice.between(1, 9));
-  data.set_shuffle(true);
-  data.set_seed(seed);
-  fs::path dataPath = folder / common.clouds(int(data.owner())).name() / kBundleDataFolder;
-  *data.mutable_train() = writeSplit(dataPath / "train.safetensors", dice.between(1, 30), dice);
-  // Now and then an evaluation is long enough to need credit and several rounds.
-  *data.mutable_eval() =
-      writeSplit(dataPath / "eval.safetensors", dice.chance(0.1) ? 80 : dice.between(1, 9), dice);
+  addDataSets(dice, common, shape, seed, folder);
+  std::optional<CloudId> frozen;
+  if (shape == Shape::Paired && cloudCount > 1 && seed % 3 < 2)
+    frozen = dataSet(common, seed % 3).owner();
 
   for (CloudId cloud = 0; cloud < CloudId(cloudCount); ++cloud) {
     proto::Bundle &bundle = bundles.emplace_back(common);
     bundle.set_cloud(cloud);
     bundle.set_in_flight(dice.between(1, 4));
-    addVariable(bundle, "weight", proto::Variable::WEIGHT);
+    addVariable(bundle, "weight",
+                cloud == frozen ? proto::Variable::BUFFER : proto::Variable::WEIGHT);
     addVariable(bundle, "buffer", proto::Variable::BUFFER);
-    addVariable(bundle, "moment", proto::Variable::OPTIMIZER_STATE);
+    if (cloud != frozen)
+      addVariable(bundle, "moment", proto::Variable::OPTIMIZER_STATE);
     writeTensors(bundleFolder(cloud) / kBundleWeightsFile,
                  {{{"weight", kVariableSpec}, {1, 2, 3, cloud}},
                   {{"buffer", kVariableSpec}, {5, 6, 7, cloud}}});
   }
-  uint64_t structure = dice.bits();
-  int64_t rows = dice.between(1, 3);
-  for (Graph::Kind kind : {Graph::TRAIN, Graph::EVAL})
-    for (int64_t width : {kWidth / 2, kWidth})
-      addBatchGraph(bundles, structure, kind, rows, width);
-  addUpdateGraph(bundles, /*exchangesNorms=*/dice.chance(0.8));
+  addGraphs(dice, bundles, shape);
   for (const proto::Bundle &bundle : bundles)
     must(checkBundle(bundle));
 }
@@ -280,6 +169,11 @@ fs::path ToyJob::runFolder(CloudId cloud) const { return folder / fmt::format("r
 void ToyJob::mirror(CloudId cloud, CloudId keeper) {
   for (proto::Bundle &bundle : bundles)
     bundle.mutable_clouds(int(cloud))->set_mirror(keeper);
+}
+
+void ToyJob::allowAway(CloudId cloud, Seconds patience) {
+  for (proto::Bundle &bundle : bundles)
+    bundle.mutable_clouds(int(cloud))->set_away_after_seconds(patience.count());
 }
 
 void ToyJob::writeBundles() {

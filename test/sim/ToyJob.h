@@ -17,17 +17,29 @@ struct IntegerTensor {
 std::string writeTensors(const std::filesystem::path &path,
                          const std::vector<IntegerTensor> &tensors);
 
-/// Writes each cloud's weights and key and the owner's data, under `folder/<cloud>/`.
+enum class Shape {
+  Pipeline,
+  SeveralDataSets, ///< Three, of which one cloud owns at least two.
+  /// Two data sets side by side. If `seed` % 3 is the index of one, its cloud trains nothing.
+  Paired,
+  Streams, ///< Each other cloud has data and a model of its own, and only sends to cloud 0.
+};
+
+/// Writes each cloud's weights, key and data under `folder/<cloud>/`.
 struct ToyJob {
-  ToyJob(uint64_t seed, int cloudCount);
+  ToyJob(uint64_t seed, int cloudCount, Shape shape = Shape::Pipeline);
 
   std::filesystem::path bundleFolder(CloudId cloud) const;
   std::filesystem::path runFolder(CloudId cloud) const;
-  std::filesystem::path dataFolder() const { return bundleFolder(owner()) / kBundleDataFolder; }
+  std::filesystem::path dataFolder(CloudId cloud) const {
+    return bundleFolder(cloud) / kBundleDataFolder;
+  }
+  std::filesystem::path dataFolder() const { return dataFolder(owner()); }
   CloudId owner() const { return bundles[0].data().owner(); }
 
   /// Has `keeper` mirror `cloud`.
   void mirror(CloudId cloud, CloudId keeper);
+  void allowAway(CloudId cloud, Seconds patience);
 
   /// Completes the bundles on disk, with keys and the present `settings`, as `neb-run` takes them.
   void writeBundles();

@@ -1,7 +1,8 @@
-#include "runtime/checkpoint/RunFolder.h"
+#include "runtime/checkpoint/CarryOver.h"
 #include "runtime/format/Keys.h"
 #include "support/Elements.h"
 #include "support/Sha256.h"
+#include "test/sim/Simulator.h"
 #include "test/unit/runtime/Expectations.h"
 
 #include <cmath>
@@ -84,6 +85,54 @@ TEST(Bundle, RefusesEachBrokenRule) {
   EXPECT_TRUE(isRefused(broken([](auto &, auto &g) { g.add_sends(); }), "no stage's result"));
   EXPECT_TRUE(isRefused(broken([](auto &, auto &g) { g.mutable_values(0)->add_shape(1LL << 62); }),
                         "exceeds the limit"));
+}
+
+TEST(Bundle, RefusesACloudThatTheOthersCannotDoWithout) {
+  auto withAway = [](sim::ToyJob &job, CloudId cloud) {
+    job.allowAway(cloud, Seconds(5));
+    return checkBundle(job.bundles[0]);
+  };
+  sim::ToyJob streams(1, 3, sim::Shape::Streams), paired(2, 2, sim::Shape::Paired), pipeline(3, 2);
+  EXPECT_TRUE(withAway(streams, 1));
+  streams.mirror(2, 0);
+  EXPECT_TRUE(isRefused(withAway(streams, 2), "has a mirror"));
+  EXPECT_TRUE(isRefused(withAway(streams, 0), "may be away too"));
+  EXPECT_TRUE(isRefused(withAway(paired, 1), "its data is paired"));
+  EXPECT_TRUE(isRefused(withAway(pipeline, 1 - pipeline.owner()), "another cloud's data"));
+}
+
+TEST(Bundle, RefusesDataSetsThatCannotBeToldApartOrPaired) {
+  sim::ToyJob job(2, 2, sim::Shape::Paired);
+  auto broken = [&](auto change) {
+    proto::Bundle bundle = job.bundles[0];
+    change(*bundle.mutable_further_data(0));
+    return checkBundle(bundle);
+  };
+  EXPECT_TRUE(isRefused(broken([](auto &d) { d.set_name("../x"); }), "not a data set's name"));
+  EXPECT_TRUE(isRefused(broken([](auto &d) { d.set_name("set0"); }), "two data sets"));
+  EXPECT_TRUE(isRefused(broken([](auto &d) { d.set_paired_with(1); }), "paired with none"));
+  EXPECT_TRUE(isRefused(broken([](auto &d) { d.mutable_train()->set_rows(99); }), "other rows"));
+}
+
+TEST(CarryOver, RefusesADamagedStart) {
+  sim::ToyJob job(1, 1);
+  job.writeBundles();
+  sim::Simulator world(job, 1);
+  world.startAll();
+  ASSERT_TRUE(world.runToEnd());
+  fs::path earlier = job.runFolder(0), bundle = job.bundleFolder(0);
+  fs::path start = bundle / fmt::format("start/step-{}", job.settings.steps);
+  auto run = must(RunFolder::open(job.folder / "new", job.bundles[0]));
+  for (auto [file, message] : {std::pair("weights.safetensors", "has changed since it was saved"),
+                               {"state.json", "holds no checkpoint of this bundle"}}) {
+    must(must(EarlierRun::open({&earlier, 1})).carryInto(bundle));
+    must(writeFile(start / file, "bit rot"));
+    EXPECT_TRUE(isRefused(seedRun(bundle, job.bundles[0], *run), message));
+    EXPECT_TRUE(run->checkpoints().list().empty());
+  }
+  must(must(EarlierRun::open({&earlier, 1})).carryInto(bundle));
+  must(seedRun(bundle, job.bundles[0], *run));
+  EXPECT_TRUE(run->checkpoints().verify(job.settings.steps));
 }
 
 TEST(Keys, AreKeptAndPrivate) {
