@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from harness import checkpoint, losses, nebula, settings
 
 LLAMA = Path(__file__).parents[2] / "examples/llama-70b"
+LLAMA_LORA = LLAMA.with_name("llama-7b-lora")
 
 
 def plan_of(job, values=None):
@@ -114,3 +116,32 @@ def test_a_model_is_planned_without_its_weights(layers, tmp_path):
         "plan", job, "--set=cloud.home.memory=1GB", "--set=model.init=pretrained", status=2
     )
     assert "more than its memory" in error.stderr
+
+
+@pytest.mark.soak
+def test_seven_billion_parameters_with_lora_fit_twelve_devices():
+    job = LLAMA_LORA / "job.toml"
+    plan = plan_of(job)
+    clouds = plan["clouds"]
+    width, inner = 4096, 11008
+    block = 4 * width * width + 3 * width * inner + 2 * width
+    frozen = sum(cloud["frozen"]["values"] for cloud in clouds)
+    assert frozen == 32 * block + 2 * 32000 * width + width
+    adapters = 16 * (4 * 2 * width + 3 * (width + inner))
+    assert sum(cloud["trained"]["values"] for cloud in clouds) == 32 * adapters
+
+    assert [len(cloud["devices"]) for cloud in clouds] == [4, 8]
+    for cloud in clouds:
+        memory = [device["memory_bytes"] for device in cloud["devices"]]
+        assert max(memory) <= 22e9 and sum(memory) > 4 * cloud["frozen"]["values"]
+    # Every device has a segment, and the slow link is crossed once each way.
+    route = [segment["cloud"] for segment in plan["route"]]
+    assert len(set(route)) == 12
+    assert [name for name, _ in groupby(device.partition(".")[0] for device in route)] == [
+        "home",
+        "rented",
+        "home",
+    ]
+
+    small = settings({"cloud.home.memory": "2GB", "cloud.rented.memory": "2GB"})
+    assert "more than its memory" in nebula("plan", job, *small, status=2).stderr
