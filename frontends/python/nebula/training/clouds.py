@@ -45,6 +45,7 @@ class _Cloud:
 
 def run(job: Job, folder: TrainingFolder, on_poll: Callable[[], None]) -> bool:
     """Returns whether training finished, as against stopping on a signal."""
+    folder.reopen_runs()
     with ExitStack() as cleanup:
         requests = cleanup.enter_context(_stop_requests())
         clouds = _start_all(job, folder, cleanup)

@@ -72,6 +72,11 @@ class Display:
 
         seconds = statistics.median(recent("seconds"))
         parts = [f"loss {statistics.fmean(recent('loss')):.4f}", f"{format_duration(seconds)}/step"]
+        parts[1:1] = [
+            f"{name.removeprefix('loss.')} {value:.3f}"
+            for name, value in self._recent[-1].items()
+            if name.startswith("loss.") and value != self._recent[-1]["loss"]
+        ]
         if traffic := statistics.fmean(recent("wire_bytes")):
             parts.append(f"{format_bytes(traffic)}/step")
         if steps_left := self._total - self._recent[-1]["step"]:

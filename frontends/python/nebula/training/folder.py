@@ -53,6 +53,15 @@ class TrainingFolder:
     def runs(self) -> list[Path]:
         return sorted(filter(Path.is_dir, self.path.glob("clouds/*")))
 
+    def reopen_runs(self) -> None:
+        """If some cloud's last checkpoint is gone, none may take the run to be finished."""
+        for run in self.runs():
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                steps = json.loads((run / "summary.json").read_bytes())["steps"]
+                if not (run / f"checkpoints/step-{steps}/state.json").exists():
+                    for other in self.runs():
+                        (other / "summary.json").unlink(missing_ok=True)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Holds the folder against a second `nebula train`. An unused new one is removed again."""

@@ -1,6 +1,11 @@
-"""Joins the clouds' JSON Lines files into the run's own, line by line as they grow."""
+"""Joins the clouds' JSON Lines files into the run's own, line by line as they grow.
+
+The clouds may go back further than foreseen, as when a checkpoint proves damaged. They then cut
+their files, and the run's own follow.
+"""
 
 import json
+import math
 import os
 import statistics
 from collections import deque
@@ -17,18 +22,24 @@ def read(file: Path) -> list[Record]:
     return [json.loads(line) for line in Tail(file).read()]
 
 
-def cut_back(file: Path, step: int) -> int:
-    """Drops the lines after `step`, which a resumed run writes again. Returns the size left."""
+def cut_back(file: Path, step: int) -> None:
+    """Drops the lines after `step`, which a resumed run writes again, or from a damaged one on."""
     if not file.exists():
-        return 0
+        return
     size = 0
     with file.open("rb") as lines:
         for line in lines:
-            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+            if not line.endswith(b"\n") or _step_of(line) > step:
                 break
             size += len(line)
     os.truncate(file, size)
-    return size
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return math.inf
 
 
 def merge_step(records: Sequence[Record]) -> Record:
@@ -38,7 +49,7 @@ def merge_step(records: Sequence[Record]) -> Record:
     """
     merged = dict(next((record for record in records if record["loss"] is not None), records[0]))
     for record in records:
-        merged |= {name: value for name, value in record.items() if name not in merged}
+        merged |= {name: value for name, value in record.items() if merged.get(name) is None}
     losses = [record["loss"] for record in records if record["loss"] is not None]
     if len(set(losses)) > 1:
         merged["loss"] = statistics.fmean(losses)
@@ -48,22 +59,30 @@ def merge_step(records: Sequence[Record]) -> Record:
 
 
 class StepMerger:
-    """Appends a step to `out` once every cloud has reported it."""
+    """Appends a step to `out` once every cloud has reached it. One that was away lacks some."""
 
     def __init__(self, sources: Sequence[Path], out: Path, resumed_step: int) -> None:
         # Left to the clouds, the cut would come after we had read the stale lines.
         for source in sources:
             cut_back(source, resumed_step)
-        self._queues = [(Tail(source), deque[str]()) for source in sources]
+        self._sources = sources
         self._out = out
-        out.write_bytes(b"")
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._tails = [Tail(source) for source in self._sources]
+        self._queues = [deque[Record]() for _ in self._sources]
+        self._out.write_bytes(b"")
 
     def poll(self) -> list[Record]:
-        for tail, queue in self._queues:
-            queue.extend(tail.read())
+        if any(tail.was_cut() for tail in self._tails):
+            self._start_over()
+        for tail, queue in zip(self._tails, self._queues, strict=True):
+            queue.extend(map(json.loads, tail.read()))
         steps = []
-        while all(queue for _, queue in self._queues):
-            steps.append(merge_step([json.loads(queue.popleft()) for _, queue in self._queues]))
+        while all(self._queues):
+            step = min(queue[0]["step"] for queue in self._queues)
+            steps.append(merge_step([q.popleft() for q in self._queues if q[0]["step"] == step]))
         _append(self._out, steps)
         return steps
 
@@ -86,24 +105,39 @@ class EvaluationMerger:
             cut_back(source, resumed_step)
         cut_back(out, resumed_step)
         self._tails = [Tail(source) for source in sources]
+        self._known: dict[Path, dict[int, Record]] = {source: {} for source in sources}
         self._out = out
         self._score = score
         self._names = names
         self._by_step = {(record["step"], record.get("data")): record for record in read(out)}
+        self.poll()  # Only a line that has been read can be missed once a cloud cuts it.
 
     def poll(self) -> list[Record]:
         fresh = []
-        for tail in self._tails:
+        for index, tail in enumerate(self._tails):
+            name = self._names.get(tail.file.parent.name)
+            if tail.was_cut():
+                tail = self._tails[index] = Tail(tail.file)
+                self._forget_cut_lines(tail.file, name)
             for record in map(json.loads, tail.read()):
-                name = self._names.get(tail.file.parent.name)
                 key = (record["step"], name)
+                self._known[tail.file][record["step"]] = record
                 if record.get("loss") is not None and key not in self._by_step:
                     named = {"data": name} if name else {}
                     scores = self._score(record, tail.file.parent)
                     self._by_step[key] = {"step": record["step"], **named, **scores}
                     fresh.append(self._by_step[key])
-        _append(self._out, fresh)
+                    _append(self._out, fresh[-1:])
         return fresh
+
+    def _forget_cut_lines(self, source: Path, name: str | None) -> None:
+        kept = {record["step"]: record for record in read(source)}
+        for step, record in self._known[source].items():
+            if kept.get(step) != record:
+                self._by_step.pop((step, name), None)
+        self._known[source] = kept
+        self._out.write_bytes(b"")
+        _append(self._out, list(self._by_step.values()))
 
     def at(self, step: int) -> Record | None:
         """That of the first data set that has one."""
