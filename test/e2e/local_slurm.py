@@ -12,6 +12,7 @@ from harness import TIMEOUT_SECONDS, wait_until
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "unshare", "nsenter", "ip")
 IS_AVAILABLE = os.geteuid() == 0 and all(map(shutil.which, PROGRAMS))
+ON_THE_NODE = ("RUNNING", "SIGNALING", "COMPLETING")
 
 CONFIGURATION = """
 ClusterName=test
@@ -55,7 +56,7 @@ class Slurm:
         return self("squeue", "-h", "--states=all", "-j", job, f"--Format={name}")
 
     def has_ended(self, job):
-        return self.field(job, "State") not in ("PENDING", "RUNNING", "COMPLETING")
+        return self.field(job, "State") not in ("PENDING", *ON_THE_NODE)
 
     def process_of(self, job, task):
         """The process id of a task of the job's first `srun`."""

@@ -29,8 +29,10 @@ trap : TERM USR1
 status=$?
 
 # The run has stopped and saved. A job that no longer runs was cancelled, or is queued already.
-if [ $status = {stopped} ] && [ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ]; then
-  scontrol requeue "$SLURM_JOB_ID"
+if [ $status = {stopped} ]; then
+  case $(squeue -h -j "$SLURM_JOB_ID" -o %T) in
+    RUNNING | SIGNALING) scontrol requeue "$SLURM_JOB_ID" ;;
+  esac
 fi
 exit $status
 """
