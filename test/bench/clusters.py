@@ -4,7 +4,7 @@
   tools/dev bench clusters sst2 --out runs/sst2-data
 
 `replicas` runs the reference workload with one replica and with two, each of one thread, in turn.
-`sst2` deals SST-2's rows out to two clouds, and compares accuracy and traffic with one process.
+`sst2` deals SST-2's rows out to two clouds, and compares the accuracy and traffic of ways to sync.
 It needs NEBULA_DATA_DIR. Finished runs under --out are reused.
 """
 
@@ -20,15 +20,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nebula.job import Cloud
+from nebula.training import mpirun
 from workloads import WARMUP_STEPS, WORKLOADS, write_job
 
 SST2_JOB = """
-model = {{ source = "sentence-transformers/all-MiniLM-L6-v2", task = "classification" }}
+model = {{ source = {model}, task = "classification" }}
 data = [{data}]
 cloud = [{clouds}]
 link = [{links}]
-train = {{ steps = {steps}, batch_size = 32, learning_rate = 1e-4, checkpoint_every = 0 }}
+train = {{ steps = {steps}, batch_size = 32, learning_rate = {rate}, checkpoint_every = 0 }}
 """
+# What the parts of a run's name set, as in 50:int8:0.7:0.9.
+VARIANT_KEYS = [
+    "train.sync_every",
+    "link.0.backward",
+    "train.outer_learning_rate",
+    "train.outer_momentum",
+]
 
 
 def run(*command: Any) -> None:
@@ -43,34 +52,33 @@ def summary_of(folder: Path) -> dict[str, Any]:
 
 def time_replicas(out: Path, steps: int, rounds: int) -> None:
     job = write_job(replace(WORKLOADS["reference"], timed_steps=steps), out, 1, Path())
-    launchers = {
-        1: [],
-        2: ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"],
-    }
+    launchers = {1: [], 2: mpirun.command(Cloud("local", replicas=2))}
     seconds: dict[int, list[float]] = {count: [] for count in launchers}
     for count in launchers:
         bundles = out / f"bundles-{count}"
         run("nebula", "compile", job, f"--set=cloud.local.replicas={count}", "--out", bundles)
-    for _ in range(rounds):
+    for number in range(1, rounds + 1):
         for count, launcher in launchers.items():
             folder = out / f"run-{count}"
             shutil.rmtree(folder, ignore_errors=True)
             run(*launcher, "neb-run", out / f"bundles-{count}/local", "--out", folder)
             lines = (folder / "metrics.jsonl").read_text().splitlines()[WARMUP_STEPS:]
             seconds[count] += [json.loads(line)["seconds"] for line in lines]
+        one, two = (statistics.median(times[-steps:]) for times in seconds.values())
+        print(f"Round {number}: {one:.3f} s against {two:.3f} s, {one / two:.2f} times", flush=True)
 
-    print("| Replicas | Median step | Throughput | Optimizer state of each | Peak memory of each |")
+    print("| Replicas | Seconds a step | Throughput | Optimizer state, MiB | Peak memory, MiB |")
     for count, times in seconds.items():
         step, ranks = statistics.median(times), summary_of(out / f"run-{count}")["ranks"]["local"]
         state, peak = (
-            max(rank[key] for rank in ranks) / 2**20
+            " and ".join(f"{rank[key] / 2**20:.0f}" for rank in ranks)
             for key in ("optimizer_state_bytes", "peak_memory_bytes")
         )
         gain = statistics.median(seconds[1]) / step
-        print(f"| {count} | {step:.3f} s | {gain:.2f} | {state:.1f} MiB | {peak:.0f} MiB |")
+        print(f"| {count} | {step:.2f} | {gain:.2f} | {state} | {peak} |")
 
 
-def write_sst2_job(out: Path, owners: list[str], steps: int) -> Path:
+def write_sst2_job(out: Path, owners: list[str], options: argparse.Namespace) -> Path:
     source = Path(os.environ["NEBULA_DATA_DIR"], "sst2").resolve()
     header, *rows = (source / "train.tsv").read_text().splitlines(keepends=True)
     tables = []
@@ -85,23 +93,35 @@ def write_sst2_job(out: Path, owners: list[str], steps: int) -> Path:
             data=", ".join(tables),
             clouds=", ".join(f'{{ name = "{owner}", threads = 1 }}' for owner in owners),
             links=f"{{ between = {json.dumps(owners)} }}" if len(owners) > 1 else "",
-            steps=steps,
+            model=json.dumps(options.model),
+            steps=options.steps or 300,
+            rate=options.learning_rate,
         )
     )
     return job
 
 
-def train_sst2(out: Path, steps: int, variants: list[str]) -> None:
-    print("| Run | Accuracy | Loss | Traffic a step |")
-    for variant in variants:
-        period, _, codec = variant.partition(":")
-        job = write_sst2_job(out, ["east", "west"] if codec else ["alone"], steps)
-        values = ["train.strategy=data", f"train.sync_every={period}", f"link.0.backward={codec}"]
-        folder = out / f"{variant.replace(':', '-')}-{steps}"
-        run("nebula", "train", job, "--out", folder, *(f"--set={v}" for v in values if codec))
-        summary = summary_of(folder)
-        scores, traffic = summary["eval"], summary["wire_bytes_per_step"] / 1e6
-        print(f"| {variant} | {scores['accuracy']:.2%} | {scores['loss']:.4f} | {traffic:.2f} MB |")
+def train_sst2(out: Path, options: argparse.Namespace) -> None:
+    print("| Run | Accuracy | By seed | Evaluation loss | MB a step |")
+    for variant in options.runs:
+        is_alone = variant == "alone"
+        job = write_sst2_job(out, ["alone"] if is_alone else ["east", "west"], options)
+        parts = zip(["train.strategy", *VARIANT_KEYS], ["data", *variant.split(":")], strict=False)
+        values = [] if is_alone else [f"--set={key}={value}" for key, value in parts]
+        summaries = []
+        for seed in range(options.seeds):
+            folder = out / f"{variant.replace(':', '-')}-seed-{seed}"
+            run("nebula", "train", job, "--out", folder, f"--set=train.seed={seed}", *values)
+            summaries.append(summary_of(folder))
+        accuracies = [100 * summary["eval"]["accuracy"] for summary in summaries]
+        cells = [
+            variant,
+            f"{statistics.fmean(accuracies):.2f}",
+            ", ".join(f"{accuracy:.2f}" for accuracy in accuracies),
+            f"{statistics.fmean(summary['eval']['loss'] for summary in summaries):.4f}",
+            f"{summaries[0]['wire_bytes_per_step'] / 1e6:.3g}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -112,11 +132,15 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="keeps the runs")
     parser.add_argument("--steps", type=int, help="(default: 6 timed ones, or 300 of SST-2)")
     parser.add_argument("--rounds", type=int, default=3, help="of `replicas`")
-    parser.add_argument(
+    sst2 = parser.add_argument_group("options of `sst2`; give each setting its own --out")
+    sst2.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    sst2.add_argument("--learning-rate", type=float, default=1e-4)
+    sst2.add_argument("--seeds", type=int, default=1, help="how many")
+    sst2.add_argument(
         "--runs",
         nargs="+",
-        default=["alone", "1:none", "50:none", "50:int8"],
-        help="of `sst2`: alone, or SYNC_EVERY:CODEC",
+        default=["1:none", "50:none"],
+        help="alone, or SYNC_EVERY:CODEC[:OUTER_LEARNING_RATE:OUTER_MOMENTUM]",
     )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -125,7 +149,7 @@ def main() -> None:
         if arguments.what == "replicas":
             time_replicas(out, arguments.steps or 6, arguments.rounds)
         else:
-            train_sst2(out, arguments.steps or 300, arguments.runs)
+            train_sst2(out, arguments)
 
 
 if __name__ == "__main__":
