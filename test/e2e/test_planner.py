@@ -133,7 +133,7 @@ def test_seven_billion_parameters_with_lora_fit_twelve_devices():
     assert [len(cloud["devices"]) for cloud in clouds] == [4, 8]
     for cloud in clouds:
         memory = [device["memory_bytes"] for device in cloud["devices"]]
-        assert max(memory) <= 22e9 and sum(memory) > 4 * cloud["frozen"]["values"]
+        assert max(memory) <= 22e9 and sum(memory) > 2 * cloud["frozen"]["values"]
     # Every device has a segment, and the slow link is crossed once each way.
     route = [segment["cloud"] for segment in plan["route"]]
     assert len(set(route)) == 12

@@ -60,7 +60,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=120,
         metavar="SECONDS",
-        help="save this long before the time limit; allow a step and a checkpoint (default: 120)",
+        help="save this long before the time limit; allow two steps and a save (default: 120)",
     )
 
 
