@@ -29,20 +29,24 @@ void describeSplit(const job::Split &split, proto::Split &result) {
   result.set_sha256(split.sha256);
 }
 
-/// The compilations that have the job's data sets, in their order.
-ArrayRef<Compilation> partsOf(const Compilation &compilation) {
-  return compilation.parts.empty() ? ArrayRef(compilation) : ArrayRef(compilation.parts);
-}
-
-void describeData(const job::Job &job, const Compilation &part, size_t index, proto::Data &data) {
-  data.set_owner(*job.findCloud(part.job.clouds[part.job.data.owner].name));
-  data.set_batch_size(part.job.train.batchSize);
-  data.set_shuffle(job.train.shuffle);
-  // Or else all clouds would draw the same dropout masks.
-  data.set_seed(job.train.seed + (uint64_t{index} << 48));
-  describeSplit(part.data.train, *data.mutable_train());
-  if (part.data.eval)
-    describeSplit(*part.data.eval, *data.mutable_eval());
+void describeData(const job::Job &job, std::span<const DataSet> sets, proto::Bundle &bundle) {
+  size_t first = 0;
+  for (auto [index, set] : llvm::enumerate(sets)) {
+    proto::Data &data = index == 0 ? *bundle.mutable_data() : *bundle.add_further_data();
+    if (set.isPaired)
+      data.set_paired_with(first);
+    else
+      first = index;
+    data.set_name(set.name);
+    data.set_owner(*job.findCloud(set.owner));
+    data.set_batch_size(set.batchSize);
+    data.set_shuffle(job.train.shuffle);
+    // Or else all data sets would draw the same dropout masks.
+    data.set_seed(job.train.seed + (uint64_t{first} << 48));
+    describeSplit(set.manifest.train, *data.mutable_train());
+    if (set.manifest.eval)
+      describeSplit(*set.manifest.eval, *data.mutable_eval());
+  }
 }
 
 Result<OwningOpRef<ModuleOp>> fitToReplicas(ModuleOp module) {
@@ -67,14 +71,14 @@ Result<std::string> hashPlan(const Compilation &compilation) {
   const job::Job &job = compilation.job;
   Sha256 digest;
   digest.update(fmt::format("batch {} shuffle {} seed {} owner {}\n", job.train.batchSize,
-                            job.train.shuffle, job.train.seed, job.data.owner));
+                            job.train.shuffle, job.train.seed, job.data().owner));
   for (const job::Cloud &cloud : job.clouds)
     digest.update(fmt::format("cloud {}\n", cloud.name));
   for (const job::Link &link : job.links)
     digest.update(fmt::format("link {} {}\n", link.first, link.second));
-  for (const Compilation &part : partsOf(compilation))
-    for (const job::Split *split : part.data.splits())
-      digest.update(fmt::format("data {} {}\n", split->rows, split->sha256));
+  for (const DataSet &set : compilation.data)
+    for (const job::Split *split : set.manifest.splits())
+      digest.update(fmt::format("data {} {} {}\n", split->rows, split->sha256, set.batchSize));
 
   ModuleOp module = *compilation.module;
   hashProgram(module, digest);
@@ -93,13 +97,15 @@ void setRunTimeValues(const job::Job &job, std::span<const std::string> publicKe
                       proto::Bundle &bundle) {
   uint64_t rows = 0;
   for (size_t index = 0; index < dataSetCount(bundle); ++index)
-    rows += dataSet(bundle, index).train().rows();
+    if (const proto::Data &data = dataSet(bundle, index); !data.has_paired_with())
+      rows += data.train().rows();
   for (const auto &[key, text] : settingsAsText(job.train.settingsFor(static_cast<int64_t>(rows))))
     (*bundle.mutable_settings())[key] = text;
   for (auto [cloud, key, entry] :
        llvm::zip_equal(job.clouds, publicKeys, *bundle.mutable_clouds())) {
     entry.set_address(cloud.address);
     entry.set_public_key(key);
+    entry.set_away_after_seconds(cloud.awayAfter.value_or(Seconds()).count());
     entry.clear_mirror();
     if (cloud.mirror)
       entry.set_mirror(*cloud.mirror);
@@ -122,9 +128,7 @@ proto::Bundle describeJob(const Compilation &compilation, const std::string &pla
     entry.set_rtt_seconds(link.roundTrip.value_or(Seconds()).count());
   }
 
-  for (auto [index, part] : llvm::enumerate(partsOf(compilation)))
-    describeData(job, part, index,
-                 index == 0 ? *bundle.mutable_data() : *bundle.add_further_data());
+  describeData(job, compilation.data, bundle);
   return bundle;
 }
 

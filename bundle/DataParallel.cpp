@@ -1,6 +1,7 @@
 #include "bundle/DataParallel.h"
 
 #include "bundle/CloudProgram.h"
+#include "bundle/Linking.h"
 #include "bundle/Timeline.h"
 #include "passes/Passes.h"
 #include "passes/replicate/Link.h"
@@ -12,19 +13,6 @@ namespace neb::bundle {
 namespace {
 
 constexpr const char *kSeconds = "predicted_seconds_per_step";
-
-void addLinks(const job::Job &job, ModuleOp module) {
-  auto ops = OpBuilder::atBlockBegin(module.getBody());
-  for (const job::Link &link : job.links) {
-    auto op = LinkOp::create(ops, module.getLoc(), job.clouds[link.first].name,
-                             job.clouds[link.second].name, nullptr, nullptr, "none",
-                             link.backward.str(), nullptr);
-    if (link.bandwidth)
-      op.setBandwidthAttr(ops.getF64FloatAttr(link.bandwidth->bitsPerSecond));
-    if (link.roundTrip)
-      op.setRttAttr(ops.getF64FloatAttr(link.roundTrip->count()));
-  }
-}
 
 /// What the exchange adds to the memory of the fullest of a cloud's devices.
 int64_t exchangeBytes(ModuleOp module, GraphOp exchange, StringRef cloud) {
@@ -51,7 +39,8 @@ int64_t exchangeBytes(ModuleOp module, GraphOp exchange, StringRef cloud) {
 Result<Compilation> linkClouds(const job::Job &job, std::vector<Compilation> parts) {
   OwningOpRef<ModuleOp> module =
       linkModules(llvm::map_to_vector(parts, [](const Compilation &part) { return *part.module; }));
-  addLinks(job, *module);
+  for (const job::Link &link : job.links)
+    addLink(job, link, link.backward, *module);
   double rows = 0;
   for (const Compilation &part : parts)
     rows += part.job.train.batchSize;
@@ -68,14 +57,7 @@ Result<Compilation> linkClouds(const job::Job &job, std::vector<Compilation> par
   if (failed(passes.run(*module)))
     return badInput("{}: the clouds cannot exchange their updates", job.where("train.strategy"));
 
-  std::vector<std::string> notes;
-  for (const Compilation &part : parts)
-    for (const std::string &note : part.notes)
-      if (!llvm::is_contained(notes, note))
-        notes.push_back(note);
-  const Compilation &first = parts.front();
-  return Compilation{job,   first.data,      first.batching, first.weights, std::move(module),
-                     notes, std::move(parts)};
+  return gatherParts(job, std::move(parts), std::move(module));
 }
 
 Result<Json> makeDataParallelPlan(const Compilation &compilation) {

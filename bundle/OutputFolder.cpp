@@ -4,6 +4,7 @@
 #include "bundle/Keyring.h"
 #include "bundle/Plan.h"
 #include "runtime/format/BundleFile.h"
+#include "runtime/format/Layout.h"
 #include "support/Sha256.h"
 
 #include <fcntl.h>
@@ -80,9 +81,12 @@ Status placeData(const job::Manifest &manifest, const fs::path &source, const fs
 }
 
 bool hasItsData(const proto::Bundle &bundle, const fs::path &folder) {
-  fs::path data = folder / kBundleDataFolder;
-  return isPresent(data / bundle.data().train().file()) &&
-         (!bundle.data().has_eval() || isPresent(data / bundle.data().eval().file()));
+  return std::ranges::all_of(dataSetsOwnedBy(bundle, bundle.cloud()), [&](size_t index) {
+    const proto::Data &data = dataSet(bundle, index);
+    fs::path files = dataSetFolder(bundle, index, folder / kBundleDataFolder);
+    return isPresent(files / data.train().file()) &&
+           (!data.has_eval() || isPresent(files / data.eval().file()));
+  });
 }
 
 /// Notes whether the bundle has data, so that a bundle that has lost it is not taken as whole.
@@ -221,11 +225,9 @@ Status OutputFolder::write(const Compilation &compilation, std::span<const job::
   for (job::CloudId cloud : clouds) {
     fs::path staged = path / kStagingFolder / job.clouds[cloud].name;
     NEB_TRY(writeCloud(compilation, common, cloud, staged));
-    if (cloud == job.data.owner)
-      NEB_TRY(placeData(compilation.data, additions.data, staged / kBundleDataFolder));
-    for (const Compilation &part : compilation.parts)
-      if (cloud != job.data.owner && part.job.clouds[0].name == job.clouds[cloud].name)
-        NEB_TRY(placeData(part.data, part.dataFolder, staged / kBundleDataFolder));
+    for (size_t index : dataSetsOwnedBy(common, cloud))
+      NEB_TRY(placeData(compilation.data[index].manifest, compilation.data[index].folder,
+                        dataSetFolder(common, index, staged / kBundleDataFolder)));
     if (additions.addStart)
       NEB_TRY(additions.addStart(staged));
     NEB_TRY(writeFile(staged / kStampFile, stampOf(fingerprint, staged)));

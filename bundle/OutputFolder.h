@@ -18,8 +18,6 @@ Fingerprint takeFingerprint(const job::Job &job, std::span<const std::filesystem
 
 /// What the bundles get beside the compiled job.
 struct Additions {
-  /// The data's owner gets the files of this prepared folder, if it has them.
-  std::filesystem::path data;
   /// See `proto::Bundle::model`.
   std::map<std::string, std::string> model;
   /// If set, gives a whole bundle the checkpoint to start from. A failure leaves no bundle changed.

@@ -4,11 +4,14 @@
 #include "bundle/Bundle.h"
 #include "bundle/CloudProgram.h"
 #include "bundle/DataParallel.h"
+#include "bundle/Ensemble.h"
 #include "bundle/Timeline.h"
+#include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/Topology.h"
 #include "passes/compress/Codecs.h"
 #include "passes/plan/Alternatives.h"
+#include "passes/replicate/Attributes.h"
 #include "support/Safetensors.h"
 
 #include <set>
@@ -75,12 +78,21 @@ std::pair<StringRef, StringRef> sitesOf(TransferOp transfer, const Topology &top
   return {siteOf(transfer.getSource()), siteOf(transfer.getTarget())};
 }
 
-SmallVector<GraphOp> largestOfEachMode(ModuleOp module) {
-  SmallVector<GraphOp> largest;
+/// The updates, and the largest other graph of each mode and data set.
+SmallVector<GraphOp> largestOfEachKind(ModuleOp module) {
+  llvm::MapVector<std::pair<GraphMode, Attribute>, GraphOp> largest;
   for (GraphMode mode : {GraphMode::Train, GraphMode::Update, GraphMode::Eval})
-    if (SmallVector<GraphOp> graphs = firstGraphsOf(module, mode); !graphs.empty())
-      largest.push_back(graphs.back());
-  return largest;
+    for (GraphOp graph : firstGraphsOf(module, mode))
+      largest[{mode, mode == GraphMode::Update ? graph.getSymNameAttr()
+                                               : graph->getDiscardableAttr(kDataAttr)}] = graph;
+  return llvm::to_vector(llvm::make_second_range(largest));
+}
+
+/// What a transfer shows of the data. A stream does so even where weights had a part in it.
+std::set<std::string> revealedBy(TransferOp transfer, const RawValues &raw) {
+  if (auto name = transfer->getAttrOfType<StringAttr>(kCarriesAttr))
+    return {name.str()};
+  return raw.inputsOf(transfer);
 }
 
 /// What reaches each cloud in these graphs.
@@ -97,7 +109,7 @@ llvm::StringMap<Json> listReceived(ModuleOp module, ArrayRef<GraphOp> graphs) {
               stringifyEnum(transfer.getInput().getDefiningOp<StageOp>().getPhase()).str()},
              {"type", describe(specOf(transfer.getType()))},
              {"bytes", std::llround(wireBytes(transfer))},
-             {"reveals", raw.inputsOf(transfer)}});
+             {"reveals", revealedBy(transfer, raw)}});
   }
   return received;
 }
@@ -154,13 +166,15 @@ Json describeCloud(const job::Job &job, job::CloudId id, ModuleOp module,
                        {"in_flight", *device.getInFlight()},
                        {"recomputes", device.getRecompute()}});
   }
-  bool isShared = llvm::is_contained(job.data.sharedWith, id);
+  bool isOwner = std::ranges::count(job.dataSets, id, &job::Data::owner) > 0;
+  bool isShared = llvm::any_of(
+      job.dataSets, [&](const job::Data &data) { return llvm::is_contained(data.sharedWith, id); });
   Json result{{"name", cloud.name},
               {"device", cloud.device},
               {"threads", cloud.threads ? Json(*cloud.threads) : Json()},
               {"replicas", cloud.replicas},
               {"speed", module.lookupSymbol<CloudOp>(cloud.name).getSpeed()},
-              {"data", id == job.data.owner ? "owner" : (isShared ? "shared" : "none")}};
+              {"data", isOwner ? "owner" : (isShared ? "shared" : "none")}};
   for (const Json &device : devices)
     for (const auto &[key, value] : device.items())
       result[key] = std::max(result.value(key, value), value);
@@ -174,6 +188,8 @@ Json describeCloud(const job::Job &job, job::CloudId id, ModuleOp module,
 
 Json describeAlternatives(ScheduleOp schedule, double seconds) {
   Json alternatives = Json::array();
+  if (!schedule)
+    return alternatives;
   for (const plan::Alternative &other : plan::readAlternatives(schedule))
     alternatives.push_back({{"changes", other.topic},
                             {"to", other.choice},
@@ -185,6 +201,8 @@ Json describeAlternatives(ScheduleOp schedule, double seconds) {
 Json describeRoute(const Compilation &compilation) {
   auto route = findOp<RouteOp>(*compilation.module);
   Json segments = Json::array();
+  if (!route)
+    return segments;
   for (auto [index, cloud] : llvm::enumerate(route.getCloudsAttr())) {
     StringRef cut = index == 0 ? "" : cast<StringAttr>(route.getCutsAttr()[index - 1]).getValue();
     segments.push_back({{"cloud", cast<FlatSymbolRefAttr>(cloud).getValue().str()},
@@ -223,14 +241,14 @@ Json describeLinks(ModuleOp module, ArrayRef<GraphOp> step, int64_t period) {
   return links;
 }
 
+} // namespace
+
 Json describeBuckets(const job::Batching &batching) {
   Json buckets = Json::array();
   for (const job::Bucket &bucket : batching.buckets)
     buckets.push_back({{"rows", bucket.rows}, {"lengths", bucket.axes}, {"share", bucket.share}});
   return buckets;
 }
-
-} // namespace
 
 void describeTraffic(ModuleOp module, ArrayRef<GraphOp> step, ArrayRef<GraphOp> shown,
                      int64_t period, Json &plan) {
@@ -247,13 +265,19 @@ void describeTraffic(ModuleOp module, ArrayRef<GraphOp> step, ArrayRef<GraphOp> 
 }
 
 Result<Json> makePlan(const Compilation &compilation) {
-  if (!compilation.parts.empty())
-    return makeDataParallelPlan(compilation);
   const job::Job &job = compilation.job;
-  const job::Manifest &data = compilation.data;
+  if (job.train.dataParallel)
+    return makeDataParallelPlan(compilation);
   ModuleOp module = *compilation.module;
-  SmallVector<GraphOp> step = typicalStep(module);
-  StepTime time = predictStep(module, step);
+  SmallVector<GraphOp> step =
+      job.isEnsemble() ? typicalStepOfModels(compilation) : typicalStep(module);
+  StepTime time =
+      job.isEnsemble() ? predictStepOfModels(compilation, step) : predictStep(module, step);
+  int64_t trainRows = 0, evalRows = 0;
+  for (const DataSet &set : compilation.data) {
+    trainRows += set.isPaired ? 0 : set.manifest.train.rows;
+    evalRows += set.isPaired || !set.manifest.eval ? 0 : set.manifest.eval->rows;
+  }
 
   llvm::StringMap<int64_t> memory = predictMemory(module);
   NEB_TRY(checkMemory(job, module, memory));
@@ -264,18 +288,20 @@ Result<Json> makePlan(const Compilation &compilation) {
     clouds.push_back(describeCloud(job, id, module, memory, time));
 
   Json plan{{"version", kPlanVersion},
-            {"train_rows", data.train.rows},
-            {"eval_rows", data.eval ? data.eval->rows : 0},
+            {"train_rows", trainRows},
+            {"eval_rows", evalRows},
             {"batch_size", job.train.batchSize},
             {"micro_batches", compilation.batching.microBatches},
-            {"schedule", plan::nameOf(schedule.getKind()).str()},
+            {"schedule", plan::nameOf(static_cast<ScheduleKind>(job.plan.schedule)).str()},
             {"buckets", describeBuckets(compilation.batching)},
             {"route", describeRoute(compilation)},
             {"clouds", clouds},
             {"predicted_seconds_per_step", time.seconds},
             {"alternatives", describeAlternatives(schedule, time.seconds)},
             {"notes", compilation.notes}};
-  describeTraffic(module, step, largestOfEachMode(module), /*period=*/1, plan);
+  if (job.isEnsemble())
+    plan["models"] = describeModels(compilation);
+  describeTraffic(module, step, largestOfEachKind(module), /*period=*/1, plan);
   updatePlan(job, plan);
   return plan;
 }

@@ -12,6 +12,8 @@ using Json = nlohmann::ordered_json;
 /// Fails if a cloud needs more than the `memory` that the job gives it.
 Result<Json> makePlan(const Compilation &compilation);
 
+Json describeBuckets(const job::Batching &batching);
+
 /// Sets the links, the total bytes and what each cloud receives. The graphs of `step` run once in
 /// `period` steps, and the tensors of `shown` are listed.
 void describeTraffic(mlir::ModuleOp module, llvm::ArrayRef<GraphOp> step,

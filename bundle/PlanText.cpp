@@ -55,6 +55,21 @@ std::string printBuckets(const Json &plan) {
   return line("buckets", fmt::to_string(fmt::join(shapes, ", ")));
 }
 
+std::string printModel(const Json &model) {
+  Texts inputs = model["from"];
+  if (!model["data"].is_null())
+    inputs.push_back("the data " + textOf(model["data"]));
+  std::string_view role = model["has_loss"]        ? "has a loss"
+                          : model["gets_gradient"] ? "gets its gradient from the next model"
+                                                   : "trains nothing, so no gradient comes back";
+  return fmt::format("Model {} (in {}; {})\n", textOf(model["name"]), textOf(model["cloud"]),
+                     role) +
+         line("takes", fmt::to_string(fmt::join(inputs, ", "))) +
+         line("rows", fmt::format("{} a step in {}", textOf(model["batch_size"]),
+                                  count(model["micro_batches"], "micro-batch", "es"))) +
+         printBuckets(model);
+}
+
 std::string printTraining(const Json &plan) {
   std::string head =
       "Training\n" +
@@ -64,6 +79,8 @@ std::string printTraining(const Json &plan) {
   if (isDataParallel(plan))
     return head + line("strategy", "data: each cloud trains the whole model, and they exchange " +
                                        printExchange(plan));
+  if (plan.contains("models"))
+    return head;
   Texts segments;
   for (const Json &segment : plan["route"]) {
     // Only the further devices of a cloud have a dot in their names.
@@ -131,7 +148,7 @@ std::string printHardware(const Json &cloud) {
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
-std::string printCloud(const Json &cloud, double stepSeconds) {
+std::string printCloud(const Json &cloud, double stepSeconds, bool hasSeveralSets) {
   const std::map<std::string, std::string> rights{
       {"owner", "owns the data"}, {"shared", "may hold the data"}, {"none", "holds no raw data"}};
   double busy = cloud["busy_seconds_per_step"];
@@ -142,7 +159,8 @@ std::string printCloud(const Json &cloud, double stepSeconds) {
                                     textOf(cloud["train_rows"]))) +
            printBuckets(cloud);
   return fmt::format("Cloud {} ({}; {})\n", textOf(cloud["name"]), printHardware(cloud),
-                     rows.empty() ? rights.at(cloud["data"]) : "owns a data set") +
+                     hasSeveralSets && cloud["data"] == "owner" ? "owns a data set"
+                                                                : rights.at(cloud["data"])) +
          rows + printVariables("trains", cloud["trained"]) +
          printVariables("frozen", cloud["frozen"]) + printVariables("buffers", cloud["buffers"]) +
          printReceived(cloud["receives"]) + printHostWork(cloud["host_work"]) +
@@ -233,7 +251,11 @@ std::string printSummary(const Json &plan) {
     text +=
         fmt::format("Cloud {} trains {}{} parameters", textOf(cloud["name"]), roundCount(trained),
                     frozen > 0 ? " of its " + roundCount(trained + frozen) : "");
-    if (cloud["data"] == "owner")
+    if (cloud["data"] == "owner" && plan.contains("models"))
+      text += seen.empty()
+                  ? " on its own data"
+                  : fmt::format(" on its own data, and receives {}", fmt::join(seen, ", "));
+    else if (cloud["data"] == "owner")
       text += isDataParallel(plan) ? " on its own data, and exchanges " + printExchange(plan)
                                    : " and holds the data";
     else if (!seen.empty())
@@ -256,8 +278,10 @@ std::string printSummary(const Json &plan) {
 std::string printText(const Json &plan) {
   double seconds = plan["predicted_seconds_per_step"];
   Texts parts{printTraining(plan)};
+  for (const Json &model : plan.value("models", Json::array()))
+    parts.push_back(printModel(model));
   for (const Json &cloud : plan["clouds"])
-    parts.push_back(printCloud(cloud, seconds));
+    parts.push_back(printCloud(cloud, seconds, isDataParallel(plan) || plan.contains("models")));
   for (const Json &link : plan["links"])
     parts.push_back(printLink(link));
   if (std::string alternatives = printAlternatives(plan); !alternatives.empty())

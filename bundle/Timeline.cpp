@@ -1,5 +1,6 @@
 #include "bundle/Timeline.h"
 
+#include "ir/Ensemble.h"
 #include "passes/Cost.h"
 #include "passes/Passes.h"
 #include "passes/compress/Codecs.h"
@@ -61,6 +62,10 @@ plan::Flow describeFlow(GraphOp graph, const Topology &topology) {
 
 double wireBytes(TransferOp transfer) {
   Value sent = transfer.getInput();
+  if (auto limit = transfer->getAttrOfType<IntegerAttr>(kLimitAttr))
+    return sizeOf(sent) * llvm::Log2_64_Ceil(limit.getInt()) / 8.0;
+  if (transfer->hasAttr(kCarriesAttr) && elementTypeOf(sent).isInteger(1))
+    return sizeOf(sent) / 8.0;
   if (auto stage = sent.getDefiningOp<StageOp>()) {
     Value inside = stage.getBody()->back().getOperand(cast<OpResult>(sent).getResultNumber());
     if (auto passed = dyn_cast<BlockArgument>(inside))

@@ -11,7 +11,7 @@ add_subdirectory(rewrite)
 add_subdirectory(simplify)
 
 file(GLOB sources CONFIGURE_DEPENDS
-  *.cpp analysis/*.cpp autodiff/*.cpp compress/*.cpp loss/*.cpp partition/*.cpp precision/*.cpp
+  *.cpp analysis/*.cpp autodiff/*.cpp compress/*.cpp link/*.cpp loss/*.cpp partition/*.cpp precision/*.cpp
   plan/*.cpp schedule/*.cpp training/*.cpp)
 neb_library(NebPasses MLIR SOURCES ${sources} LINK NebIR NebRewrite NebSemantics NebSimplify)
 add_dependencies(NebPasses NebPassesGenerated)

@@ -159,11 +159,10 @@ std::optional<int64_t> fixedRows(std::span<const ModelInput> inputs) {
   return std::nullopt;
 }
 
-/// A graph that computes its own loss cannot leave filler rows out of it, so each short
-/// micro-batch that can occur needs a bucket of exactly its rows.
+/// For such a model, each short micro-batch that can occur gets a bucket of exactly its rows.
 std::set<int64_t> rowCounts(const Job &job, const Manifest &data, int64_t rows) {
   std::set<int64_t> counts{rows};
-  if (job.model.loss != Loss::GraphOutput)
+  if (!job.model().needsExactRows())
     return counts;
   for (const Split *split : data.splits()) {
     counts.insert(std::min(job.train.batchSize, split->rows) % rows);
@@ -183,7 +182,7 @@ Result<std::set<int64_t>> axisLengths(const Job &job, const DataAxis &axis, cons
   lengths.insert(axis.longest);
   if (!axis.varies)
     return lengths;
-  if (const std::vector<int64_t> &given = job.data.bucketLengths; !given.empty()) {
+  if (const std::vector<int64_t> &given = job.data().bucketLengths; !given.empty()) {
     int64_t largest = std::ranges::max(given);
     if (largest < axis.longest)
       return badInput("{}: the largest of data.buckets is {}, but a row has length {} along "
@@ -194,10 +193,10 @@ Result<std::set<int64_t>> axisLengths(const Job &job, const DataAxis &axis, cons
     return lengths;
   }
   // Every combination of lengths is a bucket, so the axes share the count as factors.
-  double total = job.data.bucketCount.value_or(kAutoBucketCount);
+  double total = job.data().bucketCount.value_or(kAutoBucketCount);
   auto count = static_cast<size_t>(std::pow(total + 0.5, 1.0 / varyingAxes));
   for (int64_t length :
-       chooseLengths(needs, axis.longest, count, job.data.bucketCount ? 0 : kAutoLeastGain))
+       chooseLengths(needs, axis.longest, count, job.data().bucketCount ? 0 : kAutoLeastGain))
     lengths.insert(length);
   return lengths;
 }
@@ -255,7 +254,8 @@ Result<Batching> addBuckets(Batching batching, const Job &job, std::span<const M
     return badInput("{}: the model computes its own loss over exactly {} rows, but one "
                     "micro-batch would have only {}; make batch_size and each split's rows "
                     "multiples of {}, or export the model with a dynamic batch axis",
-                    job.where("model.loss"), batching.rows, *counts.begin(), batching.rows);
+                    job.where(job.model().keyOf("loss")), batching.rows, *counts.begin(),
+                    batching.rows);
 
   for (int64_t rows : counts)
     batching.buckets.push_back({.rows = rows, .share = rows == batching.rows ? 1.0 : 0.0});
@@ -316,7 +316,7 @@ Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const Mode
                                             const Manifest &data) {
   int64_t batchSize = std::min(job.train.batchSize, data.train.rows);
   std::vector<DataAxis> axes = describeAxes(inputs, data, batchSize);
-  if (std::ranges::none_of(axes, &DataAxis::varies) && !job.data.bucketLengths.empty())
+  if (std::ranges::none_of(axes, &DataAxis::varies) && !job.data().bucketLengths.empty())
     return badInput(
         "{}: data.buckets lists lengths, but the rows cannot be cut to them; that "
         "takes a symbolic axis in the model and a tensor \"lengths.<axis>\" in the data",

@@ -128,11 +128,11 @@ Status checkShapes(std::span<const ModelInput> inputs, const Manifest &data) {
 }
 
 Result<std::vector<int64_t>> fitLabels(std::span<const ModelInput> inputs, const Manifest &data,
-                                       Loss loss, const Bucket &bucket,
+                                       std::string_view name, Loss loss, const Bucket &bucket,
                                        std::span<const int64_t> target) {
   std::optional<std::vector<int64_t>> agreed;
   for (const Split *split : data.splits()) {
-    NEB_ASSIGN(const TensorSummary *labels, findTensor(*split, kLabels, "the loss needs"));
+    NEB_ASSIGN(const TensorSummary *labels, findTensor(*split, name, "the loss needs"));
     NEB_TRY(checkLabelKind(*split, *labels, loss));
     NEB_ASSIGN(AxisSizes stored, measureAxes(inputs, *split));
     auto shape = matchLabels(labels->spec.shape, target, stored, bucket);
@@ -157,7 +157,7 @@ Status checkLimit(const Manifest &data, std::string_view name, int64_t limit) {
     int64_t max = found->second.max.value_or(0);
     if (min >= 0 && max < limit)
       continue;
-    if (name == kLabels)
+    if (name.substr(name.rfind('/') + 1) == kLabels)
       return badInput("{}: tensor \"labels\" holds {}, but the model has {} classes, so a label is "
                       "from 0 to {}, or {} to be ignored",
                       split->origin, min < 0 ? min : max, limit, limit - 1, kIgnoredLabel);

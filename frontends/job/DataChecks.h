@@ -9,10 +9,11 @@ namespace neb::job {
 /// Checks that each split has a tensor of the right kind and shape for each input.
 Status checkShapes(std::span<const ModelInput> inputs, const Manifest &data);
 
-/// Checks that each split has labels for `loss`, and returns their shape in `bucket`. `target` is
-/// the shape that the model's output calls for there, from which they may differ by axes of size 1.
+/// Checks that each split has the labels `name` for `loss`, and returns their shape in `bucket`.
+/// `target` is the shape that the model's output calls for there, from which they may differ by
+/// axes of size 1.
 Result<std::vector<int64_t>> fitLabels(std::span<const ModelInput> inputs, const Manifest &data,
-                                       Loss loss, const Bucket &bucket,
+                                       std::string_view name, Loss loss, const Bucket &bucket,
                                        std::span<const int64_t> target);
 
 /// Checks that the integer tensor `name` lies in [0, limit), ignored labels aside.

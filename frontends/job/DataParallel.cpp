@@ -1,31 +1,23 @@
 // Several [[data]] tables, and the keys of [train] for data parallelism between clouds.
-#include "frontends/job/DataParallel.h"
-
 #include "frontends/job/Sections.h"
-
-#include <numeric>
 
 namespace neb::job {
 namespace {
 
-/// Makes the places of the keys under `from` those of the keys under `to`.
-void relocate(Job &job, const std::string &from, const std::string &to) {
-  Locations moved;
-  for (const auto &[key, place] : job.locations)
-    if (key == from || key.starts_with(from + "."))
-      moved[to + key.substr(from.size())] = place;
-  moved.merge(job.locations);
-  job.locations = std::move(moved);
+void checkNames(Table &root, std::span<const Data> sets) {
+  for (size_t index = 0; index < sets.size(); ++index) {
+    std::string key = fmt::format("data.{}.name", index);
+    if (sets[index].name.empty() && sets.size() > 1)
+      root.fail(key, "each of several [[data]] needs a name");
+    if (std::ranges::count(sets.first(index), sets[index].name, &Data::name) > 0)
+      root.fail(key, fmt::format("two data sets are named \"{}\"", sets[index].name));
+  }
 }
 
 void checkOwners(Table &root, const Job &job, const std::vector<Data> &sets) {
   for (size_t index = 0; index < sets.size(); ++index) {
     auto key = [&](std::string_view name) { return fmt::format("data.{}.{}", index, name); };
     std::span earlier(sets.data(), index);
-    if (sets[index].name.empty() && sets.size() > 1)
-      root.fail(key("name"), "each of several [[data]] needs a name");
-    if (std::ranges::count(earlier, sets[index].name, &Data::name) > 0)
-      root.fail(key("name"), fmt::format("two data sets are named \"{}\"", sets[index].name));
     if (std::ranges::count(earlier, sets[index].owner, &Data::owner) > 0)
       root.fail(key("cloud"), fmt::format("cloud \"{}\" owns two data sets; give each [[data]] "
                                           "its own cloud, or list all files in one",
@@ -78,13 +70,15 @@ std::optional<DataParallel> readStrategy(Table &table) {
 }
 
 void readDataSets(Table &root, const std::filesystem::path &folder, Job &job) {
-  std::vector<Data> sets;
+  std::vector<Data> &sets = job.dataSets;
   if (const Json *value = root.raw("data"); value && value->is_array())
     for (size_t count = root.entries("data"); sets.size() < count;)
       sets.push_back(readData(root.entry("data", sets.size()), folder, job));
   if (sets.empty())
     sets.push_back(readData(root.table("data"), folder, job));
-  job.data = sets[0];
+  checkNames(root, sets);
+  if (job.isEnsemble())
+    return;
 
   if (!job.train.dataParallel && sets.size() > 1)
     root.fail("data.1", "a pipeline trains on one data set; list all files in one [data], or set "
@@ -96,53 +90,6 @@ void readDataSets(Table &root, const std::filesystem::path &folder, Job &job) {
   if (!job.partition.route.empty() || !job.partition.cuts.empty())
     root.fail("partition", "with strategy = \"data\" each cloud has the whole model; remove "
                            "[partition]");
-  job.train.dataParallel->data = std::move(sets);
-}
-
-void locateFirstData(Job &job) { relocate(job, "data.0", "data"); }
-
-Job asPipeline(const Job &job) {
-  Job pipeline = job;
-  pipeline.train.dataParallel.reset();
-  return pipeline;
-}
-
-Job jobOfOneCloud(const Job &job, size_t index) {
-  Job alone = asPipeline(job);
-  alone.data = job.train.dataParallel->data[index];
-  CloudId owner = std::exchange(alone.data.owner, 0);
-  alone.clouds = {job.clouds[owner]};
-  alone.clouds[0].mirror.reset();
-  alone.links.clear();
-  relocate(alone, fmt::format("data.{}", index), "data");
-  relocate(alone, fmt::format("cloud.{}", owner), "cloud.0");
-  return alone;
-}
-
-Result<Job> withDataOf(const Job &job, std::string_view cloud) {
-  std::span sets =
-      job.train.dataParallel ? std::span(job.train.dataParallel->data) : std::span(&job.data, 1);
-  for (size_t index = 0; index < sets.size(); ++index)
-    if (cloud.empty() ? sets.size() == 1 : job.clouds[sets[index].owner].name == cloud)
-      return index == 0 ? job : jobOfOneCloud(job, index);
-  return badInput("{}: name the owner of the data to prepare with --cloud", job.where("data"));
-}
-
-std::vector<int64_t> shareBatch(int64_t batchSize, std::span<const int64_t> rows) {
-  int64_t rowsLeft = std::reduce(rows.begin(), rows.end());
-  int64_t left = std::min(batchSize, rowsLeft);
-  std::vector<size_t> order(rows.size());
-  std::iota(order.begin(), order.end(), 0);
-  // The smallest go first, so that what their one row takes is made up by the large.
-  std::ranges::sort(order, {}, [&](size_t index) { return std::pair(rows[index], index); });
-  std::vector<int64_t> shares(rows.size());
-  for (auto setsLeft = std::ssize(rows); size_t index : order) {
-    int64_t fair = std::llround(double(left) * double(rows[index]) / double(rowsLeft));
-    shares[index] = std::clamp<int64_t>(fair, 1, left - --setsLeft);
-    left -= shares[index];
-    rowsLeft -= rows[index];
-  }
-  return shares;
 }
 
 } // namespace neb::job

@@ -1,5 +1,6 @@
 #include "frontends/job/Job.h"
 
+#include "frontends/job/Parts.h"
 #include "frontends/job/Sections.h"
 #include "support/Names.h"
 
@@ -11,14 +12,12 @@ namespace neb::job {
 namespace {
 
 void readTables(Table root, const std::filesystem::path &folder, Job &job) {
-  if (const Json *value = root.raw("model"); value && value->is_array())
-    root.fail("model",
-              "this release trains one model; write a single [model] table in place of [[model]]");
-  job.model = readModel(root.table("model"), folder);
   job.train = readTraining(root.table("train"));
   readTopology(root, job);
+  readModels(root, folder, job);
   job.partition = readPartition(root.table("partition"), job);
   readDataSets(root, folder, job);
+  checkEnsemble(root, job);
   readPlanning(root, folder, job);
 }
 
@@ -27,7 +26,7 @@ Json withoutRunTimeValues(Json resolved) {
     resolved["train"].erase(key);
   resolved["train"].erase("epochs");
   for (Json &cloud : resolved["cloud"])
-    for (const char *key : {"address", "public_key", "mirror_to"})
+    for (const char *key : {"address", "public_key", "mirror_to", "away_after"})
       cloud.erase(key);
   return resolved;
 }
@@ -46,6 +45,34 @@ RunSettings Training::settingsFor(int64_t rows) const {
         std::llround(std::clamp<double>(*epochs * stepsPerEpoch, 1, Table::kLargestCount));
   }
   return result;
+}
+
+std::string Member::outputFor(const std::string &input) const {
+  auto renamed = renames.find(input);
+  return renamed == renames.end() ? input : renamed->second;
+}
+
+std::string Model::keyOf(std::string_view name) const {
+  return member ? fmt::format("model.{}.{}", member->position, name)
+                : fmt::format("model.{}", name);
+}
+
+const Model *Job::findModel(std::string_view name) const {
+  auto found = std::ranges::find_if(
+      models, [&](const Model &model) { return model.member && model.member->name == name; });
+  return found == models.end() ? nullptr : &*found;
+}
+
+const Data *Job::findData(std::string_view name) const {
+  auto found = std::ranges::find(dataSets, name, &Data::name);
+  return found == dataSets.end() ? nullptr : &*found;
+}
+
+const Link *Job::findLink(CloudId first, CloudId second) const {
+  auto found = std::ranges::find_if(links, [&](const Link &link) {
+    return std::minmax(link.first, link.second) == std::minmax(first, second);
+  });
+  return found == links.end() ? nullptr : &*found;
 }
 
 std::string Job::where(std::string_view key) const { return locate(locations, key); }
@@ -74,7 +101,11 @@ Result<Job> readJob(const std::filesystem::path &file, std::span<const std::stri
     return tl::unexpected(*reading.firstError);
 
   job.locations = document.locations;
-  locateFirstData(job);
+  relocate(job, "data.0", "data");
+  if (Json &models = reading.resolved["model"]; models.is_array() && models.size() == 1) {
+    models = Json(models[0]);
+    relocate(job, "model.0", "model");
+  }
   job.compiledJson = print(withoutRunTimeValues(reading.resolved));
   reading.resolved["locations"] = job.locations;
   job.json = print(reading.resolved);

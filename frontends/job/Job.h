@@ -22,8 +22,7 @@ namespace neb::job {
 /// A position in `Job::clouds`.
 using CloudId = size_t;
 
-enum class Loss { CrossEntropy, MeanSquaredError, GraphOutput };
-enum class Optimizer { AdamW, Sgd };
+enum class Loss { CrossEntropy, MeanSquaredError, GraphOutput, None };
 enum class SharedInitializers { Tie, Split };
 enum class Schedule { Auto, Blocking, GPipe, OneForwardOneBackward };
 
@@ -42,12 +41,44 @@ struct LowRankSplit {
   int64_t rank = 0;
 };
 
+struct Optimizer {
+  enum class Kind { AdamW, Sgd };
+  Kind kind = Kind::AdamW;
+  double weightDecay = 0;
+  double momentum = 0;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  /// Multiplies the job's learning rate.
+  double rateFactor = 1;
+};
+
+/// Where a model stands among several.
+struct Member {
+  std::string name;
+  /// Its place among the job's [[model]] tables.
+  size_t position = 0;
+  CloudId cloud = 0;
+  /// The name of its own data set, or empty.
+  std::string data;
+  /// The names of the earlier models whose outputs it takes.
+  std::vector<std::string> sources;
+  /// For some of its inputs, the output of another name that feeds it.
+  std::map<std::string, std::string> renames;
+
+  std::string outputFor(const std::string &input) const;
+};
+
 struct Model {
+  /// Unset for a job's only model.
+  std::optional<Member> member;
   /// Empty when the source is a Hugging Face model, which Python exports first.
   std::filesystem::path onnxFile;
   Loss loss = Loss::CrossEntropy;
   /// The output that holds the loss, for `Loss::GraphOutput`.
   std::string lossOutput;
+  /// If not empty, that output holds each row's sum, and this one counts the row's targets.
+  std::string targetsOutput;
   /// Position i is scored against label i + 1.
   bool shiftsLabels = false;
   /// The task's scores need the logits themselves, not only the likeliest class.
@@ -56,6 +87,14 @@ struct Model {
   std::optional<Lora> lora;
   std::optional<LowRankSplit> lowRankSplit;
   std::optional<SharedInitializers> sharedInitializers;
+  Optimizer optimizer;
+
+  /// The key of the job that sets `name` for this model, such as `model.1.source`.
+  std::string keyOf(std::string_view name) const;
+  /// A graph that sums its own loss cannot leave filler rows out of it.
+  bool needsExactRows() const { return loss == Loss::GraphOutput && targetsOutput.empty(); }
+  /// What the names of its variables start with.
+  std::string prefix() const { return member ? member->name + "/" : ""; }
 };
 
 struct Data {
@@ -71,14 +110,16 @@ struct Data {
   std::optional<int64_t> bucketCount;
   CloudId owner = 0;
   std::vector<CloudId> sharedWith;
+  /// The names of all those, the owner first. A part of the job keeps the clouds that it lacks.
+  std::vector<std::string> holders;
+  /// Its share of each batch, beside the data sets of other streams.
+  double weight = 1;
 
   /// Whether the files hold tensors, which need no tokenizer.
   bool isTensors() const { return !train.empty() && train[0].extension() == ".safetensors"; }
 };
 
 struct DataParallel {
-  /// One for each cloud.
-  std::vector<Data> data;
   int64_t syncEvery = 1;
   double outerLearningRate = 0;
   double outerMomentum = 0;
@@ -91,12 +132,8 @@ struct Training {
   int64_t batchSize = 0;
   /// Unset for `auto`.
   std::optional<int64_t> microBatches;
-  Optimizer optimizer = Optimizer::AdamW;
-  double weightDecay = 0;
-  double momentum = 0;
-  double beta1 = 0;
-  double beta2 = 0;
-  double epsilon = 0;
+  /// What each model starts from.
+  Optimizer optimizer;
   Precision precision = Precision::Fp32;
   bool dropout = true;
   bool shuffle = true;
@@ -133,6 +170,8 @@ struct Cloud {
   std::string publicKey;
   /// The cloud that keeps copies of this one's checkpoints.
   std::optional<CloudId> mirror;
+  /// How long the others wait for it before they train on. Unset if they never do.
+  std::optional<Seconds> awayAfter;
   std::optional<int64_t> memoryBytes;
   /// Empty for the machine that compiles.
   std::string target;
@@ -164,9 +203,9 @@ struct Link {
 };
 
 struct Job {
-  Model model;
-  /// The first, if there are several.
-  Data data;
+  /// Each stands after those that feed it.
+  std::vector<Model> models;
+  std::vector<Data> dataSets;
   Training train;
   Partition partition;
   Planning plan;
@@ -176,13 +215,23 @@ struct Job {
   std::map<std::string, std::string, std::less<>> locations;
   /// Every key with its default filled in, and `locations`.
   std::string json;
-  /// The same without what may change after compiling: settings, addresses, keys and mirrors.
+  /// The same without what may change after compiling: settings, addresses, keys and the like.
   std::string compiledJson;
+
+  /// The last model, which feeds no other, and the first data set.
+  const Model &model() const { return models.back(); }
+  const Data &data() const { return dataSets.front(); }
+  /// Whether it is a job of several models, or a part of one.
+  bool isEnsemble() const { return model().member.has_value(); }
 
   /// The place to blame for `key`, such as `job.toml:12` for `train.steps`.
   std::string where(std::string_view key) const;
   /// On failure the message says `names cloud "x"`, for the caller to add a subject to.
   Result<CloudId> findCloud(std::string_view name) const;
+  /// These are null if there is none.
+  const Model *findModel(std::string_view name) const;
+  const Data *findData(std::string_view name) const;
+  const Link *findLink(CloudId first, CloudId second) const;
 };
 
 /// `error`, with a place in the job before its message.

@@ -1,6 +1,7 @@
 #include "frontends/job/JobModule.h"
 
 #include "frontends/job/DataChecks.h"
+#include "ir/Ensemble.h"
 #include "support/Names.h"
 #include "support/Patterns.h"
 
@@ -13,7 +14,7 @@ namespace {
 
 class ModuleBuilder {
 public:
-  ModuleBuilder(ModuleOp module, const Job &job, const ModelSource &model, const Manifest &data)
+  ModuleBuilder(ModuleOp module, const Job &job, const ModelSource &model, const Manifest *data)
       : module(module), ops(OpBuilder::atBlockEnd(module.getBody())), job(job), model(model),
         data(data) {}
 
@@ -21,17 +22,20 @@ public:
     addClouds();
     addLinks();
     addRoute();
-    addObjective();
+    addLoss();
+    for (const Model &spec : job.models)
+      addOptimizer(spec);
+    addPrecision();
     addLora();
     addLowRankSplit();
     addSchedule(batching);
     model.declareVariables(module);
     NEB_TRY(freeze());
-    NEB_ASSIGN(std::string output, chooseOutput());
+    NEB_ASSIGN(std::vector<std::string> outputs, chooseOutputs());
     // The largest goes first, so that an error speaks of the lengths that the user knows.
     GraphOp next;
     for (const Bucket &bucket : llvm::reverse(batching.buckets)) {
-      NEB_ASSIGN(GraphOp graph, addGraph(bucket, output));
+      NEB_ASSIGN(GraphOp graph, addGraph(bucket, outputs));
       if (next)
         graph->moveBefore(next);
       next = graph;
@@ -58,12 +62,16 @@ private:
     return ops.getStrArrayAttr(SmallVector<StringRef>(texts.begin(), texts.end()));
   }
 
+  /// A stream counts as the data of the cloud that takes it.
+  DataAccess accessOf(CloudId cloud) const {
+    if (job.dataSets.empty() || cloud == job.data().owner)
+      return DataAccess::Owner;
+    return llvm::is_contained(job.data().sharedWith, cloud) ? DataAccess::Shared : DataAccess::None;
+  }
+
   void addClouds() {
     for (auto [id, cloud] : llvm::enumerate(job.clouds)) {
-      DataAccess access =
-          llvm::is_contained(job.data.sharedWith, id) ? DataAccess::Shared : DataAccess::None;
-      auto op = CloudOp::create(ops, at(fmt::format("cloud.{}", id)), cloud.name,
-                                id == job.data.owner ? DataAccess::Owner : access);
+      auto op = CloudOp::create(ops, at(fmt::format("cloud.{}", id)), cloud.name, accessOf(id));
       op.setDevice(cloud.device);
       op.setThreads(cloud.threads.value_or(0));
       op.setMemory(cloud.memoryBytes);
@@ -118,25 +126,40 @@ private:
                     cuts.empty() ? ArrayAttr() : textsAttr(cuts));
   }
 
-  void addObjective() {
-    const Model &spec = job.model;
+  void addLoss() {
+    const Model &spec = job.model();
     bool isOutput = spec.loss == Loss::GraphOutput;
     LossKind kind = spec.loss == Loss::CrossEntropy ? LossKind::CrossEntropy : LossKind::Mse;
-    LossOp::create(ops, at(lossKey()), isOutput ? LossKind::Output : kind,
-                   isOutput ? ops.getStringAttr(spec.lossOutput) : StringAttr(), spec.shiftsLabels,
-                   spec.keepsLogits, job.train.dropout);
+    auto loss = LossOp::create(ops, at(lossKey()), isOutput ? LossKind::Output : kind,
+                               isOutput ? ops.getStringAttr(spec.lossOutput) : StringAttr(),
+                               spec.shiftsLabels, spec.keepsLogits, job.train.dropout);
+    if (!spec.targetsOutput.empty())
+      loss->setDiscardableAttr(kTargetsAttr, ops.getStringAttr(spec.targetsOutput));
+    if (!isOutput && labelsName() != kLabels)
+      loss->setDiscardableAttr(kLabelsAttr, ops.getStringAttr(labelsName()));
+  }
+
+  void addOptimizer(const Model &spec) {
+    const Optimizer &rule = spec.optimizer;
+    auto op = OptimizerOp::create(
+        ops, at("train.optimizer"),
+        rule.kind == Optimizer::Kind::Sgd ? OptimizerKind::Sgd : OptimizerKind::AdamW,
+        rule.weightDecay, rule.momentum, rule.beta1, rule.beta2, rule.epsilon);
+    if (spec.member)
+      op->setDiscardableAttr(kScopeAttr, ops.getStringAttr(spec.prefix()));
+    if (rule.rateFactor != 1)
+      op->setDiscardableAttr(kRateFactorAttr, ops.getF64FloatAttr(rule.rateFactor));
+  }
+
+  void addPrecision() {
     const Training &train = job.train;
-    OptimizerOp::create(ops, at("train.optimizer"),
-                        train.optimizer == Optimizer::Sgd ? OptimizerKind::Sgd
-                                                          : OptimizerKind::AdamW,
-                        train.weightDecay, train.momentum, train.beta1, train.beta2, train.epsilon);
     if (train.precision != Precision::Fp32)
       module->setAttr(kPrecisionAttr,
                       ops.getStringAttr(train.precision == Precision::Bf16 ? "bf16" : "tf32"));
   }
 
   void addLora() {
-    const std::optional<Lora> &lora = job.model.lora;
+    const std::optional<Lora> &lora = job.model().lora;
     if (!lora)
       return;
     module->setAttr("neb.lora", ops.getDictionaryAttr({
@@ -150,7 +173,7 @@ private:
   }
 
   void addLowRankSplit() {
-    if (const std::optional<LowRankSplit> &split = job.model.lowRankSplit)
+    if (const std::optional<LowRankSplit> &split = job.model().lowRankSplit)
       module->setAttr("neb.low_rank_split",
                       ops.getDictionaryAttr({
                           {"block", ops.getI64IntegerAttr(split->block)},
@@ -159,50 +182,80 @@ private:
                       }));
   }
 
-  std::string_view lossKey() const {
-    return job.locations.contains("model.task") ? "model.task" : "model.loss";
+  std::string lossKey() const {
+    std::string task = job.model().keyOf("task");
+    return job.locations.contains(task) ? task : job.model().keyOf("loss");
+  }
+
+  /// The labels are in the last data set.
+  std::string labelsName() const {
+    return job.dataSets.size() > 1 ? fmt::format("{}/{}", job.dataSets.back().name, kLabels)
+                                   : std::string(kLabels);
   }
 
   Status freeze() {
+    for (const Model &spec : job.models)
+      NEB_TRY(freeze(spec));
+    auto trains = [](VariableOp weight) { return weight.getKind() == VariableKind::Weight; };
+    if (!job.model().lora && llvm::none_of(module.getOps<VariableOp>(), trains))
+      return badInput("{}: model.freeze selects every weight, so nothing would train",
+                      job.where(job.model().keyOf("freeze")));
+    return {};
+  }
+
+  Status freeze(const Model &spec) {
     SmallVector<VariableOp> weights;
     std::vector<std::string> names;
     for (VariableOp variable : module.getOps<VariableOp>()) {
-      if (variable.getKind() == VariableKind::Weight) {
+      if (StringRef name = variable.getName();
+          variable.isParameter() && name.consume_front(spec.prefix())) {
         weights.push_back(variable);
-        names.push_back(variable.getName().str());
+        names.push_back(name.str());
       }
     }
     if (weights.empty())
       return badInput("{}: the model has no weights to train; export it with its parameters",
-                      job.where("model.source"));
-    for (const std::string &pattern : job.model.freeze) {
-      auto selected = llvm::make_filter_range(
-          weights, [&](VariableOp weight) { return matchesPattern(pattern, weight.getName()); });
-      if (selected.empty())
+                      job.where(spec.keyOf("source")));
+    for (const std::string &pattern : spec.freeze) {
+      auto fits = [&](const std::string &name) { return matchesPattern(pattern, name); };
+      if (llvm::none_of(names, fits))
         return badInput("{}: the pattern \"{}\" of model.freeze selects no weight{}",
-                        job.where("model.freeze"), pattern, suggestPattern(pattern, names));
-      for (VariableOp weight : selected)
-        weight.setKind(VariableKind::Frozen);
+                        job.where(spec.keyOf("freeze")), pattern, suggestPattern(pattern, names));
+      for (auto [weight, name] : llvm::zip(weights, names))
+        if (fits(name))
+          weight.setKind(VariableKind::Frozen);
     }
-    auto trains = [](VariableOp weight) { return weight.getKind() == VariableKind::Weight; };
-    if (!job.model.lora && llvm::none_of(weights, trains))
-      return badInput("{}: model.freeze selects every weight, so nothing would train",
-                      job.where("model.freeze"));
     return {};
   }
 
-  Result<std::string> chooseOutput() const {
+  /// The loss's own output comes first.
+  Result<std::vector<std::string>> chooseOutputs() const {
+    const Model &spec = job.model();
     if (model.outputs.empty())
-      return badInput("{}: the model has no outputs", job.where("model.source"));
-    if (job.model.loss != Loss::GraphOutput)
-      return model.outputs.front();
-    if (llvm::is_contained(model.outputs, job.model.lossOutput))
-      return job.model.lossOutput;
-    return badInput("{}: the model has no output \"{}\"; it has {}", job.where("model.loss"),
-                    job.model.lossOutput, fmt::join(model.outputs, ", "));
+      return badInput("{}: the model has no outputs", job.where(spec.keyOf("source")));
+    if (spec.loss != Loss::GraphOutput)
+      return std::vector{model.outputs.front()};
+    std::vector outputs{spec.lossOutput};
+    if (!spec.targetsOutput.empty())
+      outputs.push_back(spec.targetsOutput);
+    for (const std::string &name : outputs)
+      if (!llvm::is_contained(model.outputs, name))
+        return badInput("{}: the model has no output \"{}\"; it has {}",
+                        job.where(name == spec.lossOutput ? lossKey() : spec.keyOf("targets")),
+                        name, fmt::join(model.outputs, ", "));
+    return outputs;
   }
 
-  Result<GraphOp> addGraph(const Bucket &bucket, const std::string &output) {
+  /// Among several data sets, a cloud's access no longer says which inputs it may hold.
+  void markHolders(InputOp input) {
+    const Data *set = &job.data();
+    for (const Data &paired : llvm::drop_begin(job.dataSets))
+      if (input.getName().starts_with(paired.name + "/"))
+        set = &paired;
+    input->setDiscardableAttr(kHoldersAttr, textsAttr(set->holders));
+  }
+
+  Result<GraphOp> addGraph(const Bucket &bucket, ArrayRef<std::string> outputs) {
     std::map<std::string, int64_t> sizes = bucket.axes;
     for (const ModelInput &input : model.inputs)
       if (!input.shape[0].size)
@@ -214,34 +267,38 @@ private:
       lengths.set(symbol, ops.getI64IntegerAttr(size));
     }
 
-    NEB_ASSIGN(GraphOp graph, model.importGraph(module, name, sizes, output));
+    NEB_ASSIGN(GraphOp graph, model.importGraph(module, name, sizes, outputs));
     graph.setRows(bucket.rows);
     graph.setShareAttr(ops.getF64FloatAttr(bucket.share));
     graph.setLengthsAttr(lengths.getDictionary(ops.getContext()));
     for (InputOp input : graph.getOps<InputOp>())
       if (input.getRole() == InputRole::Data && input.getName().ends_with("attention_mask"))
         input.setRole(InputRole::Mask);
-    if (job.model.loss != Loss::GraphOutput)
-      NEB_TRY(addLabels(graph, bucket, graph.findOutput(output)));
+    if (data && job.model().loss != Loss::GraphOutput)
+      NEB_TRY(addLabels(graph, bucket, graph.findOutput(outputs.front())));
+    for (InputOp input : graph.getOps<InputOp>())
+      if (data && job.isEnsemble() && input.getRole() != InputRole::Batch)
+        markHolders(input);
     return graph;
   }
 
   Status addLabels(GraphOp graph, const Bucket &bucket, OutputOp output) {
-    bool isClasses = job.model.loss == Loss::CrossEntropy;
+    bool isClasses = job.model().loss == Loss::CrossEntropy;
     ArrayRef<int64_t> shape = shapeOf(output.getValue());
     if (shape.size() < (isClasses ? 2 : 1) || shape[0] != bucket.rows)
       return badInput("{}: the loss needs a first output of shape [rows, ...{}], but for {} rows "
                       "\"{}\" is {}; if that is the loss itself, write loss = \"output:{}\"",
                       job.where(lossKey()), isClasses ? ", classes" : "", bucket.rows,
                       output.getName().str(), formatShape(shape), output.getName().str());
-    NEB_ASSIGN(std::vector<int64_t> labels, fitLabels(model.inputs, data, job.model.loss, bucket,
-                                                      shape.drop_back(isClasses ? 1 : 0)));
-    if (graph.findInput(kLabelsInput))
+    NEB_ASSIGN(std::vector<int64_t> labels,
+               fitLabels(model.inputs, *data, labelsName(), job.model().loss, bucket,
+                         shape.drop_back(isClasses ? 1 : 0)));
+    if (graph.findInput(labelsName()))
       return {};
     Type element = isClasses ? Type(ops.getI32Type()) : Type(ops.getF32Type());
     auto atStart = OpBuilder::atBlockBegin(graph.getBody());
     InputOp::create(atStart, at(lossKey()), RankedTensorType::get(labels, element), InputRole::Data,
-                    kLabelsInput, FlatSymbolRefAttr(), IntegerAttr());
+                    labelsName(), FlatSymbolRefAttr(), IntegerAttr());
     return {};
   }
 
@@ -249,13 +306,13 @@ private:
   OpBuilder ops;
   const Job &job;
   const ModelSource &model;
-  const Manifest &data;
+  const Manifest *data;
 };
 
 } // namespace
 
 Result<OwningOpRef<ModuleOp>> buildModule(MLIRContext &context, const Job &job,
-                                          const ModelSource &model, const Manifest &data,
+                                          const ModelSource &model, const Manifest *data,
                                           const Batching &batching) {
   context.loadDialect<NebDialect>();
   OwningOpRef<ModuleOp> module =

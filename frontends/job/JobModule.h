@@ -13,18 +13,19 @@ struct ModelSource {
   std::vector<ModelInput> inputs;
   std::vector<std::string> outputs;
   std::function<void(mlir::ModuleOp)> declareVariables;
-  /// Appends a graph `name` that computes `output`, given the size of each symbolic axis.
+  /// Appends a graph `name` that computes `outputs`, given the size of each symbolic axis.
   std::function<Result<GraphOp>(mlir::ModuleOp, llvm::StringRef name,
                                 const std::map<std::string, int64_t> &axisSizes,
-                                const std::string &output)>
+                                llvm::ArrayRef<std::string> outputs)>
       importGraph;
 };
 
 /// Clouds, links, pins, loss and optimizer, each located at its line of the job; the model's
-/// variables, some of them frozen; and a forward graph for each bucket.
+/// variables, some of them frozen; and a forward graph for each bucket. `data` is null for a model
+/// that takes streams, which bring its labels too.
 Result<mlir::OwningOpRef<mlir::ModuleOp>> buildModule(mlir::MLIRContext &context, const Job &job,
                                                       const ModelSource &model,
-                                                      const Manifest &data,
+                                                      const Manifest *data,
                                                       const Batching &batching);
 
 /// Checks the data against the limits that the passes found for the graphs' inputs.

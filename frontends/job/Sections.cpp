@@ -18,7 +18,12 @@ enum class Task {
   QuestionAnswering,
   MaskedLm,
   CausalLm,
-  Seq2Seq
+  Seq2Seq,
+  // From here on, the graph computes its own loss or has none.
+  ElectraGenerator,
+  ElectraDiscriminator,
+  AbnetDecoder,
+  AbnetEncoder
 };
 
 bool exists(const fs::path &path) {
@@ -39,22 +44,42 @@ fs::path readSource(Table &table, std::string_view name, const fs::path &folder)
   return path;
 }
 
+void adoptTask(Task task, Model &model) {
+  if (task == Task::AbnetEncoder) {
+    model.loss = Loss::None;
+  } else if (task > Task::Seq2Seq) {
+    model.loss = Loss::GraphOutput;
+    model.lossOutput = "loss";
+    model.targetsOutput = "targets";
+  } else if (task == Task::Regression) {
+    model.loss = Loss::MeanSquaredError;
+  }
+  model.shiftsLabels = task == Task::CausalLm;
+  model.keepsLogits = task == Task::QuestionAnswering;
+}
+
 void readObjective(Table &table, Model &model) {
-  std::optional<size_t> task =
-      table.choice("task", {"classification", "regression", "token-classification",
-                            "question-answering", "masked-lm", "causal-lm", "seq2seq"});
+  std::optional<size_t> task = table.choice(
+      "task", {"classification", "regression", "token-classification", "question-answering",
+               "masked-lm", "causal-lm", "seq2seq", "electra-generator", "electra-discriminator",
+               "abnet-decoder", "abnet-encoder"});
   std::optional<std::string> loss = table.text("loss");
+  model.targetsOutput = table.text("targets").value_or("");
   constexpr std::string_view kOutputPrefix = "output:";
+  if (!model.targetsOutput.empty() && !loss.value_or("").starts_with(kOutputPrefix))
+    table.fail("targets", "model.targets counts the targets of loss = \"output:NAME\"; remove it");
   if (task && loss) {
     table.fail("loss", "model.task already sets the loss; give either task or loss");
   } else if (task) {
-    model.loss = Task(*task) == Task::Regression ? Loss::MeanSquaredError : Loss::CrossEntropy;
-    model.shiftsLabels = Task(*task) == Task::CausalLm;
-    model.keepsLogits = Task(*task) == Task::QuestionAnswering;
+    adoptTask(Task(*task), model);
+    if (model.loss == Loss::None && !model.member)
+      table.fail("task", "this task has no loss; add a [[model]] that takes its outputs");
   } else if (model.onnxFile.empty()) {
     table.fail(loss ? "loss" : "task",
                "a Hugging Face model needs model.task, such as task = \"classification\"; "
                "model.loss is for .onnx files");
+  } else if (!loss && model.member) {
+    model.loss = Loss::None;
   } else if (!loss) {
     table.fail("loss", "say what to minimise: model.loss is \"cross_entropy\", \"mse\" or "
                        "\"output:NAME\"");
@@ -161,32 +186,6 @@ void readBuckets(Table &table, Data &data) {
     table.reject("buckets", "\"auto\", a number of buckets or a list of lengths");
 }
 
-void readOptimizer(Table &table, Training &train) {
-  train.optimizer = table.choiceOrFirst<Optimizer>("optimizer", {"adamw", "sgd"});
-  train.weightDecay = table.numberOr("weight_decay", 0, kNonNegative);
-  train.momentum = table.numberOr("momentum", 0, kBelowOne);
-  train.epsilon = table.numberOr("eps", 1e-8, kPositive);
-
-  Json betas = {0.9, 0.999};
-  auto isBeta = [](const Json &beta) { return beta.is_number() && kBelowOne.contains(beta); };
-  if (const Json *given = table.raw("betas")) {
-    if (given->is_array() && given->size() == 2 && std::ranges::all_of(*given, isBeta))
-      betas = *given;
-    else
-      table.reject("betas", "two numbers of at least 0 and below 1");
-  }
-  table.record("betas", betas);
-  train.beta1 = betas[0];
-  train.beta2 = betas[1];
-
-  bool isSgd = train.optimizer == Optimizer::Sgd;
-  if (!isSgd && train.momentum != 0)
-    table.fail("momentum", "train.momentum is for optimizer = \"sgd\"; adamw takes betas");
-  for (std::string_view name : {"betas", "eps"})
-    if (isSgd && table.has(name))
-      table.fail(name, fmt::format("train.{} is for optimizer = \"adamw\"; remove it", name));
-}
-
 /// The runtime parses these itself, so that a job file and `neb-run --set` take the same values.
 RunSettings readSettings(Table &table) {
   RunSettings settings{.learningRate = 5e-5};
@@ -240,8 +239,43 @@ fs::path resolvePath(const fs::path &folder, const std::string &text) {
   return resolved;
 }
 
-Model readModel(Table table, const fs::path &folder) {
-  Model model;
+bool isPlainName(std::string_view name) {
+  auto isPlain = [](unsigned char c) { return std::isalnum(c) || c == '_' || c == '-'; };
+  return !name.empty() && name.size() <= 64 && name[0] != '-' && std::ranges::all_of(name, isPlain);
+}
+
+Optimizer readOptimizer(Table &table, Optimizer optimizer) {
+  if (std::optional<size_t> kind = table.choice("optimizer", {"adamw", "sgd"}))
+    optimizer.kind = Optimizer::Kind(*kind);
+  bool isSgd = optimizer.kind == Optimizer::Kind::Sgd;
+  table.record("optimizer", isSgd ? "sgd" : "adamw");
+  optimizer.weightDecay = table.numberOr("weight_decay", optimizer.weightDecay, kNonNegative);
+  optimizer.momentum = table.numberOr("momentum", isSgd ? optimizer.momentum : 0, kBelowOne);
+  optimizer.epsilon = table.numberOr("eps", optimizer.epsilon, kPositive);
+
+  Json betas = {optimizer.beta1, optimizer.beta2};
+  auto isBeta = [](const Json &beta) { return beta.is_number() && kBelowOne.contains(beta); };
+  if (const Json *given = table.raw("betas")) {
+    if (given->is_array() && given->size() == 2 && std::ranges::all_of(*given, isBeta))
+      betas = *given;
+    else
+      table.reject("betas", "two numbers of at least 0 and below 1");
+  }
+  table.record("betas", betas);
+  optimizer.beta1 = betas[0];
+  optimizer.beta2 = betas[1];
+
+  if (!isSgd && optimizer.momentum != 0)
+    table.fail("momentum", fmt::format("{} is for optimizer = \"sgd\"; adamw takes betas",
+                                       table.keyOf("momentum")));
+  for (std::string_view name : {"betas", "eps"})
+    if (isSgd && table.has(name))
+      table.fail(name,
+                 fmt::format("{} is for optimizer = \"adamw\"; remove it", table.keyOf(name)));
+  return optimizer;
+}
+
+void readModel(Table &table, const fs::path &folder, Model &model) {
   if (!table.has("source"))
     table.fail("source", "the job needs model.source: a hub name, a Hugging Face folder or an "
                          ".onnx file");
@@ -249,6 +283,7 @@ Model readModel(Table table, const fs::path &folder) {
     model.onnxFile = path;
   readObjective(table, model);
   readSource(table, "tokenizer", folder);
+  table.integer("adapter_width", 1, 1 << 16);
 
   if (table.text("revision") && !model.onnxFile.empty())
     table.fail("revision", "model.revision is for hub models, not .onnx files; remove it");
@@ -264,7 +299,6 @@ Model readModel(Table table, const fs::path &folder) {
     model.sharedInitializers = SharedInitializers(*choice);
   if (table.raw("low_rank_split"))
     model.lowRankSplit = readLowRankSplit(table.table("low_rank_split"));
-  return model;
 }
 
 Data readData(Table table, const fs::path &folder, const Job &job) {
@@ -272,6 +306,11 @@ Data readData(Table table, const fs::path &folder, const Job &job) {
   data.name = table.text("name").value_or("");
   if (data.name.find_first_of(".=") != std::string::npos)
     table.reject("name", "without . or =, so that --set can name it");
+  else if (job.isEnsemble() && !isPlainName(data.name) && table.has("name"))
+    table.reject("name", "made of letters, digits, _ and -");
+  data.weight = table.number("weight", {.least = 1e-6, .most = 1e6}).value_or(1);
+  if (table.has("weight") && !job.isEnsemble())
+    table.fail("weight", "data.weight mixes the streams of several [[model]]; remove it");
   data.train = readFiles(table, "train", folder);
   data.eval = readFiles(table, "eval", folder);
   data.evalFraction = table.number("eval_fraction", kFraction);
@@ -283,10 +322,18 @@ Data readData(Table table, const fs::path &folder, const Job &job) {
   checkTextKeys(table, data);
   readBuckets(table, data);
 
-  std::string firstCloud = job.clouds.empty() ? "" : job.clouds[0].name;
-  data.owner = resolveCloud(table, "cloud", table.textOr("cloud", firstCloud), job);
-  for (const std::string &name : table.texts("share_with"))
+  // A model's data lies in that model's cloud.
+  CloudId usual = 0;
+  for (const Model &model : job.models)
+    if (model.member && model.member->data == data.name && !data.name.empty())
+      usual = model.member->cloud;
+  std::string usualName = job.clouds.empty() ? "" : job.clouds[usual].name;
+  data.holders = {table.textOr("cloud", usualName)};
+  data.owner = resolveCloud(table, "cloud", data.holders[0], job);
+  for (const std::string &name : table.texts("share_with")) {
     data.sharedWith.push_back(resolveCloud(table, "share_with", name, job));
+    data.holders.push_back(name);
+  }
   return data;
 }
 
@@ -295,7 +342,7 @@ Training readTraining(Table table) {
   train.settings = readSettings(table);
   readEpochs(table, train);
   readBatching(table, train);
-  readOptimizer(table, train);
+  train.optimizer = readOptimizer(table, {});
   train.precision = table.choiceOrFirst<Precision>("precision", {"fp32", "tf32", "bf16"});
   train.dropout = table.flag("dropout", true);
   train.shuffle = table.flag("shuffle", true);

@@ -9,17 +9,26 @@ namespace neb::job {
 /// `folder` is where relative paths start.
 std::filesystem::path resolvePath(const std::filesystem::path &folder, const std::string &text);
 
-Model readModel(Table table, const std::filesystem::path &folder);
+/// Whether a name can be a folder's, and a part of `--set cloud.NAME.KEY`.
+bool isPlainName(std::string_view name);
+
+/// Reads the keys that every model has into `model`, which has its `member`.
+void readModel(Table &table, const std::filesystem::path &folder, Model &model);
+/// Keys that `table` lacks stay as they are in `optimizer`.
+Optimizer readOptimizer(Table &table, Optimizer optimizer);
 /// `job` has its clouds.
 Data readData(Table table, const std::filesystem::path &folder, const Job &job);
 Training readTraining(Table table);
 
-/// From the table [train]. The data sets are left to `readDataSets`.
+/// `job` has its training and clouds.
+void readModels(Table &root, const std::filesystem::path &folder, Job &job);
+/// Checks how the models, data sets and clouds of a whole `job` hang together.
+void checkEnsemble(Table &root, const Job &job);
+
+/// From the table [train].
 std::optional<DataParallel> readStrategy(Table &table);
-/// `job` has its training, clouds, links and partition.
+/// `job` has its training, models, clouds, links and partition.
 void readDataSets(Table &root, const std::filesystem::path &folder, Job &job);
-/// Lets a key such as `data.train` find the first of several [[data]].
-void locateFirstData(Job &job);
 
 /// Fills in `job.clouds` and `job.links`.
 void readTopology(Table &root, Job &job);

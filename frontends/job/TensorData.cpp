@@ -237,7 +237,7 @@ Status checkReplaceable(const Data &data, const fs::path &folder) {
 }
 
 Result<Manifest> makeManifest(const Job &job, const fs::path &folder) {
-  const Data &data = job.data;
+  const Data &data = job.data();
   NEB_ASSIGN(RowSet train, openFiles(data.train, job.where("data.train")));
   NEB_ASSIGN(RowSet eval, data.evalFraction ? holdOut(train, *data.evalFraction)
                                             : openFiles(data.eval, job.where("data.eval")));
@@ -254,7 +254,7 @@ Result<Manifest> makeManifest(const Job &job, const fs::path &folder) {
 Result<Manifest> describeTensors(const Job &job) { return makeManifest(job, {}); }
 
 Result<Manifest> prepareTensors(const Job &job, const fs::path &folder) {
-  NEB_TRY(checkReplaceable(job.data, folder));
+  NEB_TRY(checkReplaceable(job.data(), folder));
   NEB_ASSIGN(Manifest manifest, makeManifest(job, folder));
   NEB_TRY(writeFile(folder / kManifestFile, printManifest(manifest)));
   return manifest;

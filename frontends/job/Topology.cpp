@@ -5,12 +5,6 @@
 namespace neb::job {
 namespace {
 
-/// A cloud's name becomes a folder's name and a part of `--set cloud.NAME.KEY`.
-bool isCloudName(std::string_view name) {
-  auto isPlain = [](unsigned char c) { return std::isalnum(c) || c == '_' || c == '-'; };
-  return !name.empty() && name.size() <= 64 && name[0] != '-' && std::ranges::all_of(name, isPlain);
-}
-
 /// Reads a quantity such as "50ms" with one of the parsers of support/Units.h.
 template <typename T>
 std::optional<T> readQuantity(Table &table, std::string_view name,
@@ -42,7 +36,7 @@ Cloud readCloud(Table table, const Job &job, std::string &mirrorName) {
   cloud.name = table.text("name").value_or("");
   if (!table.has("name"))
     table.fail("name", fmt::format("cloud {} needs a name", job.clouds.size()));
-  else if (!isCloudName(cloud.name))
+  else if (!isPlainName(cloud.name))
     table.reject("name", "made of letters, digits, _ and -");
   else if (job.findCloud(cloud.name))
     table.fail("name", fmt::format("two clouds are named \"{}\"; rename one", cloud.name));
@@ -66,6 +60,11 @@ Cloud readCloud(Table table, const Job &job, std::string &mirrorName) {
            std::ranges::count(job.clouds, cloud.publicKey, &Cloud::publicKey) > 0)
     table.fail("public_key", "two clouds have this public_key; make a key for each");
   mirrorName = table.text("mirror_to").value_or("");
+  cloud.awayAfter = readQuantity(table, "away_after", parseSeconds, "a time such as \"30s\"");
+  if (cloud.awayAfter && cloud.awayAfter->count() <= 0)
+    table.reject("away_after", "longer than no time");
+  else if (cloud.awayAfter)
+    table.record("away_after", cloud.awayAfter->count());
   cloud.memoryBytes = readQuantity(table, "memory", parseBytes, "a size such as \"16GiB\"");
   if (cloud.memoryBytes)
     table.record("memory", *cloud.memoryBytes);
@@ -91,12 +90,6 @@ CodecPhase readPhase(Table table, const CodecPhase &before) {
           readCodec(table, "backward", before.backward.str())};
 }
 
-bool areLinked(const Job &job, CloudId a, CloudId b) {
-  return std::ranges::any_of(job.links, [&](const Link &link) {
-    return std::minmax(link.first, link.second) == std::minmax(a, b);
-  });
-}
-
 void readEnds(Table &table, const Job &job, Link &link) {
   std::vector<std::string> ends = table.texts("between");
   auto fail = [&](const std::string &fault) {
@@ -110,7 +103,7 @@ void readEnds(Table &table, const Job &job, Link &link) {
     return fail((first ? second : first).error().message);
   if (*first == *second)
     return fail(fmt::format("joins cloud \"{}\" to itself; name two clouds", ends[0]));
-  if (areLinked(job, *first, *second))
+  if (job.findLink(*first, *second))
     return fail(fmt::format("joins \"{}\" and \"{}\" a second time; one link carries both "
                             "directions",
                             ends[0], ends[1]));
@@ -139,7 +132,7 @@ void checkConnected(Table &root, const Job &job) {
   std::vector<CloudId> reached{0};
   for (size_t next = 0; next < reached.size(); ++next)
     for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
-      if (std::ranges::count(reached, cloud) == 0 && areLinked(job, reached[next], cloud))
+      if (std::ranges::count(reached, cloud) == 0 && job.findLink(reached[next], cloud))
         reached.push_back(cloud);
   for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
     if (std::ranges::count(reached, cloud) == 0)
@@ -152,7 +145,7 @@ void checkConnected(Table &root, const Job &job) {
 CloudId resolveMirror(Table &root, const Job &job, CloudId cloud, const std::string &name) {
   std::string key = fmt::format("cloud.{}.mirror_to", cloud);
   CloudId mirror = resolveCloud(root, key, name, job);
-  if (!areLinked(job, cloud, mirror))
+  if (!job.findLink(cloud, mirror))
     root.fail(key, fmt::format("cloud \"{}\" can mirror only to another cloud that a link joins it "
                                "to, and \"{}\" is none",
                                job.clouds[cloud].name, name));

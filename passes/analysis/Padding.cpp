@@ -1,5 +1,6 @@
 #include "passes/analysis/Padding.h"
 
+#include "ir/Ensemble.h"
 #include "ir/Hints.h"
 #include "passes/Placement.h"
 #include "passes/analysis/MaskProbe.h"
@@ -168,22 +169,27 @@ private:
 };
 
 /// The input that gives each position of `mask` its class, or null if the loss is of another kind.
-Value findLabels(GraphOp graph, Value mask) {
+Value findLabels(GraphOp graph, InputOp mask) {
   auto loss = findOp<LossOp>(graph.getParentOp());
-  InputOp labels = graph.findInput(kLabelsInput);
-  bool fits = loss && loss.getKind() == LossKind::CrossEntropy && labels &&
-              shapeOf(labels) == shapeOf(mask);
+  InputOp labels = loss ? graph.findInput(labelsNameOf(loss)) : InputOp();
+  bool fits = labels && loss.getKind() == LossKind::CrossEntropy &&
+              shapeOf(labels) == shapeOf(mask) && areOfOneDataSet(labels, mask);
   return fits ? labels : Value();
 }
 
 } // namespace
+
+bool mayMask(InputOp input, Value activation) {
+  return input.getRole() == InputRole::Mask && shapeOf(input) == shapeOf(activation).drop_back() &&
+         placeOf(input.getResult()).segment <= placeOf(activation).segment;
+}
 
 Padding findPadding(Value activation, const Provenance &provenance) {
   if (rankOf(activation) != 3 || shapeOf(activation)[1] < 2)
     return {};
   auto graph = cast<GraphOp>(activation.getParentBlock()->getParentOp());
   for (InputOp mask : graph.getOps<InputOp>()) {
-    if (mask.getRole() != InputRole::Mask || shapeOf(mask) != shapeOf(activation).drop_back())
+    if (!mayMask(mask, activation))
       continue;
     PaddingTracer tracer(mask, provenance);
     if (!tracer.isHarmless(activation))

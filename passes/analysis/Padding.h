@@ -12,6 +12,9 @@ struct Padding {
   mlir::Value labels = {}; ///< Null if the loss reads no position by its label.
 };
 
+/// Whether `input` is a mask of the right shape, and does not start in a later segment.
+bool mayMask(InputOp input, mlir::Value activation);
+
 /// The other tokens of `activation` may be replaced by zeros without changing the loss or any
 /// gradient. `mask` is null if that cannot be shown.
 Padding findPadding(mlir::Value activation, const Provenance &provenance);

@@ -1,5 +1,6 @@
 #include "passes/analysis/Provenance.h"
 
+#include "ir/Ensemble.h"
 #include "passes/precision/Attributes.h"
 
 using namespace mlir;
@@ -16,6 +17,15 @@ bool passesThrough(OpOperand &operand) {
 }
 
 } // namespace
+
+void addRawInputs(RawInputs &inputs, ArrayRef<InputOp> more) {
+  for (InputOp input : more) {
+    llvm::erase_if(inputs, [&](InputOp known) {
+      return known->getDiscardableAttr(kHoldersAttr) == input->getDiscardableAttr(kHoldersAttr);
+    });
+    inputs.push_back(input);
+  }
+}
 
 Provenance::Provenance(GraphOp graph, const SymbolTable &symbols) {
   visit(*graph.getBody(), symbols);
@@ -35,7 +45,7 @@ void Provenance::visit(Block &block, const SymbolTable &symbols) {
     }
     Origin origin = combine(&op);
     if (auto input = dyn_cast<InputOp>(op); input && input.getRole() == InputRole::Data)
-      origin = {.data = true, .raw = true, .rawInput = input};
+      origin = {.data = true, .rawInputs = {input}};
     if (auto read = dyn_cast<ReadOp>(op)) {
       auto variable = symbols.lookup<VariableOp>(read.getVariable());
       origin.learned = variable.isParameter() || variable->hasAttr(kRoundedAttr);
@@ -50,17 +60,15 @@ Origin Provenance::combine(Operation *op) const {
   // lookup in one, or an activation.
   bool mixes = llvm::any_of(op->getOperands(), [&](Value operand) {
     Origin origin = (*this)[operand];
-    return origin.learned && !origin.raw && (origin.data || isa<MatmulOp, GatherOp>(op));
+    return origin.learned && !origin.isRaw() && (origin.data || isa<MatmulOp, GatherOp>(op));
   });
   Origin result;
   for (OpOperand &operand : op->getOpOperands()) {
     Origin origin = (*this)[operand.get()];
     result.data |= origin.data;
     result.learned |= origin.learned;
-    if (origin.raw && (!mixes || passesThrough(operand))) {
-      result.raw = true;
-      result.rawInput = origin.rawInput;
-    }
+    if (!mixes || passesThrough(operand))
+      addRawInputs(result.rawInputs, origin.rawInputs);
   }
   return result;
 }

@@ -5,12 +5,17 @@
 
 namespace neb {
 
+/// Some inputs of a graph, of which one stands for all that the same clouds may hold.
+using RawInputs = llvm::SmallVector<InputOp, 1>;
+void addRawInputs(RawInputs &inputs, llvm::ArrayRef<InputOp> more);
+
 struct Origin {
   bool data = false;    ///< It depends on the data's inputs or labels; masks do not count.
   bool learned = false; ///< It depends on a parameter.
-  bool raw = false;     ///< It holds data that has not passed through a parameter.
-  /// The input that it is raw from.
-  mlir::Operation *rawInput = nullptr;
+  /// It holds data of these that has not passed through a parameter.
+  RawInputs rawInputs;
+
+  bool isRaw() const { return !rawInputs.empty(); }
 };
 
 /// Follows values through stages and transfers. It knows only the values that existed when it was

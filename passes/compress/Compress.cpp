@@ -21,9 +21,8 @@ constexpr uint32_t kFirstRoundingStream = 3U << 29;
 
 /// The graph's one mask of shape `[rows, length]` for `tensor`, or null.
 Value findOnlyMask(GraphOp graph, Value tensor) {
-  auto masks = llvm::filter_to_vector(graph.getOps<InputOp>(), [&](InputOp input) {
-    return input.getRole() == InputRole::Mask && shapeOf(input) == shapeOf(tensor).drop_back();
-  });
+  auto masks = llvm::filter_to_vector(graph.getOps<InputOp>(),
+                                      [&](InputOp input) { return mayMask(input, tensor); });
   return masks.size() == 1 ? masks.front() : Value();
 }
 
@@ -78,7 +77,8 @@ public:
       else if (phase == Phase::Forward && link.getFirst() != link.getSecond())
         padding = findPadding(transfer, provenance);
       // Labels are not sent out for this.
-      if (padding.labels && route[placeOf(transfer.getInput()).segment] != route.front())
+      if (padding.labels &&
+          route[placeOf(transfer.getInput()).segment] != route[placeOf(padding.labels).segment])
         padding = {};
       uint32_t stream = kFirstRoundingStream + crossings.size();
       crossings.push_back({transfer, codec, padding, stream});

@@ -23,6 +23,19 @@ ValueRange appendResults(StageOp stage, ValueRange more) {
   return longer.getResults().take_back(more.size());
 }
 
+/// The one that reads the step's other sums. A cloud that trains nothing gets one for this.
+StageOp firstStageOf(GraphOp update, StringRef cloud) {
+  for (StageOp stage : update.getOps<StageOp>())
+    if (stage.getCloud() == cloud)
+      return stage;
+  auto ops = OpBuilder::atBlockEnd(update.getBody());
+  auto stage = StageOp::create(ops, update.getLoc(), TypeRange(), Phase::Norm,
+                               ("norm." + cloud).str(), cloud, ValueRange());
+  ops.createBlock(&stage.getRegion());
+  YieldOp::create(ops, update.getLoc());
+  return stage;
+}
+
 } // namespace
 
 void ErrorMeter::record(Builder &sender, TransferOp transfer, Value tensor, Value squaredError) {
@@ -66,9 +79,7 @@ Value ErrorMeter::readRelativeError(Builder &b, const Gauge &gauge) {
 void ErrorMeter::report() {
   for (GraphOp update : graphsOf(module, GraphMode::Update)) {
     for (const auto &[cloud, outputs] : gauges) {
-      // A cloud's first stage is the one that reads the step's other sums.
-      StageOp stage = *llvm::find_if(update.getOps<StageOp>(),
-                                     [&](StageOp each) { return each.getCloud() == cloud; });
+      StageOp stage = firstStageOf(update, cloud);
       OpBuilder ops(stage.getBody()->getTerminator());
       Builder b(ops, stage.getLoc());
       SmallVector<Value> errors;

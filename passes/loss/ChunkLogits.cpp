@@ -46,7 +46,7 @@ std::optional<Head> matchHead(CrossEntropyOp loss, const Route &route) {
   Value value = loss.getLogits();
   int64_t classes = shapeOf(value).back();
   // An NPU's compiler plans its own memory.
-  if (classes < kLeastClasses || head.positions() == 0 || head.cloud.getDevice() == "npu")
+  if (head.positions() == 0 || head.cloud.getDevice() == "npu")
     return std::nullopt;
   for (Operation *user : value.getUsers()) {
     auto argmax = dyn_cast<ArgmaxOp>(user);
@@ -135,12 +135,14 @@ void chunk(Head head, bool isTraining, bool followsGradient) {
     head.classes.replaceAllUsesWith(b.reshape(b.concat(classes, 0), shapeOf(head.classes)));
 }
 
-/// A graph's head, if it has just one.
+/// A graph's head, if it has just one. A loss over few classes beside it does not count.
 std::optional<Head> findHead(GraphOp graph, const Route &route) {
-  auto losses = graph.getOps<CrossEntropyOp>();
-  if (!llvm::hasSingleElement(losses))
+  auto losses = llvm::filter_to_vector(graph.getOps<CrossEntropyOp>(), [](CrossEntropyOp loss) {
+    return shapeOf(loss.getLogits()).back() >= kLeastClasses;
+  });
+  if (losses.size() != 1)
     return std::nullopt;
-  std::optional<Head> head = matchHead(*losses.begin(), route);
+  std::optional<Head> head = matchHead(losses.front(), route);
   // The chunks are built where the loss stands.
   if (head && head->classes && head->classes->isBeforeInBlock(head->loss))
     return std::nullopt;

@@ -96,9 +96,10 @@ struct PlaceOps : impl::PlacePassBase<PlaceOps> {
       if (segments.size() < skeleton.nodes.size())
         return reportStrandedData(skeleton.nodes[segments.size()], *route, routeOp.getLoc());
       for (auto [node, segment] : llvm::zip(skeleton.nodes, segments)) {
-        if (auto input = dyn_cast<InputOp>(node.op))
-          input.setCloud(route->front().getName());
-        else
+        auto input = dyn_cast<InputOp>(node.op);
+        if (input)
+          input.setCloud((*route)[segment].getName());
+        if (!input || segment > 0)
           setPlace(node.op, {segment});
       }
     }

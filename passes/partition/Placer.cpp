@@ -1,5 +1,6 @@
 #include "passes/partition/Placer.h"
 
+#include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "support/Names.h"
 
@@ -33,13 +34,12 @@ Skeleton::Skeleton(GraphOp graph, const SymbolTable &symbols, WeightOrder &order
 
   for (Operation &op : *graph.getBody()) {
     Needs needs;
-    Operation *rawInput = nullptr;
+    RawInputs rawInputs;
     for (Value operand : op.getOperands()) {
       const Needs &inherited = needsOf[operand.getDefiningOp()];
       needs.sources.insert_range(inherited.sources);
       needs.weights.insert_range(inherited.weights);
-      if (provenance[operand].raw)
-        rawInput = provenance[operand].rawInput;
+      addRawInputs(rawInputs, provenance[operand].rawInputs);
     }
     Origin origin = op.getNumResults() ? provenance[op.getResult(0)] : Origin();
     bool isNode = isa<InputOp, OutputOp>(op) || (origin.data && origin.learned) ||
@@ -52,7 +52,7 @@ Skeleton::Skeleton(GraphOp graph, const SymbolTable &symbols, WeightOrder &order
     }
 
     needsOf[&op].sources.insert(nodes.size());
-    Node &node = nodes.emplace_back(Node{&op, llvm::to_vector(needs.sources), {}, rawInput});
+    Node &node = nodes.emplace_back(Node{&op, llvm::to_vector(needs.sources), {}, rawInputs});
     for (Operation *weight : needs.weights) {
       node.weights.push_back(positions.try_emplace(weight, order.size()).first->second);
       order.insert(cast<VariableOp>(weight));
@@ -77,6 +77,8 @@ std::vector<int> Placer::place(const Skeleton &skeleton) {
   std::vector<int> segments;
   for (const Skeleton::Node &node : skeleton.nodes) {
     int earliest = isa<OutputOp>(node.op) ? route.size() - 1 : 0;
+    if (auto input = dyn_cast<InputOp>(node.op))
+      earliest = segmentOf(input);
     for (int source : node.sources)
       earliest = std::max(earliest, segments[source]);
     for (int weight : node.weights)
@@ -94,11 +96,27 @@ std::vector<int> Placer::place(const Skeleton &skeleton) {
   return segments;
 }
 
+int Placer::segmentOf(InputOp input) const {
+  SmallVector<StringRef> holders = holdersOf(input);
+  auto isOwner = [&](CloudOp cloud) { return holders.empty() || cloud.getName() == holders[0]; };
+  return llvm::find_if(route, isOwner) - route.begin();
+}
+
+bool Placer::mayReach(InputOp input, int segment) const {
+  if (!input->hasAttr(kHoldersAttr))
+    return mayHoldData[segment];
+  // It stays in a cloud that the route comes back to, and else is passed along the route.
+  int start = segmentOf(input);
+  return route[start] == route[segment] ||
+         llvm::all_of(llvm::seq_inclusive(start, std::max(start, segment)),
+                      [&](int at) { return mayHold(route[at], input); });
+}
+
 std::optional<int> Placer::findSegment(const Skeleton::Node &node, int earliest) const {
   // A tied weight is sent only if no later segment is in its cloud.
   std::optional<int> apart;
   for (int segment = earliest; segment < std::ssize(route); ++segment) {
-    if (node.rawInput && !mayHoldData[segment])
+    if (!llvm::all_of(node.rawInputs, [&](InputOp input) { return mayReach(input, segment); }))
       continue;
     if (llvm::all_of(node.weights, [&](int weight) {
           return !settled[weight] || route[weightSegments[weight]] == route[segment];
@@ -111,8 +129,15 @@ std::optional<int> Placer::findSegment(const Skeleton::Node &node, int earliest)
 
 LogicalResult reportStrandedData(const Skeleton::Node &node, const Route &route, Location loc) {
   CloudOp first = route.front(), last = route.back();
+  const InputOp *barred =
+      llvm::find_if(node.rawInputs, [&](InputOp input) { return !mayHold(last, input); });
+  InputOp input = barred == node.rawInputs.end() ? node.rawInputs.back() : *barred;
+  if (input->hasAttr(kHoldersAttr))
+    return emitError(loc) << "cloud \"" << last.getName() << "\" needs \"" << input.getName()
+                          << "\", or what follows from it without a weight, but that data may not "
+                          << "go there; add the clouds on the way to its share_with";
   return emitError(loc) << "the route ends in cloud \"" << last.getName() << "\", which needs \""
-                        << cast<InputOp>(node.rawInput).getName()
+                        << input.getName()
                         << "\", but the data may not go there; end the route in \""
                         << first.getName() << "\", or add the clouds on the way to share_with";
 }

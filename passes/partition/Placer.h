@@ -15,7 +15,7 @@ using WeightOrder = llvm::SetVector<VariableOp>;
 /// Only activations do: not data, masks, weights or tables made of them.
 inline bool bearsCompression(mlir::Value value, const Provenance &provenance) {
   Origin origin = provenance[value];
-  return isFloat(value) && origin.data && origin.learned && !origin.raw;
+  return isFloat(value) && origin.data && origin.learned && !origin.isRaw();
 }
 
 /// A graph without the ops that are repeated wherever they are used: views of weights, and
@@ -26,7 +26,7 @@ public:
     mlir::Operation *op;
     llvm::SmallVector<int> sources; ///< The earlier nodes whose results it needs.
     llvm::SmallVector<int> weights; ///< The positions of the weights that it reads.
-    mlir::Operation *rawInput;      ///< An input that it sees raw, or null.
+    RawInputs rawInputs;            ///< What it sees raw.
   };
 
   /// Adds to `order` the weights that it meets and `order` lacks.
@@ -51,6 +51,9 @@ public:
   int segmentOfWeight(int weight) const { return weightSegments[weight]; }
 
 private:
+  /// Where the route first comes to the input's owner.
+  int segmentOf(InputOp input) const;
+  bool mayReach(InputOp input, int segment) const;
   std::optional<int> findSegment(const Skeleton::Node &node, int earliest) const;
 
   Route route;

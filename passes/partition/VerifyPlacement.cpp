@@ -1,3 +1,4 @@
+#include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Provenance.h"
 #include "passes/precision/Attributes.h"
@@ -34,8 +35,10 @@ private:
   LogicalResult verify(InputOp input) {
     if (!input.getCloud())
       return input.emitOpError("is in no cloud");
-    if (input.getRole() != InputRole::Setting &&
-        cloud(*input.getCloud()).getAccess() != DataAccess::Owner)
+    SmallVector<StringRef> named = holdersOf(input);
+    bool isOwned = named.empty() ? cloud(*input.getCloud()).getAccess() == DataAccess::Owner
+                                 : named[0] == *input.getCloud();
+    if (input.getRole() != InputRole::Setting && !isOwned)
       return input.emitOpError() << "is in " << input.getCloudAttr()
                                  << ", which does not own the data";
     holders[input] = *input.getCloud();
@@ -80,12 +83,12 @@ private:
       return transfer.emitOpError() << "has no link from " << transfer.getSourceAttr() << " to "
                                     << transfer.getTargetAttr();
 
-    Origin origin = provenance[transfer];
-    if (origin.raw && !cloud(transfer.getTarget()).mayHoldData())
-      return emitError(transfer.getLoc())
-             << "data from \"" << cast<InputOp>(origin.rawInput).getName()
-             << "\" would reach cloud \"" << transfer.getTarget()
-             << "\" without passing through a weight; add that cloud to share_with to allow it";
+    for (InputOp input : provenance[transfer].rawInputs)
+      if (!mayHold(cloud(transfer.getTarget()), input))
+        return emitError(transfer.getLoc())
+               << "data from \"" << input.getName() << "\" would reach cloud \""
+               << transfer.getTarget()
+               << "\" without passing through a weight; add that cloud to share_with to allow it";
     // Data may be summed into a variable, which this analysis does not follow. So from the update,
     // where such sums are read, only a step's totals may leave.
     if (graph.getMode() == GraphMode::Update && sizeOf(transfer) != 1 &&

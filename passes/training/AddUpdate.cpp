@@ -1,3 +1,4 @@
+#include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "passes/training/Optimizers.h"
@@ -38,6 +39,8 @@ public:
     symbols.insert(graph);
     ops.setInsertionPointToEnd(graph.getBody());
 
+    dropIdleClouds();
+
     // What each cloud receives: the count of targets, then every cloud's squared norm. The order
     // is the same everywhere, so all clouds find the same norm to the last bit.
     DenseMap<CloudOp, Values> received;
@@ -70,6 +73,19 @@ private:
   using Share = llvm::MapVector<VariableOp, SmallVector<VariableOp>>;
 
   RankedTensorType scalarType() { return RankedTensorType::get({}, ops.getF32Type()); }
+
+  /// A cloud at the start of the route that trains nothing gets no gradient. Left out of the update
+  /// too, it only streams, and never waits for a round trip.
+  void dropIdleClouds() {
+    for (CloudOp first : route) {
+      auto isThere = [&](CloudOp cloud) { return cloud.getSiteName() == first.getSiteName(); };
+      if (isThere(route.back()) || llvm::any_of(shares, [&](const auto &entry) {
+            return isThere(entry.first) && !entry.second.empty();
+          }))
+        return;
+      shares.remove_if([&](const auto &entry) { return isThere(entry.first); });
+    }
+  }
 
   /// Makes the training graphs add this output to a new variable, in place of putting it out.
   VariableOp accumulateOutput(StringRef name) {
@@ -157,6 +173,14 @@ private:
     return {b.add(squares, b.sub(sum, sum)), count, b.div(sum, count)};
   }
 
+  OptimizerOp optimizerOf(VariableOp weight) {
+    for (OptimizerOp scoped : module.getOps<OptimizerOp>())
+      if (auto scope = scoped->getAttrOfType<StringAttr>(kScopeAttr);
+          !scope || weight.getName().starts_with(scope))
+        return scoped;
+    return optimizer;
+  }
+
   Values update(const Share &share, ValueRange arguments) {
     Value learningRate = arguments[0], limit = arguments[1], step = arguments[2];
     Value count = arguments[3], squares = arguments[4];
@@ -166,8 +190,14 @@ private:
     Value clipping = b.min(b.div(limit, b.add(norm, kClipEpsilon)), 1);
     Value factor = b.div(b.select(b.compare(Predicate::Gt, limit, 0), clipping, 1), count);
 
-    UpdateRule rule = buildUpdateRule(b, symbols, optimizer, learningRate, step);
+    DenseMap<Operation *, UpdateRule> rules;
     for (const auto &[weight, parts] : share) {
+      OptimizerOp own = optimizerOf(weight);
+      UpdateRule &rule = rules[own];
+      if (auto rateFactor = own->getAttrOfType<FloatAttr>(kRateFactorAttr); !rule)
+        rule = buildUpdateRule(
+            b, symbols, own,
+            rateFactor ? b.mul(learningRate, rateFactor.getValueAsDouble()) : learningRate, step);
       rule(weight, b.mul(readSum(parts), factor));
       for (VariableOp part : parts)
         clear(part);

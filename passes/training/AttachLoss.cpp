@@ -1,4 +1,5 @@
 #include "ir/Builder.h"
+#include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Provenance.h"
 
@@ -91,10 +92,13 @@ public:
     FailureOr<Scores> scores = loss.getKind() == LossKind::CrossEntropy ? crossEntropy(output)
                                : loss.getKind() == LossKind::Mse ? squaredError(output)
                                                                  : computedLoss(output, symbols);
-    if (failed(scores))
+    auto isStreamed = [](OutputOp op) { return op.getName().starts_with(kStreamPrefix); };
+    if (failed(scores) ||
+        failed(completeStream(llvm::filter_to_vector(outputs, isStreamed), symbols)))
       return failure();
     for (OutputOp old : outputs)
-      old.erase();
+      if (!isStreamed(old))
+        old.erase();
     b.create<OutputOp>(kLossSumOutput, scores->lossSum);
     b.create<OutputOp>(kTargetsOutput, scores->targets);
     if (graph.getMode() == GraphMode::Eval && scores->correct)
@@ -105,6 +109,23 @@ public:
   }
 
 private:
+  /// Whoever takes a stream must also know which rows are real, and draw for them.
+  LogicalResult completeStream(ArrayRef<OutputOp> stream, const SymbolTable &symbols) {
+    if (stream.empty())
+      return success();
+    Provenance provenance(graph, symbols);
+    for (OutputOp output : stream)
+      if (isFloat(output.getValue()) && provenance[output.getValue()].learned)
+        return emitError(loss.getLoc())
+               << "a model with a loss of its own gets no gradient back, so it cannot send floats "
+               << "that its weights made, as it would for \""
+               << output.getName().drop_front(kStreamPrefix.size())
+               << "\"; send integers or flags, or remove this loss to train it through the link";
+    for (StringRef name : {kRowWeightsInput, kRowKeysInput})
+      b.create<OutputOp>((kStreamPrefix + name).str(), getBatchInput(graph, name));
+    return success();
+  }
+
   FailureOr<Scores> crossEntropy(OutputOp output) {
     Value logits = output.getValue();
     if (rankOf(logits) < (loss.getShiftLabels() ? 3 : 2))
@@ -138,6 +159,14 @@ private:
 
   FailureOr<Scores> computedLoss(OutputOp output, const SymbolTable &symbols) {
     Value value = output.getValue();
+    if (auto name = loss->getAttrOfType<StringAttr>(kTargetsAttr)) {
+      OutputOp targets = graph.findOutput(name);
+      if (!targets)
+        return emitError(loss.getLoc()) << "the model has no output " << name;
+      if (failed(checkRows(output)) || failed(checkRows(targets)))
+        return failure();
+      return Scores{total(value), total(b.convert(targets.getValue(), elementTypeOf(value)))};
+    }
     if (sizeOf(value) != 1) {
       if (failed(checkRows(output)))
         return failure();
@@ -181,7 +210,7 @@ private:
   FailureOr<Value> findLabels(OutputOp output, ArrayRef<int64_t> shape) {
     if (failed(checkRows(output)))
       return failure();
-    InputOp labels = graph.findInput(kLabelsInput);
+    InputOp labels = graph.findInput(labelsNameOf(loss));
     if (!labels)
       return emitError(loss.getLoc(), "the loss needs an input \"labels\"");
     auto wide = [](ArrayRef<int64_t> sizes) {

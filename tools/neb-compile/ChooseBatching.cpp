@@ -34,7 +34,7 @@ Result<ChosenBatching> chooseBatching(MLIRContext &context, Diagnostics &diagnos
 
   job::Batching sample = batchings.back();
   sample.buckets = {sample.buckets.back()};
-  NEB_ASSIGN(OwningOpRef<ModuleOp> module, job::buildModule(context, job, model, data, sample));
+  NEB_ASSIGN(OwningOpRef<ModuleOp> module, job::buildModule(context, job, model, &data, sample));
   NEB_TRY(diagnostics.check(verify(*module)));
   auto schedule = findOp<ScheduleOp>(*module);
   mlir::Builder attributes(&context);

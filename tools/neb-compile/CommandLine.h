@@ -14,8 +14,9 @@ inline void addJobOptions(CLI::App &app, CLI::Option *job, JobOptions &options) 
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false)
       ->needs(job);
-  app.add_option("--onnx", options.onnxFile, "The export of the job's Hugging Face model")
-      ->type_name("FILE")
+  app.add_option("--onnx", options.onnxFiles, "The export of a Hugging Face model of the job")
+      ->type_name("[NAME=]FILE")
+      ->allow_extra_args(false)
       ->needs(job);
   app.add_option("--data", options.dataFolder, "Prepared data, or a folder with only its manifest")
       ->type_name("DATA")

@@ -14,11 +14,14 @@ struct OutputOptions {
   std::filesystem::path folder;
   /// Empty for every cloud.
   std::string cloud;
+  /// If not empty, the one data set to prepare.
+  std::string dataSet;
   /// The run folders of a run to carry on, if any.
   std::vector<std::filesystem::path> earlierRun;
 };
 
-/// Writes the prepared form of the .safetensors data that `outputs.cloud` owns.
+/// Writes the prepared form of the .safetensors data that `outputs.cloud` owns. Each of
+/// several data sets gets a folder of its name.
 Status prepareData(const JobOptions &options, const OutputOptions &outputs);
 
 /// Writes the plan and the bundles.

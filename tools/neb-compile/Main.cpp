@@ -26,6 +26,8 @@ int main(int argc, char **argv) {
           ->needs(out);
   // For `nebula train`, which compiles beside a run's bundles before it replaces them.
   app.add_option("--earlier-plan", job.earlierPlan)->group("");
+  // For `nebula prepare`, which takes a cloud's data sets one by one.
+  app.add_option("--data-set", outputs.dataSet)->group("");
   CLI::Option *plan = app.add_flag("--plan", plans, "Prints the plan and writes nothing");
   app.add_flag("--json", asJson, "Prints the plan as JSON")->needs(plan);
   app.add_flag("--prepare", prepares, "Writes only the prepared form of .safetensors data")

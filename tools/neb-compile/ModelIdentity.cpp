@@ -1,23 +1,23 @@
 #include "tools/neb-compile/ModelIdentity.h"
 
 #include "support/Sha256.h"
-#include "tools/neb-compile/OpenJob.h"
 
 namespace neb {
 
-Result<ModelIdentity> identifyModel(const job::Job &job, const OnnxModel &model) {
+Result<ModelIdentity> identifyModel(const job::Job &job, const OpenModels &models) {
   Sha256 digest;
   auto absorb = [&](std::span<const std::byte> bytes) -> Status {
     digest.update(bytes);
     return {};
   };
   // A new head is drawn at random, and need not come out the same on another machine.
-  for (const OnnxVariable &variable : model.variables())
-    if (!variable.isFresh)
-      NEB_TRY(model.streamVariable(variable.name, absorb));
+  for (const auto &model : models)
+    for (const OnnxVariable &variable : model->variables())
+      if (!variable.isFresh)
+        NEB_TRY(model->streamVariable(variable.name, absorb));
 
-  const std::optional<job::Lora> &lora = job.model.lora;
-  const std::optional<job::LowRankSplit> &split = job.model.lowRankSplit;
+  const std::optional<job::Lora> &lora = job.model().lora;
+  const std::optional<job::LowRankSplit> &split = job.model().lowRankSplit;
   return ModelIdentity{
       {kWeightsIdentity, digest.finish()},
       {"model.lora",
@@ -29,8 +29,8 @@ Result<ModelIdentity> identifyModel(const job::Job &job, const OnnxModel &model)
 Status checkCheckpoints(const JobOptions &options,
                         std::span<const std::filesystem::path> checkpoints) {
   NEB_ASSIGN(job::Job job, job::readJob(options.file, options.overrides));
-  NEB_ASSIGN(OnnxModel model, openModel(job, options));
-  NEB_ASSIGN(ModelIdentity identity, identifyModel(job, model));
+  NEB_ASSIGN(OpenModels models, openModels(job, options));
+  NEB_ASSIGN(ModelIdentity identity, identifyModel(job, models));
   return checkTrainedWeights(checkpoints, identity);
 }
 

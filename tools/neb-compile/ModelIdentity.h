@@ -1,16 +1,13 @@
 // What a checkpoint must have been trained with, to be exported or carried on under a job.
 #pragma once
 
-#include "frontends/job/Job.h"
 #include "runtime/checkpoint/CarryOver.h"
-#include "tools/neb-compile/Options.h"
+#include "tools/neb-compile/OpenJob.h"
 
 namespace neb {
 
-class OnnxModel;
-
 /// Unlike a plan's hash, this depends on no data, cloud or release. Call it before importing.
-Result<ModelIdentity> identifyModel(const job::Job &job, const OnnxModel &model);
+Result<ModelIdentity> identifyModel(const job::Job &job, const OpenModels &models);
 
 /// Checks that these `step-N` folders, one of each cloud, come from one run of the job's model.
 Status checkCheckpoints(const JobOptions &options,

@@ -1,153 +1,149 @@
 #include "tools/neb-compile/OpenJob.h"
 
-#include "frontends/job/DataChecks.h"
-#include "frontends/job/JobModule.h"
+#include "frontends/job/Parts.h"
 #include "frontends/job/TensorData.h"
-#include "passes/rewrite/Attributes.h"
-#include "tools/neb-compile/ChooseBatching.h"
 #include "tools/neb-compile/ThisMachine.h"
 
 #include <fmt/format.h>
-#include <mlir/IR/Verifier.h>
-
-using namespace mlir;
 
 namespace neb {
 namespace {
 
 namespace fs = std::filesystem;
 
-void declareVariables(const OnnxModel &model, ModuleOp module) {
-  model.declareVariables(module);
-  SymbolTable symbols(module);
-  for (const OnnxVariable &variable : model.variables())
-    if (variable.isFresh)
-      symbols.lookup(variable.name)->setAttr(kFreshAttr, UnitAttr::get(module.getContext()));
-}
-
-job::ModelSource describeModel(const OnnxModel &model, bool dropout) {
-  job::ModelSource source;
-  for (const OnnxPort &port : model.inputs()) {
-    source.inputs.push_back({port.name, port.dtype});
-    for (const OnnxAxis &axis : port.shape)
-      source.inputs.back().shape.push_back({axis.size, axis.symbol});
+/// For each model, its ONNX file or nothing.
+Result<std::vector<fs::path>> findModelFiles(const job::Job &job, const JobOptions &options) {
+  std::vector<fs::path> files;
+  files.reserve(job.models.size());
+  for (const job::Model &model : job.models)
+    files.push_back(model.onnxFile);
+  for (const std::string &given : options.onnxFiles) {
+    auto [name, file] = llvm::StringRef(given).split('=');
+    if (!job.isEnsemble())
+      files[0] = given;
+    else if (const job::Model *model = job.findModel(name); model && !file.empty())
+      files[model->member->position] = file.str();
+    else
+      return badInput("--onnx {}: the job has several models; write NAME=FILE with the name of one",
+                      given);
   }
-  for (const OnnxPort &port : model.outputs())
-    source.outputs.push_back(port.name);
-  source.declareVariables = [&model](ModuleOp module) { declareVariables(model, module); };
-  source.importGraph = [&model, dropout](ModuleOp module, StringRef name,
-                                         const std::map<std::string, int64_t> &axisSizes,
-                                         const std::string &output) {
-    return model.importGraph(module, name,
-                             {.axisSizes = axisSizes, .dropout = dropout, .outputs = {output}});
-  };
-  return source;
+  return files;
 }
 
-/// Exporters merge weights that are equal, and fresh biases and norms always are. Matrices are
-/// seldom equal by chance, so where the job does not say, any such matrix is taken as a real tie.
-void settleSharedInitializers(const job::Job &job, OnnxModel &model, Diagnostics &diagnostics) {
-  const std::vector<SharedInitializer> &shared = model.sharedInitializers();
-  if (shared.empty())
-    return;
-  bool splits = llvm::none_of(model.variables(), [&](const OnnxVariable &variable) {
-    return variable.spec.shape.size() > 1 &&
-           std::ranges::count(shared, variable.name, &SharedInitializer::name) > 0;
-  });
-  if (job.model.sharedInitializers) {
-    splits = job.model.sharedInitializers == job::SharedInitializers::Split;
-  } else {
-    std::vector<std::string> groups;
-    for (const SharedInitializer &weight : llvm::ArrayRef(shared).take_front(3))
-      groups.push_back(weight.name + " = " + weight.aliases.front() +
-                       (weight.aliases.size() > 1 ? " = ..." : ""));
-    diagnostics.warn(fmt::format(
-        "the model stores some weights once under several names ({}{}), as exporters do both for "
-        "tied weights and for equal ones; they train {}, unless model.shared_initializers = \"{}\"",
-        fmt::join(groups, ", "), shared.size() > groups.size() ? ", ..." : "",
-        splits ? "separately" : "as one", splits ? "tie" : "split"));
+/// Two models that say what their ids mean must say the same.
+Status checkDenotations(const job::Job &job, const OpenModels &models) {
+  for (auto [spec, model] : llvm::zip(job.models, models)) {
+    for (const std::string &name :
+         spec.member ? spec.member->sources : std::vector<std::string>()) {
+      const std::vector<OnnxPort> &outputs =
+          models[job.findModel(name)->member->position]->outputs();
+      for (const OnnxPort &input : model->inputs()) {
+        auto output =
+            std::ranges::find(outputs, spec.member->outputFor(input.name), &OnnxPort::name);
+        if (output != outputs.end() && !input.denotation.empty() && !output->denotation.empty() &&
+            input.denotation != output->denotation)
+          return badInput("{}: model \"{}\" reads \"{}\" as {}, but \"{}\" writes it as {}; models "
+                          "that exchange token ids need one vocabulary",
+                          job.where(spec.keyOf("from")), spec.member->name, input.name,
+                          input.denotation, name, output->denotation);
+      }
+    }
   }
-  if (splits)
-    model.splitSharedInitializers();
+  return {};
 }
 
-bool hasDropout(ModuleOp module) {
-  return llvm::any_of(module.getOps<GraphOp>(), [](GraphOp graph) {
-    InputOp keys = graph.findInput(kRowKeysInput);
-    return keys && !keys->use_empty();
-  });
+Result<std::vector<fs::path>> findDataFolders(const job::Job &job, const JobOptions &options) {
+  bool isOne = job.dataSets.size() == 1;
+  if (!isOne && !options.dataFolder.empty())
+    return badInput("--data: the job has several data sets; give each its folder with --set "
+                    "data.NAME.prepared=DATA");
+  std::vector<fs::path> folders;
+  for (auto [index, data] : llvm::enumerate(job.dataSets)) {
+    folders.push_back(options.dataFolder.empty() ? data.prepared : options.dataFolder);
+    if (folders.back().empty() && !data.isTensors())
+      return badInput("{}: data.train is not .safetensors, so it must be prepared first; run "
+                      "`nebula compile`, or give the output of `nebula prepare` {}",
+                      job::withDataSet(job, index).where("data.train"),
+                      isOne ? "with --data" : "in this data set's key prepared");
+  }
+  return folders;
 }
 
 } // namespace
 
-Result<OnnxModel> openModel(const job::Job &job, const JobOptions &options) {
-  fs::path onnxFile = options.onnxFile.empty() ? job.model.onnxFile : options.onnxFile;
-  if (onnxFile.empty())
-    return badInput("{}: model.source is a Hugging Face model, which must be exported first; run "
-                    "`nebula compile`, or give its export with --onnx",
-                    job.where("model.source"));
-  Result<OnnxModel> model = OnnxModel::open(onnxFile);
-  if (!model)
-    return job::blame(job.where("model.source"), model.error());
-  return model;
+Result<OpenModels> openModels(const job::Job &job, const JobOptions &options) {
+  NEB_ASSIGN(std::vector<fs::path> files, findModelFiles(job, options));
+  OpenModels models;
+  for (auto [spec, file] : llvm::zip(job.models, files)) {
+    std::string place = job.where(spec.keyOf("source"));
+    if (file.empty())
+      return badInput("{}: model.source is a Hugging Face model, which must be exported first; run "
+                      "`nebula compile`, or give its export with --onnx",
+                      place);
+    Result<OnnxModel> model = OnnxModel::open(file);
+    if (!model)
+      return job::blame(place, model.error());
+    models.push_back(std::make_shared<OnnxModel>(std::move(*model)));
+  }
+  NEB_TRY(checkDenotations(job, models));
+  return models;
 }
 
 Result<OpenJob> OpenJob::open(const JobOptions &options, const fs::path &output) {
   NEB_ASSIGN(job::Job job, job::readJob(options.file, options.overrides));
-  NEB_ASSIGN(OnnxModel model, openModel(job, options));
-  fs::path dataFolder = options.dataFolder.empty() ? job.data.prepared : options.dataFolder;
-  if (dataFolder.empty() && !job.data.isTensors())
-    return badInput("{}: data.train is not .safetensors, so it must be prepared first; run "
-                    "`nebula compile`, or give the output of `nebula prepare` with --data",
-                    job.where("data.train"));
+  NEB_ASSIGN(OpenModels models, openModels(job, options));
+  NEB_ASSIGN(std::vector<fs::path> dataFolders, findDataFolders(job, options));
   assumeSpeeds(job, options.earlierPlan.empty() && !output.empty() ? output / "plan.json"
                                                                    : options.earlierPlan);
-  return OpenJob{std::move(job), std::move(model), dataFolder};
+  return OpenJob{std::move(job), std::move(models), std::move(dataFolders)};
+}
+
+OpenJob OpenJob::select(job::Job part) const {
+  OpenJob selected{std::move(part)};
+  for (const job::Model &model : selected.job.models)
+    selected.models.push_back(models[model.member ? model.member->position : 0]);
+  for (const job::Data &data : selected.job.dataSets)
+    selected.dataFolders.push_back(dataFolders[job.findData(data.name) - job.dataSets.data()]);
+  return selected;
 }
 
 std::vector<fs::path> OpenJob::files() const {
-  std::vector<fs::path> paths = model.files();
-  if (dataFolder.empty()) {
-    llvm::append_range(paths, llvm::concat<const fs::path>(job.data.train, job.data.eval));
-    return paths;
+  std::vector<fs::path> paths;
+  for (const auto &model : models)
+    llvm::append_range(paths, model->files());
+  for (auto [data, folder] : llvm::zip(job.dataSets, dataFolders)) {
+    if (folder.empty()) {
+      llvm::append_range(paths, llvm::concat<const fs::path>(data.train, data.eval));
+      continue;
+    }
+    paths.push_back(folder / job::kManifestFile);
+    if (Result<job::Manifest> manifest = job::readManifest(folder))
+      for (const job::Split *split : manifest->splits())
+        paths.push_back(folder / split->file);
   }
-  paths.push_back(dataFolder / job::kManifestFile);
-  if (Result<job::Manifest> manifest = job::readManifest(dataFolder))
-    for (const job::Split *split : manifest->splits())
-      paths.push_back(dataFolder / split->file);
   return paths;
 }
 
-Result<job::Manifest> OpenJob::describeData() const {
-  if (dataFolder.empty())
-    return job::describeTensors(job);
-  NEB_ASSIGN(job::Manifest manifest, job::readManifest(dataFolder));
+Result<job::Manifest> OpenJob::describeData(size_t index) const {
+  if (dataFolders[index].empty())
+    return job::describeTensors(job::withDataSet(job, index));
+  NEB_ASSIGN(job::Manifest manifest, job::readManifest(dataFolders[index]));
   // The folder may be a cache, so an error names the user's own file first.
   auto blame = [](job::Split &split, std::span<const fs::path> files) {
     if (!files.empty())
       split.origin = fmt::format("{}, prepared as {}", files[0].string(), split.origin);
   };
-  blame(manifest.train, job.data.train);
+  blame(manifest.train, job.dataSets[index].train);
   if (manifest.eval)
-    blame(*manifest.eval, job.data.eval);
+    blame(*manifest.eval, job.dataSets[index].eval);
   return manifest;
 }
 
-Result<ImportedJob> OpenJob::import(MLIRContext &context, Diagnostics &diagnostics,
-                                    const job::Manifest &data) {
-  settleSharedInitializers(job, model, diagnostics);
-  job::ModelSource source = describeModel(model, job.train.dropout);
-  NEB_TRY(job::checkShapes(source.inputs, data));
-  ImportedJob imported;
-  NEB_ASSIGN(ChosenBatching choice, chooseBatching(context, diagnostics, job, source, data));
-  imported.batching = choice.batching;
-  NEB_ASSIGN(imported.module, job::buildModule(context, job, source, data, imported.batching));
-  NEB_TRY(diagnostics.check(verify(*imported.module)));
-  plan::addAlternatives(findOp<ScheduleOp>(*imported.module), choice.alternatives);
-  if (job.train.dropout && !job.model.onnxFile.empty() && !hasDropout(*imported.module))
-    diagnostics.warn("the model has no dropout in training mode, so it trains without; "
-                     "train.dropout = false says that this is meant");
-  return imported;
+Status OpenJob::streamVariable(const std::string &name, const OnnxModel::ByteSink &sink) const {
+  for (auto [spec, model] : llvm::zip(job.models, models))
+    if (name.starts_with(spec.prefix()))
+      return model->streamVariable(name.substr(spec.prefix().size()), sink);
+  return systemFailure("no model has the variable \"{}\"", name);
 }
 
 } // namespace neb

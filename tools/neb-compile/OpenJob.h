@@ -1,39 +1,39 @@
-// Joins the two frontends: a job, with its ONNX model open.
+// A job with its ONNX models open and its data found.
 #pragma once
 
-#include "frontends/job/Batching.h"
+#include "frontends/job/Job.h"
+#include "frontends/job/Manifest.h"
 #include "frontends/onnx/OnnxModel.h"
-#include "tools/neb-compile/Diagnostics.h"
 #include "tools/neb-compile/Options.h"
 
 namespace neb {
 
-struct ImportedJob {
-  job::Batching batching;
-  mlir::OwningOpRef<mlir::ModuleOp> module;
-};
+/// The parts of a job share its models.
+using OpenModels = std::vector<std::shared_ptr<OnnxModel>>;
 
 struct OpenJob {
   job::Job job;
-  OnnxModel model;
-  /// Empty if the data is .safetensors files that are still to be prepared.
-  std::filesystem::path dataFolder;
+  OpenModels models;
+  /// For each data set; empty if it is .safetensors files that are still to be prepared.
+  std::vector<std::filesystem::path> dataFolders;
 
   /// `output` is the folder that the job will be compiled into, if any.
   static Result<OpenJob> open(const JobOptions &options, const std::filesystem::path &output = {});
 
+  /// `part` has some of this job's models and data sets.
+  OpenJob select(job::Job part) const;
+
   /// The model and data files that the result of compiling depends on.
   std::vector<std::filesystem::path> files() const;
 
-  /// Describes the data and writes nothing.
-  Result<job::Manifest> describeData() const;
+  /// Describes a data set and writes nothing.
+  Result<job::Manifest> describeData(size_t index) const;
 
-  /// Checks the data against the model, and builds the module that the passes take.
-  Result<ImportedJob> import(mlir::MLIRContext &context, Diagnostics &diagnostics,
-                             const job::Manifest &data);
+  /// Gives `sink` the bytes of a variable, by its name in the module.
+  Status streamVariable(const std::string &name, const OnnxModel::ByteSink &sink) const;
 };
 
-/// The job's model, which needs no data.
-Result<OnnxModel> openModel(const job::Job &job, const JobOptions &options);
+/// The job's models, which need no data.
+Result<OpenModels> openModels(const job::Job &job, const JobOptions &options);
 
 } // namespace neb

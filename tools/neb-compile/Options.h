@@ -10,8 +10,9 @@ namespace neb {
 struct JobOptions {
   std::filesystem::path file;
   std::vector<std::string> overrides;
-  /// If set, these stand for the job's model and for its data.
-  std::filesystem::path onnxFile;
+  /// These stand for the job's model, or as `NAME=FILE` for some of several.
+  std::vector<std::string> onnxFiles;
+  /// If set, it stands for the job's only data set.
   std::filesystem::path dataFolder;
   /// The plan whose assumed speeds stand, if it is not the one in the output folder.
   std::filesystem::path earlierPlan;

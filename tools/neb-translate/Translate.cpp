@@ -1,7 +1,8 @@
 #include "tools/neb-translate/Translate.h"
 
+#include "frontends/job/Parts.h"
 #include "support/Names.h"
-#include "tools/neb-compile/OpenJob.h"
+#include "tools/neb-compile/Import.h"
 
 #include <llvm/Support/ToolOutputFile.h>
 #include <mlir/IR/Verifier.h>
@@ -69,10 +70,21 @@ Status translateModel(const std::filesystem::path &file, const std::vector<std::
 
 Status translateJob(const JobOptions &options, const PrintOptions &printing) {
   NEB_ASSIGN(OpenJob source, OpenJob::open(options));
-  NEB_ASSIGN(job::Manifest data, source.describeData());
+  std::vector<job::Job> parts = source.job.isEnsemble() ? job::splitByLoss(source.job)
+                                                        : std::vector{job::asPipeline(source.job)};
+  if (parts.size() > 1)
+    return badInput(
+        "{}: the job has several losses, and the passes take one at a time; each bundle "
+        "holds its cloud's finished stages as IR",
+        source.job.where("model"));
+  source = source.select(parts.front());
+  std::vector<job::Manifest> data;
+  for (size_t index = 0; index < source.dataFolders.size(); ++index) {
+    NEB_ASSIGN(data.emplace_back(), source.describeData(index));
+  }
   MLIRContext context;
   Diagnostics diagnostics(context);
-  NEB_ASSIGN(ImportedJob imported, source.import(context, diagnostics, data));
+  NEB_ASSIGN(ImportedJob imported, importJob(context, diagnostics, source, data));
   printWarnings(diagnostics.warnings());
   return print(*imported.module, printing);
 }

@@ -1,4 +1,4 @@
-#include "frontends/job/DataParallel.h"
+#include "frontends/job/Parts.h"
 #include "test/unit/job/Fixture.h"
 
 #include <numeric>
@@ -19,8 +19,8 @@ data = [{{ name = "a", cloud = "rented", train = "a.safetensors" }},
   ASSERT_TRUE(job) << job.error().message;
   Job first = jobOfOneCloud(*job, 0), second = jobOfOneCloud(*job, 1);
   EXPECT_EQ(first.clouds[0].name, "rented");
-  EXPECT_THAT(first.where("cloud.0.name"), testing::EndsWith("job.toml:8"));
-  EXPECT_EQ(second.data.train[0].filename(), "b.safetensors");
+  EXPECT_THAT(first.where("cloud.0"), testing::EndsWith("job.toml:8"));
+  EXPECT_EQ(second.data().train[0].filename(), "b.safetensors");
   EXPECT_THAT(second.where("data.train"), testing::EndsWith("job.toml:4"));
 }
 
@@ -32,7 +32,8 @@ TEST(ShareBatch, DealsOutEveryRowInProportion) {
       count = 1 + random() % (1 << random() % 12);
     int64_t total = std::reduce(rows.begin(), rows.end()), sets = std::ssize(rows);
     int64_t batch = sets + random() % 200, taken = std::min(batch, total);
-    std::vector<int64_t> shares = shareBatch(batch, rows);
+    std::vector<int64_t> shares =
+        shareBatch(batch, rows, std::vector<double>(rows.begin(), rows.end()));
     ASSERT_EQ(std::reduce(shares.begin(), shares.end()), taken);
     for (int64_t set = 0; set < sets; ++set) {
       ASSERT_GE(shares[set], 1);

@@ -11,12 +11,12 @@ using JobTest = JobFixture;
 
 TEST_F(JobTest, FillsInDefaults) {
   Job job = read(kOneCloud).value();
-  EXPECT_EQ(job.model.onnxFile, folder / "model.onnx");
+  EXPECT_EQ(job.model().onnxFile, folder / "model.onnx");
   ASSERT_EQ(job.clouds.size(), 1U);
   EXPECT_FALSE(job.clouds[0].threads);
   EXPECT_FALSE(job.train.microBatches);
-  EXPECT_EQ(job.train.optimizer, Optimizer::AdamW);
-  EXPECT_EQ(job.train.weightDecay, 0);
+  EXPECT_EQ(job.model().optimizer.kind, Optimizer::Kind::AdamW);
+  EXPECT_EQ(job.model().optimizer.weightDecay, 0);
   EXPECT_EQ(job.train.settings.clipNorm, 1);
   EXPECT_TRUE(job.train.dropout && job.train.shuffle);
 }
@@ -37,8 +37,8 @@ TEST_F(JobTest, OverridesByNameAndNumberWithoutQuotes) {
   EXPECT_DOUBLE_EQ(job.links[0].roundTrip->count(), 0.08);
   EXPECT_EQ(job.links[0].bandwidth->bitsPerSecond, 1e9);
   EXPECT_EQ(job.links[0].forward.share, 0.6);
-  EXPECT_THAT(job.data.sharedWith, ElementsAre(1));
-  EXPECT_THAT(job.model.freeze, ElementsAre("layer.0"));
+  EXPECT_THAT(job.data().sharedWith, ElementsAre(1));
+  EXPECT_THAT(job.model().freeze, ElementsAre("layer.0"));
 }
 
 TEST_F(JobTest, AnOverrideReplacesItsAlternativeAndAnEmptyOneRemoves) {
@@ -61,7 +61,7 @@ TEST_F(JobTest, ExpandsGlobsInOrderInAFolderWithSpecialCharacters) {
   for (const char *name : {"b.safetensors", "a.safetensors", "job.toml"})
     ASSERT_TRUE(writeFile(inner / name, kOneCloud));
   Overrides glob{"data.train=*.safetensors"};
-  EXPECT_THAT(readJob(inner / "job.toml", glob)->data.train,
+  EXPECT_THAT(readJob(inner / "job.toml", glob)->data().train,
               ElementsAre(inner / "a.safetensors", inner / "b.safetensors"));
 }
 
@@ -123,7 +123,6 @@ TEST_F(JobTest, RefusesWrongValuesAndAbsentFeatures) {
     if (!override.starts_with("model.task"))
       EXPECT_THAT(fault, testing::StartsWith("--set " + override + ": "));
   }
-  EXPECT_THAT(faultOf(read("[[model]]\n[[model]]")), HasSubstr("trains one model"));
 }
 
 TEST_F(JobTest, DamagedTextIsReadOrRefusedWithItsPlace) {

@@ -35,9 +35,8 @@ def tables(tmp_path_factory):
 
 
 def test_every_key_is_listed_and_no_other(tables):
-    refused = set(re.findall(r"`(\w+)`", PAGE.partition("## Not in this release")[2]))
     for name, table in tables.items():
-        assert documented(name).keys() == table.keys() - refused, name
+        assert documented(name).keys() == table.keys(), name
 
 
 def test_defaults_are_the_compilers(tables):
@@ -54,3 +53,12 @@ def test_the_example_is_a_job(tmp_path):
     file = tmp_path / "job.toml"
     file.write_text(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
     assert json.loads(tools.run("neb-compile", file, "--print-job"))["link"][0]["rtt"] == 0.05
+
+
+def test_the_keys_of_several_models_are_listed(tables, tmp_path):
+    section = PAGE.partition("## Several models\n")[2]
+    file = tmp_path / "job.toml"
+    file.write_text(re.search(r"```toml\n(.*?)```", section, re.DOTALL)[1])
+    model = json.loads(tools.run("neb-compile", file, "--print-job"))["model"][0]
+    listed = re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)
+    assert set(listed) == model.keys() - tables["model"].keys()

@@ -1,0 +1,315 @@
+"""Jobs of several ONNX graphs against the same modules in PyTorch. No recipe is involved."""
+
+import json
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import ranks
+from harness import checkpoint, losses, nebula, read_lines, settings, write_job
+
+TOLERANCE = 2e-4
+WORDS, WIDTH, RATE, STEPS = 30, 8, 0.02, 6
+TRAIN = {"steps": STEPS, "learning_rate": RATE, "lr_schedule": "constant", "shuffle": False}
+TRAIN |= {"dropout": False, "micro_batches": 2}
+
+
+class Layers(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.table, self.out = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, outputs)
+
+
+class Guesser(Layers):
+    def forward(self, ids):
+        logits, real = self.out(self.table(ids).tanh()), ids != 0
+        loss = cross_entropy(logits.transpose(1, 2), ids, reduction="none") * real
+        guess = logits.argmax(-1) * real
+        return loss.sum(1), real.sum(1).float(), guess, torch.where(real, ids % 2, -100)
+
+
+class Judge(Layers):
+    def forward(self, guess):
+        return self.out(self.table(guess).tanh())
+
+
+class Encoder(Layers):
+    def forward(self, ids, attention_mask):
+        return self.out(self.table(ids).tanh()), attention_mask.float()
+
+
+class Decoder(Layers):
+    def forward(self, ids, states, keep):
+        own = self.table(ids)
+        scores = own @ states.transpose(1, 2) + (keep[:, None] - 1) * 1e4
+        return self.out(own + scores.softmax(-1) @ states)
+
+
+def export(module, file, inputs, outputs):
+    """`inputs` maps each name to an example and the name of its second axis."""
+    axes = {name: {0: "batch", 1: axis} for name, (_, axis) in inputs.items()}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module,
+            tuple(example for example, _ in inputs.values()),
+            file,
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_axes=axes,
+            do_constant_folding=False,
+            dynamo=False,
+        )
+    return module
+
+
+def write_rows(file, rows, longest, axis, seed):
+    random = np.random.default_rng(seed)
+    lengths = random.integers(1, longest + 1, rows)
+    mask = np.arange(longest) < lengths[:, None]
+    ids = random.integers(1, WORDS, (rows, longest)) * mask
+    tensors = {"ids": ids, "attention_mask": mask * 1, "labels": np.where(mask, ids // 2, -100)}
+    save_file(tensors | {f"lengths.{axis}": lengths}, file)
+
+
+def batch(file, step, size):
+    rows = load_file(file)
+    first = step % -(-len(rows["ids"]) // size) * size
+    return {name: torch.tensor(tensor[first : first + size]) for name, tensor in rows.items()}
+
+
+def descend(loss, *optimizers):
+    weights = [weight for each in optimizers for weight in each.param_groups[0]["params"]]
+    loss.backward()
+    nn.utils.clip_grad_norm_(weights, 1.0)
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    return loss.item()
+
+
+def adamw(module, rate=RATE):
+    return torch.optim.AdamW(module.parameters(), rate, weight_decay=0)
+
+
+def assert_trained_as(out, modules):
+    expected = {
+        f"{model}/{name}": weight.detach()
+        for model, module in modules.items()
+        for name, weight in module.named_parameters()
+    }
+    found = checkpoint(out, STEPS, "weights")
+    assert found.keys() == expected.keys()
+    for name, weight in expected.items():
+        np.testing.assert_allclose(found[name], weight, atol=TOLERANCE, err_msg=name)
+
+
+def clouds(*names):
+    return {
+        "cloud": [{"name": name, "threads": 1} for name in names],
+        "link": [
+            {"between": [name, names[-1]], "forward": "none", "backward": "none"}
+            for name in names[:-1]
+        ],
+    }
+
+
+@pytest.fixture
+def streams(tmp_path):
+    """Writes two guessers, which share a batch of 12 as 8 and 4, and their judge."""
+    torch.manual_seed(0)
+    ids = (torch.ones(2, 3, dtype=torch.long), "sequence")
+    modules = {}
+    for seed, (name, rows, longest) in enumerate([("east", 21, 9), ("west", 15, 5)]):
+        outputs = ["loss", "count", "guess", "odd"]
+        modules[name] = export(Guesser(WORDS), tmp_path / f"{name}.onnx", {"ids": ids}, outputs)
+        write_rows(tmp_path / f"{name}.safetensors", rows, longest, "sequence", seed)
+    modules["judge"] = export(Judge(2), tmp_path / "judge.onnx", {"guess": ids}, ["logits"])
+    return modules
+
+
+def write_streams(folder, places=("east", "west", "hub")):
+    guesser = {"loss": "output:loss", "targets": "count"}
+    judge = {"loss": "cross_entropy", "from": ["east", "west"], "inputs": {"labels": "odd"}}
+    judge["train"] = {"optimizer": "sgd", "momentum": 0.9, "learning_rate_factor": 3}
+    keys = {"east": guesser | {"data": "east"}, "west": guesser | {"data": "west"}, "judge": judge}
+    return write_job(
+        folder / "job.toml",
+        model=[
+            {"name": name, "source": f"{name}.onnx", "cloud": place} | keys[name]
+            for name, place in zip(keys, places, strict=True)
+        ],
+        data=[
+            {"name": name, "weight": weight, "share_with": places[-1], "buckets": 2}
+            | {"train": f"{name}.safetensors", "eval": f"{name}.safetensors"}
+            for name, weight in (("east", 2), ("west", 1))
+        ],
+        train=TRAIN | {"batch_size": 12},
+        **clouds(*dict.fromkeys(places)),
+    )
+
+
+def judge_loss(modules, ids_by_guesser):
+    logits, labels = [], []
+    for name, ids in ids_by_guesser.items():
+        _, _, guess, odd = modules[name](ids)
+        logits.append(modules["judge"](guess).flatten(0, 1))
+        labels.append(odd.flatten())
+    return cross_entropy(torch.cat(logits), torch.cat(labels))
+
+
+@pytest.mark.parametrize(
+    ("places", "values"),
+    [
+        (("east", "west", "hub"), {}),
+        (("hub", "hub", "hub"), {}),
+        pytest.param(
+            ("east", "west", "hub"),
+            {"cloud.hub.replicas": 2, "cloud.east.devices": 2},
+            marks=[ranks.needs_mpi, pytest.mark.soak],
+        ),
+    ],
+    ids=["three clouds", "one cloud", "many ranks"],
+)
+def test_streams_train_as_in_pytorch(places, values, streams, tmp_path):
+    out = tmp_path / "out"
+    nebula("train", write_streams(tmp_path, places), "--out", out, *settings(values))
+    optimizers = {name: adamw(streams[name]) for name in ("east", "west")}
+    judge = torch.optim.SGD(streams["judge"].parameters(), 3 * RATE, momentum=0.9)
+    for step, line in zip(range(STEPS), read_lines(out / "metrics.jsonl"), strict=True):
+        ids = {
+            name: batch(tmp_path / f"{name}.safetensors", step, size)["ids"]
+            for name, size in (("east", 8), ("west", 4))
+        }
+        expected = descend(judge_loss(streams, ids), judge)
+        assert line["loss"] == line["loss.judge"] == pytest.approx(expected, abs=TOLERANCE)
+        for name, optimizer in optimizers.items():
+            sums, counts, _, _ = streams[name](ids[name])
+            expected = descend(sums.sum() / counts.sum(), optimizer)
+            assert line[f"loss.{name}"] == pytest.approx(expected, abs=TOLERANCE)
+    assert_trained_as(out, streams)
+
+    ids = {name: batch(tmp_path / f"{name}.safetensors", 0, 100)["ids"] for name in optimizers}
+    scores = json.loads((out / "summary.json").read_text())["eval"]
+    assert scores["loss"] == pytest.approx(judge_loss(streams, ids).item(), abs=TOLERANCE)
+
+
+def test_a_stream_goes_one_way_and_the_plan_names_it(streams, tmp_path):
+    job = write_streams(tmp_path)
+    plan = json.loads(nebula("plan", job, "--json").stdout)
+    assert [model["batch_size"] for model in plan["models"]] == [8, 4, 12]
+    assert not any(model["gets_gradient"] for model in plan["models"])
+    east, west, hub = plan["clouds"]
+    assert east["receives"] == west["receives"] == []
+    seen = {name for tensor in hub["receives"] for name in tensor["reveals"]}
+    assert seen == {"guess", "labels", "row_weights"}
+    assert "Model judge (in hub; has a loss)" in nebula("plan", job).stdout
+
+
+def test_streams_that_do_not_fit_are_refused(streams, tmp_path):
+    job = write_streams(tmp_path)
+
+    def refusal(**renames):
+        values = {f"model.judge.inputs.{name}": output for name, output in renames.items()}
+        return nebula("plan", job, *settings(values), status=2).stderr
+
+    assert '"east" has no output "even"; it has loss, count' in refusal(labels="even")
+    assert "cannot send floats that its weights made" in refusal(labels="loss")
+    assert 'takes "guess" with 2 axes' in refusal(guess="count")
+    for name, ports in (("west", "output"), ("judge", "input")):
+        model = onnx.load(tmp_path / f"{name}.onnx")
+        for port in getattr(model.graph, ports):
+            port.type.denotation = f"words of {name}"
+        onnx.save(model, tmp_path / f"{name}.onnx")
+    assert 'reads "guess" as words of judge, but "west" writes it as words of west' in refusal()
+
+
+@pytest.fixture
+def pair(tmp_path):
+    """Writes an encoder and a decoder, each with 19 rows of its own."""
+    torch.manual_seed(0)
+    ids, own = torch.ones(2, 3, dtype=torch.long), torch.ones(2, 4, dtype=torch.long)
+    inputs = {"ids": (ids, "length"), "attention_mask": (ids, "length")}
+    encoder = export(Encoder(WIDTH), tmp_path / "encoder.onnx", inputs, ["states", "keep"])
+    inputs = {"ids": (own, "length"), "states": (torch.ones(2, 3, WIDTH), "source")}
+    inputs["keep"] = (ids.float(), "source")
+    decoder = export(Decoder(WORDS), tmp_path / "decoder.onnx", inputs, ["logits"])
+    write_rows(tmp_path / "source.safetensors", 19, 9, "length", 0)
+    write_rows(tmp_path / "target.safetensors", 19, 7, "length", 1)
+    return {"encoder": encoder, "decoder": decoder}
+
+
+def write_pair(folder, places=("near", "far")):
+    encoder = {"name": "encoder", "source": "encoder.onnx", "cloud": places[0], "data": "source"}
+    decoder = {"name": "decoder", "source": "decoder.onnx", "cloud": places[1], "data": "target"}
+    decoder |= {"loss": "cross_entropy", "from": "encoder", "train": {"learning_rate_factor": 2}}
+    return write_job(
+        folder / "job.toml",
+        model=[encoder, decoder],
+        data=[
+            {"name": name, "train": f"{name}.safetensors", "eval": f"{name}.safetensors"}
+            | {"buckets": 4}
+            for name in ("target", "source")
+        ],
+        train=TRAIN | {"batch_size": 8},
+        **clouds(*dict.fromkeys(places)),
+    )
+
+
+def pair_loss(modules, folder, step, size):
+    source, target = (batch(folder / f"{n}.safetensors", step, size) for n in ("source", "target"))
+    states, keep = modules["encoder"](source["ids"], source["attention_mask"])
+    logits = modules["decoder"](target["ids"], states, keep)
+    return cross_entropy(logits.transpose(1, 2), target["labels"])
+
+
+@pytest.mark.parametrize(
+    ("places", "is_frozen"),
+    [(("near", "far"), False), (("near", "near"), False), (("near", "far"), True)],
+    ids=["two clouds", "one cloud", "frozen encoder"],
+)
+def test_a_pair_trains_as_in_pytorch(places, is_frozen, pair, tmp_path):
+    out = tmp_path / "out"
+    values = {"model.encoder.freeze": "*"} if is_frozen else {}
+    nebula("train", write_pair(tmp_path, places), "--out", out, *settings(values))
+    optimizers = [adamw(pair["decoder"], 2 * RATE), *[adamw(pair["encoder"])] * (not is_frozen)]
+    expected = [descend(pair_loss(pair, tmp_path, step, 8), *optimizers) for step in range(STEPS)]
+    assert losses(out) == pytest.approx(expected, abs=TOLERANCE)
+    assert_trained_as(out, {"decoder": pair["decoder"]} if is_frozen else pair)
+    scores = json.loads((out / "summary.json").read_text())["eval"]
+    assert scores["loss"] == pytest.approx(pair_loss(pair, tmp_path, 0, 19).item(), abs=TOLERANCE)
+
+
+def test_paired_text_stays_home_and_gradients_cross_only_if_needed(pair, tmp_path):
+    job = write_pair(tmp_path)
+    near, far = json.loads(nebula("plan", job, "--json").stdout)["clouds"]
+    seen = {name for tensor in near["receives"] + far["receives"] for name in tensor["reveals"]}
+    assert seen == {"attention_mask", "row_weights"}
+    assert "input_gradient" in {tensor["phase"] for tensor in near["receives"]}
+
+    frozen = json.loads(nebula("plan", job, "--json", "--set=model.encoder.freeze=*").stdout)
+    assert frozen["clouds"][0]["receives"] == []
+    assert not frozen["models"][0]["gets_gradient"]
+
+    nebula("compile", job, "--out", tmp_path / "bundles")
+    for cloud, name in (("near", "source"), ("far", "target")):
+        (file,) = (tmp_path / "bundles" / cloud / "data").rglob("train*")
+        assert (load_file(file)["ids"] == load_file(tmp_path / f"{name}.safetensors")["ids"]).all()
+
+
+def test_pairs_that_do_not_fit_are_refused(pair, tmp_path):
+    job = write_pair(tmp_path)
+    leak = onnx.load(tmp_path / "encoder.onnx")
+    leak.graph.node.append(onnx.helper.make_node("Cast", ["ids"], ["text"], to=1))
+    leak.graph.output.append(onnx.helper.make_tensor_value_info("text", 1, ["batch", "length"]))
+    onnx.save(leak, tmp_path / "encoder.onnx")
+    stderr = nebula("plan", job, "--set=model.decoder.inputs.keep=text", status=2).stderr
+    assert 'cloud "far" needs "ids"' in stderr
+
+    write_rows(tmp_path / "target.safetensors", 18, 7, "length", 1)
+    assert "has 18 rows, but it is paired row by row with" in nebula("plan", job, status=2).stderr

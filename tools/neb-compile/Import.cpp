@@ -1,0 +1,130 @@
+#include "tools/neb-compile/Import.h"
+
+#include "frontends/job/DataChecks.h"
+#include "frontends/job/Joining.h"
+#include "passes/rewrite/Attributes.h"
+#include "tools/neb-compile/ChooseBatching.h"
+
+#include <fmt/format.h>
+#include <mlir/IR/Verifier.h>
+
+using namespace mlir;
+
+namespace neb {
+namespace {
+
+void declareVariables(const OnnxModel &model, ModuleOp module) {
+  model.declareVariables(module);
+  SymbolTable symbols(module);
+  for (const OnnxVariable &variable : model.variables())
+    if (variable.isFresh)
+      symbols.lookup(variable.name)->setAttr(kFreshAttr, UnitAttr::get(module.getContext()));
+}
+
+job::ModelSource describeModel(const OnnxModel &model, const job::Model &spec, bool dropout) {
+  job::ModelSource source;
+  for (const OnnxPort &port : model.inputs()) {
+    source.inputs.push_back({port.name, port.dtype});
+    for (const OnnxAxis &axis : port.shape)
+      source.inputs.back().shape.push_back({axis.size, axis.symbol});
+  }
+  for (const OnnxPort &port : model.outputs())
+    source.outputs.push_back(port.name);
+  source.declareVariables = [&model](ModuleOp module) { declareVariables(model, module); };
+  int64_t firstStream = spec.member ? spec.member->position * kStreamsPerModel : 0;
+  source.importGraph = [&model, dropout,
+                        firstStream](ModuleOp module, StringRef name,
+                                     const std::map<std::string, int64_t> &axisSizes,
+                                     ArrayRef<std::string> outputs) {
+    return model.importGraph(module, name,
+                             {.axisSizes = axisSizes,
+                              .dropout = dropout,
+                              .outputs = outputs,
+                              .firstStream = firstStream});
+  };
+  return source;
+}
+
+/// Exporters merge weights that are equal, and fresh biases and norms always are. Matrices are
+/// seldom equal by chance, so where the job does not say, any such matrix is taken as a real tie.
+void settleSharedInitializers(const job::Model &spec, OnnxModel &model, Diagnostics &diagnostics) {
+  const std::vector<SharedInitializer> &shared = model.sharedInitializers();
+  if (shared.empty())
+    return;
+  bool splits = llvm::none_of(model.variables(), [&](const OnnxVariable &variable) {
+    return variable.spec.shape.size() > 1 &&
+           std::ranges::count(shared, variable.name, &SharedInitializer::name) > 0;
+  });
+  if (spec.sharedInitializers) {
+    splits = spec.sharedInitializers == job::SharedInitializers::Split;
+  } else {
+    std::vector<std::string> groups;
+    for (const SharedInitializer &weight : llvm::ArrayRef(shared).take_front(3))
+      groups.push_back(weight.name + " = " + weight.aliases.front() +
+                       (weight.aliases.size() > 1 ? " = ..." : ""));
+    diagnostics.warn(fmt::format(
+        "the model stores some weights once under several names ({}{}), as exporters do both for "
+        "tied weights and for equal ones; they train {}, unless model.shared_initializers = \"{}\"",
+        fmt::join(groups, ", "), shared.size() > groups.size() ? ", ..." : "",
+        splits ? "separately" : "as one", splits ? "tie" : "split"));
+  }
+  if (splits)
+    model.splitSharedInitializers();
+}
+
+bool hasDropout(ModuleOp module) {
+  return llvm::any_of(module.getOps<GraphOp>(), [](GraphOp graph) {
+    InputOp keys = graph.findInput(kRowKeysInput);
+    return keys && !keys->use_empty();
+  });
+}
+
+Result<job::ModelSource> describeModels(const OpenJob &source, Diagnostics &diagnostics) {
+  std::vector<job::ModelSource> models;
+  for (auto [spec, model] : llvm::zip(source.job.models, source.models)) {
+    settleSharedInitializers(spec, *model, diagnostics);
+    models.push_back(describeModel(*model, spec, source.job.train.dropout));
+  }
+  if (!source.job.isEnsemble())
+    return models.front();
+  return job::joinModels(source.job, std::move(models));
+}
+
+} // namespace
+
+Result<ImportedJob> importJob(MLIRContext &context, Diagnostics &diagnostics, const OpenJob &source,
+                              std::span<const job::Manifest> data, const OpenJob *consumer) {
+  const job::Job &job = source.job;
+  NEB_ASSIGN(job::ModelSource model, describeModels(source, diagnostics));
+  if (consumer) {
+    const job::Model &spec = consumer->job.model();
+    auto inputs = job::streamedInputs(spec, describeModel(*consumer->models[0], spec, false));
+    NEB_ASSIGN(model, job::withStream(job, std::move(model), spec, inputs));
+  }
+  ImportedJob imported;
+  NEB_ASSIGN(job::Manifest joined, job::joinManifests(job, data));
+  NEB_TRY(job::checkShapes(model.inputs, joined));
+  NEB_ASSIGN(ChosenBatching choice, chooseBatching(context, diagnostics, job, model, joined));
+  imported.batching = choice.batching;
+  NEB_ASSIGN(imported.module, job::buildModule(context, job, model, &joined, imported.batching));
+  NEB_TRY(diagnostics.check(verify(*imported.module)));
+  plan::addAlternatives(findOp<ScheduleOp>(*imported.module), choice.alternatives);
+  if (job.train.dropout && !job.model().onnxFile.empty() && !hasDropout(*imported.module))
+    diagnostics.warn("the model has no dropout in training mode, so it trains without; "
+                     "train.dropout = false says that this is meant");
+  imported.data = std::move(joined);
+  return imported;
+}
+
+Result<ImportedJob> importConsumer(MLIRContext &context, Diagnostics &diagnostics,
+                                   const OpenJob &source, ArrayRef<ModuleOp> producers) {
+  NEB_ASSIGN(job::ModelSource model, describeModels(source, diagnostics));
+  NEB_ASSIGN(job::StreamedModel fitted, job::fitToStreams(source.job, std::move(model), producers));
+  ImportedJob imported{fitted.batching};
+  NEB_ASSIGN(imported.module,
+             job::buildModule(context, source.job, fitted.source, nullptr, fitted.batching));
+  NEB_TRY(diagnostics.check(verify(*imported.module)));
+  return imported;
+}
+
+} // namespace neb

@@ -1,0 +1,27 @@
+// Joins the two frontends: from an open job to the module that the passes take.
+#pragma once
+
+#include "frontends/job/Batching.h"
+#include "tools/neb-compile/Diagnostics.h"
+#include "tools/neb-compile/OpenJob.h"
+
+namespace neb {
+
+struct ImportedJob {
+  job::Batching batching;
+  mlir::OwningOpRef<mlir::ModuleOp> module;
+  /// The data sets side by side. Unset for the consumer of streams.
+  std::optional<job::Manifest> data;
+};
+
+/// Checks the data against the models. `source` has one loss, and `data` describes its data sets.
+/// If it streams to another part, `consumer` is that.
+Result<ImportedJob> importJob(mlir::MLIRContext &context, Diagnostics &diagnostics,
+                              const OpenJob &source, std::span<const job::Manifest> data,
+                              const OpenJob *consumer = nullptr);
+
+/// The same for the part that takes the streams of these lowered `producers`.
+Result<ImportedJob> importConsumer(mlir::MLIRContext &context, Diagnostics &diagnostics,
+                                   const OpenJob &source, llvm::ArrayRef<mlir::ModuleOp> producers);
+
+} // namespace neb
