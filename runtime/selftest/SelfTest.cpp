@@ -2,8 +2,12 @@
 
 #include "runtime/selftest/Cases.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <charconv>
 #include <cstdio>
+#include <cstring>
 #include <set>
 #include <sstream>
 
@@ -43,28 +47,79 @@ std::set<std::string> listNames(const fs::path &folder) {
   return names;
 }
 
-/// Returns how many cases failed. A group that cannot run at all counts as one.
-size_t runTarget(const fs::path &folder, const std::string &target, std::string_view device) {
-  Outcome all;
-  for (fs::path file : listNames(folder / kCasesFolder)) {
-    std::string group = file.stem();
-    Result<Outcome> ran = runGroup(device, folder / target / group, folder / kCasesFolder / file);
-    Outcome outcome = ran ? *ran : Outcome{.failures = {ran.error().message}};
-    if (outcome.passed > 0 || !outcome.failures.empty())
-      fmt::print("{} {}: {} passed{}\n", target, group, outcome.passed,
-                 outcome.failures.empty() ? ""
-                                          : fmt::format(", {} FAILED", outcome.failures.size()));
-    for (const std::string &failure : outcome.failures) {
-      fmt::print("  {}\n", failure);
-      all.failures.push_back(failure);
-    }
-    all.passed += outcome.passed;
-    all.leftOut += outcome.leftOut;
+struct Tally {
+  size_t passed = 0;
+  size_t failed = 0;
+  size_t leftOut = 0;
+};
+
+/// Runs `work` in a process of its own. A kernel's fault spoils a GPU for the rest of its process,
+/// and a crash would end the test, so either would hide what the later groups have to say.
+Result<Tally> runApart(const std::function<Tally()> &work) {
+  int ends[2];
+  if (pipe(ends) != 0)
+    return systemFailure("cannot create a pipe: {}", std::strerror(errno));
+  std::fflush(stdout);
+  pid_t child = fork();
+  if (child == 0) {
+    Tally tally = work();
     std::fflush(stdout);
+    _exit(write(ends[1], &tally, sizeof tally) == sizeof tally ? 0 : 1);
   }
-  fmt::print("{}: {} cases passed, {} failed{}\n", target, all.passed, all.failures.size(),
+  int problem = errno, status = 0;
+  close(ends[1]);
+  Tally tally;
+  bool isWhole = child > 0 && waitpid(child, &status, 0) == child && status == 0 &&
+                 read(ends[0], &tally, sizeof tally) == sizeof tally;
+  close(ends[0]);
+  if (child < 0)
+    return systemFailure("cannot start a process: {}", std::strerror(problem));
+  if (WIFSIGNALED(status))
+    return systemFailure("its process was ended by a signal ({})", strsignal(WTERMSIG(status)));
+  if (!isWhole)
+    return systemFailure("its process ended early, with status {}", WEXITSTATUS(status));
+  return tally;
+}
+
+/// Prints a group's lines. One that cannot run at all counts as one failed case.
+Tally report(const std::string &name, const Result<Outcome> &ran) {
+  Outcome outcome = ran ? *ran : Outcome{.failures = {ran.error().message}};
+  size_t failed = outcome.failures.size();
+  if (outcome.passed > 0 || failed > 0)
+    fmt::print("{}: {} passed{}\n", name, outcome.passed,
+               failed > 0 ? fmt::format(", {} FAILED", failed) : "");
+  for (const std::string &failure : outcome.failures)
+    fmt::print("  {}\n", failure);
+  return {outcome.passed, failed, outcome.leftOut};
+}
+
+/// Apart as well, since CUDA does not work in the child of a process that has started it.
+Result<bool> isPresent(const fs::path &folder, const std::string &target, std::string_view device) {
+  Result<Tally> probed = runApart([&] {
+    auto opened = openDevice(device, {folder / target / kEmptyProgram, 1});
+    if (!opened)
+      fmt::print("{}: absent: {}\n", target, opened.error().message);
+    return Tally{.passed = opened ? 1U : 0U};
+  });
+  if (!probed)
+    return systemFailure("cannot open {}: {}", target, probed.error().message);
+  return probed->passed > 0;
+}
+
+/// Returns how many cases failed.
+size_t runTarget(const fs::path &folder, const std::string &target, std::string_view device) {
+  Tally all;
+  for (fs::path file : listNames(folder / kCasesFolder)) {
+    std::string group = file.stem(), name = fmt::format("{} {}", target, group);
+    Result<Tally> ran = runApart([&] {
+      return report(name, runGroup(device, folder / target / group, folder / kCasesFolder / file));
+    });
+    Tally tally = ran ? *ran : report(name, tl::unexpected(ran.error()));
+    all = {all.passed + tally.passed, all.failed + tally.failed, all.leftOut + tally.leftOut};
+  }
+  fmt::print("{}: {} cases passed, {} failed{}\n", target, all.passed, all.failed,
              all.leftOut ? fmt::format(", {} left out as they need fp32", all.leftOut) : "");
-  return all.failures.size();
+  return all.failed;
 }
 
 } // namespace
@@ -113,10 +168,9 @@ Status runSelfTest(const fs::path &folder, std::string_view device) {
     std::string kind = target.substr(0, target.find('.'));
     if (!device.empty() && device != kind && device != target)
       continue;
-    if (auto opened = openDevice(kind, {folder / target / kEmptyProgram, 1}); !opened) {
-      fmt::print("{}: absent: {}\n", target, opened.error().message);
+    NEB_ASSIGN(bool opens, isPresent(folder, target, kind));
+    if (!opens)
       continue;
-    }
     ++present;
     failed += runTarget(folder, target, kind);
   }

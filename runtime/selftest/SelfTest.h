@@ -23,8 +23,8 @@ using Tolerances = std::vector<std::optional<double>>;
 Status writeTolerances(const std::filesystem::path &programFolder, const Tolerances &tolerances);
 
 struct Outcome {
-  int passed = 0;
-  int leftOut = 0;
+  size_t passed = 0;
+  size_t leftOut = 0;
   std::vector<std::string> failures; ///< Each starts with its case's name and a colon.
 };
 
@@ -32,7 +32,8 @@ Result<Outcome> runGroup(std::string_view device, const std::filesystem::path &p
                          const std::filesystem::path &casesFile);
 
 /// Prints a line for each target and group. A `device` that is not empty selects its targets, by
-/// kind or by the whole name. Fails if a case does, or if no target is present.
+/// kind or by the whole name. Fails if a case does, or if no target is present. It forks for
+/// each group, so the caller must have started no threads and opened no device.
 Status runSelfTest(const std::filesystem::path &folder, std::string_view device);
 
 /// Where a build or an installation keeps the folder, seen from this program.

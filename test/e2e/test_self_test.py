@@ -1,5 +1,7 @@
 """`neb-run --self-test`, on the cases that the build leaves beside it."""
 
+import hashlib
+import re
 import shutil
 import subprocess
 
@@ -8,8 +10,6 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from harness import tool
-
-pytestmark = pytest.mark.soak
 
 
 def self_test(*arguments, status):
@@ -50,6 +50,23 @@ def test_a_wrong_value_fails_and_is_named(folder):
 def test_a_damaged_program_fails(folder):
     (folder / "cpu/variables/kernels.so").write_bytes(b"")
     assert "is damaged" in self_test(folder, status=1)
+
+
+def test_a_crash_does_not_hide_the_later_groups(folder):
+    shutil.copy(tool("../share/nebula/self-test/cases/matmul.safetensors"), folder / "cases")
+    library, program = folder / "cpu/matmul/kernels.so", folder / "cpu/matmul/program.pb"
+
+    def digest():
+        return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+    before = digest()
+    source = "__attribute__((constructor)) void crash(void) { __builtin_trap(); }"
+    command = ["clang-22", "-shared", "-xc", "-", "-o", library]
+    subprocess.run(command, input=source, text=True, check=True)
+    program.write_bytes(program.read_bytes().replace(before, digest()))
+    output = self_test(folder, "--device", "cpu", status=1)
+    assert "cpu matmul: 0 passed, 1 FAILED\n  its process was ended by a signal" in output
+    assert re.search(r"cpu variables: [1-9]\d* passed\n", output)
 
 
 def test_an_absent_device_is_no_pass(folder, monkeypatch):
