@@ -131,14 +131,41 @@ Tensor Translator::reduce(StringRef op, const Tensor &input, Sizes axes) {
   return graph.node(op, {input, list(axes)}, input.element, reduceShape(input.shape, axes));
 }
 
+Tensor Translator::foldHalves(StringRef op, Tensor input, int64_t axis) {
+  auto resized = [&](int64_t size) {
+    Shape shape = input.shape;
+    shape[axis] = size;
+    return shape;
+  };
+  auto part = [&](int64_t start, int64_t size) {
+    return graph.node("Slice", {input, list(start), list(start + size), list(axis)}, input.element,
+                      resized(size));
+  };
+  while (int64_t half = input.shape[axis] / 2) {
+    Tensor folded = apply(op, {part(0, half), part(half, half)});
+    input = input.shape[axis] % 2 == 0
+                ? folded
+                : graph.node("Concat", {folded, part(2 * half, 1)}, input.element,
+                             resized(half + 1), {{"axis", axis}});
+  }
+  return input;
+}
+
 Tensor Translator::emit(ReduceOp op) {
   ReduceKind kind = op.getKind();
   Tensor x = wholeOperand(op.getInput());
   // ONNX would take no axes for all of them.
   if (op.getAxes().empty())
     return x;
+  bool isArithmetic = kind == ReduceKind::Sum || kind == ReduceKind::Prod;
+  // ONNX Runtime reduces integers in f64, which neither wraps round nor holds 64 bits.
+  if (isArithmetic && !isFloat(op) && sizeOf(op.getInput()) > 0) {
+    for (int64_t axis : op.getAxes())
+      x = foldHalves(kind == ReduceKind::Sum ? "Add" : "Mul", x, axis);
+    return x;
+  }
   Tensor result = reduce("Reduce" + capitalized(stringifyEnum(kind)), x, op.getAxes());
-  if (!isFloat(op) || kind == ReduceKind::Sum || kind == ReduceKind::Prod)
+  if (isArithmetic || !isFloat(op))
     return result;
   return apply("Add", {result, reduce("ReduceSum", onlyNaN(x), op.getAxes())});
 }

@@ -38,6 +38,8 @@ private:
   Tensor divideIntegers(const Tensor &x, const Tensor &y, bool givesRemainder);
   Tensor shift(const Tensor &x, const Tensor &y, unsigned width, std::string_view direction);
   Tensor reduce(llvm::StringRef op, const Tensor &input, Sizes axes);
+  /// Reduces an axis that is not empty by the elementwise `op` alone.
+  Tensor foldHalves(llvm::StringRef op, Tensor input, int64_t axis);
 
   // Translator.cpp
   Tensor emit(ConstantOp op);

@@ -18,8 +18,6 @@ from harness import nebula, tool, topology, write_job
 from nebula import job as jobs
 from nebula.inputs import Inputs
 
-pytestmark = pytest.mark.soak
-
 DTYPES = {"BOOL": bool, "I8": "i1", "I32": "i4", "I64": "i8", "F16": "f2", "F32": "f4"}
 DTYPES["BF16"] = ml_dtypes.bfloat16
 
@@ -119,6 +117,7 @@ def check_group(folder, group):
             assert_close(actual, expected, float(tolerance), f"{name} {variable}")
 
 
+@pytest.mark.soak
 def test_conformance_cases(tmp_path):
     run(tool("../test/bin/neb-write-self-test"), tmp_path, "ir")
     groups = sorted(file.stem for file in tmp_path.glob("cases/*"))
