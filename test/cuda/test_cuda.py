@@ -1,6 +1,5 @@
 """Clouds with `device = "cuda"`: their PTX under ptxas, and their training on the test double."""
 
-import ctypes.util
 import importlib.util
 import json
 import os
@@ -26,6 +25,7 @@ from workloads import Workload
 
 BUILD = tool("neb-run").parents[1]
 PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path="/usr/local/cuda/bin")
+STUB = Path("/usr/local/cuda/lib64/stubs/libcuda.so")
 (T5,) = (family for family in families.SUPPORTED if family.model_type == "t5")
 MODELS = [families.BERT, families.GPT2, families.LLAMA, T5]
 
@@ -134,6 +134,8 @@ def small_job(tmp_path):
         model={"source": "model.onnx", "loss": "cross_entropy"},
         data={"train": "rows.safetensors"},
         train={"steps": 8, "batch_size": 16, "micro_batches": 2, "lr_schedule": "constant"},
+        # Left alone, the planner would cut elsewhere for a GPU, and so compress other values.
+        partition={"clouds": ["home", "rented", "home"], "cuts": ["layer1", "layer3"]},
         **topology(2),
     )
 
@@ -175,11 +177,21 @@ def test_replicas_reduce_by_nccl(small_job, double, monkeypatch):
 def test_neb_run_needs_no_cuda_until_a_bundle_does(small_job):
     linked = subprocess.check_output(["ldd", tool("neb-run")], text=True)
     assert not re.search("lib(cuda|cublas|nccl)", linked)
-    if ctypes.util.find_library("cuda"):
+    if "libcuda.so.1" in subprocess.check_output(["/sbin/ldconfig", "-p"], text=True):
         pytest.skip("this machine has NVIDIA's driver")
     out = small_job.parent / "out"
     refusal = nebula("train", small_job, *on_gpu("rented"), "--out", out, status=1)
     assert "needs NVIDIA's driver, which this machine lacks" in " ".join(refusal.stderr.split())
+
+
+@pytest.mark.skipif(not STUB.exists(), reason="the CUDA toolkit is not installed")
+def test_the_toolkits_stub_has_every_function_but_is_no_driver(tmp_path):
+    (tmp_path / "libcuda.so.1").symlink_to(STUB)
+    command = [tool("neb-run"), "--self-test", "--device=cuda"]
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "is the toolkit's stub and no driver" in done.stdout
 
 
 @pytest.mark.soak

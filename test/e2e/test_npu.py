@@ -19,6 +19,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 (T5,) = (family for family in families.SUPPORTED if family.model_type == "t5")
+# Rounding can flip a ReLU, and in so small a model one flip moves the gradients by over 1%. It does
+# in PyTorch's fp16 too. This T5 has GELU.
+(SMOOTH_T5,) = (family for family in families.MORE_RELATIVES if family.model_type == "t5")
 
 
 def on_npu(*clouds, target="CPU"):
@@ -51,8 +54,8 @@ def soak(*values):
         (families.BERT, "rented", "CPU"),
         *(
             soak(family, "home rented", target)
-            for family in (families.BERT, families.GPT2, families.LLAMA, T5)
-            for target in ("CPU", "CPU-fp16")
+            for target, t5 in (("CPU", T5), ("CPU-fp16", SMOOTH_T5))
+            for family in (families.BERT, families.GPT2, families.LLAMA, t5)
         ),
     ],
     ids=str,
@@ -80,6 +83,8 @@ def test_training_with_dropout_matches_the_cpu(family, clouds, target, tmp_path)
 
 def test_fp16_and_codecs_follow_the_cpu(mlp_job, tmp_path):
     codecs = settings({"link.0.forward": "fp16", "link.0.backward": "int8"})
+    # Left alone, the planner may cut elsewhere for an NPU, and so compress other values.
+    codecs += settings({"partition.cuts": '["layer1", "layer3"]'})
     cpu = train(mlp_job, tmp_path / "cpu", *codecs)
     npu = train(mlp_job, tmp_path / "npu", *codecs, *on_npu("home", "rented", target="CPU-fp16"))
     np.testing.assert_allclose(losses(npu), losses(cpu), atol=5e-3)

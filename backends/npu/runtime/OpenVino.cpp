@@ -108,13 +108,17 @@ Result<OpenVino> OpenVino::open(const Target &target, int threads) {
   if (!api)
     return tl::unexpected(api.error());
   NEB_ASSIGN(Handle core, api->make(api->freeCore, api->createCore));
-  Result<Handle> name = api->make(api->freeText, api->getProperty, core.get(),
-                                  target.device.c_str(), "FULL_DEVICE_NAME");
-  if (!name)
-    return badInput("this machine has no OpenVINO device \"{}\" ({}); install the NPU's driver, or "
-                    "give this cloud `npu_target = \"CPU\"` in the job and compile again",
-                    target.device, name.error().message);
-  return OpenVino(*api, std::move(core), target, threads);
+  constexpr const char *kNameKey = "FULL_DEVICE_NAME";
+  Result<Handle> name =
+      api->make(api->freeText, api->getProperty, core.get(), target.device.c_str(), kNameKey);
+  if (name)
+    return OpenVino(*api, std::move(core), target, threads);
+  // A plugin that finds no device blames the key, which would only mislead.
+  const std::string &reason = name.error().message;
+  return badInput("this machine has no OpenVINO device \"{}\"{}; install the NPU's driver, or give "
+                  "this cloud `npu_target = \"CPU\"` in the job and compile again",
+                  target.device,
+                  reason.find(kNameKey) == std::string::npos ? " (" + reason + ")" : "");
 }
 
 Result<CompiledGraph> OpenVino::compile(std::string_view onnxModel) const {
