@@ -9,16 +9,27 @@
 namespace neb::job {
 namespace {
 
+/// The places of the keys under `from`, as those of the keys under `to`.
+Locations placesUnder(const Job &job, const std::string &from, const std::string &to) {
+  Locations moved;
+  for (const auto &[key, place] : job.locations)
+    if (key == from || key.starts_with(from + "."))
+      moved[to + key.substr(from.size())] = place;
+  return moved;
+}
+
 /// Drops all other clouds with their links, and renumbers what is left.
 void keepClouds(Job &job, const std::vector<CloudId> &kept) {
   Job whole = job;
   auto isDropped = [&](CloudId cloud) { return std::ranges::count(kept, cloud) == 0; };
   auto renumber = [&](CloudId &cloud) { cloud = std::ranges::find(kept, cloud) - kept.begin(); };
   auto copyPlace = [&](std::string_view list, size_t from, size_t to) {
-    for (std::string_view key : {"", ".memory", ".target"})
-      job.locations[fmt::format("{}.{}{}", list, to, key)] =
-          whole.where(fmt::format("{}.{}{}", list, from, key));
+    job.locations.merge(
+        placesUnder(whole, fmt::format("{}.{}", list, from), fmt::format("{}.{}", list, to)));
   };
+  std::erase_if(job.locations, [](const auto &entry) {
+    return entry.first.starts_with("cloud.") || entry.first.starts_with("link.");
+  });
 
   job.clouds.clear();
   for (CloudId cloud : kept) {
@@ -87,10 +98,7 @@ Job jobOfChain(const Job &job, const std::vector<Model> &chain) {
 } // namespace
 
 void relocate(Job &job, const std::string &from, const std::string &to) {
-  Locations moved;
-  for (const auto &[key, place] : job.locations)
-    if (key == from || key.starts_with(from + "."))
-      moved[to + key.substr(from.size())] = place;
+  Locations moved = placesUnder(job, from, to);
   moved.merge(job.locations);
   job.locations = std::move(moved);
 }
