@@ -18,7 +18,7 @@ def test_paths_stay_text_and_a_stop_is_queued_again(mlp_job, tmp_path):
     script = nebula("slurm", mlp_job, *arguments).stdout
     assert "#SBATCH --ntasks=3\n#SBATCH --cpus-per-task=1\n" in script
     stand_ins = {
-        "srun": 'printf "%s\\0" "$@" > arguments; exit $STATUS',
+        "srun": 'printf "%s\\0" $SRUN_CPUS_PER_TASK "$@" > arguments; exit $STATUS',
         "squeue": "echo $STATE",
         "scontrol": 'echo "$@"',
     }
@@ -26,6 +26,7 @@ def test_paths_stay_text_and_a_stop_is_queued_again(mlp_job, tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
 
+    allocation = {"SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "6"}
     for status, state, said in [
         (75, "RUNNING", "requeue 7\n"),
         (75, "SIGNALING", "requeue 7\n"),
@@ -36,12 +37,13 @@ def test_paths_stay_text_and_a_stop_is_queued_again(mlp_job, tmp_path):
         result = subprocess.run(
             ["bash", "-c", script, "script", "--peer=a b"],
             cwd=tmp_path,
-            env={"PATH": path, "SLURM_JOB_ID": "7", "STATUS": str(status), "STATE": state},
+            env={"PATH": path, "STATUS": str(status), "STATE": state} | allocation,
             capture_output=True,
             text=True,
         )
         assert (result.returncode, result.stdout) == (status, said)
     given = (tmp_path / "arguments").read_text().split("\0")
+    assert given[0] == "6"
     assert given[-4:-1] == ["./-b", f"--out={run}", "--peer=a b"]
     assert not (tmp_path / "found").exists()
 

@@ -25,6 +25,9 @@ _SCRIPT = """\
 # Slurm ends a job's ranks once this shell has ended, so it must outlast their save.
 trap : TERM USR1
 
+# srun does not take the cores of a task over from sbatch in every release.
+export SRUN_CPUS_PER_TASK=${{SLURM_CPUS_PER_TASK:-1}}
+
 {command} "$@"
 status=$?
 
@@ -94,7 +97,6 @@ def _as_operand(path: Path) -> str:
 
 
 def _script(cloud: Cloud, neb_run: list[str], notice: int) -> str:
-    # srun does not take the cores of a task over from sbatch in every release.
     cores = [f"--cpus-per-task={cloud.threads}"] if cloud.threads else []
     options = [f"--job-name=nebula-{cloud.name}", f"--ntasks={cloud.ranks}", *cores]
     if cloud.device == "cuda":
@@ -104,6 +106,6 @@ def _script(cloud: Cloud, neb_run: list[str], notice: int) -> str:
     return _SCRIPT.format(
         name=cloud.name,
         directives="\n".join(f"#SBATCH {option}" for option in options),
-        command=shlex.join(["srun", *mpi, *cores, *neb_run]),
+        command=shlex.join(["srun", *mpi, *neb_run]),
         stopped=int(Status.STOPPED),
     )
