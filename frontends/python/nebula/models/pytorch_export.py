@@ -263,8 +263,10 @@ def _attach_weights(graph: onnx.GraphProto, names: Mapping[str, str], file: Path
 
 
 def _rename(graph: onnx.GraphProto, renamed: Mapping[str, str]) -> None:
+    taken = {node.name for node in graph.node}
     for node in graph.node:
-        node.name = node.name.removeprefix(f"/{_WRAPPED}")
+        if (shorter := node.name.removeprefix(f"/{_WRAPPED}")) not in taken:
+            node.name = shorter
         node.input[:] = [renamed.get(name, name) for name in node.input]
         for attribute in node.attribute:
             if attribute.HasField("g"):
