@@ -152,7 +152,7 @@ private:
       pb::Message *part = field->is_repeated() ? access.AddMessage(&message, field)
                                                : access.MutableMessage(&message, field);
       std::erase_if(donors,
-                    [&](auto *other) { return other->GetTypeName() != part->GetTypeName(); });
+                    [&](auto *other) { return other->GetDescriptor() != part->GetDescriptor(); });
       return donors.empty() ? change(*part) : part->CopyFrom(*pick(donors));
     }
     if (field->cpp_type() != Field::CPPTYPE_STRING)

@@ -131,11 +131,13 @@ void runSchedule(uint64_t seed, Shape shape, bool allowsAbsence) {
     link.set_bits_per_second(1e4 * std::pow(1e3, dice.fraction()));
     link.set_rtt_seconds(0.3 * dice.fraction());
   }
+  // Long enough for a cloud to leave and come back.
+  job.settings.steps *= allowsAbsence ? 5 : 1;
   job.settings.mirrorEvery = dice.between(0, 3);
   for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
     std::vector peers = peersOf(job.bundles[cloud]);
     if (allowsAbsence && cloud > 0 && dice.chance(0.8))
-      job.allowAway(cloud, Seconds(dice.chance(0.5) ? 0.3 : 10));
+      job.allowAway(cloud, Seconds(dice.chance(0.7) ? 0.1 : 10));
     if (!allowsAbsence && !peers.empty() && dice.chance(0.4))
       job.mirror(cloud, peers.back());
   }
@@ -167,7 +169,7 @@ TEST(Faults, NeverLoseOrDoubleAStep) { runSchedules(1, Shape::Pipeline); }
 TEST(Faults, WithSeveralDataSets) { runSchedules(20, Shape::SeveralDataSets); }
 TEST(Faults, WithPairedData) { runSchedules(20, Shape::Paired); }
 TEST(Faults, WithStreams) { runSchedules(20, Shape::Streams); }
-TEST(Faults, WithCloudsThatMayBeAway) { runSchedules(10, Shape::Streams, /*allowsAbsence=*/true); }
+TEST(Faults, WithCloudsThatMayBeAway) { runSchedules(20, Shape::Streams, /*allowsAbsence=*/true); }
 
 } // namespace
 } // namespace neb::sim

@@ -31,8 +31,8 @@ void emit(uint32_t hash, const TensorSpec &spec, DeviceAddress target) {
   for (int64_t i = 0, count = spec.elements(); i < count; ++i) {
     int64_t integer = int32_t(deriveKey(hash, i)) >> (hash % 32);
     auto real = float(1 + deriveKey(hash, i) % 4096);
-    std::memcpy(target + i * width, isFloat(spec.dtype) ? static_cast<void *>(&real) : &integer,
-                width);
+    std::memcpy(target + i * width,
+                spec.dtype == DType::F32 ? static_cast<void *>(&real) : &integer, width);
   }
 }
 
