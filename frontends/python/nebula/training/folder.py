@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nebula import console
+from nebula import __version__, cache, console
 from nebula.errors import InputError
 from nebula.inputs import Inputs
 from nebula.training import checkpoints
@@ -19,6 +19,8 @@ _VERSION = 1
 _HOLDING_CHECKPOINTS = ("checkpoints", "mirrors", "shelved")
 # Keys that may change on resume and yet change what the remaining steps compute.
 _SCHEDULE_KEYS = ("learning_rate", "lr_schedule", "warmup_steps", "clip_norm")
+# Keys that may change between two plans of one run. The contents of files are compared apart.
+_REPLANNED_KEYS = (".replicas", ".devices", ".source", ".tokenizer", ".prepared", ".train", ".eval")
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,12 @@ class TrainingFolder:
             with console.working("Compiling"):
                 inputs.compile(*options)
             plan = json.loads((fresh / "plan.json").read_text())
-            sources = inputs.sources_digest()
-            if earlier.get("sources") == sources and self._is_resized(earlier, plan):
+            origin = {
+                "release": __version__,
+                "sources": inputs.sources_digest(),
+                "data": cache.digest([data.splits for data in inputs.data_sets]),
+            }
+            if _has_origin(earlier, origin) and self._is_replanned(earlier, plan):
                 self._check_continues({**earlier, "plan_hash": plan["plan_hash"]}, settings, plan)
                 inputs.compile(*options, *(f"--from={run}" for run in self.runs()))
                 self._adopt_carried_state(fresh, plan["plan_hash"])
@@ -108,7 +114,7 @@ class TrainingFolder:
                     self._remove("clouds", "logs", self.evaluations.name)
             self._remove(self._bundles.name)
             record = {"version": _VERSION, "inputs": digest, "plan_hash": plan["plan_hash"]}
-            write_json(self._record, {**record, "sources": sources, "job": settings})
+            write_json(self._record, {**record, **origin, "job": settings})
             fresh.rename(self._bundles)
         finally:
             shutil.rmtree(fresh, ignore_errors=True)
@@ -143,13 +149,13 @@ class TrainingFolder:
             if path.exists():
                 raise self._not_ours(f"already holds {path.name}, which training would overwrite")
 
-    def _is_resized(self, earlier: Mapping[str, Any], plan: Mapping[str, Any]) -> bool:
-        """Whether the run goes on under another plan, only because its clouds have other ranks."""
+    def _is_replanned(self, earlier: Mapping[str, Any], plan: Mapping[str, Any]) -> bool:
+        """Whether the run has another plan only because of other ranks, or another compiler."""
         if earlier["plan_hash"] == plan["plan_hash"] or not self._plan.is_file():
             return False
         changes = _changes(json.loads(self._plan.read_text())["job"], plan["job"])
-        is_resized = all(key.endswith((".replicas", ".devices")) for key in changes)
-        return bool(changes) and is_resized and checkpoints.newest_step(self.runs()) > 0
+        is_same_job = all(key.endswith(_REPLANNED_KEYS) for key in changes)
+        return is_same_job and checkpoints.newest_step(self.runs()) > 0
 
     def _adopt_carried_state(self, bundles: Path, plan_hash: str) -> None:
         """Swaps each cloud's checkpoints for its bundle's share of them, and keeps its records."""
@@ -205,6 +211,12 @@ def write_json(file: Path, value: object) -> None:
     partial.replace(file)
 
 
+def _has_origin(record: Mapping[str, Any], origin: Mapping[str, str]) -> bool:
+    """Another release may export the same model otherwise. Then the compiler checks its weights."""
+    key = "sources" if record.get("release") == origin["release"] else "data"
+    return record.get(key) == origin[key]
+
+
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
     old, new = dict(_leaves(before)), dict(_leaves(after))
     return {
@@ -216,7 +228,7 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, s
 
 def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
-        if key in ("cloud", "link", "data") and isinstance(value, list):
+        if key in ("cloud", "link", "data", "model") and isinstance(value, list):
             yield f"the number of {'data set' if key == 'data' else key}s", len(value)
             value = {str(index): item for index, item in enumerate(value)}
         if isinstance(value, dict):
