@@ -67,7 +67,8 @@ def add_licences(programs: Iterable[Path], folder: Path) -> None:
     """Those of the Debian packages that hold the programs' libraries."""
     needed = {path for file in programs for path in re.findall(r"=> (/\S+)", call("ldd", file))}
     # dpkg knows a library under /lib or under /usr/lib, whichever its package said.
-    owners = call("dpkg-query", "--search", *(f"*/{Path(path).resolve().name}" for path in needed))
+    patterns = (str(Path(path).resolve()).replace("/usr", "*", 1) for path in needed)
+    owners = call("dpkg-query", "--search", *patterns)
     for package in {"lld-22", *re.findall(r"^[^:, ]+", owners, re.MULTILINE)}:
         shutil.copy(f"/usr/share/doc/{package}/copyright", folder / f"{package}.copyright")
 

@@ -35,9 +35,9 @@ def make_run(busy, sent_bytes, codec="none", alternatives=(), predicted=1.0, **m
         (make_run((0.3, 0.3), 9e5), "rented → home is sending for an estimated 90%", '"auto"'),
         (make_run((0.3, 0.3), 9e5, "int4"), "The link limits", "low_rank_split"),
         (make_run((0.8, 0.9), 1e5), "Compute limits this run: rented", "More threads"),
-        (make_run((0.9, 0.2), 1e5), "and rented for only 20%", "nebula probe"),
+        (make_run((0.9, 0.2), 1e5), "and rented for only 20%", "partition.cuts"),
         (make_run((0.3, 0.3), 1e5), "round trips of 200 ms", "train.batch_size"),
-        (make_run((0.3, 0.3), 1e5, predicted=0.4), "takes 1 s, not 400 ms", "plan.measured"),
+        (make_run((0.3, 0.3), 1e5, predicted=0.4), "slower than the plan", "predicted 400 ms"),
     ],
 )
 def test_the_limit_is_named_with_its_remedy(run, limit, advice):
@@ -47,9 +47,10 @@ def test_the_limit_is_named_with_its_remedy(run, limit, advice):
 
 
 def test_the_planners_best_alternative_that_fits_is_suggested():
-    others = [("micro_batches", "4", 0.9, 0), ("micro_batches", "8", 0.7, 0), ("cut", "x", 0.1, 9)]
+    others = [("schedule", "gpipe", 0.9, 0), ("schedule", "auto", 0.7, 0), ("cut", "x", 0.1, 9)]
+    others.append(("micro_batches", "32", 0.1, 0))
     advice = diagnose(make_run((0.3, 0.3), 1e5, alternatives=others)).advice
-    assert advice == "With train.micro_batches = 8, the planner predicts a step 30% shorter."
+    assert advice == 'With plan.schedule = "auto", the planner predicts a step 30% shorter.'
 
 
 def test_a_harmful_codec_is_mentioned():

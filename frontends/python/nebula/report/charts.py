@@ -2,7 +2,7 @@
 
 import html
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle
 from statistics import fmean
@@ -22,6 +22,7 @@ KIND_COLORS = {
     "forward": "#0072b2",
     "input_gradient": "#d55e00",
     "weight_gradient": "#f0b44c",
+    "norm": "#b3a0d1",
     "update": "#6b4c9a",
     "evaluation": "#cc79a7",
     TRANSFER: "#009e73",
@@ -29,9 +30,10 @@ KIND_COLORS = {
 }
 _DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
 _INK, _FAINT_INK, _GRID = "#1c2430", "#5c6775", "#eceff2"
+_NO_FRACTIONS = ("loss", "perplexity", "rmse", "bleu", "chrf")
 _MOST_POINTS = 1000
 _MOST_BARS_IN_LANE = 2000
-_POINTS_AFTER_SMOOTHING = 25
+_POINTS_AFTER_SMOOTHING = 12
 
 Points = Sequence[tuple[float, float]]
 
@@ -53,19 +55,11 @@ def learning(runs: Sequence[Run]) -> list[Chart]:
         charts.append(_loss(runs, by_time=True))
     if any(run.keys("loss.") for run in runs):
         charts.append(_keyed(runs, "loss.", "Loss of each model", smooths=True))
-    for name in dict.fromkeys(name for run in runs for name in run.score_series):
-        is_curve = any(len(run.score_series.get(name, ())) > 1 for run in runs)
-        if is_curve and name != "loss":
-            figure = _figure("step")
-            for index, run in enumerate(runs):
-                points = run.score_series.get(name, ())
-                _line(figure, points, run.name, color_of(index), mode="lines+markers")
-            charts.append(Chart(tables.score_title(name), figure))
-    return _filled(charts)
+    return _filled([*charts, *_scores(runs)])
 
 
 def optimizer(runs: Sequence[Run]) -> list[Chart]:
-    rate = _metric(runs, "learning_rate", "Learning rate", exponentformat="e")
+    rate = _metric(runs, "learning_rate", "Learning rate", exponentformat="none")
     return _filled([rate, _metric(runs, "gradient_norm", "Gradient norm, before clipping")])
 
 
@@ -131,7 +125,7 @@ def _tell(span: Span) -> str:
     parts = [_plain(span.name), format_duration(span.end - span.start)]
     if "bytes" in span.figures:
         parts[0] = format_bytes(span.figures["bytes"])
-    elif span.kind != "update" and "micro_batch" in span.figures:
+    elif span.kind not in ("norm", "update") and "micro_batch" in span.figures:
         parts[0] += f", micro-batch {_plain(str(span.figures['micro_batch']))}"
     return "<br>".join(parts)
 
@@ -152,6 +146,24 @@ def _loss(runs: Sequence[Run], *, by_time: bool) -> Chart:
     is_scored = any("loss" in run.score_series for run in runs)
     title = "Loss by the clock" if by_time else "Loss, smoothed"
     return Chart(title + "; circles are evaluations" * (is_scored and not by_time), figure)
+
+
+def _scores(runs: Sequence[Run]) -> Iterator[Chart]:
+    """A chart for each score that has a curve. One run's fractions share theirs."""
+    shared = _figure("step").update_layout(showlegend=True)
+    for name in dict.fromkeys(name for run in runs for name in run.score_series):
+        curves = [run.score_series.get(name, ()) for run in runs]
+        if name == "loss" or max(map(len, curves)) < 2:
+            continue
+        title = tables.score_title(name)
+        if len(runs) == 1 and not name.startswith(_NO_FRACTIONS):
+            _line(shared, curves[0], title, color_of(len(shared.data)), mode="lines+markers")
+            continue
+        figure = _figure("step")
+        for index, (run, points) in enumerate(zip(runs, curves, strict=True)):
+            _line(figure, points, run.name, color_of(index), mode="lines+markers")
+        yield Chart(title, figure)
+    yield Chart("Scores", shared)
 
 
 def _metric(runs: Sequence[Run], key: str, title: str, **axis: Any) -> Chart:
@@ -227,8 +239,12 @@ def _figure(across: str) -> go.Figure:
         "height": 250,
         "margin": {"l": 44, "r": 12, "t": 8, "b": 40},
         "font": {"family": "Inter, system-ui, sans-serif", "size": 12, "color": _FAINT_INK},
-        "xaxis": {**axis, "title": {"text": across, "standoff": 6}, "showgrid": False},
-        "yaxis": {**axis, "hoverformat": ".4~g"},
+        "xaxis": {
+            **axis,
+            "title": {"text": across, "standoff": 6, "font": {"size": 12}},
+            "showgrid": False,
+        },
+        "yaxis": {**axis, "hoverformat": ".4~g", "ticklabelstandoff": 4},
         "showlegend": False,
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
         "hovermode": "x unified",

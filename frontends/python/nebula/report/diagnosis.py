@@ -13,13 +13,13 @@ _WORTHWHILE_GAIN = 0.05
 _FAR_OFF_PLAN = 1.3
 _HARMFUL_ERROR = 0.25  # where neb-run warns
 _SECONDS = "predicted_seconds_per_step"
+# The plan's other alternatives may be faster only because they leave a cloud without work.
 _CHANGES = {
     "codecs": "the codecs {}",
-    "micro_batches": "train.micro_batches = {}",
     "schedule": 'plan.schedule = "{}"',
     "cut": "a cut that starts {}",
-    "route": "the route {}",
-    "fewer clouds": "only {}",
+    "strategy": "{}",
+    "fewer clouds": "{} alone",
 }
 
 
@@ -75,11 +75,12 @@ def diagnose(run: Run) -> Diagnosis:
     top = max(found, key=lambda load: load.share)
     if top.share >= _LIMITING_SHARE:
         diagnosis = _device_bound(run, top) if top.link is None else _link_bound(run, top)
-    elif not top.is_measured and run.step_seconds > _FAR_OFF_PLAN * run.plan[_SECONDS]:
-        diagnosis = _off_plan(run)
+    elif not top.is_measured and _off_plan(run):
+        diagnosis = Diagnosis("A device or a link is slower than the plan assumed.", "")
     else:
         diagnosis = _waiting(run, top)
-    return Diagnosis(diagnosis.limit, " ".join([diagnosis.advice, *_harm(run)]))
+    sentences = [*_off_plan(run), diagnosis.advice, *_harm(run)]
+    return Diagnosis(diagnosis.limit, " ".join(filter(None, sentences)))
 
 
 def _busy(load: Load) -> str:
@@ -117,8 +118,8 @@ def _device_bound(run: Run, load: Load) -> Diagnosis:
             f"{limit}, and {idlest.name} for only {idlest.share:.0%}.",
             _advise(
                 run,
-                "Even the work out: measure the clouds with nebula probe so that the planner "
-                f"moves the cuts, or give {load.name} more threads or a faster device.",
+                f"Even the work out: give {load.name} more threads or a faster device, or fewer "
+                "layers with partition.cuts.",
             ),
         )
     usual = (
@@ -128,12 +129,15 @@ def _device_bound(run: Run, load: Load) -> Diagnosis:
     return Diagnosis(f"{limit}.", _advise(run, usual))
 
 
-def _off_plan(run: Run) -> Diagnosis:
-    return Diagnosis(
-        f"A device or a link is slower than the plan assumed: a step takes "
-        f"{format_duration(run.step_seconds)}, not {format_duration(run.plan[_SECONDS])}.",
-        "Measure them with nebula probe, and name its file as plan.measured.",
-    )
+def _off_plan(run: Run) -> list[str]:
+    """This comes first, since the planner's other advice rests on the same wrong figures."""
+    if not run.plan or run.step_seconds <= _FAR_OFF_PLAN * run.plan[_SECONDS]:
+        return []
+    return [
+        f"A step takes {format_duration(run.step_seconds)}, not the predicted "
+        f"{format_duration(run.plan[_SECONDS])}: run nebula probe, and give its file as "
+        "plan.measured."
+    ]
 
 
 def _waiting(run: Run, busiest: Load) -> Diagnosis:
@@ -151,7 +155,9 @@ def _advise(run: Run, usual: str) -> str:
     faster = [
         other
         for other in run.plan.get("alternatives", ())
-        if not other["missing_memory_bytes"] and _gain(run, other) >= _WORTHWHILE_GAIN
+        if other["changes"] in _CHANGES
+        and not other["missing_memory_bytes"]
+        and _gain(run, other) >= _WORTHWHILE_GAIN
     ]
     fewer = [other for other in faster if other["changes"] == "fewer clouds"]
     others = [other for other in faster if other not in fewer]
@@ -167,7 +173,7 @@ def _suggest(run: Run, faster: list[Record]) -> str:
     """Of those about as good as the best, the first: the plan lists milder codecs first."""
     most = max(_gain(run, other) for other in faster)
     best = next(other for other in faster if _gain(run, other) > most - _WORTHWHILE_GAIN / 2)
-    change = _CHANGES.get(best["changes"], "{}").format(best["to"])
+    change = _CHANGES[best["changes"]].format(best["to"])
     return f"With {change}, the planner predicts a step {_gain(run, best):.0%} shorter."
 
 

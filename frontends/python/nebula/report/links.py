@@ -59,6 +59,8 @@ def _errors(link: Record, steps: Sequence[Record]) -> dict[str, float]:
 
 def _bytes(run: Run, link: Record, within: range) -> float | None:
     """A cloud counts all its links together, so this takes an end that has no other."""
+    if len(run.plan["links"]) == 1:
+        return fmean(step["wire_bytes"] for step in run.steps if step["step"] in within)
     ends = [end for other in run.plan["links"] for end in other["between"]]
     for end in link["between"]:
         if ends.count(end) == 1 and end in run.clouds:
