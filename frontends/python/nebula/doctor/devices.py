@@ -25,7 +25,7 @@ from nebula.training import mpirun, records
 # The keys of a [[cloud]] that decide what its machine must have.
 _HARDWARE_KEYS = ("device", "arch", "target", "npu_target")
 # Code for sm_80 runs on every card that Nebula supports.
-_OPTIONAL = {
+_OPTIONAL: dict[str, dict[str, Any]] = {
     "cuda": {"device": "cuda", "arch": "sm_80"},
     "npu": {"device": "npu"},
     "mpi": {"device": "cpu", "replicas": 2},

@@ -143,10 +143,11 @@ def _off_plan(run: Run) -> list[str]:
 def _waiting(run: Run, busiest: Load) -> Diagnosis:
     delay = max((link["rtt"] or 0 for link in run.plan.get("links", ())), default=0)
     cause = f", with round trips of {format_duration(delay)}" if delay else ""
+    key = "train.sync_every" if run.plan.get("strategy") == "data" else "train.batch_size"
     return Diagnosis(
         f"Waiting limits this run{cause}: even {busiest.name} is at work for only "
         f"{_busy(busiest)}.",
-        _advise(run, "A larger train.batch_size gives each step more work to hide the waits with."),
+        _advise(run, f"A larger {key} puts more work between the waits."),
     )
 
 

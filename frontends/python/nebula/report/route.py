@@ -79,22 +79,24 @@ def draw(run: Run) -> Route | None:
 
 
 def _of_models(run: Run, clouds: list[Cloud]) -> Route:
-    """A column for each model, in the job's order."""
-    names, models = [cloud.name for cloud in clouds], run.plan["models"]
-    segments: list[Segment] = []
+    """A model stands to the right of those that it reads, and of the earlier ones in its cloud."""
+    names = [cloud.name for cloud in clouds]
+    models = {model["name"]: model for model in run.plan["models"]}
+    placed: dict[str, Segment] = {}
     crossings = []
-    for index, model in enumerate(models):
+    for name, model in models.items():
         row = names.index(model["cloud"])
-        reads = ", ".join(filter(None, [model["data"], *model["from"]]))
-        is_alone = sum(other["cloud"] == model["cloud"] for other in models) == 1
+        before = [s for s in placed.values() if s.row == row or s.title in model["from"]]
+        column = max((segment.column + 1 for segment in before), default=0)
+        for source in (segment for segment in before if segment.title in model["from"]):
+            forward, backward = _codecs(run.plan, {names[source.row], model["cloud"]})
+            backward = backward if models[source.title]["gets_gradient"] else "no gradient"
+            crossings.append(Crossing(column - 1, source.row, row, forward, backward))
+        reads = ", ".join(filter(None, [model["data"] and f"data {model['data']}", *model["from"]]))
+        is_alone = sum(other["cloud"] == model["cloud"] for other in models.values()) == 1
         stages = _stages(run, model["cloud"]) if is_alone else []
-        if segments and segments[-1].title in model["from"]:
-            before = models[index - 1]
-            forward, backward = _codecs(run.plan, {before["cloud"], model["cloud"]})
-            backward = backward if before["gets_gradient"] else "nothing"
-            crossings.append(Crossing(index - 1, segments[-1].row, row, forward, backward))
-        segments.append(Segment(index, row, model["name"], f"reads {reads}", stages))
-    return Route(clouds, segments, crossings)
+        placed[name] = Segment(column, row, name, f"reads {reads}", stages)
+    return Route(clouds, list(placed.values()), crossings)
 
 
 def _cloud(cloud: Record) -> Cloud:

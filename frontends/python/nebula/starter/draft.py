@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from nebula import console
@@ -203,4 +204,4 @@ def _count(paths: Sequence[Path], setup: Setup | None) -> int:
 
 
 def _lengths(examples: Sequence[Example], tensor: str = "input_ids") -> list[int]:
-    return [len(example.tensors[tensor]) for example in examples]
+    return [int(np.size(example.tensors[tensor])) for example in examples]
