@@ -25,6 +25,23 @@ OwningOpRef<ModuleOp> linkParts(ArrayRef<Compilation> parts) {
   return linkStreams(ArrayRef(programs).drop_back(), programs.back());
 }
 
+/// The cuts go by the order of use, so a weight that only the next model uses would lie there.
+Status checkWeightsAtHome(const job::Job &job, ModuleOp module) {
+  SymbolTable symbols(module);
+  for (VariableOp weight : module.getOps<VariableOp>()) {
+    if (!weight.isParameter())
+      continue;
+    const job::Model &model = *job.findModel(weight.getName().split('/').first);
+    if (StringRef site = symbols.lookup<CloudOp>(*weight.getCloud()).getSiteName();
+        site != job.clouds[model.member->cloud].name)
+      return badInput(
+          "{}: the weight \"{}\" is put out as it is, and so would lie in cloud \"{}\"; "
+          "move it to the model that uses it",
+          job.where(model.keyOf("source")), weight.getName().str(), site.str());
+  }
+  return {};
+}
+
 /// Whether a gradient comes back to `model`, which is in `part`.
 bool getsGradient(const job::Model &model, const Compilation &part) {
   if (model.loss != job::Loss::None)
@@ -57,6 +74,7 @@ Json describeModel(const job::Model &model, const Compilation &part) {
 
 Result<Compilation> linkModels(const job::Job &job, std::vector<Compilation> parts) {
   OwningOpRef<ModuleOp> module = linkParts(parts);
+  NEB_TRY(checkWeightsAtHome(job, *module));
   for (const job::Link &link : job.links)
     if (!findLink(*module, job.clouds[link.first].name, job.clouds[link.second].name))
       addLink(job, link, Codec(), *module);

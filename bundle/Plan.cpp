@@ -299,8 +299,12 @@ Result<Json> makePlan(const Compilation &compilation) {
             {"predicted_seconds_per_step", time.seconds},
             {"alternatives", describeAlternatives(schedule, time.seconds)},
             {"notes", compilation.notes}};
-  if (job.isEnsemble())
+  if (job.isEnsemble()) {
     plan["models"] = describeModels(compilation);
+    // Each model names its cloud.
+    llvm::erase_if(plan["alternatives"].get_ref<Json::array_t &>(),
+                   [](const Json &other) { return other["changes"] == plan::kFewerClouds.str(); });
+  }
   describeTraffic(module, step, largestOfEachKind(module), /*period=*/1, plan);
   updatePlan(job, plan);
   return plan;

@@ -18,6 +18,9 @@ constexpr llvm::StringLiteral kLabelsAttr = "neb.labels";
 /// of the clouds' own access, which can speak of only one data set.
 constexpr llvm::StringLiteral kHoldersAttr = "neb.holders";
 
+/// Until placement, on an op that takes what another model put out: the cloud of its own model.
+constexpr llvm::StringLiteral kStartsInAttr = "neb.starts_in";
+
 /// An output `stream/x` is to become the input `x` of a model that returns no gradient.
 constexpr llvm::StringLiteral kStreamPrefix = "stream/";
 /// On the transfer of such an output: the `x`, and the `limit` of that input if it has one.

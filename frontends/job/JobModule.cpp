@@ -198,8 +198,11 @@ private:
       NEB_TRY(freeze(spec));
     auto trains = [](VariableOp weight) { return weight.getKind() == VariableKind::Weight; };
     if (!job.model().lora && llvm::none_of(module.getOps<VariableOp>(), trains))
-      return badInput("{}: model.freeze selects every weight, so nothing would train",
-                      job.where(job.model().keyOf("freeze")));
+      return badInput("{}: model.freeze selects every weight, so nothing would train{}",
+                      job.where(job.model().keyOf("freeze")),
+                      job.isEnsemble() ? "; to stream from a model that stays as it is, write "
+                                         "train = { learning_rate_factor = 0 }"
+                                       : "");
     return {};
   }
 
@@ -213,6 +216,10 @@ private:
         names.push_back(name.str());
       }
     }
+    if (weights.empty() && spec.loss == Loss::None)
+      return badInput("{}: no weight of the model reaches an output of floats, and the cut before "
+                      "each model needs one; export it as a part of its neighbour",
+                      job.where(spec.keyOf("source")));
     if (weights.empty())
       return badInput("{}: the model has no weights to train; export it with its parameters",
                       job.where(spec.keyOf("source")));

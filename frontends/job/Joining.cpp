@@ -2,6 +2,7 @@
 
 #include "ir/Builder.h"
 #include "ir/Ensemble.h"
+#include "support/Names.h"
 #include "support/Safetensors.h"
 
 #include <fmt/format.h>
@@ -21,13 +22,18 @@ Status measureAxes(const ModelInput &input, Value value, AxisSizes &sizes) {
   if (shape.size() != input.shape.size())
     return badInput("takes \"{}\" with {} axes, but gets {}", input.name, input.shape.size(),
                     describeType(value));
-  for (auto [axis, size] : llvm::zip(input.shape, shape))
-    if (int64_t known = axis.size ? *axis.size : sizes.try_emplace(axis.symbol, size).first->second;
-        known != size)
-      return badInput(
-          "gets {} for \"{}\", but needs {} along {}", describeType(value), input.name, known,
-          axis.size ? "an axis"
-                    : fmt::format("\"{}\"; if two axes can differ, name them apart", axis.symbol));
+  for (auto [index, axis, size] : llvm::enumerate(input.shape, shape)) {
+    int64_t known = axis.size ? *axis.size : sizes.try_emplace(axis.symbol, size).first->second;
+    if (known == size)
+      continue;
+    std::string where =
+        !axis.size
+            ? fmt::format("along \"{}\"; if two axes can differ, name them apart", axis.symbol)
+        : index == 0 ? "rows; set train.micro_batches to give that, or export a dynamic batch axis"
+                     : fmt::format("along axis {}", index);
+    return badInput("gets {} for \"{}\", but needs {} {}", describeType(value), input.name, known,
+                    where);
+  }
   return {};
 }
 
@@ -44,6 +50,22 @@ Status blameModel(const Job &job, const Model &model, const Status &status) {
     return {};
   return badInput("{}: model \"{}\" {}", job.where(model.keyOf("from")), model.member->name,
                   status.error().message);
+}
+
+Status checkRenames(const Member &member, std::span<const std::string> inputs) {
+  for (const std::string &name : llvm::make_first_range(member.renames))
+    if (!llvm::is_contained(inputs, name))
+      return badInput("has \"{}\" in model.inputs, but takes only {}{}", name,
+                      fmt::join(inputs, ", "), suggestNearest(name, inputs));
+  return {};
+}
+
+std::vector<std::string> namesOf(std::span<const ModelInput> inputs) {
+  std::vector<std::string> names;
+  names.reserve(inputs.size());
+  for (const ModelInput &input : inputs)
+    names.push_back(input.name);
+  return names;
 }
 
 /// One model of a chain.
@@ -71,6 +93,8 @@ struct Piece {
 
 Status sortInputs(Piece &piece, const Piece *before) {
   const Member &member = *piece.spec.member;
+  if (before)
+    NEB_TRY(checkRenames(member, namesOf(piece.source.inputs)));
   for (const ModelInput &input : piece.source.inputs) {
     std::string output = member.outputFor(input.name);
     bool isFed = before && llvm::is_contained(before->source.outputs, output);
@@ -86,7 +110,7 @@ Status sortInputs(Piece &piece, const Piece *before) {
 }
 
 /// Moves the ops of `graph`, which is `piece` alone, to the end of `whole`, whose outputs feed it.
-Status splice(const Piece &piece, GraphOp graph, GraphOp whole) {
+Status splice(const Piece &piece, StringRef cloud, GraphOp graph, GraphOp whole) {
   SmallVector<OutputOp> taken(whole.getOps<OutputOp>());
   for (InputOp input : llvm::make_early_inc_range(graph.getOps<InputOp>())) {
     std::string name = input.getName().str();
@@ -95,6 +119,8 @@ Status splice(const Piece &piece, GraphOp graph, GraphOp whole) {
       value = getBatchInput(whole, name);
     } else if (std::ranges::count(piece.fed, name, &ModelInput::name) > 0) {
       value = whole.findOutput(piece.spec.member->outputFor(name)).getValue();
+      for (Operation *user : input->getUsers())
+        user->setDiscardableAttr(kStartsInAttr, StringAttr::get(user->getContext(), cloud));
     } else {
       input.setName(piece.dataPrefix + name);
       continue;
@@ -131,7 +157,8 @@ Result<GraphOp> importChain(const Job &job, ArrayRef<Piece> pieces, ModuleOp mod
         index + 1 < pieces.size() ? pieces[index + 1].wantedOutputs() : outputs.vec();
     OwningOpRef<ModuleOp> scratch = piece.declareApart(module);
     NEB_ASSIGN(GraphOp graph, piece.source.importGraph(*scratch, name, own, wanted));
-    NEB_TRY(blameModel(job, piece.spec, splice(piece, graph, whole)));
+    NEB_TRY(blameModel(job, piece.spec,
+                       splice(piece, job.clouds[piece.spec.member->cloud].name, graph, whole)));
   }
   return whole;
 }
@@ -205,10 +232,7 @@ Result<Manifest> joinManifests(const Job &job, std::span<const Manifest> sets) {
 }
 
 std::vector<std::string> streamedInputs(const Model &consumer, const ModelSource &source) {
-  std::vector<std::string> names;
-  names.reserve(source.inputs.size() + 1);
-  for (const ModelInput &input : source.inputs)
-    names.push_back(input.name);
+  std::vector<std::string> names = namesOf(source.inputs);
   if (consumer.loss != Loss::GraphOutput && !llvm::is_contained(names, kLabels))
     names.emplace_back(kLabels);
   return names;
@@ -217,6 +241,7 @@ std::vector<std::string> streamedInputs(const Model &consumer, const ModelSource
 Result<ModelSource> withStream(const Job &job, ModelSource producer, const Model &consumer,
                                const std::vector<std::string> &inputs) {
   const Member &member = *consumer.member;
+  NEB_TRY(blameModel(job, consumer, checkRenames(member, inputs)));
   for (const std::string &input : inputs)
     if (!llvm::is_contained(producer.outputs, member.outputFor(input)))
       NEB_TRY(blameModel(job, consumer,
@@ -245,6 +270,12 @@ Result<ModelSource> withStream(const Job &job, ModelSource producer, const Model
 
 Result<StreamedModel> fitToStreams(const Job &job, ModelSource consumer,
                                    ArrayRef<ModuleOp> producers) {
+  for (const ModelInput &input : consumer.inputs)
+    if (input.shape.empty())
+      NEB_TRY(blameModel(job, job.model(),
+                         badInput("takes the scalar \"{}\", but each tensor of a stream needs a "
+                                  "first axis for the rows",
+                                  input.name)));
   Batching batching;
   for (ModuleOp producer : producers)
     batching.microBatches += findOp<ScheduleOp>(producer).getMicroBatches();
@@ -279,6 +310,11 @@ Result<StreamedModel> fitToStreams(const Job &job, ModelSource consumer,
                              ModuleOp module, StringRef name, const AxisSizes &sizes,
                              ArrayRef<std::string> outputs) -> Result<GraphOp> {
     NEB_ASSIGN(GraphOp graph, import(module, name, sizes, outputs));
+    if (job.model().needsExactRows() && graph.getRows() > 1 &&
+        sizeOf(graph.findOutput(outputs.front()).getValue()) == 1)
+      NEB_TRY(blameModel(job, job.model(),
+                         badInput("gives one number as its loss, which would count the filler rows "
+                                  "of a stream; give the loss of each row")));
     const auto &[share, graphs] = llvm::find_if(feeds, [&](const auto &feed) {
                                     return std::cmp_equal(feed.first.first, graph.getRows()) &&
                                            std::ranges::includes(sizes, feed.first.second);

@@ -84,6 +84,21 @@ GraphOp findBucketFor(GraphOp producer, ModuleOp consumer) {
   });
 }
 
+/// The input whose elements `value` holds unchanged, or null.
+InputOp findUnchanged(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (auto argument = dyn_cast<BlockArgument>(value))
+    return findUnchanged(argument.getOwner()->getParentOp()->getOperand(argument.getArgNumber()));
+  if (auto stage = dyn_cast<StageOp>(op))
+    return findUnchanged(
+        stage.getBody()->getTerminator()->getOperand(cast<OpResult>(value).getResultNumber()));
+  if (isFloat(value) || elementTypeOf(value).isInteger(1))
+    return {};
+  if (isa<TransferOp, ConvertOp, ReshapeOp, TransposeOp, BroadcastOp>(op))
+    return findUnchanged(op->getOperand(0));
+  return dyn_cast<InputOp>(op);
+}
+
 /// The producer's own outputs go: only the consumer is scored.
 void appendConsumer(GraphOp graph, GraphOp consumer) {
   SmallVector<OutputOp> own(graph.getOps<OutputOp>());
@@ -149,6 +164,17 @@ private:
 };
 
 } // namespace
+
+void boundStreamedInputs(ModuleOp producer, ModuleOp consumer) {
+  for (GraphOp graph : producer.getOps<GraphOp>()) {
+    if (graph.getMode() == GraphMode::Update)
+      continue;
+    for (InputOp taken : findBucketFor(graph, consumer).getOps<InputOp>())
+      if (InputOp given = findUnchanged(findStreamed(graph, taken).getValue());
+          given && taken.getLimit())
+        given.setLimit(std::min(*taken.getLimit(), given.getLimit().value_or(*taken.getLimit())));
+  }
+}
 
 OwningOpRef<ModuleOp> linkStreams(ArrayRef<NamedProgram> producers, const NamedProgram &consumer) {
   OwningOpRef<ModuleOp> whole = ModuleOp::create(consumer.module->getLoc());

@@ -19,6 +19,9 @@ struct NamedProgram {
 mlir::OwningOpRef<mlir::ModuleOp> linkStreams(llvm::ArrayRef<NamedProgram> producers,
                                               const NamedProgram &consumer);
 
+/// Gives the consumer's limits to those inputs of the producer that are streamed unchanged.
+void boundStreamedInputs(mlir::ModuleOp producer, mlir::ModuleOp consumer);
+
 /// The name that a producer's graph has in that module.
 inline std::string linkedNameOf(llvm::StringRef program, llvm::StringRef graph) {
   return (program + "." + graph).str();

@@ -1,3 +1,4 @@
+#include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/partition/Placer.h"
 
@@ -114,6 +115,8 @@ struct PlaceOps : impl::PlacePassBase<PlaceOps> {
       for (const Skeleton::Node &node : skeleton.nodes)
         repeater.repeatOperands(node.op, placeOf(node.op).segment);
       eraseDeadOps(*graph.getBody());
+      for (Operation &op : *graph.getBody())
+        op.removeDiscardableAttr(kStartsInAttr);
     }
     // The loss does not depend on these, so no cloud holds them.
     for (VariableOp variable : llvm::make_early_inc_range(module.getOps<VariableOp>()))

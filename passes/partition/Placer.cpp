@@ -83,6 +83,12 @@ std::vector<int> Placer::place(const Skeleton &skeleton) {
       earliest = std::max(earliest, segments[source]);
     for (int weight : node.weights)
       earliest = std::max(earliest, weightSegments[weight]);
+    if (auto cloud = node.op->getAttrOfType<StringAttr>(kStartsInAttr)) {
+      auto isThere = [&](CloudOp stop) { return stop.getSiteName() == cloud; };
+      if (const CloudOp *own = std::find_if(route.begin() + earliest, route.end(), isThere);
+          own != route.end())
+        earliest = own - route.begin();
+    }
     std::optional<int> segment = findSegment(node, earliest);
     if (!segment)
       break;

@@ -90,10 +90,14 @@ public:
     return {topology, clouds, workload.order.size()};
   }
 
-  /// With only the first weight at home, whatever must meet the data or that weight again shows.
+  /// With each open cut as early as it can be, whatever must meet the data or a weight again shows.
   Placer placeEarliest(const Tour &tour, std::vector<int> &segments) const {
     Placer placer = tour.placer;
-    placer.cutAt(Cuts(tour.size() - 1, 1));
+    Cuts cuts;
+    for (const CutChoice &choice : tour.choices)
+      cuts.push_back(choice.pinned.value_or(cuts.empty() ? 1 : cuts.back()));
+    llvm::sort(cuts);
+    placer.cutAt(cuts);
     segments = placer.place(workload.skeleton);
     return placer;
   }
@@ -207,14 +211,12 @@ FailureOr<std::vector<Tour>> proposeTours(RouteOp op, const Topology &topology,
   Clouds listed = builder.listedOrder();
   FailureOr<Tour> first = op.getClouds() ? readPinnedTour(op, topology, builder)
                                          : builder.complete(listed, patterns.size());
-  if (failed(first))
+  if (failed(first) || failed(pinCuts(op, patterns, workload.order, *first)))
     return failure();
   std::vector<int> segments;
   builder.placeEarliest(*first, segments);
   if (segments.size() < workload.skeleton.nodes.size())
     return reportStrandedData(workload.skeleton.nodes[segments.size()], first->route, op.getLoc());
-  if (failed(pinCuts(op, patterns, workload.order, *first)))
-    return failure();
 
   std::vector<Tour> tours{*first};
   if (op.getClouds() || op.getCuts())

@@ -39,7 +39,8 @@ def set_up(page, model, folder):
         (folder / f"{name}.tsv").write_text("\n".join(["sentence\tlabel", *rows, ""]))
     # The other machine is this folder.
     text = text.replace("rsync -a ", "cp -aT ").replace(f"{HOST}:", "")
-    assert HOST not in "".join(blocks := re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+    assert HOST not in "".join([job, *blocks])
     return blocks
 
 

@@ -221,12 +221,36 @@ def test_streams_that_do_not_fit_are_refused(streams, tmp_path):
     assert '"east" has no output "even"; it has loss, count' in refusal(labels="even")
     assert "cannot send floats that its weights made" in refusal(labels="loss")
     assert 'takes "guess" with 2 axes' in refusal(guess="count")
+    assert 'has "gues" in model.inputs, but takes only guess, labels' in refusal(gues="odd")
     for name, ports in (("west", "output"), ("judge", "input")):
         model = onnx.load(tmp_path / f"{name}.onnx")
         for port in getattr(model.graph, ports):
             port.type.denotation = f"words of {name}"
         onnx.save(model, tmp_path / f"{name}.onnx")
     assert 'reads "guess" as words of judge, but "west" writes it as words of west' in refusal()
+
+
+def edit(file, nodes, outputs=(), weights=None):
+    """Appends nodes, given as (operator, inputs, output, attributes), and names more outputs."""
+    model = onnx.load(file)
+    for operator, inputs, output, attributes in nodes:
+        model.graph.node.append(onnx.helper.make_node(operator, inputs, [output], **attributes))
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    for name, values in (weights or {}).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, file)
+
+
+def test_a_stream_is_checked_against_its_consumer(streams, tmp_path):
+    job = write_streams(tmp_path)
+    for name in ("east", "west"):
+        edit(tmp_path / f"{name}.onnx", [("Identity", ["ids"], "same", {})], ["same"])
+    stderr = nebula("plan", job, "--set=model.judge.inputs.labels=same", status=2).stderr
+    assert 'tensor "ids" holds 29' in stderr
+
+    edit(tmp_path / "judge.onnx", [("ReduceMean", ["logits"], "mean", {"keepdims": 0})], ["mean"])
+    values = settings({"model.judge.loss": "output:mean", "model.judge.inputs": "{}"})
+    assert "would count the filler rows" in nebula("plan", job, *values, status=2).stderr
 
 
 @pytest.fixture
@@ -302,12 +326,27 @@ def test_paired_text_stays_home_and_gradients_cross_only_if_needed(pair, tmp_pat
         assert (load_file(file)["ids"] == load_file(tmp_path / f"{name}.safetensors")["ids"]).all()
 
 
+def test_the_named_tensor_is_what_crosses(pair, tmp_path):
+    """The sender's ids meet a second table, and the receiver first makes its input larger."""
+    second = [("Gather", ["kinds", "ids"], "more", {}), ("Add", ["states", "more"], "sum", {})]
+    kinds = np.random.default_rng(0).normal(size=(WORDS, WIDTH)).astype(np.float32)
+    edit(tmp_path / "encoder.onnx", second, ["sum"], {"kinds": kinds})
+    decoder = onnx.load(tmp_path / "decoder.onnx")
+    for node in decoder.graph.node:
+        node.input[:] = [f"long_{n}" if n in ("states", "keep") else n for n in node.input]
+    for name in ("states", "keep"):
+        longer = onnx.helper.make_node("Concat", [name] * 3, [f"long_{name}"], axis=1)
+        decoder.graph.node.insert(0, longer)
+    onnx.save(decoder, tmp_path / "decoder.onnx")
+    plan = nebula("plan", write_pair(tmp_path), "--json", "--set=model.decoder.inputs.states=sum")
+    far = json.loads(plan.stdout)["clouds"][1]
+    wide = {tensor["type"] for tensor in far["receives"] if tensor["type"].count(",") == 2}
+    assert wide == {f"F32[4, 9, {WIDTH}]"}
+
+
 def test_pairs_that_do_not_fit_are_refused(pair, tmp_path):
     job = write_pair(tmp_path)
-    leak = onnx.load(tmp_path / "encoder.onnx")
-    leak.graph.node.append(onnx.helper.make_node("Cast", ["ids"], ["text"], to=1))
-    leak.graph.output.append(onnx.helper.make_tensor_value_info("text", 1, ["batch", "length"]))
-    onnx.save(leak, tmp_path / "encoder.onnx")
+    edit(tmp_path / "encoder.onnx", [("Cast", ["ids"], "text", {"to": 1})], ["text"])
     stderr = nebula("plan", job, "--set=model.decoder.inputs.keep=text", status=2).stderr
     assert 'cloud "far" needs "ids"' in stderr
 

@@ -125,5 +125,6 @@ def test_an_interrupted_job_ends_with_the_same_weights(mlp_job, tmp_path):
     nebula("train", job, "--out", whole)
     assert losses(out / "clouds/home") == losses(whole)
     for kind in ("weights", "optimizer"):
-        assert len(expected := checkpoint(whole, steps, kind)) >= 8
+        expected = checkpoint(whole, steps, kind)
+        assert len(expected) >= 8
         np.testing.assert_equal(checkpoint(out, steps, kind), expected)

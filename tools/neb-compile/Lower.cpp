@@ -3,10 +3,11 @@
 #include "bundle/DataParallel.h"
 #include "bundle/Ensemble.h"
 #include "bundle/SvdFactors.h"
-#include "frontends/job/JobModule.h"
+#include "frontends/job/Joining.h"
 #include "frontends/job/Parts.h"
 #include "frontends/job/TensorData.h"
 #include "passes/Pipeline.h"
+#include "passes/link/Streams.h"
 #include "tools/neb-compile/Import.h"
 
 using namespace mlir;
@@ -107,6 +108,11 @@ Result<bundle::Compilation> lowerModels(MLIRContext &context, const OpenJob &sou
                              hasStreams ? &parts.back().source : nullptr));
   if (hasStreams) {
     NEB_ASSIGN(bundle::Compilation consumer, lowerConsumer(context, parts.back(), lowered));
+    for (auto [part, producer] : llvm::zip(parts, lowered)) {
+      boundStreamedInputs(*producer.module, *consumer.module);
+      NEB_ASSIGN(job::Manifest data, job::joinManifests(part.source.job, part.data));
+      NEB_TRY(job::checkLimits(*producer.module, data));
+    }
     lowered.push_back(std::move(consumer));
   }
   NEB_ASSIGN(bundle::Compilation whole, bundle::linkModels(source.job, std::move(lowered)));

@@ -1,4 +1,5 @@
 // RUN: neb-opt %s --neb-add-update | FileCheck %s
+// RUN: grep -v "@first" %s | neb-opt --neb-add-update | FileCheck %s --check-prefix=IDLE
 
 // In a chain of three clouds, the middle one passes the others' norms on.
 neb.cloud @a data = owner
@@ -8,6 +9,14 @@ neb.link @a, @b
 neb.link @b, @c
 neb.route through [@a, @b, @c]
 neb.optimizer sgd {momentum = 0.9}
+
+// Without its weight, the first cloud has no part in the update.
+// IDLE-LABEL: neb.graph update @update
+// IDLE-NOT: @a
+// IDLE: neb.stage update "update.b" in @b
+// IDLE-NOT: @a
+neb.variable weight @first in @a : tensor<4xf32>
+neb.variable accumulator @first.gradient.0 in @a {of = "first"} : tensor<4xf32>
 
 // CHECK: neb.variable state @w.momentum_buffer in @b {of = "w"}
 // CHECK-NOT: @frozen.
