@@ -15,7 +15,8 @@ function(neb_check_system_packages)
   if(missing AND EXISTS /etc/debian_version)
     message(FATAL_ERROR "Building Nebula needs system packages that are missing. Install them with\n"
                         "  sudo apt-get install --no-install-recommends${missing}\n"
-                        "If you have them elsewhere, set NEBULA_CHECK_PACKAGES to OFF.")
+                        "Debian 12 has LLVM 22 in bookworm-security, so apt's sources must list "
+                        "that. If you have the packages elsewhere, set NEBULA_CHECK_PACKAGES to OFF.")
   elseif(missing)
     # Other systems keep these files in other places, so the build may yet find them.
     message(WARNING "If the build fails, install this system's equivalents of Debian's${missing}")
