@@ -183,24 +183,6 @@ def sample_rows(file: Path, count: int, out: Path, header: bool = True) -> Path:
     return sample
 
 
-def with_fewer_layers(source: str, layers: int) -> Path:
-    """A Hugging Face folder in Nebula's cache: a model's first layers, its head and tokenizer."""
-
-    def make(folder: Path) -> None:
-        import transformers
-
-        transformers.utils.logging.set_verbosity_error()
-        config = transformers.AutoConfig.from_pretrained(source)
-        if not 0 < layers <= config.num_hidden_layers:
-            raise InputError(f"{source} has {config.num_hidden_layers} layers, not {layers}")
-        config.num_hidden_layers = layers
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0])
-        kind.from_pretrained(source, config=config).save_pretrained(folder)
-        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-
-    return cache.entry("shortened", [source, layers], make)
-
-
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     cells = ((str(cell).replace("|", r"\|") for cell in line) for line in lines)
@@ -216,6 +198,14 @@ class Panel:
     levels: Mapping[str, float] = field(default_factory=dict)  # Dashed, across the panel.
 
 
+@dataclass(frozen=True)
+class Section:
+    """What one part of a command adds to the results."""
+
+    text: str
+    panels: Sequence[Panel] = ()
+
+
 def loss_curve(run: Run, points: int = 40) -> dict[int, float]:
     """The mean loss of each stretch of steps, by the stretch's last step."""
     steps = run.steps
@@ -224,8 +214,10 @@ def loss_curve(run: Run, points: int = 40) -> dict[int, float]:
     return {part[-1]["step"]: sum(step["loss"] for step in part) / len(part) for part in stretches}
 
 
-def report(out: Path, text: str, panels: Sequence[Panel]) -> None:
+def report(out: Path, sections: Sequence[Section]) -> None:
     """Prints the tables, and writes them as results.md and the panels as results.svg."""
+    text = "\n".join(section.text for section in sections)
+    panels = [panel for section in sections for panel in section.panels]
     write_text(out / "results.md", text)
     print(text, flush=True)
     if panels:

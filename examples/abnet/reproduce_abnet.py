@@ -8,7 +8,7 @@ parts:
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from pathlib import Path
 import recipes
 import several_models as jobs
 import small_models
-from recipes import Panel, Record, Run, Runs, Settings, data_file, markdown_table
+from recipes import Panel, Record, Run, Runs, Section, Settings, data_file, markdown_table
 
 from nebula import cache, console
 
@@ -189,7 +189,8 @@ def label(variant: str, codecs: tuple[str, str] | None) -> str:
     return f"{'`auto`: ' * (variant == 'auto')}`{codecs[0]}`, back `{codecs[1]}`"
 
 
-def time_table(study: Study, unslowed: Run, runs: Mapping[str, Run]) -> str:
+def time_section(study: Study, variants: Sequence[str]) -> Section:
+    unslowed = study.find_link()
     slowest = jobs.step_seconds(study.time("uncompressed"))
 
     def row(name: str, run: Run) -> list[str]:
@@ -197,16 +198,21 @@ def time_table(study: Study, unslowed: Run, runs: Mapping[str, Run]) -> str:
         return [name, f"{seconds:.3f}", f"{seconds / slowest:.0%}", f"{sent:,.0f}"]
 
     rows = [row("Two clouds, unslowed", unslowed)]
-    for variant, run in runs.items():
+    for variant in variants:
+        run = study.time(variant)
         codecs = [(link["forward"], link["backward"]) for link in run.plan["links"]]
         rows.append(row(label(variant, codecs[0] if codecs else None), run))
-    return (
+    return Section(
         f"## Step time\n\nThe link has {study.bandwidth}. Each variant has two threads in all.\n\n"
         + markdown_table(["Variant", "Seconds", "Against uncompressed", "Bytes"], rows)
     )
 
 
-def quality_table(runs: Mapping[str, Run]) -> str:
+def quality_section(study: Study, variants: Sequence[str]) -> Section:
+    runs = {}
+    for variant in variants:
+        codecs = study.codecs(variant) if variant in CODECS else None
+        runs[label(variant, codecs)] = study.train(variant)
     first = next(iter(runs.values())).summary["eval"]["bleu"]
     rows = []
     for name, run in runs.items():
@@ -223,7 +229,11 @@ def quality_table(runs: Mapping[str, Run]) -> str:
             ]
         )
     header = ["Variant", "Steps", "BLEU", "Against the first", "chrF", "Test loss"]
-    return f"## Quality\n\n{markdown_table(header, rows)}"
+    curves = {name.replace("`", ""): recipes.loss_curve(run) for name, run in runs.items()}
+    return Section(
+        f"## Quality\n\n{markdown_table(header, rows)}",
+        [Panel("Spanish to English", "Step", "Training loss", curves)],
+    )
 
 
 def main() -> None:
@@ -234,23 +244,15 @@ def main() -> None:
         "--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="default: all"
     )
     arguments = parser.parse_args()
-    study, sections, panels = Study(arguments), [], []
+    study, variants = Study(arguments), arguments.variants
+    sections = []
     if "time" in arguments.parts:
-        unslowed = study.find_link()
-        sections.append(time_table(study, unslowed, {v: study.time(v) for v in arguments.variants}))
+        sections.append(time_section(study, variants))
     if "quality" in arguments.parts:
-        runs = {
-            label(variant, study.codecs(variant) if variant in CODECS else None): study.train(
-                variant
-            )
-            for variant in arguments.variants
-        }
-        sections.append(quality_table(runs))
-        if "one-cloud" in arguments.variants:
-            sections.append(f"## Samples\n\n{study.samples()}")
-        curves = {name.replace("`", ""): recipes.loss_curve(run) for name, run in runs.items()}
-        panels.append(Panel("Spanish to English", "Step", "Training loss", curves))
-    recipes.report(arguments.out, "\n".join(sections), panels)
+        sections.append(quality_section(study, variants))
+        if "one-cloud" in variants:
+            sections.append(Section(f"## Samples\n\n{study.samples()}"))
+    recipes.report(arguments.out, sections)
 
 
 if __name__ == "__main__":

@@ -14,15 +14,13 @@ The first three are timed, and need a quiet machine.
 import argparse
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import recipes
 import several_models as jobs
 import small_models
-from recipes import Panel, Record, Run, Runs, Settings, data_file, markdown_table
+from recipes import Panel, Record, Run, Runs, Section, Settings, data_file, markdown_table
 
 from nebula import console
 from nebula import job as nebula_job
@@ -33,12 +31,6 @@ LAYERS = {"electra-generator": 2, "electra-discriminator": 3}
 TOKENS = 16_000
 LANGUAGES = ("en", "es", "de", "zh")
 NPU_STEPS = 8
-
-
-@dataclass(frozen=True)
-class Section:
-    text: str
-    panels: Sequence[Panel] = field(default_factory=list)
 
 
 class Study:
@@ -208,9 +200,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
     arguments = parser.parse_args()
     study = Study(arguments)
-    sections = [PARTS[name](study) for name in arguments.parts]
-    text = "\n".join(section.text for section in sections)
-    recipes.report(arguments.out, text, [panel for part in sections for panel in part.panels])
+    recipes.report(arguments.out, [PARTS[name](study) for name in arguments.parts])
 
 
 if __name__ == "__main__":

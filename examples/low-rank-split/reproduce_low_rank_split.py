@@ -11,11 +11,11 @@ parts:
 import argparse
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import recipes
-from recipes import Panel, Run, Runs, Settings, data_file, markdown_table
+from recipes import Panel, Run, Runs, Section, Settings, data_file, markdown_table
 
 from nebula import job as jobs
 from nebula.models import hub
@@ -32,12 +32,6 @@ SHORTENED: Settings = {
     "cloud.home.threads": 1,
     "cloud.rented.threads": 1,
 }
-
-
-@dataclass(frozen=True)
-class Section:
-    text: str
-    panels: Sequence[Panel] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -221,9 +215,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     study = Study(arguments)
-    sections = [PARTS[name](study) for name in arguments.parts]
-    text = "\n".join(section.text for section in sections)
-    recipes.report(arguments.out, text, [panel for part in sections for panel in part.panels])
+    recipes.report(arguments.out, [PARTS[name](study) for name in arguments.parts])
 
 
 if __name__ == "__main__":
