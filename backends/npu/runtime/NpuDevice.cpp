@@ -55,6 +55,11 @@ Result<format::Program> readProgram(const std::filesystem::path &path) {
   return program;
 }
 
+/// In the order of a graph's inputs and outputs.
+std::array<const Places *, 3> portsOf(const format::Part &part) {
+  return {&part.arguments(), &part.variables(), &part.results()};
+}
+
 std::span<float> asFloats(std::span<std::byte> bytes) {
   return {reinterpret_cast<float *>(bytes.data()), bytes.size() / sizeof(float)};
 }
@@ -68,7 +73,7 @@ public:
         observeOp(std::move(observeOp)) {}
 
   /// Compiles every graph now, so that one which the device refuses shows before the first step.
-  Status prepare(const std::filesystem::path &folder) {
+  Status prepare(const std::filesystem::path &folder, const Target &target) {
     NEB_ASSIGN(scratch, host->allocate(program.scratch_bytes()));
     for (int entry = 0; entry < program.graphs_size(); ++entry) {
       std::filesystem::path path = folder / graphFile(entry);
@@ -82,6 +87,8 @@ public:
         return systemFailure("cannot compile {} for {}: {}", path.string(), program.target(),
                              graph.error().message);
       graphs.push_back(std::move(*graph));
+      if (target.isProcessor())
+        NEB_TRY(runOnZeros(entry));
     }
     return {};
   }
@@ -112,6 +119,23 @@ public:
   }
 
 private:
+  /// Until its first run, a graph on the CPU device holds two spare copies of its inputs, weights
+  /// included. Running each at once lets the next one reuse that memory.
+  Status runOnZeros(size_t entry) {
+    for (const format::Stage &stage : program.stages()) {
+      for (const format::Part &part : stage.parts()) {
+        if (part.on_host() || part.entry() != entry)
+          continue;
+        std::vector<std::vector<std::byte>> zeros;
+        for (const Places *places : portsOf(part))
+          for (const Place &place : *places)
+            zeros.emplace_back(place.bytes());
+        return graphs[entry].run(std::vector<std::span<std::byte>>(zeros.begin(), zeros.end()));
+      }
+    }
+    return {};
+  }
+
   DeviceAddress addressOf(const Place &place, const StageBindings &bindings) const {
     switch (place.space()) {
     case Place::ARGUMENT:
@@ -140,7 +164,7 @@ private:
                   const StageBindings &bindings) {
     std::vector<std::span<std::byte>> tensors;
     ScaledTensors gradients;
-    for (const Places *places : {&part.arguments(), &part.variables(), &part.results()}) {
+    for (const Places *places : portsOf(part)) {
       for (const Place &place : *places) {
         std::span<std::byte> &tensor =
             tensors.emplace_back(addressOf(place, bindings), place.bytes());
@@ -184,7 +208,7 @@ Result<std::unique_ptr<Device>> openDevice(const DeviceOptions &options,
   NEB_ASSIGN(std::unique_ptr<Device> host, openHost(hostOptions));
   auto device = std::make_unique<NpuDevice>(std::move(program), std::move(openVino),
                                             std::move(host), options.observeOp);
-  NEB_TRY(device->prepare(options.programFolder));
+  NEB_TRY(device->prepare(options.programFolder, target));
   return device;
 }
 
