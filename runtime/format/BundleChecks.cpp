@@ -185,8 +185,8 @@ private:
         return badInput("transfer {} is repeated or crosses no link", transfer.id());
       bytes[transfer.peer()] += specOf(transfer.value()).bytes();
       if (bytes[transfer.peer()] > kMaxTransferBytes)
-        return badInput("one micro-batch moves more than {} bytes over a link; use more "
-                        "micro-batches or another cut",
+        return badInput("one message would carry more than {} bytes over a link; use a stronger "
+                        "codec or, in a pipeline, more micro-batches or another cut",
                         kMaxTransferBytes);
     }
     return {};

@@ -1,7 +1,7 @@
 """Checks Nebula on this machine's GPU, and times the reference workload beside PyTorch.
 
 It runs the conformance cases. Then it trains a BERT in each precision, compares the first steps
-with those that a CPU took, and times the later ones. A failure does not stop the other parts.
+with those that a CPU took, and times the later ones. Only the lack of a usable GPU stops it.
 """
 
 import argparse
@@ -50,6 +50,8 @@ class Kit:
             log.write(f"==> {name}\n{done.stdout}{done.stderr}\n")
         if done.returncode == 0:
             return done.stdout
+        if "nothing was tested" in done.stderr:
+            sys.exit(done.stdout.strip())
         self.failures.append(name)
         print((done.stdout + done.stderr)[-3000:], flush=True)
         return None

@@ -8,6 +8,7 @@ example:
 """
 
 import argparse
+import shlex
 from pathlib import Path
 
 from nebula import commands, console
@@ -37,8 +38,15 @@ def run(arguments: argparse.Namespace) -> None:
     options = [f"--cloud={arguments.cloud}"] if arguments.cloud else []
     options += [f"--from={run}" for run in cloud_runs(arguments.earlier)]
     Inputs(job, arguments.data).compile(f"--out={arguments.out}", *options)
+    owners = {owner.data.cloud for owner in job.by_data_set()}
     console.say("Run each bundle in its cloud:")
     for cloud in job.clouds:
-        if arguments.cloud in (None, cloud.name):
-            launcher = f"mpirun -n {cloud.ranks} --bind-to none " if cloud.ranks > 1 else ""
-            console.say(f"  {launcher}neb-run {arguments.out / cloud.name} --out runs/{cloud.name}")
+        if arguments.cloud not in (None, cloud.name):
+            continue
+        bundle = arguments.out / cloud.name
+        command = ["neb-run", str(bundle), "--out", f"runs/{cloud.name}"]
+        if cloud.name in owners and not (bundle / "data").exists():
+            command += ["--data", "DATA"]
+        if cloud.ranks > 1:
+            command = ["mpirun", "-n", str(cloud.ranks), "--bind-to", "none", *command]
+        console.say(f"  {shlex.join(command)}")
