@@ -109,7 +109,9 @@ Result<EarlierRun> EarlierRun::open(std::span<const fs::path> runFolders) {
     return badInput("the run folders have no checkpoint in common; are they all of one run?");
 
   for (const Source &source : sources) {
-    NEB_TRY(source.store->verify(run.step()));
+    if (Status sound = source.store->verify(run.step()); !sound)
+      return badInput("{}; copy it again, or move {} away to go on from an earlier step",
+                      sound.error().message, source.store->pathOf(run.step()).string());
     NEB_ASSIGN(std::vector<SafetensorsFile> files, source.store->openTensors(run.step()));
     for (const auto &[name, tensor] : files.front().tensors())
       run.weightNames.push_back(name);

@@ -18,6 +18,8 @@ namespace fs = std::filesystem;
 constexpr const char *kRunFile = "run.json";
 constexpr const char *kSummaryFile = "summary.json";
 constexpr const char *kMirrorsFolder = "mirrors";
+constexpr std::array kRememberedSettings{"steps", "learning_rate", "lr_schedule", "warmup_steps",
+                                         "clip_norm"};
 
 template <typename T>
 Json orNull(std::optional<T> value) {
@@ -94,6 +96,9 @@ Status RunFolder::claim() {
   bool samePlan = member<std::string>(run, "plan_hash") == bundle.plan_hash();
   if (version == kRunFolderVersion && samePlan && cloud == cloudName()) {
     runId = member<uint64_t>(run, "run").value_or(0);
+    for (const char *key : kRememberedSettings)
+      if (std::optional text = member<std::string>(run["settings"], key))
+        settings[key] = *text;
     reached = {member<int64_t>(run, "common_step").value_or(0),
                member<int64_t>(run, "finished_step").value_or(0),
                member<bool>(run, "all_finished").value_or(false)};
@@ -127,6 +132,7 @@ Status RunFolder::writeRunFile(const Milestones &milestones) const {
                                        {"plan_hash", bundle.plan_hash()},
                                        {"cloud", cloudName()},
                                        {"run", id()},
+                                       {"settings", settings},
                                        {"common_step", milestones.commonStep},
                                        {"finished_step", milestones.finishedStep},
                                        {"all_finished", milestones.allFinished}});
@@ -148,6 +154,16 @@ Status RunFolder::join(uint64_t id, Progress start) {
     return {};
   NEB_TRY(syncRecords());
   return goesForward ? shelf.giveBack() : shelf.takeAfter(start.step);
+}
+
+std::vector<std::string> RunFolder::adopt(const RunSettings &now) {
+  std::map<std::string, std::string> texts = settingsAsText(now);
+  std::vector<std::string> changes;
+  for (const char *key : kRememberedSettings)
+    if (std::string before = std::exchange(settings[key], texts[key]);
+        !before.empty() && before != texts[key])
+      changes.push_back(fmt::format("train.{} was {}, and is now {}", key, before, texts[key]));
+  return changes;
 }
 
 fs::path RunFolder::predictionsPath(int64_t step) const {

@@ -4,6 +4,7 @@
 #include "runtime/checkpoint/EventFile.h"
 #include "runtime/checkpoint/Shelf.h"
 #include "runtime/checkpoint/StepLog.h"
+#include "runtime/format/Settings.h"
 
 #include <atomic>
 #include <map>
@@ -77,6 +78,9 @@ public:
   /// is behind a checkpoint that all clouds held, shelves what `rewind` would erase.
   Status join(uint64_t id, Progress start);
 
+  /// Remembers the settings that shape training, and describes those that have changed.
+  std::vector<std::string> adopt(const RunSettings &now);
+
   const Milestones &milestones() const { return reached; }
   Status setMilestones(const Milestones &milestones);
 
@@ -102,6 +106,7 @@ private:
   Descriptor lock;
   std::atomic<uint64_t> runId = 0;
   Milestones reached;
+  std::map<std::string, std::string> settings;
   std::map<uint32_t, CheckpointStore> storeByCloud;
   StepLog metrics;
   StepLog evaluations;

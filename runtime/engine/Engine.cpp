@@ -245,6 +245,8 @@ void Engine::begin() {
                start.furthestStep, step);
   if (step > 0)
     logInfo("resuming from the checkpoint of step {}", step);
+  for (const std::string &change : cloud.run.adopt(cloud.settings))
+    logInfo("{}", change);
   for (CloudId lacking : start.lacking)
     logWarning("cloud \"{}\" lacks that checkpoint, and gets it from its mirror",
                cloud.nameOf(lacking));
@@ -317,13 +319,21 @@ void Engine::considerStopping(Seconds idle) {
   }
   if (!attempt)
     return end(stopped("stopped while waiting for the other clouds"));
-  if (attempt->phase() == Phase::Paused)
-    return end(stopped(fmt::format("stopped and saved at step {}", attempt->step())));
+  if (attempt->phase() == Phase::Paused) {
+    // The others may still need what is queued for them, and run.json must note the common step.
+    std::string saved = fmt::format("stopped and saved at step {}", attempt->step());
+    if (attempt->isSavedEverywhere())
+      end(stopped(saved));
+    else if (idle >= (areAllConnected() ? kFarewell : kBriefOutage))
+      end(stopped(saved + ", but without word that the other clouds have"));
+    return;
+  }
   if (attempt->isOnlyCopying())
     return end(stopped("stopped while a checkpoint was being copied"));
   if (attempt->error())
     return end(systemFailure("stopped, but could not save: {}", attempt->error()->message));
-  if (idle >= (areAllConnected() || attempt->isPauseAnnounced() ? kFarewell : kBriefOutage))
+  Seconds patience = attempt->isPauseAnnounced() ? kFarewell : kBriefOutage;
+  if (idle >= (areAllConnected() ? kLongStage : patience))
     end(stopped("stopped at the last checkpoint, as another cloud is missing"));
 }
 

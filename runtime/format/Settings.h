@@ -25,7 +25,7 @@ struct RunSettings {
   int64_t checkpointEvery = 100; ///< 0 saves only at the end and on a stop.
   int64_t keepCheckpoints = 2;   ///< 0 keeps all.
   int64_t evalEvery = 0;         ///< 0 evaluates only at the end.
-  int64_t mirrorEvery = 1000;    ///< 0 mirrors only the last step.
+  int64_t mirrorEvery = 100;     ///< 0 mirrors only the last step.
   Seconds peerTimeout{86400};    ///< How long to wait for a missing cloud.
 
   /// The rate of step `step` (from 1), as `transformers`' schedules with warm-up give it.

@@ -64,7 +64,7 @@ def test_the_guide_to_two_clusters(model, tmp_path):
         run_together(scripts, tmp_path)
     assert len(losses(tmp_path / "runs/home")) == STEPS
     assert (tmp_path / "trained/model/model.safetensors").exists()
-    assert "<html" in (tmp_path / "report.html").read_text()
+    assert "Predicted against measured" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.soak

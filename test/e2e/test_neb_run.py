@@ -54,6 +54,28 @@ def test_a_signalled_cloud_saves_and_the_other_waits_for_it(job, undisturbed, tm
         assert_same_training(run, undisturbed)
 
 
+def test_a_stop_before_any_periodic_checkpoint_outlives_a_mistyped_folder(job, tmp_path):
+    with Run(job, tmp_path, "--slow-links", "--set=train.checkpoint_every=0") as run:
+        run.start()
+        run.reach(3)
+        run.processes["rented"].send_signal(signal.SIGHUP)
+        for cloud in ("home", "rented"):
+            run.processes[cloud].send_signal(signal.SIGTERM)
+            run.expect_exit(75, cloud)
+        saved = list(tmp_path.glob("home/checkpoints/step-*"))
+        (tmp_path / "rented").rename(tmp_path / "aside")
+        run.start()
+        run.expect_exit(2)
+        assert saved and list(tmp_path.glob("home/checkpoints/step-*")) == saved
+
+
+def test_a_forgotten_setting_is_named(job, tmp_path):
+    for flags in (["--set=train.steps=2", "--set=train.clip_norm=3"], ["--set=train.steps=4"]):
+        with Run(job, tmp_path, *flags) as run:
+            run.finish()
+    assert "train.clip_norm was 3, and is now 1\n" in run.log("rented")
+
+
 def test_a_survivor_names_a_killed_cloud_and_goes_on_when_it_returns(job, undisturbed, tmp_path):
     with Run(job, tmp_path, *SLOW) as run:
         run.start()

@@ -79,6 +79,7 @@ Status run(const RunOptions &options, const ProbeOptions &probe) {
   // mpirun passes this one on. It answers the others by killing its ranks, too soon for a save.
   std::signal(SIGUSR1, onSignal);
   // A closed terminal or a file-size limit shows as a failed write, and training goes on.
+  std::signal(SIGHUP, SIG_IGN);
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   startLogging();
