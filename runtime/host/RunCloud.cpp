@@ -14,6 +14,7 @@ namespace {
 
 constexpr Seconds kTick{0.1};
 constexpr const char *kTraceFile = "trace.json";
+constexpr const char *kTimelineFile = "timeline.json";
 
 /// What the process that runs the engine has at hand.
 struct Process {
@@ -84,6 +85,8 @@ Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSet
   NEB_TRY(seedRun(options.bundle, bundle, *run));
   if (options.profile) {
     NEB_ASSIGN(process.trace, Trace::create(options.out / kTraceFile, nameOf(bundle)));
+  } else {
+    process.trace = std::make_unique<Trace>(options.out / kTimelineFile, nameOf(bundle));
   }
   network.trace = process.trace.get();
   network.runId = [&run] { return run->id(); };
@@ -92,8 +95,10 @@ Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSet
   NEB_TRY(openData(options, cloud));
 
   Status status = runEngine(cloud, std::move(network), process.loop, process.stop);
-  if (process.trace)
+  if (options.profile)
     reportProfile(*process.trace, options.out / kTraceFile);
+  else if (Status written = process.trace->finish(); !written)
+    logWarning("{}", written.error().message);
   return status;
 }
 

@@ -3,12 +3,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 namespace neb {
 namespace {
 
 constexpr size_t kFlushBytes = size_t{1} << 20;
+constexpr size_t kExcerptBytes = size_t{2} << 20;
 
 std::string jsonString(std::string_view text) {
   std::string result = "\"";
@@ -32,11 +34,14 @@ double microseconds(Seconds time) { return time.count() * 1e6; }
 
 Result<std::unique_ptr<Trace>> Trace::create(const std::filesystem::path &path,
                                              std::string_view cloud) {
+  auto trace = std::make_unique<Trace>(path, cloud);
   NEB_ASSIGN(AtomicFile file, AtomicFile::create(path));
-  auto trace = std::make_unique<Trace>(std::move(file));
-  trace->pending = "{\"traceEvents\":[\n" + naming("process_name", 0, cloud);
+  trace->stream.emplace(std::move(file));
   return trace;
 }
+
+Trace::Trace(std::filesystem::path path, std::string_view cloud)
+    : path(std::move(path)), pending("{\"traceEvents\":[\n" + naming("process_name", 0, cloud)) {}
 
 size_t Trace::trackId(std::string_view track) {
   auto [entry, isNew] = tracks.emplace(track, tracks.size() + 1);
@@ -46,11 +51,12 @@ size_t Trace::trackId(std::string_view track) {
 }
 
 void Trace::record(const Span &span, Figures figures) {
+  std::scoped_lock lock(mutex);
+  if (isComplete)
+    return;
   std::string arguments;
   for (auto [name, value] : figures)
     arguments += fmt::format(R"({}"{}":{})", arguments.empty() ? "" : ",", name, value);
-
-  std::scoped_lock lock(mutex);
   size_t track = trackId(span.track);
   // Times count from the machine's start, so the traces of its clouds line up.
   pending += ",\n" + fmt::format(R"({{"ph":"X","pid":{},"tid":{},"cat":{},"name":{},)"
@@ -61,8 +67,10 @@ void Trace::record(const Span &span, Figures figures) {
   Total &total = totalsByCategory[std::string(span.category)][std::string(span.name)];
   total.time += span.end - span.start;
   ++total.count;
-  if (pending.size() >= kFlushBytes)
+  if (stream && pending.size() >= kFlushBytes)
     flush();
+  else if (pending.size() >= kExcerptBytes)
+    complete();
 }
 
 std::string Trace::totals(std::string_view category) {
@@ -82,16 +90,30 @@ std::string Trace::totals(std::string_view category) {
 }
 
 void Trace::flush() {
-  if (status)
-    status = file.append(asBytes(pending));
+  if (status && stream)
+    status = stream->append(asBytes(pending));
   pending.clear();
+}
+
+void Trace::complete() {
+  if (std::exchange(isComplete, true))
+    return;
+  pending += "\n]}\n";
+  if (!stream) {
+    // A run that had nothing left to do keeps its earlier timeline.
+    if (totalsByCategory.contains("stage"))
+      status = writeFile(path, std::exchange(pending, {}));
+    return;
+  }
+  flush();
+  if (status)
+    status = stream->commit();
 }
 
 Status Trace::finish() {
   std::scoped_lock lock(mutex);
-  pending += "\n]}\n";
-  flush();
-  return status ? file.commit() : status;
+  complete();
+  return status;
 }
 
 } // namespace neb

@@ -9,11 +9,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 
 namespace neb {
 
-/// Streams to its file, so a long run takes no more memory. Any thread may record.
+/// A long run takes no more memory. Any thread may record.
 class Trace {
 public:
   using Time = std::chrono::steady_clock::time_point;
@@ -26,16 +27,18 @@ public:
   };
   using Figures = std::initializer_list<std::pair<const char *, int64_t>>;
 
+  /// Streams every span to its file.
   static Result<std::unique_ptr<Trace>> create(const std::filesystem::path &path,
                                                std::string_view cloud);
-  explicit Trace(AtomicFile file) : file(std::move(file)) {}
+  /// Keeps the first megabytes of spans, and writes them as soon as it has them all.
+  Trace(std::filesystem::path path, std::string_view cloud);
 
   void record(const Span &span, Figures figures = {});
 
   /// A table of the time that each name of `category` took, the longest first.
   std::string totals(std::string_view category);
 
-  /// Completes the file, or gives the first error met while writing it.
+  /// Completes the file, or gives the first error met while writing it. Later spans are dropped.
   Status finish();
 
 private:
@@ -46,9 +49,12 @@ private:
 
   size_t trackId(std::string_view track);
   void flush();
+  void complete();
 
   std::mutex mutex;
-  AtomicFile file;
+  std::filesystem::path path;
+  std::optional<AtomicFile> stream;
+  bool isComplete = false;
   Status status;
   std::string pending;
   std::map<std::string, size_t, std::less<>> tracks;

@@ -57,7 +57,7 @@ def apart(tmp_path_factory):
     """Two `neb-run` processes with traces, on a link that takes nearly all of a step."""
     folder = tmp_path_factory.mktemp("apart")
     job = bare_clouds.Job(folder, settings=["link.0.bandwidth=1Mbit/s", "train.steps=6"])
-    with bare_clouds.Run(job, folder / "runs", "--slow-links", "--profile") as run:
+    with bare_clouds.Run(job, folder / "runs", "--slow-links") as run:
         run.finish()
     return [folder / "runs/home", folder / "runs/rented", "--plan", folder / "bundles"]
 
@@ -83,6 +83,8 @@ def marked(mlp_job):
 def test_the_page_has_the_runs_numbers_and_its_names_stay_text(marked, tmp_path):
     page = report(marked, out=tmp_path / "report.html")
     steps = read_lines(marked / "metrics.jsonl")
+    assert {"forward", "transfer"} <= {trace["name"] for trace in page.figure("Step ")}
+    assert re.search(r"sees [\w, ]*activations", page.text)
     raw, _, scored = page.figure("Loss, smoothed")
     assert raw["y"] == pytest.approx([step["loss"] for step in steps], rel=1e-5)
     assert scored["x"] == [20, 40]

@@ -7,6 +7,7 @@ from nebula.console import format_duration
 from nebula.report.runs import Run
 from nebula.training.records import Record
 
+_COMPUTED = {"forward": "activations", "input_gradient": "gradients"}
 _RIGHTS = {"owner": "owns the data", "shared": "may hold the data", "none": "holds no raw data"}
 _PHASES = ("forward", "input_gradient", "weight_gradient")
 
@@ -112,6 +113,8 @@ def _cloud(cloud: Record) -> Cloud:
         weights += f", {_count(frozen)} frozen"
     facts = [", ".join(hardware), weights, _RIGHTS[cloud["data"]]]
     revealed = sorted({name for tensor in cloud["receives"] for name in tensor["reveals"]})
+    phases = {tensor["phase"] for tensor in cloud["receives"] if not tensor["reveals"]}
+    revealed += [noun for phase, noun in _COMPUTED.items() if phase in phases]
     if revealed and cloud["data"] != "owner":
         facts.append(f"sees {', '.join(revealed)}")
     return Cloud(cloud["name"], facts)
