@@ -22,7 +22,6 @@ namespace fs = std::filesystem;
 
 constexpr const char *kPlanFile = "plan.json";
 constexpr const char *kStampFile = "stamp";
-constexpr const char *kStartFolder = "start";
 /// No cloud's name has a dot.
 constexpr const char *kStagingFolder = ".compiling";
 constexpr const char *kScratchFolder = ".data";

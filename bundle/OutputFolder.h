@@ -6,6 +6,9 @@
 
 namespace neb::bundle {
 
+/// In a bundle, the state that `--from` carried over.
+constexpr const char *kStartFolder = "start";
+
 /// Says, without reading the model or the data, whether compiling again would change anything.
 struct Fingerprint {
   /// The job but for its run-time values, and the identity of its model and data files.

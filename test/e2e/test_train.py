@@ -145,7 +145,8 @@ def test_a_run_goes_on_in_one_cloud(mlp_job, tmp_path):
     out, alone = tmp_path / "out", tmp_path / "alone.toml"
     nebula("train", mlp_job, "--out", out)
     alone.write_text(mlp_job.read_text().partition("[[cloud]]")[0])
-    nebula("compile", alone, "--set=train.steps=45", "--from", out, "--out", tmp_path / "bundles")
+    command = ["compile", alone, "--set=train.steps=45", "--out", tmp_path / "bundles"]
+    assert "go on from step 40" in nebula(*command, "--from", out).stderr
     subprocess.run([tool("neb-run"), "bundles/local", "--out", "run"], cwd=tmp_path, check=True)
     later = read_lines(tmp_path / "run/metrics.jsonl")
     assert [step["step"] for step in later] == [41, 42, 43, 44, 45]

@@ -6,3 +6,4 @@ neb_library(NebCompileCommands MLIR SOURCES Commands.cpp Lower.cpp ModelIdentity
 
 neb_tool(neb-compile SOURCES Main.cpp LINK NebCompileCommands CLI11::CLI11)
 target_compile_options(neb-compile PRIVATE -O0)
+target_compile_definitions(neb-compile PRIVATE NEBULA_VERSION="${PROJECT_VERSION}")

@@ -63,6 +63,13 @@ void warnOfKeys(const job::Job &job, const fs::path &folder, std::span<const job
                                   cloud.name, folder.string())}});
 }
 
+bool isCarriedOn(const job::Job &job, const fs::path &folder,
+                 std::span<const job::CloudId> clouds) {
+  return llvm::any_of(clouds, [&](job::CloudId id) {
+    return fs::exists(folder / job.clouds[id].name / bundle::kStartFolder);
+  });
+}
+
 Status compileInto(const bundle::OutputFolder &output, const OpenJob &source,
                    std::span<const job::CloudId> clouds, const std::optional<EarlierRun> &earlier) {
   bundle::Additions additions;
@@ -128,8 +135,14 @@ Status compileJob(const JobOptions &options, const OutputOptions &outputs) {
       bundle::OutputFolder output,
       bundle::OutputFolder::open(outputs.folder, bundle::takeFingerprint(job, source.files())));
   NEB_ASSIGN(bool isCurrent, earlier ? Result<bool>(false) : output.refresh(job, clouds));
+  bool wasCarried = isCarriedOn(job, outputs.folder, clouds);
   if (!isCurrent)
     NEB_TRY(compileInto(output, source, clouds, earlier));
+  if (earlier)
+    fmt::print(stderr, "The bundles go on from step {} of the earlier run.\n", earlier->step());
+  else if (wasCarried && !isCarriedOn(job, outputs.folder, clouds))
+    printWarnings({{"these bundles no longer hold an earlier run's state, so a new run folder "
+                    "would start at step 0; give --from again if it should not"}});
   warnOfKeys(job, outputs.folder, clouds);
   return {};
 }

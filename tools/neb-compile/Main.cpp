@@ -5,6 +5,7 @@
 int main(int argc, char **argv) {
   CLI::App app("Compiles a job with ONNX and tensor files to a stage bundle for each cloud.",
                "neb-compile");
+  app.set_version_flag("--version", "neb-compile " NEBULA_VERSION);
   neb::JobOptions job;
   neb::OutputOptions outputs;
   std::vector<std::filesystem::path> checkpoints;

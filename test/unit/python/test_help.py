@@ -29,5 +29,5 @@ def test_the_examples_parse(command, capsys):
 def test_the_versions_agree(capsys):
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     assert printed(capsys, "--version") == f"nebula {project['version']}\n"
-    for tool in ("neb-opt", "neb-run", "neb-translate"):
+    for tool in ("neb-compile", "neb-opt", "neb-run", "neb-translate"):
         assert tools.run(tool, "--version") == f"{tool} {__version__}\n"
