@@ -19,13 +19,14 @@ constexpr Rates kNpu{.flops = 2e12, .bytes = 40e9, .kernelSeconds = 5e-6};
 struct Gpu {
   int arch;
   double fp32, tf32, bf16, bytes;
+  double multiprocessors, fp64;
 };
-constexpr std::array<Gpu, 6> kGpus{{{80, 19.5e12, 156e12, 312e12, 1.9e12},
-                                    {86, 37.4e12, 74.8e12, 150e12, 0.7e12},
-                                    {89, 91.6e12, 183e12, 362e12, 0.86e12},
-                                    {90, 67e12, 495e12, 989e12, 3.35e12},
-                                    {100, 75e12, 1130e12, 2250e12, 7.7e12},
-                                    {120, 91.6e12, 183e12, 362e12, 0.86e12}}};
+constexpr std::array<Gpu, 6> kGpus{{{80, 19.5e12, 156e12, 312e12, 1.9e12, 108, 9.7e12},
+                                    {86, 37.4e12, 74.8e12, 150e12, 0.7e12, 84, 0.58e12},
+                                    {89, 91.6e12, 183e12, 362e12, 0.86e12, 142, 1.4e12},
+                                    {90, 67e12, 495e12, 989e12, 3.35e12, 132, 34e12},
+                                    {100, 75e12, 1130e12, 2250e12, 7.7e12, 148, 37e12},
+                                    {120, 91.6e12, 183e12, 362e12, 0.86e12, 142, 1.4e12}}};
 /// The share of a GPU's peaks that training is taken to reach.
 constexpr double kGpuYield = 0.5;
 constexpr double kGpuKernelSeconds = 3e-6;
@@ -39,7 +40,7 @@ constexpr double kMessageBytes = 64;
 /// Elementwise ops fuse, so most of their results never reach memory.
 constexpr double kFusedShare = 0.15;
 
-Rates gpuRates(CloudOp cloud) {
+Gpu gpuOf(CloudOp cloud) {
   int arch = 90;
   if (StringRef name = cloud.getArch().value_or(""); name.consume_front("sm_"))
     std::ignore = name.consumeInteger(10, arch);
@@ -47,6 +48,11 @@ Rates gpuRates(CloudOp cloud) {
   for (const Gpu &newer : kGpus)
     if (newer.arch <= arch)
       gpu = newer;
+  return gpu;
+}
+
+Rates gpuRates(CloudOp cloud) {
+  Gpu gpu = gpuOf(cloud);
   auto precision = cloud->getParentOp()->getAttrOfType<StringAttr>(kPrecisionAttr);
   double peak = !precision ? gpu.fp32 : (precision == "bf16" ? gpu.bf16 : gpu.tf32);
   return {kGpuYield * peak, kGpuYield * gpu.bytes, kGpuKernelSeconds};
@@ -75,6 +81,17 @@ Work svdWork(SvdOp svd) {
   double side = std::min(shape[1], shape[2]);
   return {.flops = side * (4 * sizeOf(svd.getInput()) + 150 * side * side * shape[0]),
           .kernels = 1};
+}
+
+/// An NPU's host shares its memory, but not its speed at arithmetic. On a GPU, one multiprocessor
+/// takes each matrix through some ten sweeps of Jacobi rotations, in f64.
+double acceleratedSvdSeconds(SvdOp svd, CloudOp cloud) {
+  if (cloud.getDevice() == "npu")
+    return kThread.secondsFor(svdWork(svd));
+  Gpu gpu = gpuOf(cloud);
+  ArrayRef<int64_t> shape = shapeOf(svd.getInput());
+  double side = std::min(shape[1], shape[2]), waves = std::ceil(shape[0] / gpu.multiprocessors);
+  return waves * 60 * side * side * side / (kGpuYield * gpu.fp64 / gpu.multiprocessors);
 }
 
 Work passOver(double bytes) { return {.bytes = bytes, .kernels = 1}; }
@@ -151,11 +168,15 @@ double Rates::secondsFor(const Work &work) const {
 
 double estimateSeconds(StageOp stage) {
   auto cloud = stage->getParentOfType<ModuleOp>().lookupSymbol<CloudOp>(stage.getCloud());
-  // An NPU's host shares its memory, but not its speed at arithmetic.
-  Work work, hostWork;
-  for (Operation &op : *stage.getBody())
-    (isa<SvdOp>(op) && cloud.getDevice() == "npu" ? hostWork : work) += workOf(&op);
-  return Rates::of(cloud).secondsFor(work) + kThread.secondsFor(hostWork);
+  Work work;
+  double svdSeconds = 0;
+  for (Operation &op : *stage.getBody()) {
+    if (auto svd = dyn_cast<SvdOp>(op); svd && cloud.getDevice() != "cpu")
+      svdSeconds += acceleratedSvdSeconds(svd, cloud);
+    else
+      work += workOf(&op);
+  }
+  return Rates::of(cloud).secondsFor(work) + svdSeconds;
 }
 
 double sendingSeconds(LinkOp link, double bytes) {

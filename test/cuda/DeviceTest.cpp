@@ -276,7 +276,7 @@ TEST_F(Replicas, SumAndGatherByNccl) {
 
 TEST_F(Replicas, CannotShareACard) {
   onEach([](int, Device &, const Result<std::unique_ptr<Collectives>> &collectives) {
-    EXPECT_THAT(errorOf(collectives), HasSubstr("each replica needs a GPU of its own"));
+    EXPECT_THAT(errorOf(collectives), HasSubstr("each rank needs a GPU of its own"));
   });
 }
 

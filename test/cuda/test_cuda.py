@@ -154,8 +154,10 @@ def test_only_compressed_bytes_leave_the_card_and_a_cpu_reads_them(small_job, do
 
 
 @pytest.mark.soak
-def test_a_run_repeats_and_its_checkpoint_moves_to_a_cpu(small_job, double):
+def test_a_run_repeats_and_its_checkpoint_moves_to_a_cpu(small_job, double, monkeypatch):
+    monkeypatch.setenv("NEBULA_DOUBLE_CARDS", "2")
     whole = losses(run(small_job, "whole", *on_gpu("home", "rented")))
+    assert sorted(counts["card"] for counts in double()) == [0, 1]
     run(small_job, "moved", *on_gpu("home", "rented"), "--set=train.steps=4")
     moved = losses(run(small_job, "moved"))
     assert moved[:4] == whole[:4]

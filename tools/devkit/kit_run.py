@@ -17,6 +17,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+PART_SECONDS = 1200
 KIT = Path(__file__).resolve().parent
 # How far a loss or a gradient norm may be from the CPU's fp32, as a share of it.
 TOLERANCES = {"fp32": 1e-3, "tf32": 2e-2, "bf16": 1e-1}
@@ -43,8 +44,10 @@ class Kit:
     def call(self, name: str, *command: str | Path, **environment: str) -> str | None:
         """Returns what the command printed, or None if it failed. The log keeps both."""
         print(f"{name} ...", flush=True)
+        # A kernel that hangs must not keep the other parts from running.
+        limited = ["timeout", "--verbose", "--signal=KILL", str(PART_SECONDS), *command]
         done = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | environment, check=False
+            limited, capture_output=True, text=True, env=os.environ | environment, check=False
         )
         with (self.out / "log.txt").open("a") as log:
             log.write(f"==> {name}\n{done.stdout}{done.stderr}\n")

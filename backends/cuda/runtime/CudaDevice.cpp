@@ -6,10 +6,20 @@
 #include "support/Sha256.h"
 
 #include <algorithm>
+#include <charconv>
+#include <cstring>
 #include <list>
 
 namespace neb::cuda {
 namespace {
+
+/// `nebula train` runs several clouds on one machine, and gives each the cards after the last's.
+int firstCard() {
+  uint16_t card = 0;
+  if (const char *text = std::getenv("NEBULA_FIRST_CARD"))
+    std::from_chars(text, text + std::strlen(text), card);
+  return card;
+}
 
 /// Whether a command names only kernels and tensors that there are.
 bool isSound(const format::Program &program, const format::Stage &stage,
@@ -199,7 +209,7 @@ Result<std::unique_ptr<Device>> openDevice(const DeviceOptions &options) {
   if (sha256(ptx) != program.ptx_sha256())
     return badInput("{} is damaged or is not this program's; copy or compile the bundle again",
                     ptxFile.string());
-  NEB_ASSIGN(std::shared_ptr<Gpu> gpu, Gpu::open(arch, options.localRank));
+  NEB_ASSIGN(std::shared_ptr<Gpu> gpu, Gpu::open(arch, firstCard() + options.localRank));
   auto device = std::make_unique<CudaDevice>(std::move(gpu), std::move(program), options.observeOp);
   NEB_TRY(device->prepare(ptx));
   return device;

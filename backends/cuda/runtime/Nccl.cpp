@@ -5,6 +5,8 @@
 namespace neb::cuda {
 namespace {
 
+constexpr int kInvalidUsage = 5;
+
 class NcclCollectives final : public Collectives {
 public:
   NcclCollectives(std::shared_ptr<Gpu> gpu, const api::NcclFunctions &nccl,
@@ -21,8 +23,9 @@ public:
     NEB_TRY(group.broadcast(std::as_writable_bytes(std::span(id.bytes))));
     api::Communicator joined = nullptr;
     if (int result = nccl.ncclCommInitRank(&joined, replicas, id, replica); result != 0)
-      return systemFailure("{}; each replica needs a GPU of its own",
-                           check(result).error().message);
+      return systemFailure("{}; {}", check(result).error().message,
+                           result == kInvalidUsage ? "each rank needs a GPU of its own"
+                                                   : "NCCL_DEBUG=WARN shows the cause");
     // Nothing is under way between calls, and aborting does not wait for a replica that has died.
     communicator = {joined, nccl.ncclCommAbort};
     return {};

@@ -47,6 +47,9 @@ int64_t setting(const std::string &name, int64_t usual);
 /// A breach of the interface's rules is the caller's bug, so it ends the process.
 void require(bool condition, const char *rule);
 
+/// Which card the calling thread's context was opened on. One `Card` plays them all.
+inline thread_local int currentOrdinal = 0;
+
 /// Holds the card for one call. The calling thread must have a context.
 std::unique_lock<std::recursive_mutex> enter();
 

@@ -148,7 +148,7 @@ int cuDevicePrimaryCtxRetain(Context *context, int device) {
   std::lock_guard lock(card().mutex);
   ++card().contexts;
   card().counts["card"] = device;
-  return *context = reinterpret_cast<Context>(&card()), 0;
+  return *context = reinterpret_cast<Context>(reinterpret_cast<char *>(&card()) + device), 0;
 }
 
 int cuDevicePrimaryCtxRelease_v2(int) {
@@ -166,7 +166,12 @@ int cuDevicePrimaryCtxRelease_v2(int) {
   return 0;
 }
 
-int cuCtxSetCurrent(Context context) { return hasContext = context != nullptr, 0; }
+int cuCtxSetCurrent(Context context) {
+  hasContext = context != nullptr;
+  if (hasContext)
+    currentOrdinal = int(reinterpret_cast<char *>(context) - reinterpret_cast<char *>(&card()));
+  return 0;
+}
 
 int cuMemGetInfo_v2(size_t *free, size_t *total) {
   auto lock = enter();

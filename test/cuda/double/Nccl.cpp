@@ -7,6 +7,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <set>
 #include <thread>
 
 namespace neb::fake {
@@ -92,9 +93,9 @@ int ncclCommInitRank(Communicator *communicator, int ranks, UniqueId id, int ran
   if (rank < 0 || rank >= ranks || !std::filesystem::is_directory(id.bytes))
     return kInvalidArgument;
   Rank joined = {id.bytes, rank, ranks};
-  joined.exchange("");
+  std::vector<std::string> cards = joined.exchange({static_cast<char>(currentOrdinal)});
   // Two ranks cannot share a card.
-  if (ranks > setting("CARDS", 1))
+  if (std::set(cards.begin(), cards.end()).size() < cards.size())
     return kInvalidUsage;
   return *communicator = create<Communicator>(joined), 0;
 }

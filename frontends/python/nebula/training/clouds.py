@@ -71,11 +71,13 @@ def _stop_requests() -> Iterator[list[int]]:
 def _start_all(job: Job, folder: TrainingFolder, cleanup: ExitStack) -> list[_Cloud]:
     """Every port is bound before any cloud starts, so no other program can take one meanwhile."""
     ports = {cloud.name: cleanup.enter_context(_reserve_port()) for cloud in job.clouds}
-    clouds = []
+    clouds, cards = [], 0
     for cloud in job.clouds:
         peers = [link.between[1] for link in job.links if link.between[0] == cloud.name]
         dials = [f"--peer={peer}={_address(ports[peer])}" for peer in peers]
-        clouds.append(_start(cloud, folder, [f"--listen={_address(ports[cloud.name])}", *dials]))
+        network = [f"--listen={_address(ports[cloud.name])}", *dials]
+        clouds.append(_start(cloud, folder, network, first_card=cards))
+        cards += cloud.ranks if cloud.device == "cuda" else 0
         cleanup.callback(_kill, clouds[-1].process)
     return clouds
 
@@ -92,7 +94,7 @@ def _address(port: socket.socket) -> str:
     return f"127.0.0.1:{port.getsockname()[1]}"
 
 
-def _start(cloud: Cloud, folder: TrainingFolder, network: list[str]) -> _Cloud:
+def _start(cloud: Cloud, folder: TrainingFolder, network: list[str], first_card: int) -> _Cloud:
     command: list[str | Path] = [tools.find("neb-run"), folder.bundle(cloud.name).absolute()]
     command += [f"--out={folder.run(cloud.name)}", "--slow-links", *network]
     if cloud.ranks > 1:
@@ -106,6 +108,7 @@ def _start(cloud: Cloud, folder: TrainingFolder, network: list[str]) -> _Cloud:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
+            env=os.environ | {"NEBULA_FIRST_CARD": str(first_card), "NCCL_SOCKET_IFNAME": "lo"},
             # Outside our group, a cloud hears Ctrl-C once, from us; twice would mean "do not save".
             process_group=0,
             preexec_fn=partial(processes.die_with, os.getpid()),
