@@ -96,9 +96,11 @@ Tensor Translator::emit(BinaryOp op) {
 
 Tensor Translator::emit(CompareOp op) {
   // In the order of `Predicate`.
-  constexpr const char *kNames[] = {"Equal",       "Equal",   "Less",
-                                    "LessOrEqual", "Greater", "GreaterOrEqual"};
+  constexpr const char *kNames[] = {"Equal", "Equal", "Less", "LessOrEqual", "Less", "LessOrEqual"};
   Tensor x = operand(op.getLhs()), y = operand(op.getRhs());
+  // With AVX-512, OpenVINO's Greater is true of a NaN.
+  if (op.getPredicate() == Predicate::Gt || op.getPredicate() == Predicate::Ge)
+    std::swap(x, y);
   Tensor result = test(kNames[llvm::to_underlying(op.getPredicate())], x, y);
   return op.getPredicate() == Predicate::Ne ? apply("Not", result) : result;
 }

@@ -4,6 +4,8 @@
 #include "passes/Passes.h"
 #include "passes/precision/Attributes.h"
 
+#include <llvm/ADT/TypeSwitch.h>
+
 using namespace mlir;
 
 namespace neb {
@@ -31,6 +33,21 @@ int64_t workingBytes(StageOp stage) {
   return most;
 }
 
+/// An NPU's graph holds attention's scores whole: a mask for each, and this many while one runs.
+constexpr double kWorkingScores = 4;
+
+double scoreBytes(StageOp stage) {
+  double all = 0, largest = 0;
+  for (Operation &op : *stage.getBody())
+    llvm::TypeSwitch<Operation *>(&op).Case<AttentionOp, AttentionGradOp>([&](auto attention) {
+      double bytes = sizeof(float) * sizeOf(attention.getQuery()) * shapeOf(attention.getKey())[2] /
+                     shapeOf(attention.getQuery()).back();
+      all += bytes;
+      largest = std::max(largest, bytes);
+    });
+  return all + kWorkingScores * largest;
+}
+
 void addMicroBatch(GraphOp graph, llvm::StringMap<Footprint> &footprints) {
   llvm::StringMap<double> handedOn;
   for (TransferOp transfer : graph.getOps<TransferOp>())
@@ -39,7 +56,9 @@ void addMicroBatch(GraphOp graph, llvm::StringMap<Footprint> &footprints) {
     for (Value result : stage.getResults())
       handedOn[stage.getCloud()] += bytesOf(result);
     Footprint &footprint = footprints[stage.getCloud()];
-    footprint.fixedBytes = std::max<double>(footprint.fixedBytes, workingBytes(stage));
+    auto cloud = graph->getParentOfType<ModuleOp>().lookupSymbol<CloudOp>(stage.getCloud());
+    double working = workingBytes(stage) + (cloud.getDevice() == "npu" ? scoreBytes(stage) : 0);
+    footprint.fixedBytes = std::max(footprint.fixedBytes, working);
     footprint.bytesPerMicroBatch =
         std::max(footprint.bytesPerMicroBatch, handedOn[stage.getCloud()]);
   }

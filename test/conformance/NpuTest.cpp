@@ -181,7 +181,8 @@ TEST(LossScale, RunsAgainOnlyAfterAnOverflow) {
 
 TEST(LossScale, PassesOnWhatNoScaleMends) {
   EXPECT_THAT(scaleThrough(NAN, 1, INFINITY), testing::Pair(testing::IsNan(), 1));
-  EXPECT_THAT(scaleThrough(1, INFINITY, INFINITY), testing::Pair(INFINITY, 6));
+  for (float overflow : {INFINITY, 65504.0F})
+    EXPECT_THAT(scaleThrough(1, INFINITY, overflow), testing::Pair(INFINITY, 6));
 }
 
 } // namespace

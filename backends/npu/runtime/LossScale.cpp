@@ -58,6 +58,10 @@ Status runScaled(const ScaledTensors &tensors,
     NEB_TRY(runGraph(exponent != kFirstExponent));
     if (!hasScale || !overflowed(tensors))
       break;
+    // What saturated would pass for a gradient, where an infinity stops the run.
+    if (exponent == kLastExponent)
+      for (std::span<float> output : tensors.outputs)
+        std::ranges::fill(output, INFINITY);
   }
   for (std::span<float> output : tensors.outputs)
     multiply(output, 1 / scale, output);
