@@ -68,6 +68,8 @@ def test_a_title_and_semicolons_change_nothing(names, description, tmp_path):
     clean = drafted(description("bert"), write_table(path, columns))
     write_table(path, columns, before="Reviews of May\r\n\r\n", delimiter=";")
     assert drafted(description("bert"), path) == clean
+    write_table(path, columns, before="Reviews, May 2024\r\n\r\n")
+    assert drafted(description("bert"), path) == clean
 
 
 def test_given_columns_replace_the_guess(description, tmp_path):
@@ -84,6 +86,11 @@ def test_given_columns_replace_the_guess(description, tmp_path):
         ({"text": sentences(40), "label": ["yes"] * 40}, {}, 'has only "yes"'),
         ({"text": sentences(40), "label": [0, 1] * 20}, {"label": "lable"}, 'no column "lable"'),
         ({"a": range(40), "b": range(40)}, {}, "cannot tell which columns"),
+        (
+            {"review": sentences(40), "stars": [1, 2] * 20, "country": ["de", "fr"] * 20},
+            {},
+            'each of "stars", "country" could be the label',
+        ),
         ({"text": [], "label": []}, {}, "no rows"),
     ],
 )
@@ -98,6 +105,8 @@ def test_a_development_file_beside_the_training_file_is_scored_on(description, t
     (path,) = files.training_files([tmp_path])
     data = drafted(description("bert"), path)["data"]
     assert (data["train"], data["eval"]) == ("rt-train.csv", "rt-dev.csv")
+    with pytest.raises(InputError, match=r"rt-test\.csv: .* not for training"):
+        files.training_files([path, tmp_path / "rt-test.csv"])
 
 
 def test_names_stay_text(description, tmp_path):

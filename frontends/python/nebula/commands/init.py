@@ -11,7 +11,6 @@ examples:
 """
 
 import argparse
-import codecs
 import shlex
 from pathlib import Path
 
@@ -93,8 +92,10 @@ def _given(arguments: argparse.Namespace) -> job.Job:
         raise InputError(f"--task {arguments.task}: choose one of {', '.join(TASKS)}")
     if len(arguments.text or ()) > 2:
         raise InputError("--text: give one column, or two for a pair")
+    if arguments.label in (arguments.text or ()):
+        raise InputError(f"--label {arguments.label}: this column is the text; name another")
     try:
-        codecs.lookup(arguments.encoding or "utf-8")
+        "a".encode(arguments.encoding or "utf-8")
     except LookupError:
         raise InputError(f"--encoding {arguments.encoding}: unknown; try cp1252 or gbk") from None
     if Path(arguments.model).is_file() and not arguments.model.endswith(".onnx"):

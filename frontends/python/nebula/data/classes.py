@@ -39,7 +39,7 @@ class Classes:
         if sorted(map(_key, model_names)) == sorted(spellings):
             return cls(model_names)
         if all(parse_number(key) is not None for key in spellings):
-            return cls(sorted(spellings, key=float))
+            return cls([_numeral(spellings[key][0]) for key in sorted(spellings, key=float)])
         return cls([_tidy(spellings[key][0]) for key in sorted(spellings)])
 
     def index(self, cell: Cell) -> int:
@@ -69,6 +69,11 @@ def _spelling(cell: Cell) -> str:
 
 def _tidy(spelling: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", spelling).split())
+
+
+def _numeral(spelling: str) -> str:
+    """A code such as `007` keeps its zeros, and pandas' `1.0` is `1`."""
+    return _tidy(spelling) if spelling.strip().isdecimal() else _key(spelling)
 
 
 def _key(spelling: str) -> str:

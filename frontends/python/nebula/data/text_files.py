@@ -61,7 +61,8 @@ class TextFile:
             raise Place(self.path, line).error(
                 f"byte 0x{ord(found.group()) & 0xFF:02X} is not {self.encoding or 'UTF-8'} text; "
                 "save the file as UTF-8, or name its encoding under [data], such as "
-                'encoding = "cp1252" for Windows in Western Europe and the Americas'
+                'encoding = "cp1252" for Windows in Western Europe and the Americas '
+                "(`nebula init` takes it as --encoding)"
             )
 
     def _encoding(self, start: bytes) -> str:

@@ -9,6 +9,7 @@ from nebula.errors import InputError
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 # A test set is not among them: it is kept for the end, and often has no labels.
 _EVALUATION = re.compile(r"(?<![a-z])(dev|validation|valid|val|eval)(?![a-z])", re.IGNORECASE)
+_TEST = re.compile(r"(?<![a-z])test(?![a-z])", re.IGNORECASE)
 
 
 def training_files(paths: Sequence[Path]) -> list[Path]:
@@ -23,6 +24,14 @@ def training_files(paths: Sequence[Path]) -> list[Path]:
                 "name the data files themselves"
             )
         files += found
+    if any(_TRAIN.search(file.name) for file in files):
+        for file in files:
+            is_kept_apart = _EVALUATION.search(file.name) or _TEST.search(file.name)
+            if is_kept_apart and not _TRAIN.search(file.name):
+                raise InputError(
+                    f"{file}: by its name this is not for training; name only the files to train "
+                    "on, and one to score on with --eval"
+                )
     return files
 
 

@@ -49,6 +49,10 @@ def choose(data: Data, tasks: Sequence[str]) -> Roles:
         if reason := _why(task, columns, table, is_forced=len(tasks) == 1):
             if not by_name and not named:
                 _check_header(path, table, columns)
+            if not by_name and (rivals := table.rivals(columns)):
+                raise InputError(
+                    f"{path}: each of {quote_all(rivals)} could be the label; name one with --label"
+                )
             unused = [name for name in table.names if name not in columns.names]
             return Roles(task, columns, by_name, reason, unused)
     wish = f"for {tasks[0]}" if len(tasks) == 1 else "to train on"
@@ -86,6 +90,14 @@ class _Table:
             bare = dict.fromkeys(task for task, choice in usual if not choice.label)
             yield from ((task, Columns(text), False) for task in bare)
 
+    def rivals(self, columns: Columns) -> list[str]:
+        """The columns that are as likely a label as the chosen one, if there are others."""
+        if not columns.label or not self[columns.label].repeats:
+            return []
+        merit = _merit(self[columns.label])
+        alike = [name for name in self._labels(columns.text) if _merit(self[name]) == merit]
+        return alike[::-1] if len(alike) > 1 else []
+
     def _present(self, usual: Columns) -> Columns | None:
         """As the file spells them, with the user's choices in their places."""
         text, label = self._named.text or usual.text, self._named.label or usual.label
@@ -118,15 +130,15 @@ class _Table:
         """The likeliest first: a name that holds a usual one, then classes, then the last."""
         if self._named.label:
             return [self[self._named.label].name]
-        usual = {c.label for task in TASKS.values() for c in task.usual_columns if c.label}
         others = [c for c in self._columns.values() if c.name not in text and c.is_filled]
         likely = [c for c in others if c.repeats or c.has_fractions or c.letters >= 2]
         likely = [c for c in likely if not c.is_dated]
+        return [column.name for column in sorted(likely, key=_merit)][::-1]
 
-        def merit(column: Column) -> tuple[bool, bool]:
-            return column_key(column.name).endswith(tuple(usual)), column.repeats
 
-        return [column.name for column in sorted(likely, key=merit)][::-1]
+def _merit(label: Column) -> tuple[bool, bool]:
+    usual = {c.label for task in TASKS.values() for c in task.usual_columns if c.label}
+    return column_key(label.name).endswith(tuple(usual)), label.repeats
 
 
 def _why(task: str, columns: Columns, table: _Table, *, is_forced: bool) -> str | None:

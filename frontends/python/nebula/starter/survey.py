@@ -114,15 +114,24 @@ def _open(path: Path, encoding: str | None, wanted: Set[str]) -> Table:
     if len(wanted & {column_key(name) for name in marked.columns}) > 1:
         return marked
     plain = read_table(path, encoding, set())
-    if len(plain.columns) > 1:
-        return plain
-    below_title = _first_full_row(TextFile(path, encoding)) if _DELIMITED.search(path.name) else ()
-    return read_table(path, encoding, set(map(column_key, below_title))) if below_title else marked
+    header = _first_full_row(TextFile(path, encoding)) if _DELIMITED.search(path.name) else ()
+    if header and not set(map(column_key, header)) <= set(map(column_key, plain.columns)):
+        is_titled = len(plain.columns) == 1 or _opens_with_title(TextFile(path, encoding))
+        if is_titled:
+            return read_table(path, encoding, set(map(column_key, header)))
+    return plain if len(plain.columns) > 1 else marked
+
+
+def _opens_with_title(file: TextFile) -> bool:
+    """Whether a blank line sets the first apart, and not as one does between all rows."""
+    filled = [bool(line.strip(" \t\r\n,;")) for line in islice(file.lines(), 4)]
+    return filled == [True, False, True, True]
 
 
 def _first_full_row(file: TextFile) -> list[str]:
     """The cells of the first line that has as many as most lines, if that is more than one."""
-    lines = [line for line in islice(file.lines(), _TITLE_SEARCH_LINES) if line.strip()]
+    start = int(_opens_with_title(file))
+    lines = [line for line in islice(file.lines(), start, _TITLE_SEARCH_LINES) if line.strip()]
     for separator in ",\t;|":
         rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
         width = mode(map(len, rows))
