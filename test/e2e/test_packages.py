@@ -1,26 +1,19 @@
 """Nebula as a user installs it: from its git URL, as a wheel, and as a worker's Debian package."""
 
 import json
-import os
+import re
 import shutil
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from fresh_debian import FreshDebian, call
 from harness import losses
 
 ROOT = Path(__file__).parents[2]
 # The system's own, so that nothing comes from the environment that runs the tests.
 PYTHON = "/usr/bin/python3"
-
-
-def call(*command, status=0, **options):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NEBULA_", "PYTHON"))}
-    result = subprocess.run(command, capture_output=True, text=True, env=inherited, **options)
-    assert result.returncode == status, result.stdout[-4000:] + result.stderr[-4000:]
-    return result.stdout + result.stderr
 
 
 def assert_learned(out):
@@ -59,31 +52,19 @@ def test_the_git_url_installs_and_trains(mlp_job, tmp_path):
 
 @pytest.mark.soak
 def test_the_packages_work_in_a_fresh_debian(mlp_job, tmp_path_factory):
-    if os.geteuid() != 0 or not shutil.which("debootstrap"):
-        pytest.skip("a fresh root takes root and debootstrap")
-    root = tmp_path_factory.mktemp("debian")
-    root.chmod(0o755)
-    work = shutil.copytree(mlp_job.parent, root / "work")
+    debian = FreshDebian.create(tmp_path_factory.mktemp("debian"))
+    work = shutil.copytree(mlp_job.parent, debian.path("/work"))
 
     def inside(script):
-        path = "PATH=/usr/sbin:/usr/bin"
-        command = ["unshare", f"--root={root}", "--wd=/work", "--pid", "--fork", "--mount-proc"]
-        return call(*command, "env", "-i", path, "HOME=/root", "sh", "-ec", script)
+        return debian.run(script, "/work")
 
     call(ROOT / "tools/dev", "package", "--out", work / "dist")
-    (wheel,) = work.glob("dist/*.whl")
-    call(PYTHON, "-m", "venv", root / "pip")
-    call(root / "pip/bin/pip", "download", "--dest", work / "wheels", wheel)
-    call("debootstrap", "--variant=minbase", "--include=python3-venv", "bookworm", root)
-    assert not [
-        *root.glob("usr/bin/ld.lld*"),
-        *root.glob("usr/bin/ld"),
-        *root.glob("usr/lib/llvm*"),
-    ]
+    inside("apt-get update && apt-get install --yes --no-install-recommends python3-venv")
+    assert not [*debian.root.glob("usr/bin/ld"), *debian.root.glob("usr/lib/llvm*")]
 
     inside("""
         python3 -m venv /venv
-        /venv/bin/pip install --no-compile --no-index --find-links wheels dist/*.whl
+        /venv/bin/pip install --no-compile dist/*.whl
         /venv/bin/nebula doctor
         /venv/bin/neb-run --self-test --device cpu
         /venv/bin/nebula train job.toml --out run
@@ -93,10 +74,7 @@ def test_the_packages_work_in_a_fresh_debian(mlp_job, tmp_path_factory):
     """)
     assert_learned(work / "run")
 
-    inside("""
-        apt-get update
-        apt-get install --yes --no-install-recommends ./dist/nebula-worker_*.deb
-    """)
+    inside("apt-get install --yes --no-install-recommends ./dist/nebula-worker_*.deb")
     assert "llvm" not in inside("dpkg-query --show")
     with socket.create_server(("127.0.0.1", 0)) as port:
         address = f"127.0.0.1:{port.getsockname()[1]}"
@@ -107,3 +85,17 @@ def test_the_packages_work_in_a_fresh_debian(mlp_job, tmp_path_factory):
     """)
     assert losses(work / "home") == losses(work / "run")
     assert json.loads((work / "rented/summary.json").read_text())["steps"] == 40
+
+
+@pytest.mark.soak
+def test_the_readmes_two_commands_work_in_a_fresh_debian(tmp_path_factory):
+    """On the last commit. Only ccache's folder is shared, so the clone has the checkout's path."""
+    debian = FreshDebian.create(tmp_path_factory.mktemp("debian"))
+    call("git", "clone", ROOT, debian.path(ROOT))
+    debian.shared["/root/.cache/ccache"] = call("ccache", "--get-config", "cache_dir").strip()
+    commands = re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert re.findall(r"^tools/dev (\w+)", commands, re.MULTILINE) == ["demo", "test"]
+    printed = debian.run(commands, ROOT)
+    assert "100% tests passed" in printed
+    print(re.search(r"\d+ passed.*", printed)[0])
+    assert not debian.path("/usr/local/cuda").exists()
