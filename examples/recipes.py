@@ -225,12 +225,9 @@ def report(out: Path, sections: Sequence[Section]) -> None:
 
 
 def _plot(panels: Sequence[Panel], file: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
-    except ModuleNotFoundError:
-        console.warn("the plot needs matplotlib; install it and run the same command again")
-        return
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
     figure = Figure(figsize=(4.8 * len(panels), 3.6), layout="constrained")
     for panel, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
         for label, line in panel.lines.items():
