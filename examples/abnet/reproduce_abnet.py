@@ -136,6 +136,7 @@ class Study:
         tables = {
             "model": {"source": folder, "task": "seq2seq", "init": "random"},
             "data": {
+                "eval": self._test.name,
                 "text": "es",
                 "label": "en",
                 "max_length": self._tables["data"][0]["max_length"],

@@ -40,8 +40,8 @@ double scoreBytes(StageOp stage) {
   double all = 0, largest = 0;
   for (Operation &op : *stage.getBody())
     llvm::TypeSwitch<Operation *>(&op).Case<AttentionOp, AttentionGradOp>([&](auto attention) {
-      double bytes = sizeof(float) * sizeOf(attention.getQuery()) * shapeOf(attention.getKey())[2] /
-                     shapeOf(attention.getQuery()).back();
+      double bytes = sizeof(float) * shapeOf(attention.getKey())[2] *
+                     llvm::product_of(shapeOf(attention.getQuery()).drop_back());
       all += bytes;
       largest = std::max(largest, bytes);
     });

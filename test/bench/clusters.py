@@ -16,7 +16,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,20 +52,29 @@ def summary_of(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "summary.json").read_text())
 
 
+def timed_steps(launcher: list[str], bundles: Path, folder: Path) -> list[float]:
+    shutil.rmtree(folder, ignore_errors=True)
+    run(*launcher, "neb-run", bundles / "local", "--out", folder)
+    shutil.rmtree(folder / "checkpoints")
+    lines = (folder / "metrics.jsonl").read_text().splitlines()[WARMUP_STEPS:]
+    return [json.loads(line)["seconds"] for line in lines]
+
+
 def time_replicas(out: Path, steps: int, rounds: int) -> None:
     job = write_job(replace(WORKLOADS["reference"], timed_steps=steps), out, 1, Path())
     launchers = {1: [], 2: mpirun.command(Cloud("local", replicas=2))}
     seconds: dict[int, list[float]] = {count: [] for count in launchers}
+    unrelated: list[float] = []
     for count in launchers:
         bundles = out / f"bundles-{count}"
         run("nebula", "compile", job, f"--set=cloud.local.replicas={count}", "--out", bundles)
     for number in range(1, rounds + 1):
         for count, launcher in launchers.items():
-            folder = out / f"run-{count}"
-            shutil.rmtree(folder, ignore_errors=True)
-            run(*launcher, "neb-run", out / f"bundles-{count}/local", "--out", folder)
-            lines = (folder / "metrics.jsonl").read_text().splitlines()[WARMUP_STEPS:]
-            seconds[count] += [json.loads(line)["seconds"] for line in lines]
+            seconds[count] += timed_steps(launcher, out / f"bundles-{count}", out / f"run-{count}")
+        # What the second core is worth when nothing has to be exchanged.
+        with ThreadPoolExecutor(2) as pool:
+            pair = pool.map(partial(timed_steps, [], out / "bundles-1"), [out / "a", out / "b"])
+            unrelated += map(max, *pair)
         one, two = (statistics.median(times[-steps:]) for times in seconds.values())
         print(f"Round {number}: {one:.3f} s against {two:.3f} s, {one / two:.2f} times", flush=True)
 
@@ -76,6 +87,8 @@ def time_replicas(out: Path, steps: int, rounds: int) -> None:
         )
         gain = statistics.median(seconds[1]) / step
         print(f"| {count} | {step:.2f} | {gain:.2f} | {state} | {peak} |")
+    ceiling = 2 * statistics.median(seconds[1]) / statistics.median(unrelated)
+    print(f"Two unrelated runs side by side have {ceiling:.2f} times the throughput of one.")
 
 
 def write_sst2_job(out: Path, owners: list[str], options: argparse.Namespace) -> Path:
