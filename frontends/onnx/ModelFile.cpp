@@ -19,7 +19,9 @@ struct SplitMessage {
 std::optional<uint64_t> takeVarint(Bytes &bytes) {
   unsigned length = 0;
   const char *error = nullptr;
-  uint64_t value = llvm::decodeULEB128(bytes.data(), &length, bytes.data() + bytes.size(), &error);
+  // LLVM would go on shifting past the ten bytes that a varint can have.
+  const uint8_t *end = bytes.data() + std::min<size_t>(bytes.size(), 10);
+  uint64_t value = llvm::decodeULEB128(bytes.data(), &length, end, &error);
   if (error)
     return std::nullopt;
   bytes = bytes.subspan(length);
