@@ -13,6 +13,8 @@ import pytest
 SECURITY = "deb http://security.debian.org/debian-security bookworm-security main\n"
 # Those that make pip, requests and httpx trust what this machine trusts.
 CERTIFICATE_VARIABLES = ("PIP_CERT", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+# The locale is part of ccache's keys.
+KEPT_PREFIXES = ("HF_HUB_", "LANG", "LC_")
 
 
 def call(*command, status=0, **options):
@@ -39,7 +41,7 @@ class FreshDebian:
             sources.write(SECURITY)
         (root / "etc/hosts").write_text(Path("/etc/hosts").read_text())
         shutil.copy(ssl.get_default_verify_paths().cafile, root / "certificates.pem")
-        environment = {key: value for key, value in os.environ.items() if key.startswith("HF_HUB_")}
+        environment = {k: v for k, v in os.environ.items() if k.startswith(KEPT_PREFIXES)}
         environment |= dict.fromkeys(CERTIFICATE_VARIABLES, "/certificates.pem")
         return cls(root, environment | {"PATH": "/usr/sbin:/usr/bin", "HOME": "/root"})
 
