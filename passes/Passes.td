@@ -54,7 +54,7 @@ def PlacePass : Neb_Pass<"neb-place"> {
   let description = [{
     An op goes to the first segment that has its operands, holds its weights and may see its data.
     What does not depend on the data, such as an attention mask's arithmetic, is repeated in each
-    segment that uses it.
+    segment that uses it. A view, such as a slice, goes to its readers if they get the whole tensor.
   }];
 }
 

@@ -23,6 +23,30 @@ bool dataMayReach(const Topology &topology, const Route &route, int64_t segment)
   return false;
 }
 
+/// Moves a view to the segment that reads it, if the tensor behind it is sent there anyway.
+void deferViews(ArrayRef<Skeleton::Node> nodes, MutableArrayRef<int> segments) {
+  auto isPlainView = [&](int index) {
+    const Skeleton::Node &node = nodes[index];
+    return isView(node.op) && node.sources.size() == 1 && node.rawInputs.empty();
+  };
+  std::vector<llvm::SmallSetVector<int, 2>> readIn(nodes.size());
+  for (auto [index, node] : llvm::enumerate(nodes))
+    if (!isPlainView(index))
+      for (int source : node.sources)
+        readIn[source].insert(segments[index]);
+
+  for (int index : llvm::reverse(llvm::seq<int>(nodes.size()))) {
+    if (!isPlainView(index))
+      continue;
+    int whole = index;
+    while (isPlainView(whole))
+      whole = nodes[whole].sources.front();
+    if (readIn[index].size() == 1 && readIn[whole].contains(readIn[index].front()))
+      segments[index] = readIn[index].front();
+    readIn[nodes[index].sources.front()].insert(segments[index]);
+  }
+}
+
 } // namespace
 
 Skeleton::Skeleton(GraphOp graph, const SymbolTable &symbols, WeightOrder &order) {
@@ -91,7 +115,7 @@ std::vector<int> Placer::place(const Skeleton &skeleton) {
     }
     std::optional<int> segment = findSegment(node, earliest);
     if (!segment)
-      break;
+      return segments;
     segments.push_back(*segment);
     for (int weight : node.weights)
       if (!settled[weight]) {
@@ -99,6 +123,7 @@ std::vector<int> Placer::place(const Skeleton &skeleton) {
         weightSegments[weight] = *segment;
       }
   }
+  deferViews(skeleton.nodes, segments);
   return segments;
 }
 
