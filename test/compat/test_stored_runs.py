@@ -16,7 +16,9 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the bund
 @pytest.fixture(params=sorted(HERE.glob("*.tar.xz")), ids=lambda path: path.name)
 def stored(request, tmp_path):
     with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
+        # Debian 12's Python has no filters.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path)
     return tmp_path
 
 
