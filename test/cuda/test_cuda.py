@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -207,8 +206,8 @@ def test_the_kit_runs_from_anywhere(double, tmp_path):
     sizes = {"hidden_size": 48, "intermediate_size": 64, "max_position_embeddings": 16}
     config = {"model_type": "bert", "vocab_size": 99, "num_hidden_layers": 1, **sizes}
     kit.pack(tmp_path / "kit.tar.gz", "sm_80", Workload(config, "classification", 2, 16, 1))
-    with tarfile.open(tmp_path / "kit.tar.gz") as archive:
-        archive.extractall(tmp_path / "some where", filter="data")
+    (tmp_path / "some where").mkdir()
+    subprocess.run(["tar", "xzf", "../kit.tar.gz"], cwd=tmp_path / "some where", check=True)
 
     command = [sys.executable, tmp_path / "some where/nebula-kit/run.py", "--torch-device=cpu"]
     done = subprocess.run([*command, "--steps=1"], cwd=tmp_path, capture_output=True, text=True)
