@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Nebula VERSION 0.1.0 LANGUAGES NONE)
+project(Nebula VERSION 0.2.0 LANGUAGES NONE)
 
 option(NEBULA_BUILD_TESTS "Build the tests" ON)
 

@@ -4,6 +4,8 @@
 #include "runtime/format/Keys.h"
 #include "support/Files.h"
 
+#include <algorithm>
+
 namespace neb::bundle {
 namespace {
 
@@ -20,6 +22,7 @@ Result<std::string> issueKey(const fs::path &folder, const job::Cloud &cloud) {
   if (fs::path delivered = folder / cloud.name / kBundleKeyFile; fs::exists(delivered, error))
     return ensureKey(delivered);
   NEB_TRY(createFolder(folder / kWaitingFolder));
+  NEB_TRY(writeFile(folder / kWaitingFolder / kGitIgnoreFile, "*\n"));
   return ensureKey(waitingKey(folder, cloud));
 }
 
@@ -44,8 +47,9 @@ Status deliverKeys(const job::Job &job, const fs::path &folder) {
         !fs::exists(bundle / kBundleKeyFile, error))
       NEB_TRY(renameDurably(waitingKey(folder, cloud), bundle / kBundleKeyFile));
   }
-  // This removes the folder only if no key is left in it.
-  fs::remove(folder / kWaitingFolder, error);
+  auto isKey = [](const fs::path &file) { return file.extension() == ".pem"; };
+  if (std::ranges::none_of(fs::directory_iterator(folder / kWaitingFolder, error), isKey))
+    dropWaitingKeys(folder);
   return {};
 }
 

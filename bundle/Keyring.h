@@ -5,6 +5,9 @@
 
 namespace neb::bundle {
 
+/// Stands beside every private key that the compiler issues, so that none is committed by mistake.
+constexpr const char *kGitIgnoreFile = ".gitignore";
+
 /// The public key of each cloud: the job's, one issued into the output `folder` before, or a new
 /// one. A private key waits in a folder of its own until its cloud has a bundle.
 Result<std::vector<std::string>> issueKeys(const job::Job &job,

@@ -4,13 +4,12 @@
 #include "bundle/Keyring.h"
 #include "bundle/Plan.h"
 #include "runtime/format/BundleFile.h"
+#include "runtime/format/Keys.h"
 #include "runtime/format/Layout.h"
 #include "support/Sha256.h"
 
-#include <fcntl.h>
 #include <google/protobuf/util/message_differencer.h>
 #include <llvm/TargetParser/Host.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 
 #include <set>
@@ -21,9 +20,12 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *kPlanFile = "plan.json";
+/// In prepared data: what may quote the rows, and so stays with them.
+constexpr const char *kPrivateNotesFile = "private.json";
 constexpr const char *kStampFile = "stamp";
 /// No cloud's name has a dot.
 constexpr const char *kStagingFolder = ".compiling";
+constexpr const char *kLockFile = ".compiling.lock";
 constexpr const char *kScratchFolder = ".data";
 
 bool isPresent(const fs::path &path) {
@@ -38,6 +40,15 @@ std::string identityOf(const fs::path &file) {
     return "absent\n";
   return fmt::format("{} {} {}.{}\n", status.st_ino, status.st_size, status.st_mtim.tv_sec,
                      status.st_mtim.tv_nsec);
+}
+
+std::string describeTrust(const job::Job &job) {
+  Json trust = Json::array({job.isRehearsal});
+  for (const job::Data &data : job.dataSets)
+    trust.push_back(data.trusted);
+  for (const job::Cloud &cloud : job.clouds)
+    trust.push_back(cloud.mirror ? Json(*cloud.mirror) : Json());
+  return trust.dump();
 }
 
 /// Null if the folder holds no plan that `neb-compile` wrote.
@@ -68,9 +79,13 @@ Status placeData(const job::Manifest &manifest, const fs::path &source, const fs
   if (!std::ranges::all_of(files,
                            [&](const std::string &file) { return isPresent(source / file); }))
     return {};
+  // Data that the compiler prepared has no such file.
+  if (isPresent(source / kPrivateNotesFile))
+    files.insert(kPrivateNotesFile);
   NEB_TRY(createFolder(target));
+  std::error_code error;
+  fs::permissions(target, fs::perms::owner_all, error); // Not every file system has permissions.
   for (const std::string &file : files) {
-    std::error_code error;
     fs::create_hard_link(fs::canonical(source / file, error), target / file, error);
     if (error && !fs::copy_file(source / file, target / file, error))
       return systemFailure("{}: cannot copy it to {}: {}", (source / file).string(),
@@ -101,6 +116,8 @@ Status install(const fs::path &staged, const fs::path &target) {
   NEB_TRY(removeAll(target / kStampFile));
   NEB_TRY(removeAll(target / kBundleFile));
   NEB_TRY(removeAll(target / kStartFolder));
+  if (!isPresent(target / kGitIgnoreFile))
+    NEB_TRY(renameDurably(staged / kGitIgnoreFile, target / kGitIgnoreFile));
   for (const char *entry : {kBundleWeightsFile, kBundleProgramFolder, kBundleDataFolder,
                             kStagesFile, kStartFolder, kBundleFile, kStampFile}) {
     if (!isPresent(staged / entry))
@@ -117,26 +134,26 @@ Fingerprint takeFingerprint(const job::Job &job, std::span<const fs::path> files
   std::string inputs = job.compiledJson;
   for (const fs::path &file : files)
     inputs += identityOf(file);
-  return {sha256(inputs),
-          sha256(inputs + identityOf("/proc/self/exe") + llvm::sys::getHostCPUName().str())};
+  return {sha256(inputs), sha256(inputs + describeTrust(job) + identityOf("/proc/self/exe") +
+                                 llvm::sys::getHostCPUName().str())};
 }
 
 Result<OutputFolder> OutputFolder::open(const fs::path &path, Fingerprint fingerprint) {
   bool isNew = !isPresent(path);
   fs::path staging = path / kStagingFolder;
   std::error_code error;
-  fs::create_directories(staging, error);
+  fs::create_directories(path, error);
   if (error)
     return badInput("{}: cannot write to this folder: {}", path.string(), error.message());
-  Descriptor lock(::open(staging.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!lock || (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK))
+  NEB_ASSIGN(std::optional<FileLock> lock, FileLock::tryLock(path / kLockFile));
+  if (!lock)
     return badInput("{}: another compiler is writing to this folder; wait for it, or choose "
                     "another --out",
                     path.string());
   // A compiler that was killed leaves its files behind.
-  for (const fs::directory_entry &entry : fs::directory_iterator(staging, error))
-    NEB_TRY(removeAll(entry));
-  return OutputFolder(path, std::move(fingerprint), std::move(lock), isNew);
+  NEB_TRY(removeAll(staging));
+  NEB_TRY(createFolder(staging));
+  return OutputFolder(path, std::move(fingerprint), std::move(*lock), isNew);
 }
 
 OutputFolder::~OutputFolder() {
@@ -147,9 +164,12 @@ OutputFolder::~OutputFolder() {
   // A failure may have come after the keys were issued.
   if (isNew && !isPresent(path / kPlanFile))
     dropWaitingKeys(path);
+  lock.release();
   if (isNew)
     fs::remove(path, ignored);
 }
+
+int64_t OutputFolder::steps() const { return readPlan(path).at("steps"); }
 
 fs::path OutputFolder::scratch() const { return path / kStagingFolder / kScratchFolder; }
 
@@ -220,10 +240,16 @@ Status OutputFolder::write(const Compilation &compilation, std::span<const job::
   proto::Bundle common = describeJob(compilation, planHash, plan["predicted_seconds_per_step"]);
   NEB_ASSIGN(std::vector<std::string> keys, issueKeys(job, path));
   setRunTimeValues(job, keys, common);
+  common.set_is_confined(!plan["missing_trust"].empty());
   common.mutable_model()->insert(additions.model.begin(), additions.model.end());
   for (job::CloudId cloud : clouds) {
     fs::path staged = path / kStagingFolder / job.clouds[cloud].name;
-    NEB_TRY(writeCloud(compilation, common, cloud, staged));
+    proto::Bundle own = common;
+    if (auto added = additions.ownModel.find(cloud); added != additions.ownModel.end())
+      own.mutable_model()->insert(added->second.begin(), added->second.end());
+    NEB_TRY(writeCloud(compilation, own, cloud, staged));
+    NEB_TRY(writeFile(staged / kGitIgnoreFile, fmt::format("/{}\n/{}/\n/{}/\n", kBundleKeyFile,
+                                                           kBundleDataFolder, kStartFolder)));
     for (size_t index : dataSetsOwnedBy(common, cloud))
       NEB_TRY(placeData(compilation.data[index].manifest, compilation.data[index].folder,
                         dataSetFolder(common, index, staged / kBundleDataFolder)));

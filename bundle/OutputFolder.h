@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bundle/Compilation.h"
-#include "support/Files.h"
+#include "support/FileLock.h"
 
 namespace neb::bundle {
 
@@ -13,7 +13,8 @@ constexpr const char *kStartFolder = "start";
 struct Fingerprint {
   /// The job but for its run-time values, and the identity of its model and data files.
   std::string job;
-  /// The same, with the identity of the compiler and of this machine's processor.
+  /// The same, with whom the data trusts and where it is mirrored, which the compiler verifies,
+  /// and the identity of the compiler and of this machine's processor.
   std::string build;
 };
 
@@ -23,6 +24,8 @@ Fingerprint takeFingerprint(const job::Job &job, std::span<const std::filesystem
 struct Additions {
   /// See `proto::Bundle::model`.
   std::map<std::string, std::string> model;
+  /// What only one cloud's bundle adds to `model`.
+  std::map<job::CloudId, std::map<std::string, std::string>> ownModel;
   /// If set, gives a whole bundle the checkpoint to start from. A failure leaves no bundle changed.
   std::function<Status(const std::filesystem::path &)> addStart;
 };
@@ -39,6 +42,9 @@ public:
   /// job's run-time values, removes any checkpoint that they were to start from, and returns true.
   Result<bool> refresh(const job::Job &job, std::span<const job::CloudId> clouds) const;
 
+  /// The length of the run, once `refresh` or `write` has succeeded.
+  int64_t steps() const;
+
   /// A place to prepare data in before `write`.
   std::filesystem::path scratch() const;
 
@@ -47,7 +53,7 @@ public:
                const Additions &additions) const;
 
 private:
-  OutputFolder(std::filesystem::path path, Fingerprint fingerprint, Descriptor lock, bool isNew)
+  OutputFolder(std::filesystem::path path, Fingerprint fingerprint, FileLock lock, bool isNew)
       : path(std::move(path)), fingerprint(std::move(fingerprint)), lock(std::move(lock)),
         isNew(isNew) {}
 
@@ -55,7 +61,7 @@ private:
 
   std::filesystem::path path;
   Fingerprint fingerprint;
-  Descriptor lock;
+  FileLock lock;
   /// Whether `open` created the folder, which then does not outlast a failure.
   bool isNew;
 };

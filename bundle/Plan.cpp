@@ -9,6 +9,7 @@
 #include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/Topology.h"
+#include "passes/analysis/Trust.h"
 #include "passes/compress/Codecs.h"
 #include "passes/plan/Alternatives.h"
 #include "passes/replicate/Attributes.h"
@@ -241,6 +242,29 @@ Json describeLinks(ModuleOp module, ArrayRef<GraphOp> step, int64_t period) {
   return links;
 }
 
+/// Adds what each cloud `learns` of the data sets that it does not own.
+void describeExposures(ModuleOp module, Json &plan) {
+  TrustPolicy policy = TrustPolicy::of(module);
+  std::vector<Exposure> exposures = findExposures(module, policy);
+  for (Json &cloud : plan["clouds"]) {
+    Json &learns = cloud["learns"] = Json::array();
+    for (const Exposure &exposure : exposures) {
+      if (cloud["name"] != exposure.cloud)
+        continue;
+      const DataTrust &data = policy.dataSets[exposure.data];
+      std::vector<std::string> forms;
+      forms.reserve(exposure.forms.size());
+      for (Exposure::Form form : exposure.forms)
+        forms.push_back(nameOf(form).str());
+      learns.push_back({{"data", data.name.empty() ? Json() : Json(data.name)},
+                        {"from", forms},
+                        {"is_shared", llvm::is_contained(data.sharedWith, exposure.cloud)},
+                        {"is_trusted", data.allows(exposure.cloud)}});
+    }
+  }
+  plan["missing_trust"] = describeMissingTrust(exposures, policy);
+}
+
 } // namespace
 
 Json describeBuckets(const job::Batching &batching) {
@@ -262,6 +286,7 @@ void describeTraffic(ModuleOp module, ArrayRef<GraphOp> step, ArrayRef<GraphOp> 
     for (int64_t direction : link["bytes_per_step"])
       bytes += direction;
   plan["wire_bytes_per_step"] = bytes;
+  describeExposures(module, plan);
 }
 
 Result<Json> makePlan(const Compilation &compilation) {

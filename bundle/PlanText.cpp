@@ -1,6 +1,7 @@
 #include "bundle/Plan.h"
 
 #include "passes/plan/Alternatives.h"
+#include "support/Names.h"
 
 #include <fmt/format.h>
 
@@ -129,6 +130,33 @@ std::string printReceived(const Json &received) {
   return text;
 }
 
+/// What a cloud could do with what it gets of one data set, to follow "it".
+std::string sayWhatIsLearned(const Json &exposure) {
+  std::string data = exposure["data"].is_null()
+                         ? "the data"
+                         : fmt::format("the data \"{}\"", textOf(exposure["data"]));
+  if (exposure["is_shared"])
+    return fmt::format("may be sent the rows of {} as they are", data);
+  return fmt::format("could rebuild the text and labels of {} from the {} that it receives", data,
+                     listInWords(exposure["from"].get<Texts>()));
+}
+
+std::string printLearned(const Json &cloud) {
+  std::string text;
+  for (const Json &exposure : cloud["learns"])
+    text += line(text.empty() ? "learns" : "", "it " + sayWhatIsLearned(exposure));
+  return text.empty() && cloud["data"] != "owner"
+             ? line("learns", "only the rows' count and lengths")
+             : text;
+}
+
+std::string printMissingTrust(const Json &plan) {
+  if (plan["missing_trust"].empty())
+    return "";
+  return fmt::format("Before this job can be compiled for real clouds, it needs data.trust.\n{}\n",
+                     fmt::join(plan["missing_trust"].get<Texts>(), "\n"));
+}
+
 std::string printHostWork(const Json &kinds) {
   std::string text;
   for (const Json &kind : kinds)
@@ -150,7 +178,7 @@ std::string printHardware(const Json &cloud) {
 
 std::string printCloud(const Json &cloud, double stepSeconds, bool hasSeveralSets) {
   const std::map<std::string, std::string> rights{
-      {"owner", "owns the data"}, {"shared", "may hold the data"}, {"none", "holds no raw data"}};
+      {"owner", "owns the data"}, {"shared", "may hold the data"}, {"none", "has no data file"}};
   double busy = cloud["busy_seconds_per_step"];
   std::string rows;
   if (cloud.contains("batch_size"))
@@ -163,7 +191,8 @@ std::string printCloud(const Json &cloud, double stepSeconds, bool hasSeveralSet
                                                                 : rights.at(cloud["data"])) +
          rows + printVariables("trains", cloud["trained"]) +
          printVariables("frozen", cloud["frozen"]) + printVariables("buffers", cloud["buffers"]) +
-         printReceived(cloud["receives"]) + printHostWork(cloud["host_work"]) +
+         printReceived(cloud["receives"]) + printLearned(cloud) +
+         printHostWork(cloud["host_work"]) +
          (cloud["mirror_to"].is_null() ? ""
                                        : line("mirrors", "its weights and optimizer state to " +
                                                              textOf(cloud["mirror_to"]))) +
@@ -263,6 +292,8 @@ std::string printSummary(const Json &plan) {
     if (!cloud["mirror_to"].is_null())
       text += fmt::format("; {} keeps a copy of its checkpoints", textOf(cloud["mirror_to"]));
     text += ".\n";
+    for (const Json &exposure : cloud["learns"])
+      text += fmt::format("Cloud {} {}.\n", textOf(cloud["name"]), sayWhatIsLearned(exposure));
   }
   for (const Json &link : plan["links"]) {
     const Json &bytes = link["bytes_per_step"];
@@ -272,7 +303,7 @@ std::string printSummary(const Json &plan) {
         formatBytes(bytes[0].get<double>() + bytes[1].get<double>()), textOf(link["forward"]),
         textOf(link["backward"]));
   }
-  return text + printAdvice(plan);
+  return text + printAdvice(plan) + printMissingTrust(plan);
 }
 
 std::string printText(const Json &plan) {
@@ -286,6 +317,8 @@ std::string printText(const Json &plan) {
     parts.push_back(printLink(link));
   if (std::string alternatives = printAlternatives(plan); !alternatives.empty())
     parts.push_back(alternatives);
+  if (std::string missing = printMissingTrust(plan); !missing.empty())
+    parts.push_back(missing);
   parts.push_back(printAdvice(plan) +
                   fmt::format("Predicted: {} a step, {} in all\n", formatSeconds(Seconds(seconds)),
                               formatSeconds(Seconds(seconds * plan["steps"].get<double>()))));

@@ -7,13 +7,14 @@ tablegen(MLIR autodiff/Differentiable.cpp.inc -gen-op-interface-defs EXTRA_INCLU
 add_public_tablegen_target(NebPassesGenerated)
 unset(TABLEGEN_OUTPUT)
 
+add_subdirectory(inputs)
 add_subdirectory(rewrite)
 add_subdirectory(simplify)
 
 file(GLOB sources CONFIGURE_DEPENDS
   *.cpp analysis/*.cpp autodiff/*.cpp compress/*.cpp link/*.cpp loss/*.cpp partition/*.cpp precision/*.cpp
   plan/*.cpp schedule/*.cpp training/*.cpp)
-neb_library(NebPasses MLIR SOURCES ${sources} LINK NebIR NebRewrite NebSemantics NebSimplify)
+neb_library(NebPasses MLIR SOURCES ${sources} LINK NebInputs NebIR NebRewrite NebSemantics NebSimplify)
 add_dependencies(NebPasses NebPassesGenerated)
 
 # These work on the others' finished stages.

@@ -1,6 +1,7 @@
 #include "passes/Pipeline.h"
 
 #include "passes/Passes.h"
+#include "passes/inputs/Passes.h"
 #include "passes/rewrite/Passes.h"
 #include "passes/simplify/Passes.h"
 
@@ -13,11 +14,17 @@ namespace neb {
 
 /// Leaves the graphs that the planner must see.
 static void buildPreparation(mlir::OpPassManager &passes) {
+  // First, while each index still stands as the model's author wrote it. An input's limit spares
+  // its lookups a check in every step.
+  passes.addPass(createBoundInputsPass());
+  passes.addPass(createCheckIndicesPass());
   // Rewrites and gradient rules look for whole layers, which exporters write as loose ops.
   buildSimplifyPipeline(passes);
   buildRewritePipeline(passes);
   passes.addPass(createAttachLossPass());
+  // Again for the loss's labels, and before new masks hide which inputs reach which tables.
   passes.addPass(createBoundInputsPass());
+  passes.addPass(createDrawMasksPass());
   // The loss has dropped the outputs that nobody reads, and the cuts must see the work that is
   // left.
   passes.addPass(createHoistSlicesPass());
@@ -59,6 +66,7 @@ void buildPipeline(mlir::OpPassManager &passes) {
 
 void registerPasses() {
   registerSimplifyPasses();
+  registerInputPasses();
   registerRewritePasses();
   registerTrainingPasses();
   mlir::registerCSEPass();

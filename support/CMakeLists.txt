@@ -1,5 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 neb_library(NebSupport SOURCES ${sources}
   LINK fmt::fmt tl::expected nlohmann_json::nlohmann_json OpenSSL::Crypto)
+find_package(Eigen3 REQUIRED NO_MODULE)
+target_link_libraries(NebSupport PRIVATE Eigen3::Eigen)
 
 add_subdirectory(svd)

@@ -46,4 +46,11 @@ std::string suggestNearest(std::string_view name, std::span<const std::string> c
   return nearest ? "; did you mean \"" + *nearest + "\"?" : "";
 }
 
+std::string listInWords(std::span<const std::string> items) {
+  std::string text;
+  for (size_t index = 0; index < items.size(); ++index)
+    text += (index == 0 ? "" : index + 1 < items.size() ? ", " : " and ") + items[index];
+  return text;
+}
+
 } // namespace neb

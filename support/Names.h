@@ -14,4 +14,7 @@ bool matchesPattern(std::string_view pattern, std::string_view name);
 /// `; did you mean "x"?` for the candidate nearest to `name`, or nothing if none is near.
 std::string suggestNearest(std::string_view name, std::span<const std::string> candidates);
 
+/// `a`, `a and b`, or `a, b and c`.
+std::string listInWords(std::span<const std::string> items);
+
 } // namespace neb

@@ -33,16 +33,18 @@ std::optional<std::vector<int64_t>> readSizes(const Json &entry, const char *key
   return sizes;
 }
 
-Result<TensorView> readEntry(const Json &entry, std::span<const std::byte> data) {
+Result<TensorView> readEntry(const Json &entry, std::span<const std::byte> data,
+                             WideUnsigned wide) {
   auto shape = readSizes(entry, "shape");
   auto offsets = readSizes(entry, "data_offsets");
   auto type = entry.find("dtype");
   if (!shape || !offsets || offsets->size() != 2 || type == entry.end() || !type->is_string())
     return badInput("lacks a valid dtype, shape or data_offsets");
-  std::optional<DType> dtype = parseDType(type->get<std::string>());
+  auto name = type->get<std::string>();
+  bool isUnsigned = wide == WideUnsigned::Allowed && name.starts_with('U') && name != "U8";
+  std::optional<DType> dtype = parseDType(isUnsigned ? "I" + name.substr(1) : name);
   if (!dtype)
-    return badInput("has type {}; store it as one of {}", type->get<std::string>(),
-                    fmt::join(kDTypeNames, ", "));
+    return badInput("has type {}; store it as one of {}", name, fmt::join(kDTypeNames, ", "));
 
   TensorSpec spec{*dtype, std::move(*shape)};
   size_t begin = offsets->front(), end = offsets->back();
@@ -51,7 +53,7 @@ Result<TensorView> readEntry(const Json &entry, std::span<const std::byte> data)
   if (end > data.size())
     return badInput("ends {} bytes past the end of the file; was the file cut short?",
                     end - data.size());
-  return TensorView{std::move(spec), data.subspan(begin, end - begin)};
+  return TensorView{std::move(spec), data.subspan(begin, end - begin), isUnsigned};
 }
 
 } // namespace
@@ -78,16 +80,17 @@ std::optional<size_t> checkedBytes(const TensorSpec &spec) {
   return spec.bytes();
 }
 
-Result<SafetensorsFile> SafetensorsFile::open(const std::filesystem::path &path) {
+Result<SafetensorsFile> SafetensorsFile::open(const std::filesystem::path &path,
+                                              WideUnsigned wide) {
   SafetensorsFile result;
   result.filePath = path;
   NEB_ASSIGN(result.file, MappedFile::open(path));
-  if (Status status = result.readHeader(); !status)
+  if (Status status = result.readHeader(wide); !status)
     return badInput("{}: {}", path.string(), status.error().message);
   return result;
 }
 
-Status SafetensorsFile::readHeader() {
+Status SafetensorsFile::readHeader(WideUnsigned wide) {
   std::span bytes = file.bytes();
   if (bytes.size() < kLengthBytes)
     return badInput("is not a safetensors file: it has only {} bytes", bytes.size());
@@ -107,7 +110,7 @@ Status SafetensorsFile::readHeader() {
           notes[key] = value.get<std::string>();
       continue;
     }
-    Result<TensorView> view = readEntry(entry, bytes.subspan(kLengthBytes + length));
+    Result<TensorView> view = readEntry(entry, bytes.subspan(kLengthBytes + length), wide);
     if (!view)
       return badInput("tensor \"{}\" {}", name, view.error().message);
     views.emplace(name, std::move(*view));
@@ -122,7 +125,8 @@ const TensorView *SafetensorsFile::find(std::string_view name) const {
 
 Result<SafetensorsWriter> SafetensorsWriter::create(const std::filesystem::path &path,
                                                     std::span<const NamedSpec> tensors,
-                                                    const TensorMetadata &metadata) {
+                                                    const TensorMetadata &metadata,
+                                                    FileAccess access) {
   Json header = Json::object();
   if (!metadata.empty())
     header[kMetadataKey] = metadata;
@@ -144,7 +148,7 @@ Result<SafetensorsWriter> SafetensorsWriter::create(const std::filesystem::path 
   for (size_t &bound : bounds)
     bound += kLengthBytes + length;
 
-  NEB_ASSIGN(AtomicFile file, AtomicFile::create(path));
+  NEB_ASSIGN(AtomicFile file, AtomicFile::create(path, access));
   NEB_TRY(file.append(std::as_bytes(std::span(&length, 1))));
   NEB_TRY(file.append(asBytes(text)));
   return SafetensorsWriter(std::move(file), std::move(bounds));

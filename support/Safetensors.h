@@ -29,14 +29,20 @@ std::optional<size_t> checkedBytes(const TensorSpec &spec);
 struct TensorView {
   TensorSpec spec;
   std::span<const std::byte> bytes;
+  /// The file has U16, U32 or U64, and `spec` the signed type of that width.
+  bool isUnsigned = false;
 };
+
+/// Only users' data may hold unsigned integers of over 8 bits, since nothing computes with them.
+enum class WideUnsigned { Refused, Allowed };
 
 using TensorMetadata = std::map<std::string, std::string>;
 
 class SafetensorsFile {
 public:
   /// Maps the file and checks its header. Any fault is bad input.
-  static Result<SafetensorsFile> open(const std::filesystem::path &path);
+  static Result<SafetensorsFile> open(const std::filesystem::path &path,
+                                      WideUnsigned wide = WideUnsigned::Refused);
 
   const std::filesystem::path &path() const { return filePath; }
   const std::map<std::string, TensorView, std::less<>> &tensors() const { return views; }
@@ -49,7 +55,7 @@ public:
   void evict() const { file.evict(); }
 
 private:
-  Status readHeader();
+  Status readHeader(WideUnsigned wide);
 
   std::filesystem::path filePath;
   MappedFile file;
@@ -67,7 +73,8 @@ class SafetensorsWriter {
 public:
   static Result<SafetensorsWriter> create(const std::filesystem::path &path,
                                           std::span<const NamedSpec> tensors,
-                                          const TensorMetadata &metadata = {});
+                                          const TensorMetadata &metadata = {},
+                                          FileAccess access = FileAccess::Usual);
 
   /// Takes the tensors' bytes in the order given to `create`, in pieces of any size.
   Status append(std::span<const std::byte> bytes);

@@ -1,6 +1,7 @@
 """What every Python test needs: the built tools, and the public data sets where they exist."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,11 @@ import pytest
 os.environ.setdefault("NEBULA_BIN_DIR", str(Path(__file__).parents[1] / "build/bin"))
 # Test models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Under `nohup` or `&`, commands would inherit that these are ignored, and a test that stops one
+# would wait for ever. A handler that does nothing is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -26,14 +26,17 @@ std::array<Target, 4> knownTargets() {
 
 Result<Target> findTarget(std::string_view name) {
   std::vector<std::string_view> names;
+  bool isPortable = name == "portable";
   for (const Target &target : knownTargets()) {
-    if (name.empty() ? target.runsHere : target.name == name)
+    // Many rented machines lack AVX-512, and hardly any lacks AVX2.
+    bool suits = target.runsHere && (name.empty() || (isPortable && target.name != "x86-64-v4"));
+    if (suits || target.name == name)
       return target;
     names.push_back(target.name);
   }
-  if (name.empty())
+  if (name.empty() || isPortable)
     return badInput("this processor runs none of the targets {}", fmt::join(names, ", "));
-  return badInput("the cpu device has no target \"{}\"; choose one of {}, or leave `target` out "
+  return badInput("the cpu device has no target \"{}\"; choose one of {}, portable, or native "
                   "to build for this machine",
                   name, fmt::join(names, ", "));
 }

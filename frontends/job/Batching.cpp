@@ -159,10 +159,11 @@ std::optional<int64_t> fixedRows(std::span<const ModelInput> inputs) {
   return std::nullopt;
 }
 
-/// For such a model, each short micro-batch that can occur gets a bucket of exactly its rows.
-std::set<int64_t> rowCounts(const Job &job, const Manifest &data, int64_t rows) {
+/// Where filler rows would count, each short micro-batch that can occur gets a bucket of its own.
+std::set<int64_t> rowCounts(const Job &job, const Manifest &data, const Batching &batching) {
+  int64_t rows = batching.rows;
   std::set<int64_t> counts{rows};
-  if (!job.model().needsExactRows())
+  if (!job.model().needsExactRows() && batching.whyWhole.empty())
     return counts;
   for (const Split *split : data.splits()) {
     counts.insert(std::min(job.train.batchSize, split->rows) % rows);
@@ -249,9 +250,9 @@ Result<std::vector<int64_t>> listRows(const Job &job, std::span<const ModelInput
 Result<Batching> addBuckets(Batching batching, const Job &job, std::span<const ModelInput> inputs,
                             std::span<const DataAxis> axes, const Manifest &data) {
   size_t varyingAxes = std::ranges::count(axes, true, &DataAxis::varies);
-  std::set<int64_t> counts = rowCounts(job, data, batching.rows);
+  std::set<int64_t> counts = rowCounts(job, data, batching);
   if (counts.size() > 1 && fixedRows(inputs))
-    return badInput("{}: the model computes its own loss over exactly {} rows, but one "
+    return badInput("{}: the loss takes in exactly {} rows, but one "
                     "micro-batch would have only {}; make batch_size and each split's rows "
                     "multiples of {}, or export the model with a dynamic batch axis",
                     job.where(job.model().keyOf("loss")), batching.rows, *counts.begin(),
@@ -329,6 +330,21 @@ Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const Mode
                addBuckets({rows, divideUp(batchSize, rows)}, job, inputs, axes, data));
   }
   return batchings;
+}
+
+Result<Batching> keepBatchWhole(const Job &job, std::span<const ModelInput> inputs,
+                                const Manifest &data, std::string why) {
+  int64_t batchSize = std::min(job.train.batchSize, data.train.rows);
+  if (int64_t fixed = fixedRows(inputs).value_or(batchSize); fixed != batchSize)
+    return badInput("{}: {}, so it needs each batch whole, but it takes exactly {} rows; set "
+                    "train.batch_size = {}, or export the model with a dynamic batch axis",
+                    job.where("train.batch_size"), why, fixed, fixed);
+  if (int64_t asked = job.train.microBatches.value_or(1); asked > 1 && batchSize > 1)
+    return badInput("{}: {}, so {} micro-batches would give another loss than the whole batch; "
+                    "remove train.micro_batches",
+                    job.where("train.micro_batches"), why, asked);
+  return addBuckets({batchSize, 1, {}, std::move(why)}, job, inputs,
+                    describeAxes(inputs, data, batchSize), data);
 }
 
 } // namespace neb::job

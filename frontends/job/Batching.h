@@ -33,12 +33,18 @@ struct Batching {
   int64_t microBatches = 0;
   /// By rows, then by lengths, so the last is the largest.
   std::vector<Bucket> buckets;
+  /// Why the model must see each batch whole, or empty if it need not.
+  std::string whyWhole;
 };
 
 /// The ways to cut a batch that the job leaves open, by rising rows; at least one. The data has
 /// passed `checkShapes` for these inputs.
 Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const ModelInput> inputs,
                                             const Manifest &data);
+
+/// One micro-batch with exactly a batch's rows, or an error if the job or the model rules that out.
+Result<Batching> keepBatchWhole(const Job &job, std::span<const ModelInput> inputs,
+                                const Manifest &data, std::string why);
 
 /// At most `count` lengths, the last of them `longest`, that pad the lengths in `needs` least.
 /// A length is added only if it saves `leastGain` of the total.

@@ -1,6 +1,6 @@
 find_package(tomlplusplus REQUIRED)
 
-set(readers DataParallel.cpp Document.cpp Ensemble.cpp Job.cpp Manifest.cpp Planning.cpp
+set(readers DataParallel.cpp Document.cpp Ensemble.cpp IdleKeys.cpp Job.cpp Manifest.cpp Planning.cpp
   Sections.cpp Table.cpp Topology.cpp)
 neb_library(NebJob SOURCES ${readers} Batching.cpp DataChecks.cpp Parts.cpp TensorData.cpp
   LINK NebSettings tomlplusplus::tomlplusplus)

@@ -9,6 +9,7 @@ namespace neb::job {
 namespace {
 
 constexpr size_t kMaxJobBytes = size_t{1} << 20;
+constexpr size_t kMaxKeyParts = 16;
 
 /// Pairs of keys of which a job gives one, so that setting either replaces the other.
 constexpr std::pair<std::string_view, std::string_view> kAlternatives[] = {
@@ -56,8 +57,32 @@ std::vector<std::string> split(const std::string &text, char separator) {
   return parts;
 }
 
+/// The line of a dotted key with too many parts. toml++ would follow it until the stack ends.
+std::optional<size_t> findLongKey(std::string_view text) {
+  size_t line = 1, parts = 1;
+  char closer = 0; // What ends the string or the comment that is open.
+  for (size_t at = 0; at < text.size(); ++at) {
+    char letter = text[at];
+    if (letter == '\n')
+      std::tie(line, parts, closer) = std::tuple(line + 1, 1, 0);
+    else if (closer == '"' && letter == '\\')
+      ++at;
+    else if (closer)
+      closer = letter == closer ? '\0' : closer;
+    else if (letter == '"' || letter == '\'' || letter == '#')
+      closer = letter == '#' ? '\n' : letter;
+    else if (letter == '=' || letter == ',')
+      parts = 1;
+    else if (letter == '.' && ++parts > kMaxKeyParts)
+      return line;
+  }
+  return std::nullopt;
+}
+
 /// A shell strips quotes, so what is not TOML is text, and `[a, b]` is a list of texts.
 Json parseOverrideValue(const std::string &text) {
+  if (findLongKey(text))
+    return text;
   try {
     toml::table table = toml::parse("value = " + text);
     Locations unused;
@@ -89,13 +114,16 @@ Result<size_t> findEntry(const Json &list, const std::string &listKey,
 Status applyOverride(Document &document, const std::string &assignment) {
   size_t equals = assignment.find('=');
   std::vector<std::string> parts = split(assignment.substr(0, equals), '.');
-  if (equals == std::string::npos || parts.size() < 2)
+  if (equals == std::string::npos || parts.size() < 2 || parts.size() > kMaxKeyParts)
     return badInput("write SECTION.KEY=VALUE, as in train.steps=10 or cloud.home.threads=2");
   if (parts[0] == "link" && !document.root.contains("link"))
     document.root["link"] = Json::array();
+  std::string text = assignment.substr(equals + 1);
 
   Json *parent = nullptr;
   Json *value = &document.root;
+  // Removing a key adds none of the tables around it, since `lora = {}` has a meaning.
+  Json absent = Json::object();
   std::string key;
   for (const std::string &part : parts) {
     parent = value;
@@ -104,20 +132,22 @@ Status applyOverride(Document &document, const std::string &assignment) {
       value = &(*parent)[index];
       key = joinKey(key, std::to_string(index));
     } else if (parent->is_object() || parent->is_null()) {
-      value = &(*parent)[part];
+      value = text.empty() && !parent->contains(part) ? &absent : &(*parent)[part];
       key = joinKey(key, part);
     } else {
       return badInput("{} is a single value and has no key \"{}\"", key, part);
     }
-    document.locations.try_emplace(key, "--set " + assignment);
+    if (value != &absent)
+      document.locations.try_emplace(key, "--set " + assignment);
   }
 
-  std::string text = assignment.substr(equals + 1);
   std::erase_if(document.locations,
                 [&](const auto &entry) { return entry.first.starts_with(key + "."); });
   document.locations[key] = "--set " + assignment;
-  if (text.empty() && parent->is_object() && !value->is_null()) {
+  std::erase(document.removed, key);
+  if (text.empty() && parent->is_object()) {
     parent->erase(parts.back());
+    document.removed.push_back(key);
     return {};
   }
   *value = parseOverrideValue(text);
@@ -150,6 +180,10 @@ Result<Document> loadDocument(const std::filesystem::path &file,
   if (text.size() > kMaxJobBytes)
     return badInput("{}: is larger than any job ({} bytes); name the job's .toml file",
                     file.string(), kMaxJobBytes);
+
+  if (std::optional<size_t> line = findLongKey(text))
+    return badInput("{}:{}: this key has more than {} parts; no key of a job has so many",
+                    file.string(), *line, kMaxKeyParts);
 
   Document document;
   document.locations[""] = file.string();

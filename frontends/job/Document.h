@@ -26,6 +26,8 @@ struct Document {
   Locations locations;
   /// What followed `=` in each `--set`, so that `model.revision=1234` can still be text.
   std::map<std::string, std::string> overrideText;
+  /// The keys that `--set KEY=` removed, whether or not the job had them.
+  std::vector<std::string> removed;
 };
 
 /// Parses a TOML file and applies `overrides`, each of the form `train.steps=10`.

@@ -28,6 +28,11 @@ Json withoutRunTimeValues(Json resolved) {
   for (Json &cloud : resolved["cloud"])
     for (const char *key : {"address", "public_key", "mirror_to", "away_after"})
       cloud.erase(key);
+  if (Json &data = resolved["data"]; data.is_object())
+    data.erase("trust");
+  else
+    for (Json &set : data)
+      set.erase("trust");
   return resolved;
 }
 
@@ -101,6 +106,8 @@ Result<Job> readJob(const std::filesystem::path &file, std::span<const std::stri
     return tl::unexpected(*reading.firstError);
 
   job.locations = document.locations;
+  for (const std::string &key : document.removed)
+    job.locations.erase(key);
   relocate(job, "data.0", "data");
   if (Json &models = reading.resolved["model"]; models.is_array() && models.size() == 1) {
     models = Json(models[0]);

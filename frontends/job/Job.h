@@ -83,6 +83,8 @@ struct Model {
   bool shiftsLabels = false;
   /// The task's scores need the logits themselves, not only the likeliest class.
   bool keepsLogits = false;
+  /// The task adds adapters of its own, whose size is `adapter_width`.
+  bool hasAdapters = false;
   std::vector<std::string> freeze;
   std::optional<Lora> lora;
   std::optional<LowRankSplit> lowRankSplit;
@@ -112,6 +114,8 @@ struct Data {
   std::vector<CloudId> sharedWith;
   /// The names of all those, the owner first. A part of the job keeps the clouds that it lacks.
   std::vector<std::string> holders;
+  /// The names in `trust`: further clouds that may receive what is made from it.
+  std::vector<std::string> trusted;
   /// Its share of each batch, beside the data sets of other streams.
   double weight = 1;
 
@@ -173,7 +177,7 @@ struct Cloud {
   /// How long the others wait for it before they train on. Unset if they never do.
   std::optional<Seconds> awayAfter;
   std::optional<int64_t> memoryBytes;
-  /// Empty for the machine that compiles.
+  /// Empty for the best that the machine that compiles runs.
   std::string target;
   /// Of a GPU. Empty for another device.
   std::string arch;
@@ -211,6 +215,8 @@ struct Job {
   Planning plan;
   std::vector<Cloud> clouds;
   std::vector<Link> links;
+  /// All clouds run on the machine that compiles, so that the data needs to trust none.
+  bool isRehearsal = false;
 
   std::map<std::string, std::string, std::less<>> locations;
   /// Every key with its default filled in, and `locations`.
@@ -226,6 +232,8 @@ struct Job {
 
   /// The place to blame for `key`, such as `job.toml:12` for `train.steps`.
   std::string where(std::string_view key) const;
+  /// Whether the job file or a `--set` gives `key`.
+  bool states(std::string_view key) const { return locations.contains(key); }
   /// On failure the message says `names cloud "x"`, for the caller to add a subject to.
   Result<CloudId> findCloud(std::string_view name) const;
   /// These are null if there is none.

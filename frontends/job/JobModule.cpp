@@ -1,6 +1,7 @@
 #include "frontends/job/JobModule.h"
 
 #include "frontends/job/DataChecks.h"
+#include "ir/DataInputs.h"
 #include "ir/Ensemble.h"
 #include "support/Names.h"
 #include "support/Patterns.h"
@@ -184,7 +185,7 @@ private:
 
   std::string lossKey() const {
     std::string task = job.model().keyOf("task");
-    return job.locations.contains(task) ? task : job.model().keyOf("loss");
+    return job.states(task) ? task : job.model().keyOf("loss");
   }
 
   /// The labels are in the last data set.
@@ -283,10 +284,54 @@ private:
         input.setRole(InputRole::Mask);
     if (data && job.model().loss != Loss::GraphOutput)
       NEB_TRY(addLabels(graph, bucket, graph.findOutput(outputs.front())));
-    for (InputOp input : graph.getOps<InputOp>())
-      if (data && job.isEnsemble() && input.getRole() != InputRole::Batch)
+    if (!data)
+      return graph;
+    NEB_TRY(addMaskable(graph));
+    for (InputOp input : graph.getOps<InputOp>()) {
+      if (input.getRole() == InputRole::Batch)
+        continue;
+      noteStored(input, GraphMode::Train, data->train);
+      if (data->eval)
+        noteStored(input, GraphMode::Eval, *data->eval);
+      if (job.isEnsemble())
         markHolders(input);
+    }
     return graph;
+  }
+
+  static void noteStored(InputOp input, GraphMode mode, const Split &split) {
+    auto found = split.tensors.find(std::string_view(input.getName()));
+    if (found == split.tensors.end() || std::ssize(found->second.spec.shape) != rankOf(input))
+      return;
+    const TensorSummary &tensor = found->second;
+    StoredInput stored{split.origin, Shape(llvm::ArrayRef(tensor.spec.shape))};
+    if (tensor.min && tensor.max)
+      stored.extremes = {*tensor.min, *tensor.max};
+    stored.noteOn(input, mode);
+  }
+
+  /// Data for a masked language model says how training is to mask it anew.
+  Status addMaskable(GraphOp graph) {
+    std::string labelsInput = labelsName();
+    std::string prefix = labelsInput.substr(0, labelsInput.size() - kLabels.size());
+    auto found = data->train.tensors.find(prefix + std::string(kMaskable));
+    if (found == data->train.tensors.end() || !found->second.masking)
+      return {};
+    InputOp ids = graph.findInput(prefix + std::string(kTokenIds));
+    InputOp labels = graph.findInput(labelsInput);
+    if (!ids || !labels || isFloat(labels) || shapeOf(ids) != shapeOf(labels))
+      return badInput("{} is for a masked language model, which takes \"{}\" and has a label for "
+                      "each; prepare the data for this model's task",
+                      data->train.origin, kTokenIds);
+    auto atStart = OpBuilder::atBlockBegin(graph.getBody());
+    auto maskable =
+        InputOp::create(atStart, at(lossKey()), typeOf(ids).clone(ops.getI1Type()), InputRole::Data,
+                        found->first, FlatSymbolRefAttr(), IntegerAttr());
+    const Masking &masking = *found->second.masking;
+    MaskRule{ids.getName(), labels.getName(), masking.probability, masking.maskId,
+             masking.vocabulary}
+        .noteOn(maskable);
+    return {};
   }
 
   Status addLabels(GraphOp graph, const Bucket &bucket, OutputOp output) {

@@ -70,6 +70,19 @@ Result<Split> parseSplit(const Json &splits, const std::string &name, const std:
   return split;
 }
 
+Status parseMasking(const Json &entry, Split &split) {
+  Masking masking{entry.at("probability"), entry.at("mask_id"), entry.at("vocabulary")};
+  auto maskable = split.tensors.find(kMaskable);
+  if (maskable == split.tensors.end())
+    return badInput("{} has no tensor \"{}\", which masking needs", split.origin, kMaskable);
+  if (masking.probability <= 0 || masking.probability > 1 || masking.maskId < 0 ||
+      masking.vocabulary < 1 || std::max(masking.maskId, masking.vocabulary) > INT32_MAX)
+    return badInput("{} cannot be masked by {}; prepare the data again", split.origin,
+                    entry.dump());
+  maskable->second.masking = masking;
+  return {};
+}
+
 Result<Manifest> parseManifest(const Json &root, const std::string &path) {
   if (root.at("version") != kManifestVersion)
     return badInput("{}: has version {}, and this release reads version {}; prepare the data again",
@@ -77,6 +90,8 @@ Result<Manifest> parseManifest(const Json &root, const std::string &path) {
   const Json &splits = root.at("splits");
   Manifest manifest;
   NEB_ASSIGN(manifest.train, parseSplit(splits, "train", path));
+  if (Json::json_pointer masking("/preparation/masking"); root.contains(masking))
+    NEB_TRY(parseMasking(root[masking], manifest.train));
   if (splits.contains("eval") && !splits["eval"].is_null()) {
     NEB_ASSIGN(manifest.eval, parseSplit(splits, "eval", path));
   }

@@ -18,15 +18,27 @@ constexpr std::string_view kLabels = "labels";
 /// The tensor `lengths.sequence` holds each row's length along the axis `sequence`.
 constexpr std::string_view kLengthsPrefix = "lengths.";
 constexpr int64_t kIgnoredLabel = -100;
+/// Of a masked language model: the tokens, and the flags of those that may be masked.
+constexpr std::string_view kTokenIds = "input_ids";
+constexpr std::string_view kMaskable = "maskable";
 
 /// The number of rows of each length.
 using Histogram = std::map<int64_t, int64_t>;
+
+/// How training is to draw a masked language model's masks.
+struct Masking {
+  double probability = 0;
+  int64_t maskId = 0;
+  int64_t vocabulary = 0;
+};
 
 struct TensorSummary {
   TensorSpec spec;
   /// For integer tensors. Ignored labels are left out.
   std::optional<int64_t> min;
   std::optional<int64_t> max;
+  /// For the training split's `maskable`.
+  std::optional<Masking> masking;
 };
 
 struct Split {

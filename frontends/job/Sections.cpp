@@ -56,6 +56,7 @@ void adoptTask(Task task, Model &model) {
   }
   model.shiftsLabels = task == Task::CausalLm;
   model.keepsLogits = task == Task::QuestionAnswering;
+  model.hasAdapters = task == Task::AbnetEncoder || task == Task::AbnetDecoder;
 }
 
 void readObjective(Table &table, Model &model) {
@@ -138,6 +139,20 @@ std::vector<fs::path> readFiles(Table &table, std::string_view name, const fs::p
   return files;
 }
 
+/// Labels are text, but one that is a number may be written without quotes.
+void readLabelValues(Table &table, std::string_view name) {
+  const Json *value = table.raw(name);
+  if (!value)
+    return;
+  Json texts = Json::array();
+  for (const Json &item : value->is_array() ? *value : Json::array({*value})) {
+    if (!item.is_string() && !item.is_number_integer())
+      return table.reject(name, "a list of labels, such as [-1] or [\"-\"]");
+    texts.push_back(item.is_string() ? item : Json(item.dump()));
+  }
+  table.record(name, texts);
+}
+
 /// The keys that say how text becomes tensors. Python picks their defaults by task and tokenizer.
 void checkTextKeys(Table &table, const Data &data) {
   if (table.texts("text").size() > 2)
@@ -150,13 +165,18 @@ void checkTextKeys(Table &table, const Data &data) {
   table.text("prefix");
   table.number("mask_probability", kFraction);
   table.text("encoding");
-  for (std::string_view list : {"text", "label_names"})
-    if (!table.has(list))
-      table.record(list, nullptr);
+  table.text("source_language");
+  table.text("target_language");
+  table.flag("skip_broken_rows", false);
+  readLabelValues(table, "unlabelled");
+  for (std::string_view name : {"text", "label_names", "skip_broken_rows"})
+    if (!table.has(name))
+      table.record(name, nullptr);
   if (!data.isTensors())
     return;
-  for (std::string_view name : {"text", "label", "max_length", "max_target_length", "stride",
-                                "prefix", "mask_probability", "encoding"})
+  for (std::string_view name :
+       {"text", "label", "max_length", "max_target_length", "stride", "prefix", "mask_probability",
+        "encoding", "source_language", "target_language", "skip_broken_rows", "unlabelled"})
     if (table.has(name))
       table.fail(name, fmt::format("{} is for text, but data.train holds tensors; remove it",
                                    table.keyOf(name)));
@@ -334,6 +354,9 @@ Data readData(Table table, const fs::path &folder, const Job &job) {
     data.sharedWith.push_back(resolveCloud(table, "share_with", name, job));
     data.holders.push_back(name);
   }
+  data.trusted = table.texts("trust");
+  for (const std::string &name : data.trusted)
+    resolveCloud(table, "trust", name, job);
   return data;
 }
 

@@ -46,7 +46,16 @@ Table::Table(Reading &reading, const Json *values, std::string key)
     : reading(reading), values(values), key(std::move(key)) {}
 
 Table::~Table() {
-  for (const auto &[name, value] : values->items()) {
+  std::vector<std::string> named;
+  for (const auto &[name, value] : values->items())
+    named.push_back(name);
+  // Removing a misspelt key would leave the real one in force.
+  std::string prefix = keyOf("");
+  for (const std::string &removed : reading.document.removed)
+    if (removed.starts_with(prefix))
+      named.push_back(
+          removed.substr(prefix.size(), removed.find('.', prefix.size()) - prefix.size()));
+  for (const std::string &name : named) {
     if (reading.firstUnknownKey || std::ranges::count(declared, name) > 0)
       continue;
     std::string hint = suggestNearest(name, declared);

@@ -20,6 +20,25 @@ constexpr size_t kPieceBytes = size_t{8} << 20;
 
 int64_t rowsOf(const SafetensorsFile &file) { return file.tensors().begin()->second.spec.shape[0]; }
 
+/// Unsigned integers are prepared as a signed type that holds them.
+TensorSpec preparedSpec(const TensorView &tensor) {
+  if (!tensor.isUnsigned)
+    return tensor.spec;
+  return {tensor.spec.dtype == DType::I16 ? DType::I32 : DType::I64, tensor.spec.shape};
+}
+
+/// Some of `tensor`'s bytes in its prepared type. The format is little-endian.
+std::span<const std::byte> preparedBytes(const TensorView &tensor, std::span<const std::byte> bytes,
+                                         std::vector<std::byte> &buffer) {
+  size_t from = byteWidth(tensor.spec.dtype), to = byteWidth(preparedSpec(tensor).dtype);
+  if (from == to)
+    return bytes;
+  buffer.assign(bytes.size() / from * to, std::byte{0});
+  for (size_t index = 0; index < bytes.size() / from; ++index)
+    std::memcpy(&buffer[index * to], &bytes[index * from], from);
+  return buffer;
+}
+
 Status checkRows(const SafetensorsFile &file) {
   if (file.tensors().empty())
     return badInput("{}: holds no tensors", file.path().string());
@@ -46,13 +65,14 @@ Status checkRows(const SafetensorsFile &file) {
 Status checkJoinable(const SafetensorsFile &file, const SafetensorsFile &other) {
   for (const auto &[name, expected] : other.tensors()) {
     const TensorView *tensor = file.find(name);
-    TensorSpec spec = expected.spec;
+    TensorSpec spec = preparedSpec(expected);
     spec.shape[0] = rowsOf(file);
-    if (!tensor || tensor->spec != spec)
+    if (!tensor || preparedSpec(*tensor) != spec)
       return badInput("{}: tensor \"{}\" is {}, but in {} it is {}; the files of a split may "
                       "differ only in their number of rows",
-                      file.path().string(), name, tensor ? describe(tensor->spec) : "missing",
-                      other.path().string(), describe(expected.spec));
+                      file.path().string(), name,
+                      tensor ? describe(preparedSpec(*tensor)) : "missing", other.path().string(),
+                      describe(preparedSpec(expected)));
   }
   return {};
 }
@@ -69,8 +89,10 @@ struct RowSet {
   template <typename Visitor>
   Status forEachRun(const std::string &name, const Visitor &visit) const {
     auto isTaken = taken.begin();
+    std::vector<std::byte> buffer;
     for (const SafetensorsFile &file : files) {
-      std::span<const std::byte> bytes = file.find(name)->bytes;
+      const TensorView &tensor = *file.find(name);
+      std::span<const std::byte> bytes = tensor.bytes;
       size_t rows = rowsOf(file);
       size_t rowBytes = bytes.size() / rows;
       size_t pieceRows = kPieceBytes / rowBytes + 1;
@@ -78,8 +100,9 @@ struct RowSet {
         size_t pieceEnd = std::min(rows, (first / pieceRows + 1) * pieceRows);
         while (end < pieceEnd && isTaken[end] == isTaken[first])
           ++end;
+        std::span<const std::byte> run = bytes.subspan(first * rowBytes, (end - first) * rowBytes);
         if (isTaken[first])
-          NEB_TRY(visit(bytes.subspan(first * rowBytes, (end - first) * rowBytes)));
+          NEB_TRY(visit(preparedBytes(tensor, run, buffer)));
         if (end == pieceEnd)
           file.evict();
       }
@@ -93,7 +116,8 @@ Result<RowSet> openFiles(std::span<const fs::path> paths, const std::string &pla
   RowSet set;
   for (const fs::path &path : paths) {
     auto atPlace = [&](const Error &error) { return blame(place, error).value(); };
-    NEB_ASSIGN(SafetensorsFile file, SafetensorsFile::open(path).map_error(atPlace));
+    NEB_ASSIGN(SafetensorsFile file,
+               SafetensorsFile::open(path, WideUnsigned::Allowed).map_error(atPlace));
     NEB_TRY(checkRows(file));
     if (!set.files.empty()) {
       NEB_TRY(checkJoinable(file, set.files[0]));
@@ -103,6 +127,26 @@ Result<RowSet> openFiles(std::span<const fs::path> paths, const std::string &pla
     set.files.push_back(std::move(file));
   }
   return set;
+}
+
+bool haveSameContent(const fs::path &first, const fs::path &second) {
+  std::error_code error;
+  if (fs::equivalent(first, second, error))
+    return true;
+  if (fs::file_size(first, error) != fs::file_size(second, error))
+    return false;
+  Result<std::string> digest = sha256OfFile(first);
+  return digest && *digest == sha256OfFile(second).value_or("");
+}
+
+/// Leaves out the evaluation files and copies of them, which a pattern easily takes in. A job that
+/// names no others means to score on what it trains on.
+std::vector<fs::path> trainingFiles(const Data &data) {
+  std::vector<fs::path> files = data.train;
+  if (files.size() > 1)
+    for (const fs::path &evaluated : data.eval)
+      std::erase_if(files, [&](const fs::path &file) { return haveSameContent(file, evaluated); });
+  return files.empty() ? data.train : files;
 }
 
 /// Moves a random share of `train` to the result. The draw ignores the job's seed, so that runs
@@ -165,6 +209,10 @@ Status summarizeIntegers(const RowSet &set, const std::string &name, Split &spli
     });
     return {};
   }));
+  auto isUnsigned = [&](const SafetensorsFile &file) { return file.find(name)->isUnsigned; };
+  if (std::ranges::all_of(set.files, isUnsigned) && tensor.min.value_or(0) < 0)
+    return badInput("{}: tensor \"{}\" holds a number of 2^63 or more; store it as a signed type",
+                    split.origin, name);
   if (lengths && *tensor.min < 0)
     return badInput("{}: tensor \"{}\" holds the negative length {}", split.origin, name,
                     *tensor.min);
@@ -193,7 +241,8 @@ Status writeRows(const RowSet &set, const Split &split, const fs::path &path) {
   specs.reserve(split.tensors.size());
   for (const auto &[name, tensor] : split.tensors)
     specs.push_back({name, tensor.spec});
-  NEB_ASSIGN(SafetensorsWriter writer, SafetensorsWriter::create(path, specs));
+  NEB_ASSIGN(SafetensorsWriter writer,
+             SafetensorsWriter::create(path, specs, {}, FileAccess::OwnerOnly));
   for (const NamedSpec &spec : specs)
     NEB_TRY(set.forEachRun(spec.name,
                            [&](std::span<const std::byte> bytes) { return writer.append(bytes); }));
@@ -208,7 +257,7 @@ Result<Split> makeSplit(const RowSet &set, std::string_view name, const fs::path
   if (set.files.size() > 1)
     split.origin += fmt::format(" (with {} more)", set.files.size() - 1);
   for (const auto &[key, view] : set.files[0].tensors()) {
-    TensorSpec &spec = split.tensors[key].spec = view.spec;
+    TensorSpec &spec = split.tensors[key].spec = preparedSpec(view);
     spec.shape[0] = split.rows;
     NEB_TRY(isFloat(spec.dtype) ? checkNumbers(set, key, split)
                                 : summarizeIntegers(set, key, split));
@@ -238,7 +287,7 @@ Status checkReplaceable(const Data &data, const fs::path &folder) {
 
 Result<Manifest> makeManifest(const Job &job, const fs::path &folder) {
   const Data &data = job.data();
-  NEB_ASSIGN(RowSet train, openFiles(data.train, job.where("data.train")));
+  NEB_ASSIGN(RowSet train, openFiles(trainingFiles(data), job.where("data.train")));
   NEB_ASSIGN(RowSet eval, data.evalFraction ? holdOut(train, *data.evalFraction)
                                             : openFiles(data.eval, job.where("data.eval")));
   Manifest manifest;
@@ -256,7 +305,7 @@ Result<Manifest> describeTensors(const Job &job) { return makeManifest(job, {});
 Result<Manifest> prepareTensors(const Job &job, const fs::path &folder) {
   NEB_TRY(checkReplaceable(job.data(), folder));
   NEB_ASSIGN(Manifest manifest, makeManifest(job, folder));
-  NEB_TRY(writeFile(folder / kManifestFile, printManifest(manifest)));
+  NEB_TRY(writeFile(folder / kManifestFile, printManifest(manifest), FileAccess::OwnerOnly));
   return manifest;
 }
 

@@ -31,7 +31,8 @@ std::string readDeviceKey(Table &table, std::string_view name, const Cloud &clou
 }
 
 /// A mirror may be a cloud that is listed later, so its name waits in `mirrorName`.
-Cloud readCloud(Table table, const Job &job, std::string &mirrorName) {
+Cloud readCloud(Table table, const Job &job, std::string_view usualTarget,
+                std::string &mirrorName) {
   Cloud cloud;
   cloud.name = table.text("name").value_or("");
   if (!table.has("name"))
@@ -47,7 +48,7 @@ Cloud readCloud(Table table, const Job &job, std::string &mirrorName) {
   cloud.npuTarget = readDeviceKey(table, "npu_target", cloud, "npu", "NPU");
   cloud.speed = table.number("speed", {.least = 1e-6, .most = 1e6});
   cloud.threads = table.integer("threads", 1, 4096);
-  if (std::string target = table.textOr("target", "native"); target != "native")
+  if (std::string target = table.textOr("target", usualTarget); target != "native")
     cloud.target = target;
 
   cloud.address = table.text("address").value_or("");
@@ -164,8 +165,13 @@ CloudId resolveCloud(Table &table, std::string_view name, const std::string &clo
 
 void readTopology(Table &root, Job &job) {
   std::vector<std::string> mirrorNames(root.entries("cloud"));
+  // An address says that the bundles will travel, to processors that this one says nothing about.
+  bool travels = !mirrorNames.empty() &&
+                 std::ranges::any_of(*root.raw("cloud"),
+                                     [](const Json &cloud) { return cloud.contains("address"); });
   for (CloudId cloud = 0; cloud < mirrorNames.size(); ++cloud)
-    job.clouds.push_back(readCloud(root.entry("cloud", cloud), job, mirrorNames[cloud]));
+    job.clouds.push_back(readCloud(root.entry("cloud", cloud), job, travels ? "portable" : "native",
+                                   mirrorNames[cloud]));
   if (job.clouds.empty())
     root.fail("cloud", "the list of clouds is empty; remove it to train in one local cloud");
   for (size_t index = 0, count = root.entries("link"); index < count; ++index)

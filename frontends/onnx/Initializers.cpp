@@ -1,5 +1,6 @@
 #include "frontends/onnx/Initializers.h"
 
+#include "frontends/onnx/SharedGuess.h"
 #include "frontends/onnx/WeightGuess.h"
 
 #include <llvm/Support/JSON.h>
@@ -12,6 +13,7 @@ namespace json = llvm::json;
 constexpr const char *kWeightsKey = "nebula.weights";
 constexpr const char *kFrozenWeightsKey = "nebula.frozen_weights";
 constexpr const char *kFreshWeightsKey = "nebula.fresh_weights";
+constexpr const char *kHeadWeightsKey = "nebula.head_weights";
 constexpr const char *kPaddingRowsKey = "nebula.padding_rows";
 
 /// Shapes, axes, bounds and position ids must be constants in order to fold.
@@ -73,17 +75,21 @@ Result<Initializers> Initializers::classify(const ModelFile &file) {
   NEB_ASSIGN(auto held, readMetadata<Names>(file, kFrozenWeightsKey));
   NEB_ASSIGN(auto frozen, checkWeights(result.tensors, held.value_or(Names()), kFrozenWeightsKey));
   NEB_ASSIGN(auto fresh, readMetadata<Names>(file, kFreshWeightsKey));
+  NEB_ASSIGN(auto head, readMetadata<Names>(file, kHeadWeightsKey));
   for (const onnx::TensorProto &proto : file.graph().initializer()) {
     const StoredTensor &tensor = *result.findTensor(proto.name());
     bool isFrozen = frozen.contains(proto.name());
     bool isWeight = isFrozen || weights.contains(proto.name());
     bool isFresh = fresh && llvm::is_contained(*fresh, proto.name());
+    bool isHead = head && llvm::is_contained(*head, proto.name());
     if (isWeight || !isConstantInIR(tensor))
-      result.addVariable({proto.name(), tensor.spec(), isWeight, isFresh, std::nullopt, isFrozen});
+      result.addVariable(
+          {proto.name(), tensor.spec(), isWeight, isFresh, std::nullopt, isFrozen, isHead});
   }
   NEB_TRY(result.readPaddingRows(file));
-  if (!declared)
-    result.findShared(file.graph());
+  if (!declared) {
+    NEB_ASSIGN(result.sharedList, findShared(file.graph(), result.variableList, result.tensors));
+  }
   return result;
 }
 
@@ -105,23 +111,10 @@ Status Initializers::readPaddingRows(const ModelFile &file) {
   return {};
 }
 
-void Initializers::findShared(const onnx::GraphProto &graph) {
-  llvm::StringMap<std::vector<std::string>> aliases;
-  for (const onnx::NodeProto &node : graph.node())
-    if (node.op_type() == "Identity" && node.input_size() == 1 && node.output_size() == 1)
-      aliases[node.input(0)].push_back(node.output(0));
-  llvm::StringMap<size_t> uses;
-  for (const onnx::NodeProto &node : graph.node())
-    for (const std::string &input : node.input())
-      ++uses[input];
-  // A weight whose only use is one `Identity` is renamed, not shared.
-  for (const OnnxVariable &variable : variableList)
-    if (variable.isWeight && aliases.contains(variable.name) && uses[variable.name] > 1)
-      sharedList.push_back({variable.name, aliases[variable.name]});
-}
-
-void Initializers::splitShared() {
+void Initializers::settleShared(llvm::function_ref<bool(const SharedInitializer &)> isTied) {
   for (const SharedInitializer &shared : std::exchange(sharedList, {})) {
+    if (isTied(shared))
+      continue;
     for (const std::string &alias : shared.aliases) {
       OnnxVariable copy = *findVariable(shared.name);
       copy.name = alias;

@@ -13,7 +13,7 @@ public:
 
   const std::vector<OnnxVariable> &variables() const { return variableList; }
   const std::vector<SharedInitializer> &shared() const { return sharedList; }
-  void splitShared();
+  void settleShared(llvm::function_ref<bool(const SharedInitializer &)> isTied);
 
   /// The values of an initializer or a split alias, or null for another name.
   const StoredTensor *findTensor(llvm::StringRef name) const;
@@ -22,7 +22,6 @@ public:
 
 private:
   void addVariable(OnnxVariable variable);
-  void findShared(const onnx::GraphProto &graph);
   Status readPaddingRows(const ModelFile &file);
 
   llvm::StringMap<StoredTensor> tensors;

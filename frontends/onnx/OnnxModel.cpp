@@ -159,7 +159,10 @@ const std::vector<SharedInitializer> &OnnxModel::sharedInitializers() const {
   return contents->initializers.shared();
 }
 
-void OnnxModel::splitSharedInitializers() { contents->initializers.splitShared(); }
+void OnnxModel::settleSharedInitializers(
+    llvm::function_ref<bool(const SharedInitializer &)> isTied) {
+  contents->initializers.settleShared(isTied);
+}
 
 void OnnxModel::declareVariables(ModuleOp module) const {
   auto ops = OpBuilder::atBlockEnd(module.getBody());

@@ -45,13 +45,17 @@ struct OnnxVariable {
   std::optional<int64_t> paddingRow;
   /// Whether it is a weight that the file holds still.
   bool isFrozen = false;
+  /// Whether it belongs to the task's head, which may be new or the source's own.
+  bool isHead = false;
 };
 
 /// A weight that `Identity` nodes give other names. Exporters write this both for real ties and
-/// for weights that merely started equal, so only the user can say which it is.
+/// for weights that merely started equal.
 struct SharedInitializer {
   std::string name;
   std::vector<std::string> aliases;
+  /// Which of the two the file suggests.
+  bool looksTied = false;
 };
 
 /// How many random streams a model's nodes may take.
@@ -87,11 +91,11 @@ public:
   /// The model's file, then those of its initializers' external data.
   std::vector<std::filesystem::path> files() const;
 
-  /// Shared initializers are tied until they are split. Nebula's own exports report none.
+  /// The groups that are not settled yet, and count as tied. Nebula's own exports report none.
   const std::vector<SharedInitializer> &sharedInitializers() const;
-  /// Makes each alias a weight of its own that starts with the same values. Call it before
-  /// `declareVariables`.
-  void splitSharedInitializers();
+  /// In each group that is not tied, makes every alias a weight of its own that starts with the
+  /// same values. Call it before `declareVariables`.
+  void settleSharedInitializers(llvm::function_ref<bool(const SharedInitializer &)> isTied);
 
   /// Adds a `neb.variable` to `module` for each of `variables()`.
   void declareVariables(mlir::ModuleOp module) const;

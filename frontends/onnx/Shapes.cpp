@@ -52,9 +52,11 @@ Result<Shape> commonShape(ArrayRef<Value> values) {
     if (!value)
       continue;
     std::optional<Shape> joined = broadcastShapes(shape, shapeOf(value));
+    // BERT slices its positions, and a slice past the end is just shorter than what it is added to.
     if (!joined)
-      return badInput("the shapes {} and {} do not broadcast", formatShape(shape),
-                      formatShape(shapeOf(value)));
+      return badInput("the shapes {} and {} do not broadcast; if one is cut from a table of "
+                      "positions, the sequence is longer than the model allows",
+                      formatShape(shape), formatShape(shapeOf(value)));
     shape = *joined;
   }
   NEB_TRY(checkShape(shape));

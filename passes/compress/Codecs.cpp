@@ -76,7 +76,8 @@ double bitsPerFlag(double share) {
 
 ArrayRef<CodecPair> safeCodecs() {
   using enum NumberFormat;
-  static constexpr std::array kLadder = {pairOf(Fp32, Fp32), pairOf(Fp16, Bf16),
+  // Not fp16, which would clip the activations of T5 and of many models that trained in bf16.
+  static constexpr std::array kLadder = {pairOf(Fp32, Fp32), pairOf(Bf16, Bf16),
                                          pairOf(Int8, Int8), pairOf(Int6, Int6),
                                          pairOf(Int5, Int5), pairOf(Int4, Int4)};
   return kLadder;

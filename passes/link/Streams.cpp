@@ -1,6 +1,7 @@
 #include "passes/link/Streams.h"
 
 #include "ir/Ensemble.h"
+#include "ir/Indices.h"
 #include "passes/Passes.h"
 #include "passes/replicate/Attributes.h"
 
@@ -99,9 +100,10 @@ InputOp findUnchanged(Value value) {
   return dyn_cast<InputOp>(op);
 }
 
-/// The producer's own outputs go: only the consumer is scored.
+/// The producer's own scores go: only the consumer is scored.
 void appendConsumer(GraphOp graph, GraphOp consumer) {
   SmallVector<OutputOp> own(graph.getOps<OutputOp>());
+  llvm::erase_if(own, isIndexCheck);
   auto ops = OpBuilder::atBlockEnd(graph.getBody());
   IRMapping mapping;
   for (Operation &op : *consumer.getBody()) {

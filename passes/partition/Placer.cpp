@@ -1,6 +1,7 @@
 #include "passes/partition/Placer.h"
 
 #include "ir/Ensemble.h"
+#include "ir/Indices.h"
 #include "passes/Passes.h"
 #include "support/Names.h"
 
@@ -100,7 +101,7 @@ void Placer::cutAt(const Cuts &cuts) {
 std::vector<int> Placer::place(const Skeleton &skeleton) {
   std::vector<int> segments;
   for (const Skeleton::Node &node : skeleton.nodes) {
-    int earliest = isa<OutputOp>(node.op) ? route.size() - 1 : 0;
+    int earliest = isa<OutputOp>(node.op) && !isIndexCheck(node.op) ? route.size() - 1 : 0;
     if (auto input = dyn_cast<InputOp>(node.op))
       earliest = segmentOf(input);
     for (int source : node.sources)

@@ -1,8 +1,10 @@
 #include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Provenance.h"
+#include "passes/analysis/Trust.h"
 #include "passes/precision/Attributes.h"
 
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/TypeSwitch.h>
 
 using namespace mlir;
@@ -114,13 +116,26 @@ private:
   DenseMap<Value, StringRef> holders;
 };
 
+LogicalResult verifyTrust(ModuleOp module) {
+  TrustPolicy policy = TrustPolicy::of(module);
+  if (policy.isRehearsal)
+    return success();
+  std::vector<std::string> missing = describeMissingTrust(findExposures(module, policy), policy);
+  // Each message names its own place in the job.
+  return missing.empty()
+             ? success()
+             : emitError(UnknownLoc::get(module.getContext()), llvm::join(missing, "\n"));
+}
+
 struct VerifyPlacement : impl::VerifyPlacementPassBase<VerifyPlacement> {
   void runOnOperation() override {
     SymbolTable symbols(getOperation());
     DenseMap<Attribute, StringRef> adders;
+    bool isSound = true;
     for (GraphOp graph : getOperation().getOps<GraphOp>())
-      if (failed(GraphVerifier(graph, symbols, adders).run()))
-        signalPassFailure();
+      isSound &= succeeded(GraphVerifier(graph, symbols, adders).run());
+    if (!isSound || failed(verifyTrust(getOperation())))
+      signalPassFailure();
     markAllAnalysesPreserved();
   }
 };

@@ -9,8 +9,8 @@ namespace neb {
 /// negative.
 constexpr llvm::StringLiteral kUniformAttr = "neb.uniform";
 
-/// On a weight that was drawn at random for this task, such as a new head. It has nothing to adapt,
-/// so it trains in full beside LoRA.
+/// On a weight that was drawn at random, and so has nothing to adapt, or that is the task's head.
+/// It trains in full beside LoRA.
 constexpr llvm::StringLiteral kFreshAttr = "neb.fresh";
 
 /// On a factor of a weight that the model stores and the module no longer has: a dictionary of that

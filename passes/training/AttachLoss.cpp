@@ -1,7 +1,9 @@
 #include "ir/Builder.h"
 #include "ir/Ensemble.h"
+#include "ir/Indices.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Provenance.h"
+#include "passes/analysis/Rows.h"
 
 using namespace mlir;
 
@@ -30,55 +32,24 @@ void removeDropout(GraphOp graph) {
   }
 }
 
-Value withoutReshapes(Value value) {
-  while (auto reshape = value.getDefiningOp<ReshapeOp>())
-    value = reshape.getInput();
-  return value;
-}
-
-/// A value times a constant.
-struct Scaled {
-  Value value;
-  double factor;
-};
-
-std::optional<Scaled> matchScaled(Value value) {
-  auto op = withoutReshapes(value).getDefiningOp<BinaryOp>();
-  if (!op || !llvm::is_contained({BinaryKind::Mul, BinaryKind::Div}, op.getKind()))
-    return std::nullopt;
-  bool divides = op.getKind() == BinaryKind::Div;
-  APFloat number(0.0);
-  if (matchPattern(op.getRhs(), m_ConstantFloat(&number)))
-    return Scaled{op.getLhs(), divides ? 1 / number.convertToDouble() : number.convertToDouble()};
-  if (!divides && matchPattern(op.getLhs(), m_ConstantFloat(&number)))
-    return Scaled{op.getRhs(), number.convertToDouble()};
-  return std::nullopt;
-}
-
-/// Whether a scalar is a weighted sum of means in which every row counts alike.
-bool isMeanOverRows(Value value, int64_t rows) {
-  if (std::optional<Scaled> scaled = matchScaled(value)) {
-    auto sum = withoutReshapes(scaled->value).getDefiningOp<ReduceOp>();
-    if (!sum || sum.getKind() != ReduceKind::Sum)
-      return isMeanOverRows(scaled->value, rows);
-    double perRow = 1 / (scaled->factor * rows);
-    return perRow > 0.5 && std::abs(perRow / std::round(perRow) - 1) < 1e-6;
-  }
-  auto sum = withoutReshapes(value).getDefiningOp<BinaryOp>();
-  return sum && llvm::is_contained({BinaryKind::Add, BinaryKind::Sub}, sum.getKind()) &&
-         isMeanOverRows(sum.getLhs(), rows) && isMeanOverRows(sum.getRhs(), rows);
+/// Each split has checks of its own, since it has its own range and padding.
+void removeOtherModesChecks(GraphOp graph) {
+  for (OutputOp output : llvm::make_early_inc_range(graph.getOps<OutputOp>()))
+    if (auto mode = output->getAttrOfType<GraphModeAttr>(kModeAttr);
+        mode && mode != graph.getModeAttr())
+      output.erase();
 }
 
 /// Builds one graph's loss at its end.
 class LossBuilder {
 public:
-  /// If `warns`, it says when the loss may depend on how a batch is cut.
-  LossBuilder(GraphOp graph, LossOp loss, bool warns)
-      : graph(graph), loss(loss), warns(warns), ops(OpBuilder::atBlockEnd(graph.getBody())),
+  LossBuilder(GraphOp graph, LossOp loss)
+      : graph(graph), loss(loss), ops(OpBuilder::atBlockEnd(graph.getBody())),
         b(ops, loss.getLoc()) {}
 
   LogicalResult attach(const SymbolTable &symbols) {
     SmallVector<OutputOp> outputs(graph.getOps<OutputOp>());
+    llvm::erase_if(outputs, isIndexCheck);
     OutputOp output = loss.getOutput()  ? graph.findOutput(*loss.getOutput())
                       : outputs.empty() ? OutputOp()
                                         : outputs.front();
@@ -90,8 +61,8 @@ public:
                                       << "\" holds " << elementTypeOf(output.getValue());
 
     FailureOr<Scores> scores = loss.getKind() == LossKind::CrossEntropy ? crossEntropy(output)
-                               : loss.getKind() == LossKind::Mse ? squaredError(output)
-                                                                 : computedLoss(output, symbols);
+                               : loss.getKind() == LossKind::Mse        ? squaredError(output)
+                                                                        : computedLoss(output);
     auto isStreamed = [](OutputOp op) { return op.getName().starts_with(kStreamPrefix); };
     if (failed(scores) ||
         failed(completeStream(llvm::filter_to_vector(outputs, isStreamed), symbols)))
@@ -157,7 +128,7 @@ private:
     return Scores{total(b.mul(error, error)), total(b.splatLike(values, 1)), {}, values};
   }
 
-  FailureOr<Scores> computedLoss(OutputOp output, const SymbolTable &symbols) {
+  FailureOr<Scores> computedLoss(OutputOp output) {
     Value value = output.getValue();
     if (auto name = loss->getAttrOfType<StringAttr>(kTargetsAttr)) {
       OutputOp targets = graph.findOutput(name);
@@ -173,29 +144,15 @@ private:
       return Scores{total(value), total(b.splatLike(value, 1))};
     }
     // One number cannot leave filler rows out, so such a job has a bucket for every row count.
-    if (std::optional<Scores> parts = splitMean(value, Provenance(graph, symbols)))
-      return *parts;
-    if (warns && !isMeanOverRows(value, graph.getRows()))
-      emitWarning(loss.getLoc())
-          << "output \"" << output.getName() << "\" is not a plain mean, so a step's loss will be "
-          << "the mean of its micro-batches' by their rows; set train.micro_batches = 1 to have "
-          << "it over the whole batch";
+    // Micro-batches weigh by their targets, or else by their rows. A loss that is neither mean has
+    // the whole batch in one; see `analyzeRows`.
+    if (std::optional<CountedMean> mean = matchCountedMean(graph, value)) {
+      Value sum = b.reshape(mean->sum, {});
+      return Scores{mean->factor == 1 ? sum : b.mul(sum, mean->factor),
+                    b.convert(b.reshape(mean->count, {}), elementTypeOf(value))};
+    }
     Value rows = b.splat({}, elementTypeOf(value), graph.getRows());
     return Scores{b.mul(b.reshape(value, {}), rows), rows};
-  }
-
-  /// Takes a mean over counted targets apart, so that micro-batches weigh by their targets.
-  std::optional<Scores> splitMean(Value value, const Provenance &provenance) {
-    auto binary = withoutReshapes(value).getDefiningOp<BinaryOp>();
-    if (std::optional<Scaled> scaled = matchScaled(value)) {
-      std::optional<Scores> parts = splitMean(scaled->value, provenance);
-      if (parts)
-        parts->lossSum = b.mul(parts->lossSum, scaled->factor);
-      return parts;
-    }
-    if (!binary || binary.getKind() != BinaryKind::Div || provenance[binary.getRhs()].learned)
-      return std::nullopt;
-    return Scores{b.reshape(binary.getLhs(), {}), b.reshape(binary.getRhs(), {})};
   }
 
   LogicalResult checkRows(OutputOp output) {
@@ -241,7 +198,6 @@ private:
 
   GraphOp graph;
   LossOp loss;
-  bool warns;
   OpBuilder ops;
   Builder b;
 };
@@ -255,19 +211,16 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
       return signalPassFailure();
     }
     SymbolTable symbols(module);
-    auto schedule = findOp<ScheduleOp>(module);
-    bool isCut = schedule && schedule.getMicroBatches() > 1;
-    SmallVector<GraphOp> forwards = graphsOf(module, GraphMode::Forward);
-    for (GraphOp forward : forwards) {
+    for (GraphOp forward : graphsOf(module, GraphMode::Forward)) {
       for (GraphMode mode : {GraphMode::Train, GraphMode::Eval}) {
         GraphOp graph = forward.clone();
         graph.setMode(mode);
         graph.setSymName((forward.getName() + "." + stringifyEnum(mode)).str());
         symbols.insert(graph);
+        removeOtherModesChecks(graph);
         if (mode == GraphMode::Eval || !loss.getDropout())
           removeDropout(graph);
-        bool warns = isCut && mode == GraphMode::Train && forward == forwards.back();
-        if (failed(LossBuilder(graph, loss, warns).attach(symbols)))
+        if (failed(LossBuilder(graph, loss).attach(symbols)))
           return signalPassFailure();
         eraseDeadOps(*graph.getBody());
       }

@@ -5,8 +5,6 @@
 #include "support/Sha256.h"
 
 #include <algorithm>
-#include <deque>
-#include <set>
 
 namespace neb {
 namespace {
@@ -14,57 +12,17 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *kStartFolder = "start";
+constexpr const char *kLineageFile = "lineage.json";
 constexpr const char *kStateFile = "state.json";
 constexpr const char *kWeightsFile = "weights.safetensors";
 constexpr size_t kPieceBytes = size_t{4} << 20;
-
-/// One cloud's checkpoints, read without the bundle that made them.
-struct Source {
-  Source(const fs::path &runFolder, const Json &state) {
-    identity.set_plan_hash(member<std::string>(state, "plan_hash").value_or(""));
-    identity.add_clouds()->set_name(member<std::string>(state, "cloud").value_or(""));
-    store.emplace(runFolder / kCheckpointsFolder, identity, 0);
-  }
-
-  proto::Bundle identity;
-  std::optional<CheckpointStore> store;
-};
-
-Json anyStateIn(const fs::path &runFolder) {
-  std::error_code missing;
-  for (const auto &entry : fs::directory_iterator(runFolder / kCheckpointsFolder, missing))
-    if (Json state = readJson(entry.path() / kStateFile); state["clouds"].is_array())
-      return state;
-  return nullptr;
-}
-
-Status openSources(std::span<const fs::path> runFolders, std::deque<Source> &sources) {
-  std::set<std::string> missing;
-  for (const fs::path &folder : runFolders) {
-    Json state = anyStateIn(folder);
-    if (state.is_null())
-      return badInput("{}: holds no checkpoint; name the folders that neb-run had as --out",
-                      folder.string());
-    if (sources.empty())
-      for (const Json &cloud : state["clouds"])
-        missing.insert(cloud.is_string() ? cloud.get<std::string>() : "?");
-    const proto::Bundle &identity = sources.emplace_back(folder, state).identity;
-    if (identity.plan_hash() != sources.front().identity.plan_hash())
-      return badInput("{}: is a run of another job than {}", folder.string(),
-                      runFolders[0].string());
-    missing.erase(identity.clouds(0).name());
-  }
-  if (!missing.empty())
-    return badInput("the run folder of cloud \"{}\" is missing; name that of every cloud",
-                    *missing.begin());
-  return {};
-}
 
 Status checkModel(const fs::path &checkpoint, const ModelIdentity &model) {
   Json state = readJson(checkpoint / kStateFile);
   for (const auto &[key, now] : model) {
     std::string then = member<std::string>(state["model"], key.c_str()).value_or(now);
-    if (then == now)
+    // The origin describes a run, and two that differ in it may still fit together.
+    if (then == now || key.starts_with("origin."))
       continue;
     return badInput(
         "{}: {}; give the model and the --set options that the run was compiled with",
@@ -94,38 +52,36 @@ Status checkTrainedWeights(std::span<const fs::path> checkpoints, const ModelIde
   return {};
 }
 
-Result<EarlierRun> EarlierRun::open(std::span<const fs::path> runFolders) {
-  std::deque<Source> sources;
-  NEB_TRY(openSources(runFolders, sources));
-  std::map<Progress, size_t> holders;
-  for (const Source &source : sources)
-    for (Progress held : source.store->list())
-      ++holders[held];
+Result<EarlierRun> EarlierRun::open(std::span<const fs::path> runFolders,
+                                    const CheckpointQuery &query) {
+  SavedRun saved(runFolders);
   EarlierRun run;
-  for (auto [held, count] : holders)
-    if (count == sources.size())
-      run.progress = held;
-  if (run.step() == 0)
-    return badInput("the run folders have no checkpoint in common; are they all of one run?");
-
-  for (const Source &source : sources) {
-    if (Status sound = source.store->verify(run.step()); !sound)
-      return badInput("{}; copy it again, or move {} away to go on from an earlier step",
-                      sound.error().message, source.store->pathOf(run.step()).string());
-    NEB_ASSIGN(std::vector<SafetensorsFile> files, source.store->openTensors(run.step()));
+  NEB_ASSIGN(run.common, saved.choose(query));
+  run.lineage = {saved.id(), std::max(saved.furthestStep(), run.step())};
+  for (const SavedCheckpoint &checkpoint : run.common.checkpoints) {
+    NEB_ASSIGN(std::vector<SafetensorsFile> files, openCheckpoint(checkpoint.path));
     for (const auto &[name, tensor] : files.front().tensors())
       run.weightNames.push_back(name);
-    std::ranges::move(files, std::back_inserter(run.files));
+    for (SafetensorsFile &file : files)
+      run.files.emplace_back(checkpoint.cloud, std::move(file));
   }
-  run.anyCheckpoint = sources.front().store->pathOf(run.step());
   return run;
 }
 
-const TensorView *EarlierRun::find(std::string_view name) const {
-  for (const SafetensorsFile &file : files)
-    if (const TensorView *tensor = file.find(name))
-      return tensor;
-  return nullptr;
+std::vector<fs::path> EarlierRun::checkpoints() const {
+  std::vector<fs::path> paths;
+  std::ranges::transform(common.checkpoints, std::back_inserter(paths), &SavedCheckpoint::path);
+  return paths;
+}
+
+/// Data-parallel clouds all have a tensor of each name, and theirs differ between syncs.
+const TensorView *EarlierRun::find(const proto::Bundle &heir, std::string_view name) const {
+  const TensorView *found = nullptr;
+  for (const auto &[cloud, file] : files)
+    if (const TensorView *tensor = file.find(name);
+        tensor && (!found || cloud == heir.clouds(int(heir.cloud())).name()))
+      found = tensor;
+  return found;
 }
 
 Status EarlierRun::checkNoneDropped(const std::function<bool(const std::string &)> &jobHas) const {
@@ -137,8 +93,8 @@ Status EarlierRun::checkNoneDropped(const std::function<bool(const std::string &
                   *dropped);
 }
 
-Status EarlierRun::checkFits(const proto::Variable &variable) const {
-  const TensorView *tensor = find(variable.name());
+Status EarlierRun::checkFits(const proto::Bundle &heir, const proto::Variable &variable) const {
+  const TensorView *tensor = find(heir, variable.name());
   if (variable.kind() == proto::Variable::BUFFER && tensor)
     return badInput("the earlier run trained \"{}\", which this job freezes, so its training would "
                     "be lost; export that run, and make the result this job's model",
@@ -160,8 +116,9 @@ Result<SafetensorsWriter> EarlierRun::write(const proto::Bundle &bundle, Variabl
       tensors.push_back({variable.name(), toSpec(variable.type())});
   NEB_ASSIGN(SafetensorsWriter writer, SafetensorsWriter::create(path, tensors));
   for (const NamedSpec &tensor : tensors) {
-    NEB_TRY(writer.append(find(tensor.name)->bytes));
-    std::ranges::for_each(files, &SafetensorsFile::evict);
+    NEB_TRY(writer.append(find(bundle, tensor.name)->bytes));
+    for (const auto &[cloud, file] : files)
+      file.evict();
   }
   return writer;
 }
@@ -169,19 +126,37 @@ Result<SafetensorsWriter> EarlierRun::write(const proto::Bundle &bundle, Variabl
 Status EarlierRun::carryInto(const fs::path &bundleFolder) const {
   NEB_ASSIGN(proto::Bundle bundle, readBundle(bundleFolder));
   for (const proto::Variable &variable : bundle.variables())
-    NEB_TRY(checkFits(variable));
-  NEB_TRY(checkModel(anyCheckpoint, {bundle.model().begin(), bundle.model().end()}));
+    NEB_TRY(checkFits(bundle, variable));
+  NEB_TRY(checkModel(common.checkpoints[0].path, {bundle.model().begin(), bundle.model().end()}));
   CheckpointStore start(bundleFolder / kStartFolder, bundle, bundle.cloud());
   NEB_TRY(start.removeAfter(0));
-  NEB_TRY(start.draft(progress, std::bind_front(&EarlierRun::write, this, std::cref(bundle))));
-  return start.commit();
+  NEB_TRY(
+      start.draft(common.progress, std::bind_front(&EarlierRun::write, this, std::cref(bundle))));
+  NEB_TRY(start.commit());
+  return writeJson(bundleFolder / kStartFolder / kLineageFile,
+                   {{"run", lineage.run}, {"furthest_step", lineage.furthestStep}});
+}
+
+Result<std::unique_ptr<RunFolder>> openRun(const fs::path &runFolder, const fs::path &bundleFolder,
+                                           const proto::Bundle &bundle) {
+  Json noted = readJson(bundleFolder / kStartFolder / kLineageFile);
+  Lineage lineage{member<uint64_t>(noted, "run").value_or(0),
+                  member<int64_t>(noted, "furthest_step").value_or(0)};
+  NEB_ASSIGN(std::unique_ptr<RunFolder> run, RunFolder::open(runFolder, bundle, lineage));
+  NEB_TRY(seedRun(bundleFolder, bundle, *run));
+  return run;
 }
 
 Status seedRun(const fs::path &bundleFolder, const proto::Bundle &bundle, RunFolder &run) {
   CheckpointStore start(bundleFolder / kStartFolder, bundle, bundle.cloud());
   std::vector<Progress> carried = start.list();
   std::error_code ignored;
-  if (!fs::exists(bundleFolder / kStartFolder, ignored) || run.milestones().commonStep > 0)
+  bool hasStart = fs::exists(bundleFolder / kStartFolder, ignored);
+  if (run.awaitsStart() && !hasStart)
+    return badInput("{}: the run was moving to this plan, but the bundle no longer holds its "
+                    "state; compile again with --from and the run's folders",
+                    run.path().string());
+  if (!run.awaitsStart() && (!hasStart || run.milestones().commonStep > 0))
     return {};
   if (carried.empty())
     return badInput("{}: holds no checkpoint of this bundle; copy or compile the bundle again",
@@ -189,6 +164,8 @@ Status seedRun(const fs::path &bundleFolder, const proto::Bundle &bundle, RunFol
   int64_t step = carried.back().step;
   NEB_TRY(start.verify(step));
   NEB_ASSIGN(std::vector<MappedFile> files, start.open(step));
+  if (run.awaitsStart())
+    NEB_TRY(run.setEarlierPlanAside(step));
   for (size_t index = 0; index < files.size(); ++index) {
     std::span bytes = files[index].bytes();
     for (size_t done = 0; done < bytes.size(); done += kPieceBytes) {
@@ -199,7 +176,7 @@ Status seedRun(const fs::path &bundleFolder, const proto::Bundle &bundle, RunFol
   }
   NEB_TRY(run.checkpoints().adoptPieces(step));
   // A peer whose bundle carries nothing is then refused, and no cloud starts from step 0.
-  return run.setMilestones({.commonStep = step});
+  return run.startFrom(step);
 }
 
 } // namespace neb

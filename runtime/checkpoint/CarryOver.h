@@ -3,7 +3,9 @@
 #pragma once
 
 #include "runtime/checkpoint/RunFolder.h"
+#include "runtime/checkpoint/SavedRun.h"
 
+#include <algorithm>
 #include <span>
 
 namespace neb {
@@ -20,10 +22,19 @@ Status checkTrainedWeights(std::span<const std::filesystem::path> checkpoints,
 /// The newest checkpoint that all clouds of a run hold.
 class EarlierRun {
 public:
-  /// Takes the run folder, or the mirror, of every cloud.
-  static Result<EarlierRun> open(std::span<const std::filesystem::path> runFolders);
+  /// Takes the run folder of every cloud, but for those that another's mirrors.
+  static Result<EarlierRun> open(std::span<const std::filesystem::path> runFolders,
+                                 const CheckpointQuery &query = {});
 
-  int64_t step() const { return progress.step; }
+  int64_t step() const { return common.progress.step; }
+  /// Each cloud's folder `step-N`.
+  std::vector<std::filesystem::path> checkpoints() const;
+  /// Why newer checkpoints would not do.
+  const std::vector<std::string> &passedOver() const { return common.passedOver; }
+
+  bool trained(const std::string &weight) const {
+    return std::ranges::count(weightNames, weight) > 0;
+  }
 
   /// Refuses a job in which no cloud would have some weight that this run trained.
   Status checkNoneDropped(const std::function<bool(const std::string &)> &jobHas) const;
@@ -32,18 +43,25 @@ public:
   Status carryInto(const std::filesystem::path &bundleFolder) const;
 
 private:
-  const TensorView *find(std::string_view name) const;
-  Status checkFits(const proto::Variable &variable) const;
+  const TensorView *find(const proto::Bundle &heir, std::string_view name) const;
+  Status checkFits(const proto::Bundle &heir, const proto::Variable &variable) const;
   Result<SafetensorsWriter> write(const proto::Bundle &bundle, Variables::Kind kind,
                                   const std::filesystem::path &path) const;
 
-  Progress progress;
-  std::filesystem::path anyCheckpoint;
-  std::vector<SafetensorsFile> files;
+  CommonCheckpoint common;
+  Lineage lineage;
+  std::vector<std::pair<std::string, SafetensorsFile>> files; ///< With their clouds' names.
   std::vector<std::string> weightNames;
 };
 
-/// Copies the checkpoint that a bundle carries, if any, into a run that has none yet.
+/// Opens the run folder of a bundle, and gives it the checkpoint that the bundle carries, if any.
+/// The folder may be new, or the earlier run's own, whose records then go on. A kill at any point
+/// leaves it fit for another call, and for `EarlierRun`.
+Result<std::unique_ptr<RunFolder>> openRun(const std::filesystem::path &runFolder,
+                                           const std::filesystem::path &bundleFolder,
+                                           const proto::Bundle &bundle);
+
+/// The second half of `openRun`.
 Status seedRun(const std::filesystem::path &bundleFolder, const proto::Bundle &bundle,
                RunFolder &run);
 

@@ -31,6 +31,12 @@ std::optional<T> parseInteger(std::string_view text, int base) {
   return error == std::errc() && stop == end ? std::optional(value) : std::nullopt;
 }
 
+fs::path stepFolder(const fs::path &folder, int64_t step) {
+  return folder / fmt::format("{}{}", kPrefix, step);
+}
+
+} // namespace
+
 std::vector<int64_t> stepsIn(const fs::path &folder) {
   std::vector<int64_t> steps;
   std::error_code missing;
@@ -45,7 +51,28 @@ std::vector<int64_t> stepsIn(const fs::path &folder) {
   return steps;
 }
 
-Status verifyFolder(const fs::path &checkpoint) {
+std::vector<SavedCheckpoint> listCheckpoints(const fs::path &folder) {
+  std::vector<SavedCheckpoint> found;
+  for (int64_t step : stepsIn(folder)) {
+    Json state = readJson(stepFolder(folder, step) / kStateFile);
+    auto history = parseInteger<uint64_t>(member<std::string>(state, "history").value_or(""), 16);
+    if (!history || member<int64_t>(state, "version") != kRunFolderVersion ||
+        member<int64_t>(state, "step") != step)
+      continue;
+    SavedCheckpoint checkpoint{stepFolder(folder, step),
+                               {step, *history},
+                               member<std::string>(state, "plan_hash").value_or(""),
+                               member<std::string>(state, "cloud").value_or("")};
+    for (const Json &cloud : state["clouds"])
+      if (cloud.is_string())
+        checkpoint.clouds.push_back(cloud.get<std::string>());
+    if (std::ranges::count(checkpoint.clouds, checkpoint.cloud) > 0)
+      found.push_back(std::move(checkpoint));
+  }
+  return found;
+}
+
+Status verifyCheckpoint(const fs::path &checkpoint) {
   Json state = readJson(checkpoint / kStateFile);
   const Json &digests = state["sha256"];
   for (auto [kind, name] : kTensorFiles) {
@@ -56,23 +83,21 @@ Status verifyFolder(const fs::path &checkpoint) {
   return {};
 }
 
-} // namespace
-
-fs::path CheckpointStore::pathOf(int64_t step) const {
-  return folder / fmt::format("{}{}", kPrefix, step);
+Result<std::vector<SafetensorsFile>> openCheckpoint(const fs::path &checkpoint) {
+  std::vector<SafetensorsFile> files;
+  for (auto [kind, name] : kTensorFiles) {
+    NEB_ASSIGN(files.emplace_back(), SafetensorsFile::open(checkpoint / name));
+  }
+  return files;
 }
+
+fs::path CheckpointStore::pathOf(int64_t step) const { return stepFolder(folder, step); }
 
 std::vector<Progress> CheckpointStore::list() const {
   std::vector<Progress> found;
-  for (int64_t step : stepsIn(folder)) {
-    Json state = readJson(pathOf(step) / kStateFile);
-    auto history = parseInteger<uint64_t>(member<std::string>(state, "history").value_or(""), 16);
-    if (history && member<int64_t>(state, "version") == kRunFolderVersion &&
-        member<int64_t>(state, "step") == step &&
-        member<std::string>(state, "plan_hash") == bundle.plan_hash() &&
-        member<std::string>(state, "cloud") == cloudName)
-      found.push_back({step, *history});
-  }
+  for (const SavedCheckpoint &held : listCheckpoints(folder))
+    if (held.planHash == bundle.plan_hash() && held.cloud == cloudName)
+      found.push_back(held.progress);
   return found;
 }
 
@@ -124,20 +149,10 @@ Status CheckpointStore::completeDraft() {
   return renameDurably(folder / kScratchFolder, pathOf(drafted.step));
 }
 
-Status CheckpointStore::verify(int64_t step) const { return verifyFolder(pathOf(step)); }
-
 Result<std::vector<MappedFile>> CheckpointStore::open(int64_t step) const {
   std::vector<MappedFile> files;
   for (const char *name : kFiles) {
     NEB_ASSIGN(files.emplace_back(), MappedFile::open(pathOf(step) / name));
-  }
-  return files;
-}
-
-Result<std::vector<SafetensorsFile>> CheckpointStore::openTensors(int64_t step) const {
-  std::vector<SafetensorsFile> files;
-  for (auto [kind, name] : kTensorFiles) {
-    NEB_ASSIGN(files.emplace_back(), SafetensorsFile::open(pathOf(step) / name));
   }
   return files;
 }
@@ -167,7 +182,7 @@ Status CheckpointStore::completeCopy(int64_t step) {
   for (AtomicFile &file : copyFiles)
     NEB_TRY(file.commit());
   copyFiles.clear();
-  NEB_TRY(verifyFolder(folder / kCopyFolder));
+  NEB_TRY(verifyCheckpoint(folder / kCopyFolder));
   NEB_TRY(removeAfter(step - 1));
   NEB_TRY(renameDurably(folder / kCopyFolder, pathOf(step)));
   for (int64_t held : stepsIn(folder))
@@ -182,8 +197,8 @@ Status CheckpointStore::load(int64_t step, Variables &variables) const {
   return {};
 }
 
-Status CheckpointStore::setAside(int64_t step) {
-  fs::path place = folder / fmt::format("damaged-{}", step);
+Status CheckpointStore::setAside(int64_t step, std::string_view reason) {
+  fs::path place = folder / fmt::format("{}-{}", reason, step);
   NEB_TRY(removeAll(place));
   return renameDurably(pathOf(step), place);
 }

@@ -17,6 +17,24 @@ struct Progress {
   auto operator<=>(const Progress &) const = default;
 };
 
+/// A checkpoint's folder, and what its state.json says.
+struct SavedCheckpoint {
+  std::filesystem::path path;
+  Progress progress;
+  std::string planHash;
+  std::string cloud;
+  std::vector<std::string> clouds; ///< All of the job's.
+};
+
+/// The numbers of the folders `step-<N>` in `folder`, in order, whatever they hold.
+std::vector<int64_t> stepsIn(const std::filesystem::path &folder);
+/// The checkpoints of any plan and cloud there, the oldest first.
+std::vector<SavedCheckpoint> listCheckpoints(const std::filesystem::path &folder);
+/// Checks a checkpoint's files against their digests.
+Status verifyCheckpoint(const std::filesystem::path &checkpoint);
+/// Its weights and its optimizer's state.
+Result<std::vector<SafetensorsFile>> openCheckpoint(const std::filesystem::path &checkpoint);
+
 /// Fills a file with the variables of one kind, as `Variables::write` does.
 using TensorSource =
     std::function<Result<SafetensorsWriter>(Variables::Kind, const std::filesystem::path &)>;
@@ -35,21 +53,18 @@ public:
   /// The second half, which waits for the disk. If either half fails, nothing is left behind.
   Status commit();
 
-  /// Checks the files against their digests.
-  Status verify(int64_t step) const;
+  Status verify(int64_t step) const { return verifyCheckpoint(pathOf(step)); }
   Status load(int64_t step, Variables &variables) const;
 
   /// A checkpoint's files, for copying to another store. Any thread may call this.
   Result<std::vector<MappedFile>> open(int64_t step) const;
-  /// Its weights and its optimizer's state.
-  Result<std::vector<SafetensorsFile>> openTensors(int64_t step) const;
   /// Takes those files' bytes, in order. The first file's first piece starts a copy.
   Status addPiece(size_t file, size_t offset, std::span<const std::byte> bytes);
   /// Checks the copy, which then replaces all other checkpoints here.
   Status adoptPieces(int64_t step);
 
-  /// Hides a damaged checkpoint from `list`, and keeps its files for the user.
-  Status setAside(int64_t step);
+  /// Hides a checkpoint from `list`, and keeps its files for the user in `<reason>-<step>`.
+  Status setAside(int64_t step, std::string_view reason);
   Status remove(int64_t step);
   /// Removes the checkpoints after `step`, and whatever a crash left half-written.
   Status removeAfter(int64_t step);

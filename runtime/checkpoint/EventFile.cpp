@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <bit>
 
 namespace neb {
@@ -14,6 +15,15 @@ namespace fs = std::filesystem;
 constexpr std::string_view kPrefix = "events.out.tfevents.";
 
 Seconds sinceEpoch() { return std::chrono::system_clock::now().time_since_epoch(); }
+
+/// Ours end in the time, to six decimals. Other writers put a host's name after the seconds.
+bool isOurs(std::string_view name) {
+  if (!name.starts_with(kPrefix))
+    return false;
+  std::string_view time = name.substr(kPrefix.size());
+  return time.find_first_not_of("0123456789.") == time.npos && std::ranges::count(time, '.') == 1 &&
+         time.size() - time.find('.') == 7;
+}
 
 /// CRC-32C, masked as TFRecord files have it.
 uint32_t checksumOf(std::string_view bytes) {
@@ -45,7 +55,7 @@ void EventFile::restart() {
   pending.clear();
   std::error_code ignored;
   for (const fs::directory_entry &entry : fs::directory_iterator(folder, ignored))
-    if (entry.path().filename().native().starts_with(kPrefix))
+    if (isOurs(entry.path().filename().native()))
       fs::remove(entry.path(), ignored);
 }
 

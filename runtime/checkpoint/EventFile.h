@@ -14,8 +14,8 @@ class EventFile {
 public:
   explicit EventFile(std::filesystem::path folder) : folder(std::move(folder)) {}
 
-  /// Removes the folder's event files. The next has a later name, which a running TensorBoard
-  /// needs.
+  /// Removes the event files that Nebula wrote in the folder. The next has a later name, which a
+  /// running TensorBoard needs.
   void restart();
   /// `age` is the time since the step ended. What a full disk refuses is written later.
   void append(int64_t step, const std::map<std::string, double> &scalars, Seconds age = {});

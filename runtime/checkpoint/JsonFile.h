@@ -1,4 +1,4 @@
-// Reading and writing the small JSON files of a run folder. Only this folder's sources include it.
+// Reading and writing the JSON files of a run folder.
 #pragma once
 
 #include "support/Files.h"
@@ -13,14 +13,18 @@ using Json = nlohmann::ordered_json;
 
 /// Null if the file is missing, oversized or not JSON.
 inline Json readJson(const std::filesystem::path &path) {
-  constexpr size_t kMaxBytes = size_t{1} << 20;
+  constexpr size_t kMaxBytes = size_t{64} << 20; // state.json may name many thousands of classes.
   Result<std::string> text = readFile(path, kMaxBytes);
   Json json = text ? Json::parse(*text, nullptr, false) : Json();
   return json.is_object() ? std::move(json) : Json();
 }
 
+inline std::string printJsonFile(const Json &json) {
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
 inline Status writeJson(const std::filesystem::path &path, const Json &json) {
-  return writeFile(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  return writeFile(path, printJsonFile(json));
 }
 
 /// The member `key` of `json`, if it is there and is a `T`.

@@ -1,11 +1,12 @@
 #include "runtime/checkpoint/RunFolder.h"
 
 #include "runtime/checkpoint/JsonFile.h"
+#include "runtime/checkpoint/RunLock.h"
+#include "runtime/checkpoint/SavedRun.h"
+#include "runtime/format/Names.h"
 #include "runtime/format/Versions.h"
 #include "runtime/log/Log.h"
-
-#include <fcntl.h>
-#include <sys/file.h>
+#include "support/Sha256.h"
 
 #include <algorithm>
 #include <fstream>
@@ -15,9 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char *kRunFile = "run.json";
 constexpr const char *kSummaryFile = "summary.json";
-constexpr const char *kMirrorsFolder = "mirrors";
+constexpr const char *kWaitFile = "waiting.json";
 constexpr std::array kRememberedSettings{"steps", "learning_rate", "lr_schedule", "warmup_steps",
                                          "clip_norm"};
 
@@ -44,6 +44,14 @@ void plot(EventFile &events, std::string_view group, const Json &line, Seconds a
 
 } // namespace
 
+std::optional<double> StepRecord::totalLoss() const {
+  std::optional<double> sum;
+  for (const auto &[name, value] : others)
+    if (name.starts_with(kLossOutput))
+      sum = sum.value_or(0) + value;
+  return loss ? loss : sum;
+}
+
 // `getrusage` would count the memory of the process that started this one.
 std::optional<int64_t> peakMemoryBytes() {
   std::ifstream status("/proc/self/status");
@@ -68,86 +76,169 @@ RunFolder::RunFolder(const fs::path &path, const proto::Bundle &bundle)
 }
 
 Result<std::unique_ptr<RunFolder>> RunFolder::open(const fs::path &path,
-                                                   const proto::Bundle &bundle) {
+                                                   const proto::Bundle &bundle, Lineage lineage) {
   NEB_TRY(createFolder(path));
   auto run = std::make_unique<RunFolder>(path, bundle);
-  run->lock = Descriptor(::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // A file system without locks fails in other ways, and is no reason to refuse.
-  if (flock(run->lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-    return badInput("{}: another neb-run is using this folder; give each cloud its own --out",
-                    path.string());
-  NEB_TRY(run->claim());
+  NEB_ASSIGN(run->lock, lockRunFolder(path));
+  NEB_TRY(run->claim(lineage));
   return run;
 }
 
 bool RunFolder::holdsWork() const {
   return std::ranges::any_of(std::array{kMetricsFile, kEvalFile, kSummaryFile, kCheckpointsFolder,
-                                        kMirrorsFolder, kPredictionsFolder, kShelfFolder},
+                                        kMirrorsFolder, kPredictionsFolder, kShelfFolder,
+                                        kEarlierPlansFolder},
                              [&](const char *name) {
                                std::error_code missing;
                                return !fs::is_empty(folder / name, missing) && !missing;
                              });
 }
 
-Status RunFolder::claim() {
-  Json run = readJson(folder / kRunFile);
-  std::optional version = member<int64_t>(run, "version");
-  std::optional cloud = member<std::string>(run, "cloud");
-  bool samePlan = member<std::string>(run, "plan_hash") == bundle.plan_hash();
-  if (version == kRunFolderVersion && samePlan && cloud == cloudName()) {
-    runId = member<uint64_t>(run, "run").value_or(0);
-    for (const char *key : kRememberedSettings)
-      if (std::optional text = member<std::string>(run["settings"], key))
-        settings[key] = *text;
-    reached = {member<int64_t>(run, "common_step").value_or(0),
-               member<int64_t>(run, "finished_step").value_or(0),
-               member<bool>(run, "all_finished").value_or(false)};
-    if (member<int64_t>(readJson(folder / kSummaryFile), "steps") != reached.finishedStep)
-      reached = {reached.commonStep};
-    if (reached.finishedStep > 0 &&
-        std::ranges::count(checkpoints().list(), reached.finishedStep, &Progress::step) == 0) {
-      logWarning("{}: the run had finished, but its checkpoint of step {} is gone; to train those "
-                 "steps again, delete {} from the other clouds' run folders and start them too",
-                 folder.string(), reached.finishedStep, kSummaryFile);
-      reached = {reached.commonStep};
-    }
+Status RunFolder::claim(Lineage lineage) {
+  auto refuse = [&](std::string_view what) {
+    return badInput("{}: holds {}; choose another --out", folder.string(), what);
+  };
+  std::optional<RunFile> run = RunFile::read(folder);
+  if (!run) {
+    if (holdsWork())
+      return refuse(fmt::format("results without a valid {}", kRunFile));
+    std::error_code ignored;
+    for (const char *name : {kRunFile, kTimelineFile, kTraceFile, kWaitFile})
+      if (fs::exists(folder / name, ignored))
+        return refuse(fmt::format("a {} that neb-run did not write, and would replace", name));
+    return writeRunFile({});
+  }
+  if (run->version != kRunFolderVersion)
+    return refuse(fmt::format("a run in format {}, and this release has {}", run->version,
+                              kRunFolderVersion));
+
+  bool isSamePlan = run->planHash == bundle.plan_hash(), isSameCloud = run->cloud == cloudName();
+  bool isEarlierPlan = !isSamePlan && lineage.furthestStep > 0 && run->id == lineage.run;
+  if (isSamePlan && isSameCloud) {
+    resume(*run);
     return {};
   }
-  if (!holdsWork())
-    return writeRunFile({});
+  if (isEarlierPlan && isSameCloud)
+    return leavePlan(*run, lineage);
+  if ((isSamePlan || isEarlierPlan) && holdsWork())
+    return refuse(fmt::format("the run of cloud \"{}\"", run->cloud));
+  if (run->milestones.commonStep > 0 || !listAllCheckpoints(folder).empty())
+    return badInput("{}: holds a run of another job (its model, data or plan differs); to carry "
+                    "that run on, compile again with --from and its run folders; to start afresh, "
+                    "choose another --out",
+                    folder.string());
+  // A run that never saved a step would itself start from nothing.
+  NEB_TRY(rewind(0, /*repeatEvaluation=*/true));
+  noteWait({});
+  return writeRunFile({});
+}
 
-  std::string whose = "a run of another job (its model, data or plan differs)";
-  if (!version)
-    whose = fmt::format("results without a valid {}", kRunFile);
-  else if (version != kRunFolderVersion)
-    whose = fmt::format("a run in format {}, and this release has {}", *version, kRunFolderVersion);
-  else if (samePlan)
-    whose = fmt::format("the run of cloud \"{}\"", cloud.value_or(""));
-  return badInput("{}: holds {}; choose another --out, or delete the folder", folder.string(),
-                  whose);
+void RunFolder::resume(const RunFile &run) {
+  runId = run.id;
+  settings = run.settings;
+  reached = run.milestones;
+  leavingPlan = run.leavingPlan;
+  int64_t last = reached.finishedStep;
+  if (last == 0)
+    return;
+  if (std::ranges::count(checkpoints().list(), last, &Progress::step) == 0 ||
+      !checkpoints().verify(last))
+    logWarning("{}: the run had finished, but its checkpoint of step {} is gone or damaged; start "
+               "all clouds to make it again",
+               folder.string(), last);
+  else if (member<int64_t>(readJson(folder / kSummaryFile), "steps") == last)
+    return;
+  reached.finishedStep = 0;
+  reached.allFinished = false;
+}
+
+/// run.json changes first, so a folder that names only one plan always has that plan's state.
+Status RunFolder::leavePlan(const RunFile &run, Lineage lineage) {
+  if (run.milestones.commonStep > lineage.furthestStep)
+    return badInput("{}: the run has gone on to step {} since this bundle was compiled from it; "
+                    "compile again with --from",
+                    folder.string(), run.milestones.commonStep);
+  runId = run.id;
+  settings = run.settings;
+  leavingPlan = run.planHash;
+  reached = run.milestones;
+  reached.finishedStep = 0;
+  reached.allFinished = false;
+  return writeRunFile(reached);
+}
+
+Status RunFolder::setEarlierPlanAside(int64_t step) {
+  NEB_TRY(removeAll(folder / kSummaryFile));
+  for (const SavedCheckpoint &held : listCheckpoints(folder / kCheckpointsFolder))
+    if (held.progress.step > step)
+      NEB_TRY(checkpoints().setAside(held.progress.step, "abandoned"));
+  for (const SavedCheckpoint &held : listAllCheckpoints(folder)) {
+    // A digest, as the names come from a file and must not lead out of the folder.
+    fs::path place = folder / kEarlierPlansFolder /
+                     sha256(held.planHash + held.cloud).substr(0, 12) / kCheckpointsFolder;
+    if (held.progress.step > step || held.path.parent_path() == place)
+      continue;
+    NEB_TRY(createFolder(place));
+    NEB_TRY(removeAll(place / held.path.filename()));
+    NEB_TRY(renameDurably(held.path, place / held.path.filename()));
+  }
+  NEB_TRY(removeAll(folder / kMirrorsFolder));
+  return shelf.clear();
+}
+
+Status RunFolder::startFrom(int64_t step) {
+  leavingPlan.clear();
+  reached = {.commonStep = step, .healthyStep = step};
+  return writeRunFile(reached);
 }
 
 Status RunFolder::writeRunFile(const Milestones &milestones) const {
-  return writeJson(folder / kRunFile, {{"version", kRunFolderVersion},
-                                       {"plan_hash", bundle.plan_hash()},
-                                       {"cloud", cloudName()},
-                                       {"run", id()},
-                                       {"settings", settings},
-                                       {"common_step", milestones.commonStep},
-                                       {"finished_step", milestones.finishedStep},
-                                       {"all_finished", milestones.allFinished}});
+  return RunFile{kRunFolderVersion, bundle.plan_hash(), cloudName(), id(),
+                 settings,          milestones,         leavingPlan}
+      .write(folder);
 }
 
 Status RunFolder::setMilestones(const Milestones &milestones) {
   if (milestones != reached)
     NEB_TRY(writeRunFile(milestones));
   reached = milestones;
-  int64_t shelvedStep = shelf.newestStep();
-  return shelvedStep > 0 && shelvedStep <= reached.commonStep ? shelf.clear() : Status();
+  return removePassed();
 }
 
-Status RunFolder::join(uint64_t id, Progress start) {
+Status RunFolder::removePassed() {
+  if (int64_t shelvedStep = shelf.newestStep();
+      shelvedStep > 0 && shelvedStep <= reached.commonStep)
+    NEB_TRY(shelf.clear());
+  // Only a later step shows that all clouds have taken up this plan.
+  std::error_code missing;
+  for (const auto &plan : fs::directory_iterator(folder / kEarlierPlansFolder, missing))
+    for (const SavedCheckpoint &held : listCheckpoints(plan.path() / kCheckpointsFolder))
+      if (held.progress.step >= reached.commonStep + (reached.allFinished ? 1 : 0))
+        return {};
+  return removeAll(folder / kEarlierPlansFolder);
+}
+
+Status RunFolder::noteDivergence() {
+  NEB_TRY(removeAll(folder / kSummaryFile));
+  return setMilestones(
+      {.commonStep = reached.commonStep, .healthyStep = reached.healthyStep, .hasDiverged = true});
+}
+
+Status RunFolder::setSpoiltAside(int64_t healthyStep) {
+  // Other clouds may still name a later step as common, so the note stays until the next save.
+  Milestones back{.commonStep = std::min(reached.commonStep, healthyStep),
+                  .healthyStep = healthyStep,
+                  .hasDiverged = true};
+  NEB_TRY(setMilestones(back));
+  for (Progress held : checkpoints().list())
+    if (held.step > healthyStep)
+      NEB_TRY(checkpoints().setAside(held.step, "diverged"));
+  return shelf.newestStep() > healthyStep ? shelf.clear() : Status();
+}
+
+Status RunFolder::join(uint64_t id, Progress start, int64_t healthyStep) {
   runId = id;
+  reached.healthyStep = healthyStep;
   bool goesForward = std::ranges::count(shelved(), start) > 0;
   bool goesBack = reached.commonStep > std::max(start.step, shelf.newestStep());
   if (!goesForward && !goesBack)
@@ -168,6 +259,28 @@ std::vector<std::string> RunFolder::adopt(const RunSettings &now) {
 
 fs::path RunFolder::predictionsPath(int64_t step) const {
   return folder / kPredictionsFolder / fmt::format("step-{}.safetensors", step);
+}
+
+Seconds RunFolder::waited() const {
+  return Seconds(member<double>(readJson(folder / kWaitFile), "seconds").value_or(0));
+}
+
+void RunFolder::noteWait(Seconds total) const {
+  // Without the note, a later start only waits longer.
+  std::ignore = total > Seconds() ? writeJson(folder / kWaitFile, {{"seconds", total.count()}})
+                                  : removeAll(folder / kWaitFile);
+}
+
+void RunFolder::forEachLoss(const std::function<bool(double)> &visit) const {
+  metrics.forEach([&](const std::string &text) {
+    Json line = Json::parse(text, nullptr, false);
+    StepRecord step{.loss = member<double>(line, "loss")};
+    for (const auto &[name, value] : line.items())
+      if (value.is_number())
+        step.others[name] = value.get<double>();
+    std::optional<double> loss = step.totalLoss();
+    return loss && visit(*loss);
+  });
 }
 
 void RunFolder::record(const StepRecord &step) {
@@ -208,7 +321,9 @@ Status RunFolder::rewind(int64_t step, bool repeatEvaluation) {
   });
   // The summary goes first: while it stands, the run counts as finished.
   fs::remove(folder / kSummaryFile, ignored);
-  reached = {.commonStep = step};
+  reached = {.commonStep = step,
+             .healthyStep = std::min(reached.healthyStep, step),
+             .hasDiverged = reached.hasDiverged};
   std::ignore = writeRunFile(reached); // Training can go on while the disk is full.
   NEB_TRY(checkpoints().removeAfter(step));
   NEB_TRY(metrics.cutAfter(step));

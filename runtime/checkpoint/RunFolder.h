@@ -2,9 +2,11 @@
 #pragma once
 
 #include "runtime/checkpoint/EventFile.h"
+#include "runtime/checkpoint/RunFile.h"
 #include "runtime/checkpoint/Shelf.h"
 #include "runtime/checkpoint/StepLog.h"
 #include "runtime/format/Settings.h"
+#include "support/FileLock.h"
 
 #include <atomic>
 #include <map>
@@ -12,11 +14,6 @@
 #include <optional>
 
 namespace neb {
-
-constexpr const char *kCheckpointsFolder = "checkpoints";
-constexpr const char *kPredictionsFolder = "predictions";
-constexpr const char *kMetricsFile = "metrics.jsonl";
-constexpr const char *kEvalFile = "eval.jsonl";
 
 /// A line of metrics.jsonl.
 struct StepRecord {
@@ -28,6 +25,9 @@ struct StepRecord {
   uint64_t sentBytes = 0;
   uint64_t receivedBytes = 0;
   std::map<std::string, double> others; ///< The update's further outputs.
+
+  /// The loss, or in a job of several models the sum of those that this cloud knows.
+  std::optional<double> totalLoss() const;
 };
 
 /// A line of eval.jsonl.
@@ -46,21 +46,19 @@ struct RankMemory {
 /// The most that this process has had resident.
 std::optional<int64_t> peakMemoryBytes();
 
-/// What run.json remembers between starts.
-struct Milestones {
-  int64_t commonStep = 0;   ///< The newest checkpoint that all clouds were known to hold.
-  int64_t finishedStep = 0; ///< If not 0, this cloud has all its results for so many steps,
-  bool allFinished = false; ///< and so have the others.
-
-  bool operator==(const Milestones &) const = default;
+/// The run that a bundle carries on, under another plan.
+struct Lineage {
+  uint64_t run = 0;
+  int64_t furthestStep = 0; ///< How far it had come when the bundle was compiled.
 };
 
 /// One thread records steps and evaluations, while one other at most does the rest.
 class RunFolder {
 public:
-  /// Creates or reopens the folder and locks it. Refuses one that holds another run's work.
+  /// Creates or reopens the folder and locks it. Refuses one that holds another run's work. One
+  /// that holds the run of `lineage` under an earlier plan is taken, and then `awaitsStart`.
   static Result<std::unique_ptr<RunFolder>> open(const std::filesystem::path &path,
-                                                 const proto::Bundle &bundle);
+                                                 const proto::Bundle &bundle, Lineage lineage = {});
   RunFolder(const std::filesystem::path &path, const proto::Bundle &bundle);
 
   const std::filesystem::path &path() const { return folder; }
@@ -74,9 +72,20 @@ public:
   uint64_t id() const { return runId; }
   /// This cloud's later checkpoints, from before the run last went back.
   std::vector<Progress> shelved() const { return shelf.list(); }
+  /// Hides the checkpoints after `healthyStep`, which a divergence has spoilt.
+  Status setSpoiltAside(int64_t healthyStep);
   /// Makes this the folder of run `id`, with the checkpoint `start` if that was shelved. If `start`
   /// is behind a checkpoint that all clouds held, shelves what `rewind` would erase.
-  Status join(uint64_t id, Progress start);
+  Status join(uint64_t id, Progress start, int64_t healthyStep);
+
+  /// Whether the folder is between two plans, and lacks the state that its bundle carries.
+  bool awaitsStart() const { return !leavingPlan.empty(); }
+  /// Makes room for that state, which is of `step`. The checkpoints up to it wait in
+  /// `earlier-plans/` until the run has passed them, since the other clouds may never take up the
+  /// new plan.
+  Status setEarlierPlanAside(int64_t step);
+  /// Notes that the carried checkpoint of `step` is now here.
+  Status startFrom(int64_t step);
 
   /// Remembers the settings that shape training, and describes those that have changed.
   std::vector<std::string> adopt(const RunSettings &now);
@@ -84,6 +93,15 @@ public:
   const Milestones &milestones() const { return reached; }
   Status setMilestones(const Milestones &milestones);
 
+  Status noteDivergence();
+
+  /// How long earlier starts have waited for other clouds since the run last moved.
+  Seconds waited() const;
+  /// Any one thread may call this, as it has a file of its own.
+  void noteWait(Seconds total) const;
+
+  /// Visits the losses of the recorded steps, until `visit` returns false.
+  void forEachLoss(const std::function<bool(double)> &visit) const;
   void record(const StepRecord &step);
   void record(const EvalRecord &evaluation);
   /// A checkpoint counts only once the records before it are on disk.
@@ -95,17 +113,21 @@ public:
   Status writeSummary(int64_t steps, std::span<const RankMemory> ranks);
 
 private:
-  Status claim();
+  Status claim(Lineage lineage);
+  void resume(const RunFile &run);
+  Status leavePlan(const RunFile &run, Lineage lineage);
   bool holdsWork() const;
+  Status removePassed();
   void rewriteEvents();
   Status writeRunFile(const Milestones &milestones) const;
   const std::string &cloudName() const { return bundle.clouds(int(bundle.cloud())).name(); }
 
   std::filesystem::path folder;
   const proto::Bundle &bundle;
-  Descriptor lock;
+  std::optional<FileLock> lock;
   std::atomic<uint64_t> runId = 0;
   Milestones reached;
+  std::string leavingPlan;
   std::map<std::string, std::string> settings;
   std::map<uint32_t, CheckpointStore> storeByCloud;
   StepLog metrics;

@@ -1,6 +1,8 @@
 #include "runtime/checkpoint/Shelf.h"
 
-#include "runtime/checkpoint/RunFolder.h"
+#include "runtime/checkpoint/RunFile.h"
+
+#include <fmt/format.h>
 
 #include <cstdlib>
 
@@ -18,14 +20,17 @@ Status copyRecords(const fs::path &from, const fs::path &to) {
   return {};
 }
 
-/// Moves the entries named `step-N...` whose N is above `step`.
-Status moveAfter(int64_t step, const fs::path &from, const fs::path &to) {
+/// Moves the entries named `step-N<suffix>` whose N is above `step`. The shelf is deleted in the
+/// end, so a user's `step-N-best` must stay where it is.
+Status moveAfter(int64_t step, std::string_view suffix, const fs::path &from, const fs::path &to) {
   std::vector<fs::path> names;
   std::error_code missing;
   for (const auto &entry : fs::directory_iterator(from, missing))
     names.push_back(entry.path().filename());
   for (const fs::path &name : names) {
-    if (!name.native().starts_with("step-") || std::strtoll(name.c_str() + 5, nullptr, 10) <= step)
+    int64_t own =
+        name.native().starts_with("step-") ? std::strtoll(name.c_str() + 5, nullptr, 10) : 0;
+    if (own <= step || name.native() != fmt::format("step-{}{}", own, suffix))
       continue;
     NEB_TRY(createFolder(to));
     NEB_TRY(removeAll(to / name));
@@ -38,8 +43,8 @@ Status moveAfter(int64_t step, const fs::path &from, const fs::path &to) {
 Status moveWork(int64_t step, const fs::path &from, const fs::path &to) {
   NEB_TRY(createFolder(to));
   NEB_TRY(copyRecords(from, to));
-  NEB_TRY(moveAfter(step, from / kPredictionsFolder, to / kPredictionsFolder));
-  return moveAfter(step, from / kCheckpointsFolder, to / kCheckpointsFolder);
+  NEB_TRY(moveAfter(step, ".safetensors", from / kPredictionsFolder, to / kPredictionsFolder));
+  return moveAfter(step, "", from / kCheckpointsFolder, to / kCheckpointsFolder);
 }
 
 } // namespace

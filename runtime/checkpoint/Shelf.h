@@ -7,8 +7,6 @@
 
 namespace neb {
 
-constexpr const char *kShelfFolder = "shelved";
-
 /// One thread at a time uses a shelf.
 class Shelf {
 public:

@@ -129,7 +129,8 @@ Status Variables::load(Kind kind, const std::filesystem::path &path) {
   return {};
 }
 
-Result<SafetensorsWriter> Variables::write(Kind kind, const std::filesystem::path &path) const {
+Result<SafetensorsWriter> Variables::write(Kind kind, const std::filesystem::path &path,
+                                           const Inspector &inspect) const {
   std::vector<NamedSpec> tensors;
   std::vector<size_t> indices;
   for (int index = 0; index < bundle.variables_size(); ++index) {
@@ -147,6 +148,8 @@ Result<SafetensorsWriter> Variables::write(Kind kind, const std::filesystem::pat
     for (size_t done = 0; done < bytes; done += piece.size()) {
       piece.resize(pieceAt(indices[i], done, bytes));
       NEB_TRY(fetch(indices[i], done, piece));
+      if (inspect)
+        NEB_TRY(inspect(bundle.variables(int(indices[i])), piece));
       NEB_TRY(writer.append(piece));
     }
   }

@@ -7,6 +7,7 @@
 #include "support/Safetensors.h"
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -30,9 +31,13 @@ public:
   /// copies.
   Status load(Kind kind, const std::filesystem::path &path);
 
+  /// Sees each piece of a variable before it is written, and may refuse it.
+  using Inspector = std::function<Status(const proto::Variable &, std::span<const std::byte>)>;
+
   /// Writes the variables of one kind. They may change again once this returns, so the slow
   /// `commit` is left to the caller.
-  Result<SafetensorsWriter> write(Kind kind, const std::filesystem::path &path) const;
+  Result<SafetensorsWriter> write(Kind kind, const std::filesystem::path &path,
+                                  const Inspector &inspect = {}) const;
 
   /// What a replica holds of a variable, with the padding of its slices.
   DeviceRange range(size_t variable, size_t replica) const;

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <filesystem>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -188,11 +189,20 @@ private:
   int worldRank = 0, worldSize = 0, groupSize = 0;
 };
 
+/// A library of another release than the launcher's does not find the other ranks. Open MPI 5's
+/// mpirun says where its own is, which may be off the loader's path, as in a conda environment.
+std::filesystem::path findLibrary() {
+  const char *folder = std::getenv("OMPI_LIBDIR_LOC");
+  std::filesystem::path own = std::filesystem::path(folder ? folder : "") / kLibrary;
+  std::error_code ignored;
+  return std::filesystem::exists(own, ignored) ? own : kLibrary;
+}
+
 } // namespace
 
 Result<std::unique_ptr<Mpi>> Mpi::start() {
   // Open MPI's components look its symbols up globally.
-  void *handle = dlopen(kLibrary, RTLD_NOW | RTLD_GLOBAL);
+  void *handle = dlopen(findLibrary().c_str(), RTLD_NOW | RTLD_GLOBAL);
   if (!handle)
     return systemFailure("devices and replicas need Open MPI; install it (openmpi-bin), or put it "
                          "on LD_LIBRARY_PATH: {}",
@@ -210,7 +220,13 @@ Result<std::unique_ptr<Mpi>> Mpi::start() {
   // faults would take four times as long as the reduction.
   mallopt(M_MMAP_THRESHOLD, 4 << 20);
   mallopt(M_TRIM_THRESHOLD, 32 << 20);
-  return std::make_unique<OpenMpi>(library);
+  auto mpi = std::make_unique<OpenMpi>(library);
+  if (mpi->size() == 1)
+    return badInput("several ranks were started, but the {} that was loaded is of another Open MPI "
+                    "than the launcher, and finds none of the others; put the launcher's lib "
+                    "folder on LD_LIBRARY_PATH",
+                    kLibrary);
+  return mpi;
 }
 
 } // namespace neb

@@ -3,6 +3,7 @@
 #include "runtime/checkpoint/RunFolder.h"
 #include "runtime/cluster/MpiCollectives.h"
 #include "runtime/cluster/Watch.h"
+#include "support/Cores.h"
 
 #include <sched.h>
 #include <unistd.h>
@@ -55,17 +56,21 @@ Status checkCompany(std::span<const Introduction> all, const proto::Bundle &bund
   return checkRankCount(bundle, all.size());
 }
 
-/// Ranks that may run on the same cores of one machine share them out.
+/// Ranks that may run on the same cores of one machine share them out, and all on it share its
+/// quota.
 void shareMachine(std::span<const Introduction> all, size_t own, DeviceOptions &options) {
-  int sharers = 0;
+  int neighbours = 0, sharers = 0;
   for (size_t rank = 0; rank < all.size(); ++rank) {
     if (all[rank].machine != all[own].machine)
       continue;
+    ++neighbours;
     options.localRank += rank < own;
     sharers += CPU_EQUAL(&all[rank].cores, &all[own].cores);
   }
   if (options.threads == 0)
-    options.threads = std::max(1, CPU_COUNT(&all[own].cores) / sharers);
+    options.threads =
+        std::max(1, std::min(CPU_COUNT(&all[own].cores) / sharers,
+                             coreQuota().value_or(CPU_SETSIZE * neighbours) / neighbours));
 }
 
 /// The first of the ranks' failures, in all of them.
@@ -122,6 +127,12 @@ Status checkRankCount(const proto::Bundle &bundle, size_t count) {
   Layout layout(bundle);
   if (count == layout.ranks())
     return {};
+  // Such a launcher starts each process by itself, as far as Open MPI can tell.
+  if (const char *size = std::getenv("PMI_SIZE"); count == 1 && size && size != std::string("1"))
+    return badInput("neb-run was started by the launcher of MPICH or Intel MPI, or by srun without "
+                    "PMIx, and it works only with Open MPI; start it with Open MPI's `mpirun -n "
+                    "{0}` (openmpi-bin), or with `srun --mpi=pmix -n {0}`",
+                    layout.ranks());
   return badInput(
       "cloud \"{0}\" has devices = {1} and replicas = {2}, so it takes {3} {4}, and "
       "was started with {5}; start neb-run {6}",

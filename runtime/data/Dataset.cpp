@@ -52,6 +52,13 @@ RowLengths Dataset::lengthsOf(std::span<const uint64_t> rows) const {
   return lengths;
 }
 
+uint32_t Dataset::keyOf(uint64_t row, size_t position, int64_t step) const {
+  const proto::Data &data = dataSet(*bundle, dataIndex);
+  // Evaluations compare only if a row draws the same masks in each, whatever the step or the seed.
+  return split == &data.train() ? rowKey(data.seed(), step, position)
+                                : rowKey(/*seed=*/0, /*step=*/0, row);
+}
+
 std::vector<int64_t> Dataset::measure(uint64_t row) const {
   std::vector<int64_t> largest, values;
   for (const TensorView *tensor : measures) {
@@ -96,8 +103,7 @@ Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int
   std::vector<Measured> sorted;
   sorted.reserve(rows.size());
   for (uint64_t row : rows) {
-    Measured entry{{row, rowKey(dataSet(*bundle, dataIndex).seed(), step, sorted.size())},
-                   measure(row)};
+    Measured entry{{row, keyOf(row, sorted.size(), step)}, measure(row)};
     entry.totalLength = std::reduce(entry.needs.begin(), entry.needs.begin() + std::ssize(axes));
     for (const auto &[axis, lengths] : paired)
       entry.totalLength += entry.needs.emplace_back(lengths[sorted.size()]);

@@ -15,7 +15,7 @@ namespace neb {
 struct MicroBatch {
   struct Row {
     uint64_t index = 0; ///< In the file.
-    uint32_t key = 0;   ///< Seeds its dropout.
+    uint32_t key = 0;   ///< Seeds its dropout and other draws.
   };
   uint32_t graph = 0;
   std::vector<Row> rows; ///< The real rows. The graph's other rows are fillers.
@@ -70,6 +70,8 @@ private:
   bool holdsWholeRows(const proto::Graph &graph) const;
   Status checkLengths() const;
 
+  /// The key of `row`, which stands at `position` of a step's batch.
+  uint32_t keyOf(uint64_t row, size_t position, int64_t step) const;
   std::vector<int64_t> measure(uint64_t row) const;
   /// `needed` has a value for each of `measures`, and then for each axis of `paired`.
   const Bucket *smallestBucket(size_t rows, std::span<const int64_t> needed, int64_t step = 0,

@@ -3,7 +3,7 @@
 #include "runtime/format/Names.h"
 #include "runtime/log/Log.h"
 
-#include <cmath>
+#include <cstring>
 
 namespace neb {
 namespace {
@@ -20,7 +20,11 @@ int64_t chooseCheckpoint(LocalCloud &cloud, Progress start) {
   for (Progress held : cloud.run.checkpoints().list())
     if (held.step < start.step || held == start)
       newest = held.step;
-  if (newest < start.step)
+  if (newest == 0 && start.step > 0)
+    logWarning("this cloud joins at step {} with its initial weights, as {} has no checkpoint; if "
+               "it has trained before, start it again with that earlier --out",
+               start.step, cloud.run.path().string());
+  else if (newest < start.step)
     logWarning("this cloud joins at step {} with its weights of step {}", start.step, newest);
   return newest;
 }
@@ -34,21 +38,6 @@ Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step) {
   return cloud.run.rewind(checkpoint, checkpoint == step && cloud.evaluatesAt(step));
 }
 
-/// What is not finite in a step, if anything is. A job of several models names each one's.
-std::optional<std::string_view> findSpoilt(const StepRecord &record) {
-  auto isSpoilt = [&](std::string_view output, std::optional<double> value) {
-    return !std::isfinite(value.value_or(0)) ||
-           std::ranges::any_of(record.others, [&](const auto &other) {
-             return other.first.starts_with(output) && !std::isfinite(other.second);
-           });
-  };
-  if (isSpoilt(kLossOutput, record.loss))
-    return "loss";
-  if (isSpoilt(kGradientNormOutput, record.gradientNorm))
-    return "gradient's norm";
-  return std::nullopt;
-}
-
 } // namespace
 
 Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
@@ -60,7 +49,8 @@ Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
              check(run.map(std::bind_front(&Attempt::takeResults, this)));
            }),
       mirroring(cloud, host, notices, start),
-      saver(cloud, host.disk, notices, mirroring, ownCheckpoint) {
+      saver(cloud, host.disk, notices, mirroring, ownCheckpoint,
+            std::min(start.healthyStep, start.progress.step)) {
   prepareMirrors(start);
   if (start.lacking.contains(cloud.id()))
     currentPhase = Phase::Fetching;
@@ -84,7 +74,10 @@ void Attempt::prepareMirrors(const Start &start) {
 void Attempt::restore() {
   currentPhase = Phase::Restoring;
   verifyThen(
-      cloud.id(), [this, step = step()] { return loadState(cloud, ownCheckpoint, step); },
+      cloud.id(),
+      [this, step = step()] {
+        return loadState(cloud, ownCheckpoint, step).map([this] { losses.recall(cloud.run); });
+      },
       [this] {
         currentPhase = Phase::Running;
         mirroring.offer(step());
@@ -102,7 +95,7 @@ void Attempt::verifyThen(CloudId owner, Executor::Work work, std::function<void(
       return work();
     logWarning("{}; looking for an older checkpoint", verdict.error().message);
     *isDamaged = true;
-    return store.setAside(step);
+    return store.setAside(step, "damaged");
   };
   jobs.submit(host.disk, checked, [this, isDamaged, done = std::move(done)](Status status) {
     check(std::move(status));
@@ -164,11 +157,18 @@ void Attempt::advance() {
   }
   if (currentPhase <= Phase::Restoring)
     return;
+  if (const auto &overflow = saver.overflow())
+    return check(diverge(overflow->first, fmt::format("\"{}\" has overflowed", overflow->second)));
   check(readNotices());
   if (currentPhase == Phase::Running && !jobs.busy())
     check(advanceRounds());
   if (currentPhase == Phase::Closing && !jobs.busy() && !saver.busy())
     advanceClosing();
+  if ((currentPhase == Phase::Paused || (pauseWanted && awaitsMirror())) &&
+      saver.newestCommonStep() == step()) {
+    mirroring.hurry(step());
+    mirroring.advance();
+  }
   if (currentPhase == Phase::Finished && finishedClouds.size() == notices.audience() && !busy())
     saveMilestones(/*allFinished=*/true);
 }
@@ -178,6 +178,10 @@ Status Attempt::readNotices() {
     CloudId origin = notice->origin();
     if (notice->has_fatal())
       return systemFailure("{}", notice->fatal());
+    if (notice->has_diverged())
+      return noteDivergence(notice->diverged());
+    if (notice->has_healthy())
+      saver.noteHealthy(notice->healthy());
     if (notice->has_round())
       agenda.hear(origin, std::move(*notice->mutable_round()));
     if (notice->has_lengths())
@@ -204,7 +208,7 @@ Status Attempt::advanceRounds() {
     if (round && round->kind == proto::Round::TRAIN)
       NEB_TRY(closeStep());
     else if (round)
-      closeEvaluationRound();
+      NEB_TRY(closeEvaluationRound());
     round.reset();
     NEB_ASSIGN(round, agenda.next(pauseWanted));
     if (!round)
@@ -223,6 +227,9 @@ Status Attempt::advanceRounds() {
 Status Attempt::openRound() {
   if (round->kind == proto::Round::PAUSE || round->kind == proto::Round::FINISH) {
     currentPhase = Phase::Closing;
+    // No step will follow the last checkpoint, so the one before it has to speak for it.
+    if (round->kind == proto::Round::FINISH && losses.isHealthy())
+      saver.vouch();
     return {};
   }
   if (round->kind == proto::Round::TRAIN) {
@@ -234,10 +241,36 @@ Status Attempt::openRound() {
   return crew.open(step(), round->batches, {});
 }
 
+/// Comes before the stage's results are sent, so that no cloud can finish a step on them.
+Status Attempt::checkIndices(const StageRun &run) {
+  for (const OutputTensor &output : run.outputs) {
+    int64_t index = 0;
+    if (isIndexCheck(output.name))
+      std::memcpy(&index, output.bytes.data(), sizeof index);
+    if (index == 0)
+      continue;
+    std::string when =
+        fmt::format("{}step {}", evaluation ? "the evaluation after " : "", run.step);
+    // The index follows from the data, so the other clouds do not learn it.
+    proto::Notice notice;
+    notice.set_fatal(fmt::format("{}: cloud \"{}\" met an index that is out of bounds; see its log",
+                                 when, cloud.nameOf(cloud.id())));
+    notices.post(std::move(notice));
+    return badInput("{}: index {} is outside {}, so training stopped; correct the data or the "
+                    "model, or lower data.max_length if the index is a position",
+                    when, index, output.name.substr(kBadIndexPrefix.size()));
+  }
+  return {};
+}
+
 void Attempt::takeResults(StageRun *run) {
+  if (Status valid = checkIndices(*run); !valid)
+    return check(std::move(valid));
   for (auto &[peer, envelope] : run->messages)
     notices.tell(peer, std::move(envelope));
   for (const OutputTensor &output : run->outputs) {
+    if (isIndexCheck(output.name))
+      continue;
     if (evaluation)
       evaluation->add(*run->batch, output);
     else if (output.name == kLossOutput)
@@ -254,15 +287,27 @@ void Attempt::startMeasuring() {
   trafficBefore = host.transport.traffic();
 }
 
+Status Attempt::diverge(int64_t step, std::string_view fault) {
+  proto::Notice notice;
+  notice.set_diverged(fmt::format("step {}: {}, so training stopped; try a lower "
+                                  "train.learning_rate, and the run goes back to the last "
+                                  "checkpoint with a healthy loss",
+                                  step, fault));
+  notices.post(notice);
+  return noteDivergence(notice.diverged());
+}
+
+Status Attempt::noteDivergence(const std::string &message) {
+  // Without the note, the next start meets the same fault and tries again.
+  jobs.submit(host.disk, [this] { return cloud.run.noteDivergence(); }, [](const Status &) {});
+  return systemFailure("{}", message);
+}
+
 Status Attempt::closeStep() {
-  if (std::optional<std::string_view> spoilt = findSpoilt(record)) {
-    proto::Notice notice;
-    notice.set_fatal(fmt::format("step {}: the {} is not finite, so training stopped without "
-                                 "saving this step; try a lower train.learning_rate",
-                                 record.step, *spoilt));
-    notices.post(notice);
-    return systemFailure("{}", notice.fatal());
-  }
+  if (std::optional fault = losses.findFault(record, record.step == cloud.settings.steps))
+    return diverge(record.step, *fault);
+  if (losses.isHealthy())
+    saver.vouch();
 
   Seconds start = measuredSince;
   Traffic before = trafficBefore;
@@ -294,13 +339,18 @@ void Attempt::warnOfCodecs() {
                  record.step, name, 100 * error);
 }
 
-void Attempt::closeEvaluationRound() {
+Status Attempt::closeEvaluationRound() {
   agenda.complete();
   if (agenda.isEvaluating())
-    return;
+    return {};
+  if (std::optional<EvalRecord> result = evaluation->result())
+    if (std::optional fault = losses.findFault(*result, step() == cloud.settings.steps))
+      return diverge(step(), *fault);
   evaluation->finish();
+  lacksPredictions = step() == cloud.settings.steps && evaluation->hasLostPredictions();
   evaluation.reset();
   startMeasuring();
+  return {};
 }
 
 /// The results of the whole run are at stake here, so a full disk is waited out.
@@ -318,6 +368,13 @@ void Attempt::advanceClosing() {
     trouble.reset();
     return;
   }
+  if (isSaved && lacksPredictions && !cloud.hasRepeatedEvaluation) {
+    trouble.reset();
+    cloud.hasRepeatedEvaluation = saver.newestCommonStep() == step();
+    if (cloud.hasRepeatedEvaluation)
+      currentPhase = Phase::Repeating;
+    return;
+  }
   if (isSaved)
     return saveMilestones(/*allFinished=*/false);
   isSavingLast = true;
@@ -329,8 +386,6 @@ bool Attempt::awaitsMirror() const {
          saver.newestStep() == step() && !mirroring.hasReached(step());
 }
 
-bool Attempt::isOnlyCopying() const { return currentPhase == Phase::Fetching || awaitsMirror(); }
-
 void Attempt::retryLater(const Error &error) {
   trouble = error;
   nextRetry = host.clock.now() + kRetryInterval;
@@ -340,7 +395,8 @@ void Attempt::saveMilestones(bool allFinished) {
   auto work = [this, allFinished, steps = step()]() -> Status {
     if (!allFinished)
       NEB_TRY(cloud.run.writeSummary(steps, cloud.measureRanks()));
-    return cloud.run.setMilestones({cloud.run.milestones().commonStep, steps, allFinished});
+    Milestones reached = cloud.run.milestones();
+    return cloud.run.setMilestones({reached.commonStep, steps, allFinished, reached.healthyStep});
   };
   jobs.submit(host.disk, work, [this, allFinished](const Status &status) {
     if (currentPhase == Phase::Failed)

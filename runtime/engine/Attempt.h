@@ -4,6 +4,7 @@
 
 #include "runtime/engine/Agenda.h"
 #include "runtime/engine/Crew.h"
+#include "runtime/engine/Divergence.h"
 #include "runtime/engine/Evaluation.h"
 #include "runtime/engine/Saver.h"
 
@@ -21,6 +22,7 @@ public:
     Finished,    ///< This cloud's results are on disk.
     AllFinished, ///< And it has noted that the others' are.
     Damaged,     ///< The checkpoint was not usable, and is set aside.
+    Repeating,   ///< The last evaluation's predictions were not written, and there is room now.
     Failed,
   };
 
@@ -40,10 +42,13 @@ public:
   bool isPauseAnnounced() const { return agenda.isPauseAnnounced(); }
   bool busy() const { return jobs.busy() || crew.busy() || saver.busy() || mirroring.busy(); }
   bool isSavedEverywhere() const {
-    return currentPhase >= Phase::Paused && saver.newestCommonStep() == step();
+    return (currentPhase >= Phase::Paused || awaitsMirror()) && saver.newestCommonStep() == step();
   }
-  /// Whether leaving now would lose nothing, although the attempt is not over.
-  bool isOnlyCopying() const;
+  /// Whether the last step is saved, and only its copies are missing.
+  bool awaitsMirror() const;
+  /// The clouds with which the saved step is still being copied, to or from this one.
+  std::set<CloudId> mirrorPartners() const { return mirroring.partners(step()); }
+  int64_t mirroredStep() const { return mirroring.ownStep(); }
   int64_t step() const { return agenda.progress().step; }
   /// Why the attempt failed, or what keeps it from closing.
   const std::optional<Error> &error() const { return trouble; }
@@ -60,11 +65,14 @@ private:
   Status openRound();
   Status closeStep();
   void warnOfCodecs();
-  void closeEvaluationRound();
+  Status closeEvaluationRound();
   void startMeasuring();
   void takeResults(StageRun *run);
+  Status checkIndices(const StageRun &run);
+  /// Stops all clouds, for what `fault` says of that step.
+  Status diverge(int64_t step, std::string_view fault);
+  Status noteDivergence(const std::string &message);
 
-  bool awaitsMirror() const;
   void advanceClosing();
   void retryLater(const Error &error);
   void saveMilestones(bool allFinished);
@@ -90,10 +98,12 @@ private:
   std::optional<Round> round;
   std::optional<Evaluation> evaluation;
   StepRecord record;
+  LossWatch losses;
   std::set<std::string> warnedCodecs;
   Seconds measuredSince{};
   Traffic trafficBefore;
   Seconds nextReport{};
+  bool lacksPredictions = false; ///< Of the last step.
   bool isSavingLast = false;
   Seconds nextRetry{};
 };

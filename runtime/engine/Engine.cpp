@@ -17,11 +17,11 @@ constexpr Seconds kBriefOutage{2};
 constexpr Seconds kFarewell{30};
 /// A connected peer may be in a long stage, so its silence is borne for at least this long.
 constexpr Seconds kLongStage{600};
-
-tl::unexpected<Error> stopped(std::string_view what) {
-  return tl::unexpected(
-      Error{ExitStatus::StoppedAndSaved, fmt::format("{}; the same command resumes", what)});
-}
+/// How long a cloud looks for others that have lost their results, if all had finished. It spans
+/// a few dials.
+constexpr Seconds kLastLook{5};
+/// A cloud that is killed forgets at most this much of its wait.
+constexpr Seconds kWaitNoteInterval{10};
 
 proto::Presence presenceOf(const LocalCloud &cloud, uint64_t process) {
   RunFolder &run = cloud.run;
@@ -30,6 +30,10 @@ proto::Presence presenceOf(const LocalCloud &cloud, uint64_t process) {
   presence.set_process(process);
   presence.set_common_step(run.milestones().commonStep);
   presence.set_run(run.id());
+  presence.set_has_finished(run.milestones().finishedStep == cloud.settings.steps);
+  presence.set_has_mirror(cloud.mirrorOf(cloud.id()).has_value());
+  presence.set_healthy_step(run.milestones().healthyStep);
+  presence.set_has_diverged(run.milestones().hasDiverged);
   auto add = [&](CloudId owner, const std::vector<Progress> &checkpoints) {
     for (Progress held : checkpoints) {
       proto::Checkpoint &entry = *presence.add_checkpoints();
@@ -48,7 +52,7 @@ proto::Presence presenceOf(const LocalCloud &cloud, uint64_t process) {
 
 Engine::Engine(LocalCloud &cloud, Host &host, uint64_t process)
     : cloud(cloud), host(host), process(process), rollCall(cloud.cloudCount(), cloud.id()),
-      lastProgress(host.clock.now()) {
+      lastProgress(host.clock.now()), earlierWait(cloud.run.waited()), notedWait(earlierWait) {
   for (CloudId peer : cloud.peers)
     peers.emplace(peer, Peer{.lastConnected = host.clock.now()});
 }
@@ -161,6 +165,7 @@ void Engine::advance() {
       considerStopping(idle);
     considerGivingUp(idle);
   }
+  noteWait(idle);
   dropAbandoned();
 }
 
@@ -209,10 +214,6 @@ void Engine::considerTakingBack() {
 void Engine::advanceRoll() {
   if (attempt || verdict || hasDecided)
     return;
-  if (hasFinished() && cloud.run.milestones().allFinished) {
-    logInfo("the run has already finished its {} steps", cloud.settings.steps);
-    return end({});
-  }
   // A cloud answers once all its links stand. A full roll then shows that every link does.
   std::set<CloudId> away = overdue();
   if (!rollCall.hasAnswered() && std::ranges::all_of(peers, [&](const auto &peer) {
@@ -231,14 +232,24 @@ void Engine::begin() {
   hasDecided = true;
   Start start = rollCall.decide();
   int64_t step = start.progress.step;
+  if (start.isFinished && step == cloud.settings.steps) {
+    logInfo("the run has already finished its {} steps", step);
+    return end({});
+  }
   if (start.lostStep)
     return refuseToStartAfresh(*start.lostStep);
   if (step > cloud.settings.steps)
     return end(badInput("{}: the run has reached step {}, which is past train.steps = {}; raise "
                         "that, or choose another --out",
                         cloud.run.path().string(), step, cloud.settings.steps));
-  if (Status joined = cloud.run.join(start.run, start.progress); !joined)
+  Status joined =
+      start.hasDiverged ? cloud.run.setSpoiltAside(std::max(start.healthyStep, step)) : Status();
+  if (joined)
+    joined = cloud.run.join(start.run, start.progress, start.healthyStep);
+  if (!joined)
     return end(joined);
+  if (start.hasDiverged)
+    logInfo("training blew up, so the run goes back to step {}", step);
   if (start.furthestStep > step)
     logWarning("the run goes back from step {} to {}; if a cloud was given the wrong --out, start "
                "it again with the right one, and no step is lost",
@@ -262,7 +273,7 @@ void Engine::refuseToStartAfresh(int64_t lostStep) {
   if (holdsIt && hasTrained)
     return logWarning("another cloud lacks the checkpoint of step {}; waiting for it", lostStep);
   end(badInput("{}: the run had reached step {}, but {}; give each cloud its own earlier --out, or "
-               "delete all clouds' run folders to start afresh",
+               "all clouds new ones to start afresh",
                cloud.run.path().string(), lostStep,
                holdsIt ? "another cloud's run folder lacks that checkpoint or is another run's"
                        : "this folder lacks that checkpoint"));
@@ -272,9 +283,10 @@ void Engine::followAttempt() {
   if (stopRequested)
     attempt->requestPause();
   attempt->advance();
+  mirroredStep = attempt->mirroredStep();
   if (attempt->phase() == Phase::Failed) {
     end(tl::unexpected(*attempt->error()));
-  } else if (attempt->phase() == Phase::Damaged) {
+  } else if (attempt->phase() == Phase::Damaged || attempt->phase() == Phase::Repeating) {
     callAgain();
   } else if (attempt->phase() == Phase::AllFinished) {
     logInfo("finished {} steps; the results are in {}", attempt->step(), cloud.run.path().string());
@@ -294,6 +306,10 @@ bool Engine::areAllConnected() const {
   });
 }
 
+bool Engine::areConnected(const std::set<CloudId> &clouds) const {
+  return std::ranges::all_of(clouds, [this](CloudId id) { return peers.at(id).isConnected; });
+}
+
 Seconds Engine::measureIdleness() {
   // A message that crawls over a slow link is progress. A save that keeps failing is not, and nor
   // is a roll call, which a cloud that keeps restarting would bring about for ever.
@@ -302,8 +318,10 @@ Seconds Engine::measureIdleness() {
   // Work that has ended since the last call went on until about now.
   bool isWorking = std::exchange(wasBusy, attempt && attempt->busy()) || wasBusy;
   bool hasMoved = std::exchange(usefulBytes, bytes) != bytes && attempt;
-  if ((hasMoved || isWorking) && !isStuck)
+  if ((hasMoved || isWorking) && !isStuck) {
     lastProgress = host.clock.now();
+    earlierWait = {};
+  }
   Seconds idle = host.clock.now() - lastProgress;
   if (idle < lastWarning)
     lastWarning = {};
@@ -318,37 +336,101 @@ void Engine::considerStopping(Seconds idle) {
     return;
   }
   if (!attempt)
-    return end(stopped("stopped while waiting for the other clouds"));
-  if (attempt->phase() == Phase::Paused) {
+    return stop("stopped while waiting for the other clouds");
+  if (attempt->phase() == Phase::Fetching)
+    return stop("stopped while a checkpoint was being copied");
+  if (attempt->phase() == Phase::Paused || attempt->awaitsMirror()) {
     // The others may still need what is queued for them, and run.json must note the common step.
     std::string saved = fmt::format("stopped and saved at step {}", attempt->step());
-    if (attempt->isSavedEverywhere())
-      end(stopped(saved));
-    else if (idle >= (areAllConnected() ? kFarewell : kBriefOutage))
-      end(stopped(saved + ", but without word that the other clouds have"));
+    if (!attempt->isSavedEverywhere()) {
+      if (idle >= (areAllConnected() ? kFarewell : kBriefOutage))
+        stop(saved + ", but without word that the other clouds have");
+      return;
+    }
+    // A stop often comes before the machine is given up, so the mirrors must be whole.
+    std::set<CloudId> partners = attempt->mirrorPartners();
+    if (partners.empty() || idle >= (areConnected(partners) ? kLongStage : kBriefOutage))
+      stop(saved);
     return;
   }
-  if (attempt->isOnlyCopying())
-    return end(stopped("stopped while a checkpoint was being copied"));
   if (attempt->error())
     return end(systemFailure("stopped, but could not save: {}", attempt->error()->message));
   Seconds patience = attempt->isPauseAnnounced() ? kFarewell : kBriefOutage;
   if (idle >= (areAllConnected() ? kLongStage : patience))
-    end(stopped("stopped at the last checkpoint, as another cloud is missing"));
+    stop("stopped at the last checkpoint, as another cloud is missing");
+}
+
+void Engine::stop(std::string_view how) {
+  end(tl::unexpected(Error{ExitStatus::StoppedAndSaved,
+                           fmt::format("{}; the same command resumes{}", how, describeCopies())}));
+}
+
+std::string Engine::describeCopies() const {
+  auto newestOf = [](const CheckpointStore &store) {
+    std::vector<Progress> held = store.list();
+    return held.empty() ? 0 : held.back().step;
+  };
+  auto holding = [](int64_t step) {
+    return step > 0 ? fmt::format("has only step {}", step) : "is empty";
+  };
+  int64_t newest = newestOf(cloud.run.checkpoints());
+  if (newest == 0 || peers.empty())
+    return "";
+
+  std::string text, folder = cloud.run.path().string();
+  std::optional<CloudId> keeper = cloud.mirrorOf(cloud.id());
+  if (!keeper)
+    text = fmt::format(". Keep {}: no other cloud has this one's checkpoints", folder);
+  else if (mirroredStep >= newest)
+    text = fmt::format(". Cloud \"{}\" has a copy of this one's step {}", cloud.nameOf(*keeper),
+                       newest);
+  else
+    text = fmt::format(". Keep {}: step {} {} only there, as the mirror in cloud \"{}\" {}", folder,
+                       newest, mirroredStep ? "is" : "may be", cloud.nameOf(*keeper),
+                       mirroredStep ? holding(*mirroredStep) : "could not be reached");
+  for (const auto &[owner, store] : cloud.run.stores())
+    if (int64_t step = newestOf(store); step < newest)
+      text += fmt::format(". Keep the run folder of cloud \"{}\" too: its mirror here {}",
+                          cloud.nameOf(owner), holding(step));
+  return text;
+}
+
+void Engine::noteWait(Seconds idle) {
+  bool isStopped = verdict && !*verdict && verdict->error().status == ExitStatus::StoppedAndSaved;
+  // Any other end is seen by a person, whose next start deserves the whole time again.
+  Seconds total = verdict && !isStopped ? Seconds() : earlierWait + idle;
+  bool isLacking = !attempt || !areAllConnected();
+  bool isDue = isStopped ? total > notedWait && !(attempt && attempt->isSavedEverywhere())
+                         : total >= notedWait + kWaitNoteInterval && isLacking;
+  if (isDue || total < notedWait)
+    cloud.run.noteWait(notedWait = isDue ? total : Seconds());
 }
 
 void Engine::considerGivingUp(Seconds idle) {
   Seconds limit = cloud.settings.peerTimeout;
-  // The others may have finished too, and left without our hearing of it. That is likely if this
-  // process started with nothing left to do.
-  if (hasFinished() && idle >= std::min(limit, hasTrained ? kLongStage : kFarewell)) {
-    logWarning("this cloud has finished; it leaves without word from {}", describeWait());
-    return end({});
+  if (hasFinished()) {
+    // The others may have finished too, and left without our hearing of it. That is likely if this
+    // process started with nothing left to do.
+    bool isKnown = !attempt && cloud.run.milestones().allFinished;
+    bool isAlone = std::ranges::none_of(peers, [](auto &peer) { return peer.second.isConnected; });
+    Seconds patience = hasTrained ? kLongStage : isKnown && isAlone ? kLastLook : kFarewell;
+    if (idle >= (cloud.reopens ? limit : std::min(limit, patience))) {
+      if (isKnown)
+        logInfo("the run has already finished its {} steps", cloud.settings.steps);
+      else
+        logWarning("this cloud has finished; it leaves without word from {}", describeWait());
+      return end({});
+    }
+    if (isKnown && !cloud.reopens)
+      return;
   }
-  if (idle >= (areAllConnected() ? std::max(limit, kLongStage) : limit))
-    return end(systemFailure("gave up after {} of waiting for {}; the same command resumes, and "
+  // However long the earlier starts waited, this one has time to connect.
+  Seconds waited = idle >= std::min(limit / 4, kFarewell) ? earlierWait + idle : idle;
+  if (!hasFinished() && waited >= (areAllConnected() ? std::max(limit, kLongStage) : limit))
+    return end(systemFailure("gave up after {} of waiting for {}{}; the same command resumes, and "
                              "train.peer_timeout sets this limit",
-                             formatSeconds(idle), describeWait()));
+                             formatSeconds(waited), describeWait(),
+                             earlierWait > Seconds() ? ", earlier starts included" : ""));
   if (idle >= std::max(areAllConnected() ? 2 * kFarewell : kBriefOutage, 4 * lastWarning)) {
     lastWarning = idle;
     // Clouds start in any order, so a wait at the start is no cause for alarm.

@@ -56,9 +56,14 @@ private:
 
   bool hasFinished() const;
   bool areAllConnected() const;
+  bool areConnected(const std::set<CloudId> &clouds) const;
   Seconds measureIdleness();
   void considerStopping(Seconds idle);
+  /// Ends with status 75, and says which work is on one machine only.
+  void stop(std::string_view how);
+  std::string describeCopies() const;
   void considerGivingUp(Seconds idle);
+  void noteWait(Seconds idle);
   std::string describeWait() const;
 
   LocalCloud &cloud;
@@ -72,7 +77,12 @@ private:
 
   bool hasTrained = false;
   bool stopRequested = false;
+  std::optional<int64_t> mirroredStep; ///< In this cloud's mirror, as last known.
   Seconds lastProgress;
+  /// How long earlier starts waited, unless the run has moved since. A scheduler that starts a
+  /// cloud again and again would otherwise never let it reach `peer_timeout`.
+  Seconds earlierWait;
+  Seconds notedWait; ///< What the run folder says of it.
   uint64_t usefulBytes = 0;
   bool wasBusy = false;
   Seconds lastWarning{}; ///< How long the current wait had lasted.

@@ -14,7 +14,8 @@ Evaluation::Evaluation(const LocalCloud &cloud, const Noticeboard &notices, int6
     if (!notices.reaches(dataSet(cloud.bundle, graph.data()).owner()))
       continue;
     for (const proto::Output &output : graph.outputs()) {
-      if (graph.kind() != proto::Graph::EVAL || isSummedOutput(output.name()))
+      if (graph.kind() != proto::Graph::EVAL || isSummedOutput(output.name()) ||
+          isIndexCheck(output.name()))
         continue;
       TensorSpec spec = toSpec(graph.values(int(output.value())));
       spec.shape[0] = int64_t(dataSet(cloud.bundle, graph.data()).eval().rows());
@@ -65,25 +66,30 @@ Status Evaluation::writeRows(const MicroBatch &batch, const OutputTensor &output
   return {};
 }
 
-void Evaluation::finish() {
-  if (predictions)
-    giveUpPredictions(predictions->commit());
+std::optional<EvalRecord> Evaluation::result() const {
   std::map<std::string_view, double> sums;
   for (const auto &[name, byRow] : terms)
     for (auto [row, term] : byRow)
       sums[name] += term;
   if (!sums.contains(kLossSumOutput))
-    return;
+    return std::nullopt;
   auto mean = [&](std::string_view name) -> std::optional<double> {
     if (!sums.contains(name) || sums[kTargetsOutput] <= 0)
       return std::nullopt;
     return sums[name] / sums[kTargetsOutput];
   };
-  EvalRecord record{step, mean(kLossSumOutput), mean(kCorrectOutput)};
-  cloud.run.record(record);
-  if (record.loss)
-    logInfo("step {}: evaluation loss {:.4f}{}", step, *record.loss,
-            record.accuracy ? fmt::format(", accuracy {:.4f}", *record.accuracy) : "");
+  return EvalRecord{step, mean(kLossSumOutput), mean(kCorrectOutput)};
+}
+
+void Evaluation::finish() {
+  if (predictions)
+    giveUpPredictions(predictions->commit());
+  std::optional<EvalRecord> record = result();
+  if (record)
+    cloud.run.record(*record);
+  if (record && record->loss)
+    logInfo("step {}: evaluation loss {:.4f}{}", step, *record->loss,
+            record->accuracy ? fmt::format(", accuracy {:.4f}", *record->accuracy) : "");
 }
 
 } // namespace neb

@@ -15,8 +15,11 @@ public:
 
   void add(const MicroBatch &batch, const OutputTensor &output);
 
+  /// Once all rows are in: the line of eval.jsonl, if this cloud knows it.
+  std::optional<EvalRecord> result() const;
   /// Writes the predictions, and then the line of eval.jsonl, if this cloud knows them.
   void finish();
+  bool hasLostPredictions() const { return !perRow.empty() && !predictions; }
 
 private:
   Status openPredictions();

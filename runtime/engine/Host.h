@@ -29,9 +29,10 @@ public:
 
 /// Totals over all of a cloud's links, framing included.
 struct Traffic {
+  /// These two leave out the mirrors, which take only idle time and are no part of a step.
   uint64_t sentBytes = 0;
   uint64_t receivedBytes = 0;
-  uint64_t usefulBytes = 0; ///< Moved either way, without heartbeats and handshakes.
+  uint64_t usefulBytes = 0; ///< Moved either way, mirrors too, without heartbeats and handshakes.
 };
 
 /// Within a session with a peer, envelopes arrive once and in order, however often the connection

@@ -40,6 +40,11 @@ struct LocalCloud {
   const proto::Bundle &bundle;
   std::filesystem::path bundleFolder;
   RunSettings settings;
+  /// If it has finished, it waits for the others all the same, as one may have lost its results.
+  bool reopens = false;
+  /// A full disk may cost the last predictions. They are made again only once, as there may be
+  /// room for the checkpoint and never for them.
+  bool hasRepeatedEvaluation = false;
   RunFolder &run;
   Trace *trace;
   Cluster *cluster;

@@ -36,8 +36,34 @@ Mirroring::Mirroring(LocalCloud &cloud, Host &host, Noticeboard &notices, const 
     awaitedStep = start.progress.step;
 }
 
+/// An empty mirror does not wait for its turn if there is a checkpoint to begin with.
+bool Mirroring::isDue(int64_t step, int64_t newest) const {
+  return step > newest && (cloud.mirrorsAt(step) || (newest == 0 && step == firstStep));
+}
+
 void Mirroring::offer(int64_t step) {
-  if (!cloud.mirrorOf(cloud.id()) || !cloud.mirrorsAt(step) || step <= mirrored[cloud.id()])
+  if (cloud.mirrorOf(cloud.id()) && isDue(step, ownStep()))
+    enqueue(step);
+}
+
+void Mirroring::hurry(int64_t step) {
+  if (std::exchange(isHurrying, true))
+    return;
+  failed.clear();
+  nextUpload = {};
+  if (!cloud.mirrorOf(cloud.id()) || step <= ownStep())
+    return;
+  enqueue(step);
+  if (auto entry = uploads.find(cloud.id()); entry != uploads.end()) {
+    Upload &upload = entry->second;
+    upload.failed |= upload.step < step && upload.file < upload.files.size();
+  }
+  logInfo("saved step {}, and copying it to cloud \"{}\"; until that is done, it is only in {}",
+          step, cloud.nameOf(*cloud.mirrorOf(cloud.id())), cloud.run.path().string());
+}
+
+void Mirroring::enqueue(int64_t step) {
+  if (step == offered)
     return;
   auto upload = uploads.find(cloud.id());
   bool isUnderWay = upload != uploads.end() && upload->second.step == offered;
@@ -88,10 +114,12 @@ void Mirroring::advance() {
     const auto &[owner, upload] = entry;
     if (upload.unanswered > 0 || owner != cloud.id())
       return upload.unanswered == 0;
-    if (upload.failed)
-      nextUpload = host.clock.now() + kRetryInterval;
-    else
+    if (!upload.failed) {
       uploaded = upload.step;
+    } else if (!isHurrying || upload.step == offered) {
+      failed[owner] = upload.step;
+      nextUpload = host.clock.now() + kRetryInterval;
+    }
     if (upload.failed && upload.step < offered)
       skip(upload.step);
     return true;
@@ -160,8 +188,10 @@ void Mirroring::conclude(CloudId peer, CloudId owner, int64_t step, bool isLast,
                          const Status &status) {
   proto::Envelope envelope;
   envelope.mutable_receipt()->set_cloud(owner);
-  if (!status)
+  if (!status) {
     envelope.mutable_receipt()->set_error(status.error().message);
+    failed[owner] = step;
+  }
   notices.tell(peer, std::move(envelope));
 
   if (owner == cloud.id() && (isLast || !status) && std::exchange(awaitedStep, std::nullopt))
@@ -182,12 +212,25 @@ bool Mirroring::hasReached(int64_t step) const {
   });
 }
 
+std::set<CloudId> Mirroring::partners(int64_t step) const {
+  std::set<CloudId> clouds;
+  for (auto [owner, newest] : mirrored) {
+    if (newest >= step || (failed.contains(owner) && failed.at(owner) == step))
+      continue;
+    if (owner == cloud.id())
+      clouds.insert(*cloud.mirrorOf(owner));
+    else if (cloud.mirrorOf(owner) == cloud.id())
+      clouds.insert(owner);
+  }
+  return clouds;
+}
+
 bool Mirroring::pins(int64_t step) const {
   return std::ranges::any_of(mirrored, [&](const auto &entry) {
     auto [owner, newest] = entry;
     bool isSkipped =
         step < firstStep || (skipped.contains(owner) && skipped.at(owner).contains(step));
-    return step == newest || (step > newest && cloud.mirrorsAt(step) && !isSkipped);
+    return step == newest || (isDue(step, newest) && !isSkipped);
   });
 }
 

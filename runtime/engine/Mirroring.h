@@ -15,6 +15,9 @@ public:
 
   /// Says that all clouds hold the checkpoint of `step`. This cloud's is copied if that is due.
   void offer(int64_t step);
+  /// As `offer`, for the step at which the clouds stop. It is copied at once, due or not, and an
+  /// older copy that is under way is given up.
+  void hurry(int64_t step);
   /// Returns `owner`'s checkpoint to it from its mirror here.
   void giveBack(CloudId owner, int64_t step);
 
@@ -27,6 +30,10 @@ public:
   const std::optional<Status> &returned() const { return returnStatus; }
   /// Whether all mirrors that this cloud sends or keeps have reached `step`.
   bool hasReached(int64_t step) const;
+  /// The clouds with which this one has yet to complete a copy of `step`, unless that has failed.
+  std::set<CloudId> partners(int64_t step) const;
+  /// The newest step in this cloud's mirror, or 0.
+  int64_t ownStep() const { return mirrored.contains(cloud.id()) ? mirrored.at(cloud.id()) : 0; }
   /// Whether a cloud that loses its disk would, or soon might, make all resume from `step`.
   bool pins(int64_t step) const;
   bool busy() const { return jobs.busy(); }
@@ -41,6 +48,9 @@ private:
     bool failed = false;
   };
 
+  /// `newest` is the step that the mirror has.
+  bool isDue(int64_t step, int64_t newest) const;
+  void enqueue(int64_t step);
   /// Tells all clouds that they need not keep `step` for this cloud's mirror.
   void skip(int64_t step);
   void startUpload(CloudId owner, CloudId peer, int64_t step);
@@ -55,6 +65,9 @@ private:
   std::map<CloudId, int64_t> mirrored; ///< For each cloud with a mirror, its newest step there.
   std::map<CloudId, std::set<int64_t>> skipped; ///< And the later steps that will never be there.
   int64_t firstStep;                            ///< No earlier one is offered.
+  std::map<CloudId, int64_t>
+      failed; ///< By whose checkpoint it is: the last step that did not arrive.
+  bool isHurrying = false;
   int64_t offered = 0;
   int64_t uploaded = 0;
   Seconds nextUpload{};

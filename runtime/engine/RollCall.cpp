@@ -58,6 +58,8 @@ Start RollCall::decide() const {
     start.run = std::max(start.run, presence.run());
     newRun = std::max(newRun, presence.process());
     start.furthestStep = std::max(start.furthestStep, presence.common_step());
+    start.healthyStep = std::max(start.healthyStep, presence.healthy_step());
+    start.hasDiverged |= presence.has_diverged();
     if (presence.is_away())
       start.away.insert(holder);
     if (presence.is_away() || presence.may_be_away())
@@ -70,9 +72,15 @@ Start RollCall::decide() const {
 
   if (start.run == 0)
     start.run = newRun;
-  for (const auto &[progress, clouds] : states)
-    if (clouds.size() == needed)
+  if (start.hasDiverged)
+    start.furthestStep = start.healthyStep;
+  for (const auto &[progress, clouds] : states) {
+    // A cloud that came back from its mirror may have nothing as old as the healthy checkpoint.
+    bool isOnlyWayBack = start.healthyStep > 0 && start.progress.step == 0;
+    if (clouds.size() == needed &&
+        (!start.hasDiverged || progress.step <= start.healthyStep || isOnlyWayBack))
       start.progress = progress;
+  }
   for (auto [cloud, isOwn] : states[start.progress])
     if (!isOwn)
       start.lacking.insert(cloud);
@@ -81,9 +89,32 @@ Start RollCall::decide() const {
       if (held.cloud() != holder && held.step() <= start.progress.step &&
           states[{held.step(), held.history()}].size() == needed)
         start.mirrored[held.cloud()] = std::max(start.mirrored[held.cloud()], held.step());
-  if (start.progress.step == 0 && start.furthestStep > 0)
+  if (start.progress.step == 0 && start.furthestStep > 0 && !awaitsFirstMirror())
     start.lostStep = start.furthestStep;
+  start.isFinished = std::ranges::all_of(current.clouds(), [&](const auto &entry) {
+    const auto &[holder, presence] = entry;
+    bool isMirrored =
+        start.mirrored.contains(holder) && start.mirrored.at(holder) == start.progress.step;
+    return presence.is_away() ||
+           (presence.has_finished() && presence.common_step() <= start.progress.step &&
+            start.progress.step > 0 && (!presence.has_mirror() || isMirrored));
+  });
   return start;
+}
+
+/// Until a mirror's first copy has arrived, it stands for the initial weights. This tells whether
+/// some clouds come with nothing, and all of those have mirrors.
+bool RollCall::awaitsFirstMirror() const {
+  bool isAnyEmpty = false;
+  for (const auto &[holder, presence] : current.clouds()) {
+    if (presence.is_away() || presence.may_be_away() || presence.common_step() > 0 ||
+        !presence.checkpoints().empty())
+      continue;
+    if (!presence.has_mirror())
+      return false;
+    isAnyEmpty = true;
+  }
+  return isAnyEmpty;
 }
 
 } // namespace neb

@@ -29,6 +29,9 @@ struct Start {
   /// Set if all clouds once held a checkpoint, and now hold none in common.
   std::optional<int64_t> lostStep;
   std::set<CloudId> away; ///< Those that the attempt goes on without.
+  int64_t healthyStep = 0;
+  bool hasDiverged = false; ///< Then no checkpoint after `healthyStep` counts.
+  bool isFinished = false;  ///< All clouds and mirrors have their results, and nothing is to do.
 };
 
 class RollCall {
@@ -54,6 +57,7 @@ public:
 
 private:
   void begin(uint64_t attempt);
+  bool awaitsFirstMirror() const;
 
   size_t cloudCount;
   CloudId self;

@@ -1,5 +1,6 @@
 #include "runtime/engine/Saver.h"
 
+#include "runtime/engine/Divergence.h"
 #include "runtime/log/Log.h"
 
 #include <algorithm>
@@ -7,20 +8,26 @@
 namespace neb {
 namespace {
 
-Status removeOld(RunFolder &run, const std::vector<int64_t> &steps, int64_t commonStep) {
+Status removeOld(RunFolder &run, const std::vector<int64_t> &steps, int64_t commonStep,
+                 int64_t healthyStep) {
+  Milestones milestones = run.milestones();
+  milestones.hasDiverged &= commonStep <= milestones.commonStep;
+  milestones.commonStep = std::max(milestones.commonStep, commonStep);
+  milestones.healthyStep = healthyStep;
+  // The new way back is noted before the old one goes. But a full disk needs the room.
+  Status noted = run.setMilestones(milestones);
   for (Progress held : run.checkpoints().list())
     if (std::ranges::count(steps, held.step) > 0)
       NEB_TRY(run.checkpoints().remove(held.step));
-  Milestones milestones = run.milestones();
-  milestones.commonStep = std::max(milestones.commonStep, commonStep);
-  return run.setMilestones(milestones);
+  return noted ? noted : run.setMilestones(milestones);
 }
 
 } // namespace
 
 Saver::Saver(LocalCloud &cloud, Executor &disk, Noticeboard &notices, Mirroring &mirroring,
-             int64_t restoredStep)
-    : cloud(cloud), disk(disk), notices(notices), mirroring(mirroring), savedStep(restoredStep) {
+             int64_t restoredStep, int64_t healthyStep)
+    : cloud(cloud), disk(disk), notices(notices), mirroring(mirroring), savedStep(restoredStep),
+      unvouchedStep(restoredStep), healthyStep(healthyStep) {
   for (Progress held : cloud.run.checkpoints().list())
     if (held.step < restoredStep)
       common.push_back(held.step);
@@ -30,17 +37,31 @@ Saver::Saver(LocalCloud &cloud, Executor &disk, Noticeboard &notices, Mirroring 
 
 void Saver::save(Progress progress) {
   reading = true;
+  unvouchedStep = progress.step;
+  auto spoilt = std::make_shared<std::optional<std::string>>();
+  auto inspect = [this, spoilt](const proto::Variable &variable, auto piece) -> Status {
+    if (!hasOverflowed(cloud, variable, piece))
+      return {};
+    *spoilt = variable.name();
+    return systemFailure("\"{}\" has overflowed", variable.name());
+  };
   // Both halves are queued at once, so that nothing else uses the store between them.
   auto drafted = std::make_shared<Status>();
   jobs.submit(
       disk,
-      [this, progress, drafted] {
+      [this, progress, drafted, inspect] {
         return *drafted = cloud.run.syncRecords().and_then([&] {
           return cloud.run.checkpoints().draft(
-              progress, std::bind_front(&Variables::write, &cloud.variables));
+              progress, [&](Variables::Kind kind, const std::filesystem::path &path) {
+                return cloud.variables.write(kind, path, inspect);
+              });
         });
       },
-      [this](const Status &) { reading = false; });
+      [this, spoilt, step = progress.step](const Status &) {
+        reading = false;
+        if (*spoilt && !overflowed)
+          overflowed.emplace(step, **spoilt);
+      });
   jobs.submit(
       disk, [this, drafted] { return *drafted ? cloud.run.checkpoints().commit() : *drafted; },
       [this, step = progress.step](Status status) { conclude(step, std::move(status)); });
@@ -49,7 +70,7 @@ void Saver::save(Progress progress) {
 void Saver::conclude(int64_t step, Status status) {
   if (status)
     savedStep = step;
-  else
+  else if (!overflowed)
     logWarning("the checkpoint of step {} was not saved: {}", step, status.error().message);
   proto::Notice notice;
   notice.mutable_saved()->set_step(step);
@@ -63,6 +84,19 @@ void Saver::note(CloudId origin, const proto::Saved &report) {
   holders[origin] = !report.failed();
   if (holders.size() == notices.audience())
     prune(report.step(), std::ranges::all_of(holders, [](auto holder) { return holder.second; }));
+}
+
+void Saver::vouch() {
+  if (unvouchedStep == 0)
+    return;
+  proto::Notice notice;
+  notice.set_healthy(std::exchange(unvouchedStep, 0));
+  notices.post(std::move(notice));
+}
+
+void Saver::noteHealthy(int64_t step) {
+  if (++vouchers[step] == notices.audience())
+    removeSpare();
 }
 
 void Saver::prune(int64_t step, bool isCommon) {
@@ -80,16 +114,23 @@ void Saver::prune(int64_t step, bool isCommon) {
 }
 
 void Saver::removeSpare(std::vector<int64_t> steps) {
+  for (auto [step, count] : vouchers)
+    if (count == notices.audience() && std::ranges::count(common, step) > 0)
+      healthyStep = step;
+  vouchers.erase(vouchers.begin(), vouchers.upper_bound(healthyStep));
+
   int64_t keep = cloud.settings.keepCheckpoints;
   for (auto index = std::ssize(common) - keep - 1; keep > 0 && index >= 0; --index) {
-    if (mirroring.pins(common[index]))
+    if (common[index] == healthyStep || mirroring.pins(common[index]))
       continue;
     steps.push_back(common[index]);
     common.erase(common.begin() + index);
   }
   jobs.submit(
       disk,
-      [this, steps, newest = newestCommonStep()] { return removeOld(cloud.run, steps, newest); },
+      [this, steps, newest = newestCommonStep(), healthy = healthyStep] {
+        return removeOld(cloud.run, steps, newest, healthy);
+      },
       [](const Status &status) {
         if (!status)
           logWarning("{}", status.error().message);

@@ -144,6 +144,13 @@ private:
     return isPerRow(input.value());
   }
 
+  bool suits(const proto::Output &output) const {
+    if (isIndexCheck(output.name()))
+      return specOf(output.value()) == TensorSpec{DType::I64, {}};
+    bool perRow = graph.kind() == Graph::EVAL && !isSummedOutput(output.name());
+    return perRow ? isPerRow(output.value()) : isScalar(output.value());
+  }
+
   Status checkInput(const proto::Input &input) {
     NEB_TRY(define(input.value(), Source::Input));
     if (!suits(input))
@@ -170,8 +177,7 @@ private:
     Source source = sourceOf(output.value());
     if (source != Source::Stage && source != Source::Receive)
       return badInput("output \"{}\" is neither computed nor received", output.name());
-    bool perRow = graph.kind() == Graph::EVAL && !isSummedOutput(output.name());
-    if (perRow ? !isPerRow(output.value()) : !isScalar(output.value()))
+    if (!suits(output))
       return badInput("output \"{}\" cannot have type {}", output.name(),
                       describe(specOf(output.value())));
     return {};
@@ -204,7 +210,8 @@ Status checkPredictions(const proto::Bundle &bundle) {
   std::map<std::string_view, std::pair<int, int>> forms;
   for (const Graph &graph : bundle.graphs()) {
     for (const proto::Output &output : graph.outputs()) {
-      if (graph.kind() != Graph::EVAL || isSummedOutput(output.name()))
+      if (graph.kind() != Graph::EVAL || isSummedOutput(output.name()) ||
+          isIndexCheck(output.name()))
         continue;
       proto::TensorType type = graph.values(int(output.value()));
       std::pair<int, int> form(type.dtype(), type.shape_size());

@@ -152,8 +152,10 @@ Status checkDataSets(const proto::Bundle &bundle) {
   for (const Graph &graph : bundle.graphs()) {
     if (graph.data() >= dataSetCount(bundle) || dataSet(bundle, graph.data()).has_paired_with())
       return badInput("a graph takes the unknown or paired data set {}", graph.data());
-    if (graph.kind() == Graph::EVAL &&
-        !std::ranges::all_of(graph.outputs(), isSummedOutput, &proto::Output::name))
+    auto isPerRow = [](const proto::Output &output) {
+      return !isSummedOutput(output.name()) && !isIndexCheck(output.name());
+    };
+    if (graph.kind() == Graph::EVAL && std::ranges::any_of(graph.outputs(), isPerRow))
       evaluated.insert(graph.data());
   }
   if (evaluated.size() > 1)

@@ -24,7 +24,14 @@ constexpr std::string_view kLossSumOutput = "loss_sum";
 constexpr std::string_view kTargetsOutput = "targets";
 constexpr std::string_view kCorrectOutput = "correct";
 
-/// Whether an evaluation sums this output over micro-batches. The others are per row.
+/// Starts the names of outputs that hold an index that is out of bounds, or zero if there is none.
+/// The rest of the name says whose bounds those are.
+constexpr std::string_view kBadIndexPrefix = "bad_index/";
+
+constexpr bool isIndexCheck(std::string_view name) { return name.starts_with(kBadIndexPrefix); }
+
+/// Whether an evaluation sums this output over micro-batches. The others, index checks aside, are
+/// per row.
 constexpr bool isSummedOutput(std::string_view name) {
   return name == kLossSumOutput || name == kTargetsOutput || name == kCorrectOutput;
 }

@@ -7,7 +7,7 @@
 namespace neb {
 
 constexpr uint32_t kBundleVersion = 1;
-constexpr uint32_t kWireVersion = 1;
+constexpr uint32_t kWireVersion = 2;
 constexpr uint32_t kRunFolderVersion = 1;
 
 } // namespace neb

@@ -1,10 +1,12 @@
 #include "runtime/host/RunCloud.h"
 
 #include "runtime/checkpoint/CarryOver.h"
+#include "runtime/checkpoint/RunLock.h"
 #include "runtime/cluster/MpiCluster.h"
 #include "runtime/cluster/Watch.h"
 #include "runtime/engine/Engine.h"
 #include "runtime/log/Log.h"
+#include "support/Cores.h"
 
 #include <cstdio>
 #include <random>
@@ -13,8 +15,7 @@ namespace neb {
 namespace {
 
 constexpr Seconds kTick{0.1};
-constexpr const char *kTraceFile = "trace.json";
-constexpr const char *kTimelineFile = "timeline.json";
+constexpr Seconds kHandOver{20};
 
 /// What the process that runs the engine has at hand.
 struct Process {
@@ -53,7 +54,7 @@ Status runEngine(LocalCloud &cloud, NetworkOptions network, EventLoop &loop,
   std::random_device entropy;
   Engine engine(cloud, host, std::uniform_int_distribution<uint64_t>()(entropy));
 
-  // A run that has already finished ends here, without troubling its peers.
+  // A lone cloud that has already finished ends here.
   engine.advance();
   if (!engine.outcome())
     transport->start([&](std::function<void(PeerEvents &)> event) {
@@ -81,8 +82,9 @@ void reportProfile(Trace &trace, const std::filesystem::path &path) {
 Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSettings &settings,
             const Process &process) {
   NEB_ASSIGN(NetworkOptions network, chooseNetwork(options, bundle));
-  NEB_ASSIGN(std::unique_ptr<RunFolder> run, RunFolder::open(options.out, bundle));
-  NEB_TRY(seedRun(options.bundle, bundle, *run));
+  if (options.reopens)
+    awaitRunFolder(options.out, kHandOver);
+  NEB_ASSIGN(std::unique_ptr<RunFolder> run, openRun(options.out, options.bundle, bundle));
   if (options.profile) {
     NEB_ASSIGN(process.trace, Trace::create(options.out / kTraceFile, nameOf(bundle)));
   } else {
@@ -92,6 +94,7 @@ Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSet
   network.runId = [&run] { return run->id(); };
   LocalCloud cloud(bundle, options.bundle, settings, *run, process.device, network.trace,
                    process.cluster);
+  cloud.reopens = options.reopens;
   NEB_TRY(openData(options, cloud));
 
   Status status = runEngine(cloud, std::move(network), process.loop, process.stop);
@@ -124,7 +127,8 @@ Status runCloud(const RunOptions &options, const DeviceOpener &openDevice,
 
   if (!isOneOfSeveralRanks()) {
     NEB_TRY(checkRankCount(bundle, 1));
-    NEB_ASSIGN(std::unique_ptr<Device> device, open(0, {.threads = int(bundle.threads())}));
+    int threads = bundle.threads() > 0 ? int(bundle.threads()) : usableCores();
+    NEB_ASSIGN(std::unique_ptr<Device> device, open(0, {.threads = threads}));
     return lead(options, bundle, settings, {*device, nullptr, loop, trace, stop});
   }
 

@@ -1,5 +1,6 @@
 #include "runtime/host/RunOptions.h"
 
+#include "runtime/net/Rehearsal.h"
 #include "support/Names.h"
 
 #include <fmt/format.h>
@@ -99,6 +100,22 @@ Status useJobAddresses(const proto::Bundle &bundle, bool dialToo, NetworkOptions
   return {};
 }
 
+/// The handshake would refuse another machine too, but only once both ends are up.
+Status checkConfined(const RunOptions &options, const NetworkOptions &network) {
+  std::vector<Address> addresses;
+  if (network.listen)
+    addresses.push_back(*network.listen);
+  for (const auto &[peer, address] : network.dial)
+    addresses.push_back(address);
+  auto outside = std::ranges::find_if_not(addresses, isLoopback);
+  if (outside == addresses.end())
+    return {};
+  return badInput("{}: is a rehearsal's bundle, which runs only on loopback and not at {}; for "
+                  "real clouds, compile the job with `nebula compile`, which shows the data.trust "
+                  "that it needs",
+                  options.bundle.string(), outside->text());
+}
+
 Result<PrivateKey> readOwnKey(const RunOptions &options, const proto::Bundle &bundle) {
   for (const proto::Cloud &cloud : bundle.clouds())
     if (!isPublicKeyText(cloud.public_key()))
@@ -148,6 +165,8 @@ Result<NetworkOptions> chooseNetwork(const RunOptions &options, const proto::Bun
                       "address in the job, or start this one with --listen HOST:PORT or --peer "
                       "{0}=HOST:PORT",
                       bundle.clouds(int(peer)).name());
+  if (bundle.is_confined())
+    NEB_TRY(checkConfined(options, network));
   NEB_ASSIGN(network.key, readOwnKey(options, bundle));
   return network;
 }

@@ -21,6 +21,7 @@ struct RunOptions {
   std::vector<std::string> assignments; ///< KEY=VALUE
   bool slowLinks = false;
   bool profile = false;
+  bool reopens = false;
 };
 
 /// The bundle's settings after `--set`, which also changes its addresses and threads.

@@ -60,16 +60,20 @@ void Connection::carryLink(Shaper linkShaper, TrafficMeter &linkMeter) {
   meter = &linkMeter;
 }
 
-void Connection::count(size_t messageBytes, size_t movedBytes) {
+void Connection::countUseful(size_t messageBytes, size_t movedBytes) {
+  if (meter && messageBytes > kHeartbeatBytes)
+    meter->usefulBytes += movedBytes;
+}
+
+void Connection::countWire(bool isSent, bool isMirror) {
   if (!meter)
     return;
   // What passes OpenSSL's own end is the ciphertext, with the records' framing.
-  uint64_t sent = BIO_number_written(SSL_get_wbio(stream.native_handle()));
-  uint64_t received = BIO_number_read(SSL_get_rbio(stream.native_handle()));
-  meter->sentBytes += sent - std::exchange(countedSent, sent);
-  meter->receivedBytes += received - std::exchange(countedReceived, received);
-  if (messageBytes > kHeartbeatBytes)
-    meter->usefulBytes += movedBytes;
+  uint64_t total = isSent ? BIO_number_written(SSL_get_wbio(stream.native_handle()))
+                          : BIO_number_read(SSL_get_rbio(stream.native_handle()));
+  uint64_t bytes = total - std::exchange(isSent ? countedSent : countedReceived, total);
+  if (!isMirror)
+    (isSent ? meter->sentBytes : meter->receivedBytes) += bytes;
 }
 
 void Connection::receive(size_t maxBytes, std::function<void(std::string_view)> onMessage) {
@@ -89,13 +93,15 @@ void Connection::receive(size_t maxBytes, std::function<void(std::string_view)> 
 void Connection::receiveBody(std::function<void(std::string_view)> onMessage) {
   auto onProgress = [this](const std::error_code &error, size_t done) -> size_t {
     lastHeard = steadyNow();
-    count(incomingSize, done - std::exchange(incomingDone, done));
+    countUseful(incomingSize, done - std::exchange(incomingDone, done));
     return error ? 0 : incomingSize;
   };
   asio::async_read(stream, asio::buffer(incoming), onProgress,
                    guarded([this, onProgress, onMessage = std::move(onMessage)] {
                      onProgress({}, incomingSize);
-                     if (onTransfer && incomingSize > kHeartbeatBytes)
+                     bool isMirror = carriesMirror(incoming);
+                     countWire(/*isSent=*/false, isMirror);
+                     if (onTransfer && !isMirror && incomingSize > kHeartbeatBytes)
                        onTransfer(false, incomingSize, incomingSince, lastHeard);
                      onMessage(incoming);
                    }));
@@ -127,7 +133,9 @@ void Connection::sendPiece() {
 
 void Connection::finishPiece(size_t bytes, Seconds linkFreed) {
   Outgoing &current = outbox.front();
-  count(current.packet->size(), bytes);
+  bool isMirror = carriesMirror(std::string_view(*current.packet).substr(kPacketPrefixBytes));
+  countUseful(current.packet->size(), bytes);
+  countWire(/*isSent=*/true, isMirror);
   current.writtenBytes += bytes;
   if (current.writtenBytes < current.packet->size())
     return sendPiece();
@@ -135,7 +143,7 @@ void Connection::finishPiece(size_t bytes, Seconds linkFreed) {
   Outgoing sent = std::move(current);
   outbox.pop_front();
   lastSent = linkFreed;
-  if (onTransfer && sent.writtenBytes > kHeartbeatBytes)
+  if (onTransfer && !isMirror && sent.writtenBytes > kHeartbeatBytes)
     onTransfer(true, sent.writtenBytes, sent.start, linkFreed);
   if (!outbox.empty())
     sendPiece();

@@ -51,7 +51,7 @@ public:
   std::function<void(const std::string &reason)> onClosed;
   /// Told when all that was sent has been written.
   std::function<void()> onIdle;
-  /// Told of each message that is more than a heartbeat.
+  /// Told of each message that is neither a heartbeat nor part of a mirror.
   std::function<void(bool isSent, size_t bytes, Seconds start, Seconds end)> onTransfer;
 
 private:
@@ -70,7 +70,9 @@ private:
   void receiveBody(std::function<void(std::string_view)> onMessage);
   void sendPiece();
   void finishPiece(size_t bytes, Seconds linkFreed);
-  void count(size_t messageBytes, size_t movedBytes);
+  void countUseful(size_t messageBytes, size_t movedBytes);
+  /// Counts what has moved one way since the last call.
+  void countWire(bool isSent, bool isMirror);
 
   asio::ssl::stream<asio::ip::tcp::socket> stream;
   asio::steady_timer timer;

@@ -1,6 +1,7 @@
 #include "runtime/net/Hello.h"
 
 #include "runtime/format/Versions.h"
+#include "runtime/net/Rehearsal.h"
 
 namespace neb {
 
@@ -9,6 +10,8 @@ proto::Hello helloOf(const proto::Bundle &bundle, const RunSettings &settings) {
   hello.set_version(kWireVersion);
   hello.set_cloud(bundle.clouds(int(bundle.cloud())).name());
   hello.set_plan_hash(bundle.plan_hash());
+  if (bundle.is_confined())
+    hello.set_confined_to(identifyLoopback());
   for (const auto &[key, text] : settingsAsText(settings))
     if (key != "peer_timeout" && key != "keep_checkpoints") // Each cloud's own affair.
       (*hello.mutable_settings())[key] = text;
@@ -30,6 +33,9 @@ std::optional<std::string> findMismatch(const proto::Hello &ours, const proto::H
     return fmt::format("its bundle has plan {:.12} and this cloud's {:.12}; give all clouds "
                        "bundles compiled from the same job, model and data",
                        theirs.plan_hash(), ours.plan_hash());
+  if (theirs.confined_to() != ours.confined_to())
+    return "a rehearsal's bundles run only with each other on one machine; for real clouds, "
+           "compile the job with `nebula compile`, which shows the data.trust that it needs";
   if (theirs.run() != 0 && ours.run() != 0 && theirs.run() != ours.run())
     return "its run folder belongs to another run of this job; give each cloud its own earlier "
            "--out, or all clouds new ones";

@@ -32,7 +32,8 @@ struct Link {
   Seconds lastHeartbeat{};
 
   ConnectionPtr dial; ///< Until its handshake is over.
-  bool isDialConnected = false;
+  /// Once the name has been looked up: when the dial is given up.
+  std::optional<Seconds> dialDeadline;
   unsigned failedDials = 0;
   Seconds nextDial{};
 

@@ -1,5 +1,7 @@
 #include "runtime/net/Session.h"
 
+#include <google/protobuf/io/coded_stream.h>
+
 #include <cstring>
 
 namespace neb {
@@ -11,6 +13,19 @@ Packet toPacket(const google::protobuf::MessageLite &message) {
   message.SerializeWithCachedSizesToArray(
       reinterpret_cast<uint8_t *>(bytes->data() + kPacketPrefixBytes));
   return bytes;
+}
+
+bool carriesMirror(std::string_view frame) {
+  // Fields are written in the order of their numbers, so the first three tags tell.
+  google::protobuf::io::CodedInputStream stream(reinterpret_cast<const uint8_t *>(frame.data()),
+                                                int(frame.size()));
+  auto nextField = [&] { return int(stream.ReadTag() >> 3); };
+  uint64_t skipped = 0;
+  if (nextField() != proto::Frame::kSequenceFieldNumber || !stream.ReadVarint64(&skipped) ||
+      nextField() != proto::Frame::kEnvelopeFieldNumber || !stream.ReadVarint64(&skipped))
+    return false;
+  int body = nextField();
+  return body == proto::Envelope::kPiece || body == proto::Envelope::kReceipt;
 }
 
 Packet Session::send(proto::Envelope envelope) {

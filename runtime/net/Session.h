@@ -17,6 +17,9 @@ constexpr size_t kPacketPrefixBytes = sizeof(uint32_t);
 
 Packet toPacket(const google::protobuf::MessageLite &message);
 
+/// Whether a serialized frame holds a piece of a checkpoint, or the receipt for one.
+bool carriesMirror(std::string_view frame);
+
 class Session {
 public:
   /// Two ends that hold the same id have both kept their state since it was drawn. 0 is no session.

@@ -127,8 +127,7 @@ private:
       if (steadyNow() - link.lastHeartbeat > heartbeatInterval())
         link.sendHeartbeat();
     } else if (link.dial) {
-      if (link.dial->age() >
-          kConnectLimit + (link.isDialConnected ? options.silenceLimit : Seconds()))
+      if (link.dialDeadline && steadyNow() > *link.dialDeadline)
         link.dial->close("it does not answer");
     } else if (options.dial.contains(link.peer) && steadyNow() >= link.nextDial && !closingSince) {
       dial(link);
@@ -153,7 +152,7 @@ private:
   void dial(Link &link) {
     const Address &address = options.dial.at(link.peer);
     ConnectionPtr connection = link.dial = std::make_shared<Connection>(tcp::socket(context), tls);
-    link.isDialConnected = false;
+    link.dialDeadline.reset();
     connection->onClosed = [this, &link, &address](const std::string &reason) {
       bool isStranger = hasUntrustedKey(link.dial->tls());
       link.dial.reset();
@@ -163,7 +162,8 @@ private:
                                          "the address, and that all bundles were compiled together",
                                          address.text()));
     };
-    // The name is looked up each time, since a cloud may come back at another address.
+    // The name is looked up each time, since a cloud may come back at another address. The
+    // name server may be slow, and the system has limits of its own for that.
     resolver.async_resolve(
         address.host, std::to_string(address.port), tcp::resolver::numeric_service,
         [this, &link, connection](const std::error_code &error, const auto &results) {
@@ -172,8 +172,9 @@ private:
           if (!connection->isOpen())
             return;
           tcp::endpoint endpoint = *std::next(results.begin(), link.failedDials % results.size());
+          link.dialDeadline = steadyNow() + kConnectLimit;
           connection->connect(endpoint, [this, &link] {
-            link.isDialConnected = true;
+            *link.dialDeadline += options.silenceLimit;
             link.dial->secure(asio::ssl::stream_base::client, [this, &link] { greet(link); });
           });
         });

@@ -55,6 +55,7 @@ class Pair:
     def __init__(self, job: Path, settings: Mapping[str, Any]) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=job.parent))
         options = [f"--set={key}={value}" for key, value in settings.items()]
+        options.append("--set=data.trust=rented")
         run_quietly("nebula", "compile", job, *options, "--out", self.folder / "bundles")
         self.plan = json.loads((self.folder / "bundles/plan.json").read_text())
         self.wire_bytes = 0

@@ -1,7 +1,7 @@
 """Trains a job in plain PyTorch, on the rows that `nebula prepare` makes of its data."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 
+import draws
 from nebula.data.manifest import Manifest
 from nebula.job import Job
 from nebula.tasks import task_of
@@ -30,10 +31,18 @@ def save_model(job: Job, model: Any, out: Path) -> None:
 
 def train(job: Job, out: Path) -> list[float]:
     """Follows the job's AdamW settings for `train.steps`. Saves the model, returns the losses."""
-    data, settings = prepare_cached(job), job.settings["train"]
+    data = prepare_cached(job)
     model = load_model(job, data)
     if lora := job.model.lora:
         model = _with_lora(model, lora)
+    losses = list(steps(job, data, model, _row_order(job, data)))
+    save_model(job, model.merge_and_unload() if job.model.lora else model, out)
+    return losses
+
+
+def steps(job: Job, data: Manifest, model: Any, order: Iterable[Sequence[int]]) -> Iterator[float]:
+    """Takes a step on each list of rows, and yields its loss."""
+    settings = job.settings["train"]
     model.train(settings["dropout"])
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(
@@ -43,8 +52,7 @@ def train(job: Job, out: Path) -> list[float]:
     schedule = transformers.get_scheduler(
         kind, optimizer, settings["warmup_steps"], settings["steps"]
     )
-    losses = []
-    for batch in itertools.islice(_batches(job, data), settings["steps"]):
+    for batch in itertools.islice(_batches(job, data, order), settings["steps"]):
         loss = _loss(job, model, batch)
         loss.backward()
         if settings["clip_norm"]:
@@ -52,9 +60,7 @@ def train(job: Job, out: Path) -> list[float]:
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
-    save_model(job, model.merge_and_unload() if job.model.lora else model, out)
-    return losses
+        yield loss.item()
 
 
 def _with_lora(model: Any, lora: Any) -> Any:
@@ -70,7 +76,17 @@ def _with_lora(model: Any, lora: Any) -> Any:
     return peft.get_peft_model(model, config)
 
 
-def _batches(job: Job, data: Manifest) -> Iterator[dict[str, torch.Tensor]]:
+def _row_order(job: Job, data: Manifest) -> Iterator[Sequence[int]]:
+    generator, count = np.random.default_rng(job.train.seed), data.splits["train"]["rows"]
+    while True:
+        order = generator.permutation(count) if job.settings["train"]["shuffle"] else range(count)
+        for start in range(0, count, job.train.batch_size):
+            yield order[start : start + job.train.batch_size]
+
+
+def _batches(
+    job: Job, data: Manifest, order: Iterable[Sequence[int]]
+) -> Iterator[dict[str, torch.Tensor]]:
     """Each batch is cut to its longest row, as a padding collator would make it."""
     tensors = {name: data.tensor("train", name) for name in data.tensor_names}
     axes = {name: axis for name, (_, axis) in task_of(job).graph_inputs(data).items()}
@@ -78,18 +94,19 @@ def _batches(job: Job, data: Manifest) -> Iterator[dict[str, torch.Tensor]]:
         axes["labels"] = axes.get("decoder_input_ids", "sequence")
     # transformers makes the decoder's inputs from the labels, which checks ours.
     names = [name for name in {*axes, "labels"} if name != "decoder_input_ids"]
-    generator, count = np.random.default_rng(job.train.seed), data.splits["train"]["rows"]
-    while True:
-        order = generator.permutation(count) if job.settings["train"]["shuffle"] else range(count)
-        for start in range(0, count, job.train.batch_size):
-            rows = order[start : start + job.train.batch_size]
-            batch = {name: tensors[name][rows] for name in names}
-            for name in axes.keys() & batch.keys():
-                batch[name] = batch[name][:, : tensors[f"lengths.{axes[name]}"][rows].max()]
-            yield {
-                name: torch.from_numpy(array.astype(int) if array.dtype.kind in "iu" else array)
-                for name, array in batch.items()
-            }
+    for step, rows in enumerate(order, 1):
+        batch = {name: tensors[name][rows] for name in names}
+        if rule := data.preparation.get("masking"):
+            ids = np.where(batch["labels"] < 0, batch["input_ids"], batch["labels"]).astype(int)
+            keys = draws.row_keys(job.train.seed, step, len(rows))
+            drawn = draws.masked(keys, ids, tensors["maskable"][rows], **rule)
+            batch["input_ids"], batch["labels"] = drawn
+        for name in axes.keys() & batch.keys():
+            batch[name] = batch[name][:, : tensors[f"lengths.{axes[name]}"][rows].max()]
+        yield {
+            name: torch.from_numpy(array.astype(int) if array.dtype.kind in "iu" else array)
+            for name, array in batch.items()
+        }
 
 
 def _loss(job: Job, model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -92,7 +92,61 @@ TEST_F(WithOpenVino, TinyGradientsNeedTheLossScale) {
   Status status = suite.check(npuTarget("CPU-fp16"));
   ASSERT_FALSE(status);
   EXPECT_THAT(status.error().message, HasSubstr("tiny_gradients: in result 0"));
-  EXPECT_THAT(status.error().message, HasSubstr("overflowing_gradients: in result 0"));
+  EXPECT_THAT(status.error().message, HasSubstr("overflowing_gradients: an activation"));
+}
+
+/// Each case gets matrices of ones, and ends within fp16's range.
+class Saturation : public WithOpenVino {
+protected:
+  std::string faultOf(llvm::function_ref<Value(Builder &, Value)> build,
+                      const char *target = "CPU-fp16") {
+    Suite own;
+    auto square = mlir::RankedTensorType::get({4, 4}, mlir::Float32Type::get(&own.context));
+    Case &test =
+        own.add("case", square, [&](Builder &b, ValueRange x) { return Values{build(b, x[0])}; });
+    test.draws[0].range = {1, 1};
+    test.fp16Tolerance = 1e-2;
+    Status status = own.check(npuTarget(target));
+    return status ? "" : status.error().message;
+  }
+};
+
+TEST_F(Saturation, StopsAStageThoughNoResultShowsIt) {
+  for (double sign : {1, -1}) {
+    auto hidden = [&](Builder &b, Value x) {
+      return b.mul(b.matmul(b.mul(x, 200), b.mul(x, sign * 200)), 1e-3);
+    };
+    EXPECT_THAT(faultOf(hidden), HasSubstr("beyond 65504"));
+    EXPECT_EQ(faultOf(hidden, "CPU"), "");
+    auto scores = [&](Builder &b, Value x) -> Value {
+      return b.create<SoftmaxOp>(b.matmul(b.mul(x, 200), b.mul(x, sign * 200)));
+    };
+    EXPECT_THAT(faultOf(scores), HasSubstr("beyond 65504"));
+  }
+  EXPECT_THAT(faultOf([](Builder &b, Value x) { return b.div(b.mul(x, 100), 1e6); }),
+              HasSubstr("beyond 65504"));
+}
+
+TEST_F(Saturation, SparesMasksAndWhatIsNotChosen) {
+  auto masked = [](Builder &b, Value x) -> Value {
+    Value open = b.pad(b.slice(x, {0, 0}, {4, 2}), {0, 0}, {4, 4});
+    return b.create<SoftmaxOp>(b.add(b.matmul(x, x), b.mul(b.sub(1, open), -3e38)));
+  };
+  EXPECT_EQ(faultOf(masked), "");
+  auto guarded = [](Builder &b, Value x) {
+    Value zero = b.sub(x, 1);
+    return b.select(b.compare(Predicate::Eq, zero, 0), x, b.div(x, zero));
+  };
+  EXPECT_EQ(faultOf(guarded), "");
+}
+
+TEST_F(Saturation, InsideABackwardGraphLowersTheLossScale) {
+  auto backward = [](Builder &b, Value x) {
+    Value seed = b.splatLike(x, 1);
+    seed.getDefiningOp()->setAttr(kSeedAttr, b.ops.getUnitAttr());
+    return b.mul(b.matmul(b.mul(x, seed), b.mul(x, 1024)), 1.0 / 1024);
+  };
+  EXPECT_EQ(faultOf(backward), "");
 }
 
 TEST_F(WithOpenVino, AnAbsentNpuIsNotReplaced) {
@@ -180,6 +234,7 @@ TEST(LossScale, RunsAgainOnlyAfterAnOverflow) {
 }
 
 TEST(LossScale, PassesOnWhatNoScaleMends) {
+  EXPECT_THAT(scaleThrough(INFINITY, 1, 65504), testing::Pair(INFINITY, 1));
   EXPECT_THAT(scaleThrough(NAN, 1, INFINITY), testing::Pair(testing::IsNan(), 1));
   for (float overflow : {INFINITY, 65504.0F})
     EXPECT_THAT(scaleThrough(1, INFINITY, overflow), testing::Pair(INFINITY, 6));

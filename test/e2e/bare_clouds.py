@@ -69,9 +69,11 @@ class Job:
 
         text = """
             model = { source = "model.onnx", loss = "cross_entropy" }
-            data = { train = "rows.safetensors", eval = "rows.safetensors" }
+            data.train = "rows.safetensors"
+            data.eval = "rows.safetensors"
             train = { steps = 10, batch_size = 16, micro_batches = 2, learning_rate = 1e-3 }
         """
+        text += f"data.trust = {json.dumps(clouds)}\n"
         for cloud in clouds:
             text += f'[[cloud]]\nname = "{cloud}"\nthreads = 1\n'
         for link in self.links:

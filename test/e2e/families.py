@@ -109,7 +109,7 @@ SUPPORTED = [
     Family("t5", "seq2seq", _T5 | {"relative_attention_max_distance": 20}),
 ]
 
-_BART = {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "decoder_layers": 2}
+_BART = {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "encoder_layers": 2, "decoder_layers": 2}
 
 # Families that no code was aimed at.
 RELATIVES = [

@@ -31,7 +31,9 @@ def settings(values):
 
 
 def write_job(file, **tables):
-    """Each keyword is a table of the job, or a list of tables."""
+    """Each keyword is a table of the job, or a list of tables. Data trusts every cloud unless it
+    says otherwise."""
+    clouds = [cloud["name"] for cloud in tables.get("cloud", ())]
 
     def value(item):
         if isinstance(item, dict):
@@ -42,6 +44,8 @@ def write_job(file, **tables):
     for name, content in tables.items():
         for table in content if isinstance(content, list) else [content]:
             lines.append(f"[[{name}]]" if isinstance(content, list) else f"[{name}]")
+            if name == "data" and len(clouds) > 1:
+                table = {**table, "trust": table.get("trust", clouds)}
             lines += [f"{key} = {value(item)}" for key, item in table.items()]
     file.write_text("\n".join(lines) + "\n")
     return file

@@ -1,5 +1,6 @@
 """Real processes train on while a cloud that only streams is gone, and take it back."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -38,3 +39,14 @@ def test_a_killed_sender_is_left_out_and_joins_again(tmp_path):
     assert steps == list(range(1, len(steps) + 1))
     assert own == sorted(set(own))
     assert own[-1] - len(own) >= 100
+
+
+@pytest.mark.soak
+@pytest.mark.usefixtures("streams")
+def test_a_sender_whose_folder_is_missing_does_not_start_afresh(tmp_path):
+    out = tmp_path / "out"
+    command = ["train", write_streams(tmp_path), "--out", out, "--set=cloud.east.away_after=5min"]
+    nebula(*command)
+    shutil.rmtree(out / "clouds/east")
+    refusal = nebula(*command, "--set=train.steps=50", status=2).stderr
+    assert f"checkpoints are gone from {out}/clouds/east" in refusal

@@ -23,10 +23,10 @@ def assert_refused(job, *phrases, arguments=()):
 @pytest.mark.parametrize(
     ("old", "new", "phrases"),
     [
-        ("steps =", "stepz =", ["job.toml:8", "stepz", "steps"]),
-        ("steps = 40", "steps = ", ["job.toml:8"]),
-        ('"rented"]', '"rentd"]', ["job.toml:19", 'did you mean "rented"']),
-        ('forward = "none"', 'forward = "int9"', ["job.toml:20", "int9"]),
+        ("steps =", "stepz =", ["job.toml:9", "stepz", "steps"]),
+        ("steps = 40", "steps = ", ["job.toml:9"]),
+        ('"rented"]', '"rentd"]', ["job.toml:20", 'did you mean "rented"']),
+        ('forward = "none"', 'forward = "int9"', ["job.toml:21", "int9"]),
         ("model.onnx", "absent.onnx", ["job.toml:2", "absent.onnx"]),
         ("train.safetensors", "absent.safetensors", ["job.toml:5", "absent.safetensors"]),
     ],

@@ -165,3 +165,22 @@ def test_ranks_end_with_nebula_train(job, tmp_path):
         process.kill()
     states = ["ps", "-o", "stat=", "-p", ",".join(pids)]
     wait_until(lambda: not subprocess.run(states, capture_output=True).stdout.strip(b"Z \n"))
+
+
+def test_another_mpis_launcher_is_named(job, tmp_path):
+    """MPICH's and Intel MPI's tell their processes the count in PMI_SIZE."""
+    bundle = ranks.compile_job(job({"replicas": 2}), tmp_path / "bundles", {}) / "home"
+    result = ranks.run_ranks(
+        ["env", "PMI_SIZE=2", tool("neb-run"), bundle, "--out", tmp_path / "run"]
+    )
+    assert result.returncode == 2
+    assert "launcher of MPICH" in result.stderr and "works only with Open MPI" in result.stderr
+
+
+def test_the_library_that_the_launcher_names_is_loaded(job, tmp_path):
+    """Open MPI 5's mpirun sets these. A library of version 4 cannot join its ranks."""
+    bundle = ranks.compile_job(job({"replicas": 2}), tmp_path / "bundles", {}) / "home"
+    (tmp_path / "libmpi.so.40").write_text("not a library")
+    launched = ["env", "OMPI_COMM_WORLD_SIZE=2", f"OMPI_LIBDIR_LOC={tmp_path}"]
+    result = ranks.run_ranks([*launched, tool("neb-run"), bundle, "--out", tmp_path / "run"])
+    assert f"{tmp_path}/libmpi.so.40" in result.stderr

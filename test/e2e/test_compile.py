@@ -1,6 +1,8 @@
 """What neb-compile writes, and what it does to a folder that it has written before."""
 
 import json
+import platform
+import re
 import shutil
 import subprocess
 
@@ -61,9 +63,11 @@ def test_a_bundle_holds_nothing_of_another_cloud(out, tmp_path):
     assert sorted(file.name for file in out.iterdir()) == ["home", "plan.json", "rented"]
 
 
-def test_only_what_changed_is_written_again(mlp_job, out):
+def test_only_what_changed_is_written_again(mlp_job, tmp_path):
+    out = tmp_path / "out"
+    neb_compile(mlp_job, "--out", out, cloud__home__address="127.0.0.1:7399")
     before = snapshot(out)
-    neb_compile(mlp_job, "--out", out)
+    neb_compile(mlp_job, "--out", out, cloud__home__address="127.0.0.1:7399")
     assert changed(out, before) == set()
 
     old = plan(out)
@@ -121,13 +125,47 @@ def test_one_cloud_at_a_time_from_the_manifest_gives_the_same_plan(mlp_job, out,
     assert not (apart / "home/data").exists()
 
 
-def test_a_mirror_reaches_every_bundle_without_compiling(mlp_job, out):
-    before = snapshot(out)
+def test_a_mirror_reaches_every_bundle_and_keeps_the_plans_hash(mlp_job, out):
+    before, old = snapshot(out), plan(out)
     neb_compile(mlp_job, "--out", out, cloud__rented__mirror_to="home")
-    assert changed(out, before) == {"plan.json", "home/bundle.pb", "rented/bundle.pb"}
+    for cloud in ("home", "rented"):
+        assert (out / cloud / "bundle.pb").read_bytes() != before[f"{cloud}/bundle.pb"][1]
+    assert plan(out)["plan_hash"] == old["plan_hash"]
     assert "home keeps a copy of its checkpoints" in plan(out)["summary"]
     neb_compile(mlp_job, "--out", out)
     assert (out / "home/bundle.pb").read_bytes() == before["home/bundle.pb"][1]
+
+
+def test_git_takes_no_key_and_no_data(mlp_job, tmp_path):
+    repository = tmp_path / "repository"
+    neb_compile(mlp_job, "--out", repository, "--cloud", "home")
+    assert len(list(repository.rglob("*.pem"))) == 2
+    subprocess.run(["git", "init", "--quiet", repository], check=True)
+    listing = ["git", "-C", repository, "ls-files", "--others", "--exclude-standard"]
+    files = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()
+    assert "home/bundle.pb" in files
+    assert [file for file in files if file.endswith(".pem") or "/data/" in file] == []
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the targets are x86's")
+def test_bundles_that_travel_need_no_avx512(mlp_job, out, tmp_path):
+    def targets(folder):
+        programs = folder.glob("*/program/*.pb")
+        return {re.search(rb"x86-64-v\d", file.read_bytes())[0].decode() for file in programs}
+
+    far = {"cloud__rented__address": "127.0.0.1:7400"}
+    neb_compile(mlp_job, "--out", tmp_path / "far", **far)
+    assert targets(tmp_path / "far") == {min(*targets(out), "x86-64-v3")}
+    assert plan(tmp_path / "far")["plan_hash"] == plan(out)["plan_hash"]
+    neb_compile(mlp_job, "--out", tmp_path / "far", cloud__home__target="native", **far)
+    assert targets(tmp_path / "far") >= targets(out)
+
+
+def test_keys_with_no_effect_are_said(mlp_job, out):
+    said = neb_compile(mlp_job, "--out", out, train__warmup_steps=41).stderr
+    assert "train.warmup_steps is 41 and the run has 40 steps" in said
+    said = neb_compile(mlp_job, "--plan", train__precision="tf32").stderr
+    assert "warning: --set train.precision=tf32: train.precision has no effect" in said
 
 
 def test_the_plan_counts_what_crosses(mlp_job):

@@ -217,3 +217,12 @@ def test_bad_jobs(job):
     ]:
         result = ranks.run_ranks([tool("neb-compile"), job, "--plan", *settings(values)])
         assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+
+
+def test_updates_need_the_trust_of_every_cloud_that_they_reach_through_a_relay(job, tmp_path):
+    partial = settings({"data.at-east.trust": "home", "data.at-west.trust": "[]"})
+    said = nebula("compile", job, *partial, "--out", tmp_path / "bundles", status=2).stderr
+    assert 'cloud "west" would receive updates made from the data "at-east"' in said
+    assert 'trust = ["home", "west"]' in said
+    assert said.endswith('trust = ["east", "home"]\n')
+    assert "at-home" not in said

@@ -1,12 +1,15 @@
 """An ONNX file comes back from `nebula export` as the same graph with trained weights."""
 
+import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
 import mlp
 from harness import checkpoint, nebula, read_lines
+from nebula.export import widening
 
 
 def weights(file):
@@ -41,7 +44,7 @@ def test_steps_and_mistakes(mlp_job, tmp_path):
     renamed = mlp.build()
     renamed.graph.initializer[0].name = renamed.graph.node[1].input[1] = "renamed"
     onnx.save(renamed, tmp_path / "model.onnx")
-    assert "layer0.weight" in refusal(run)
+    assert "has changed since the run began" in refusal(run)
 
 
 def test_external_data_behind_a_symbolic_link(mlp_job, tmp_path):
@@ -64,13 +67,29 @@ def test_external_data_behind_a_symbolic_link(mlp_job, tmp_path):
     assert "another job" in result.stderr
 
 
-def test_half_precision_stays_half(mlp_job, tmp_path):
-    onnx.save(mlp.build(np.float16), tmp_path / "model.onnx")
-    nebula("train", mlp_job, "--out", tmp_path / "out")
-    assert {w.dtype.name for w in weights(tmp_path / "out/model/model.onnx").values()} == {
-        "float16"
-    }
-    assert_scores_as_reported(tmp_path / "out", tmp_path / "eval.safetensors", tolerance=2e-2)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_precision_keeps_small_updates(mlp_job, tmp_path, dtype):
+    source = mlp.build(dtype)
+    onnx.save(source, tmp_path / "model.onnx")
+    out = tmp_path / "out"
+    nebula("train", mlp_job, "--out", out, "--set=train.learning_rate=2e-5")
+    np.testing.assert_equal(weights(out / "model/model.onnx"), checkpoint(out, 40, "weights"))
+    assert_scores_as_reported(out, tmp_path / "eval.safetensors", tolerance=1e-6)
+
+
+def test_half_precision_keeps_the_types_of_inputs_and_outputs():
+    def port(name):
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT16, [2])
+
+    nodes = [helper.make_node("Neg", ["x"], ["y"]), helper.make_node("Add", ["x", "y"], ["z"])]
+    graph = helper.make_graph(nodes, "g", [port("x")], [port("y"), port("z")])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+    widening.widen_types(model)
+    inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph
+    assert {value.type.tensor_type.elem_type for value in inferred.value_info} == {1}
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    y, z = session.run(None, {"x": np.float16([1, 2])})
+    assert (y.dtype, y.tolist(), z.tolist()) == (np.float16, [-1, -2], [0, 0])
 
 
 def test_merged_initializers_come_back_apart(mlp_job, tmp_path):

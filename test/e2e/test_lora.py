@@ -75,7 +75,7 @@ def test_against_peft(family, layers, tmp_path):
     pytorch.assert_same_steps(out, pytorch.train(reference, rows, STEPS))
 
     merged = families.AUTO_CLASSES[family.task].from_pretrained(out / "model")
-    adapted = peft.AutoPeftModel.from_pretrained(out / "adapter")
+    adapted = peft.PeftModel.from_pretrained(family.build(), out / "adapter")
     reported = json.loads((out / "summary.json").read_text())["eval"]["loss"]
     with torch.no_grad():
         for model in (reference, merged, adapted):

@@ -1,7 +1,9 @@
 """What exporters write trains as in PyTorch, at the corners where importers go wrong."""
 
+import copy
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -13,7 +15,7 @@ from safetensors.numpy import save_file
 from torch import nn
 from torch.nn import functional
 
-from harness import checkpoint, tool, write_job
+from harness import checkpoint, read_lines, tool, topology, write_job
 from onnx_training import VOCABULARY, Run, points, sentences
 
 pytestmark = pytest.mark.filterwarnings(
@@ -116,6 +118,59 @@ def test_dropout_is_off_in_evaluation(tmp_path):
     assert (
         json.loads((tmp_path / "clouds/home/summary.json").read_text())["eval"]["loss"] == undropped
     )
+
+
+class Stack(nn.Module):
+    """Its layers are copies of one, its norms are fresh, and two of its matrices start at zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(5, WIDTH), nn.Linear(WIDTH, 3)
+        layer = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))
+        self.layers = nn.Sequential(layer, copy.deepcopy(layer))
+        self.left, self.right = (nn.Parameter(torch.zeros(WIDTH, WIDTH)) for _ in range(2))
+        self.middle = nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def forward(self, x):
+        hidden = self.layers(self.middle(self.first(x[:, None])).tanh())
+        hidden = hidden + hidden @ self.left + hidden.tanh() @ self.right
+        return self.last(self.middle(hidden))[:, 0]
+
+
+def tie_through_identity(model):
+    """As some exporters write a tie. PyTorch's uses the one initializer twice."""
+    second = [node for node in model.graph.node if "middle.weight" in node.input][-1]
+    second.input[0] = "tied.weight"
+    model.graph.node.insert(
+        0, onnx.helper.make_node("Identity", ["middle.weight"], ["tied.weight"])
+    )
+
+
+def test_each_group_of_equal_initializers_is_tied_or_split_by_itself(tmp_path):
+    run = Run(tmp_path, Stack(), points(8), **topology(1), partition={})
+    edit_model(run, tie_through_identity)
+    assert "as one (middle.weight = tied.weight) or separately (" in run.compile().stderr
+    run.assert_matches_pytorch()
+
+
+def test_copied_layers_are_told_from_a_repeated_one_after_folding(tmp_path):
+    model = Stack()
+    model.layers.append(nn.Sequential(*[nn.Linear(WIDTH, WIDTH)] * 2))
+    run = Run(tmp_path, model, points(8), **topology(1), partition={})
+    ports = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    torch.onnx.export(model, (run.rows["x"],), tmp_path / "model.onnx", dynamo=False, **ports)
+    assert run.start()[0] == [0]
+    steps = read_lines(tmp_path / "clouds/home/metrics.jsonl")
+    expected = [loss for loss, *_ in run.train_in_pytorch()]
+    np.testing.assert_allclose([step["loss"] for step in steps], expected, rtol=1e-4)
+
+
+def test_a_run_that_tied_every_group_carries_on_so(tmp_path):
+    run = Run(tmp_path, Stack(), points(8), **topology(1), partition={})
+    assert run.start("--set=model.shared_initializers=tie")[0] == [0]
+    shutil.rmtree(tmp_path / "bundles")
+    carried = run.compile(f"--from={tmp_path}/clouds/home", "--set=train.steps=8")
+    assert carried.returncode == 0, carried.stderr
 
 
 class Miscellany(Perceptron):

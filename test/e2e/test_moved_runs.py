@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 import bare_clouds
-from harness import checkpoint, losses, nebula, settings, topology
+from harness import checkpoint, losses, nebula, settings, topology, write_job
 
 LORA = settings(
     {"model.lora.rank": 2, "model.lora.alpha": 4, "model.lora.targets": "[layer1,layer2]"}
@@ -97,6 +97,29 @@ def test_only_the_runs_own_model_takes_its_checkpoint(mlp_job, tmp_path):
     state = json.loads((saved / "state.json").read_text())
     (saved / "state.json").write_text(json.dumps(state | {"history": "1"}))
     assert "two runs with different settings" in export(*LORA)
+    (saved / "state.json").write_text(json.dumps(state))
     shutil.copy(run / "clouds/home/checkpoints/step-30/weights.safetensors", saved)
     assert "has changed since it was saved" in export(*LORA)
     assert not (tmp_path / "model").exists()
+
+
+def test_between_syncs_each_data_parallel_cloud_carries_on_from_its_own_state(mlp_job, tmp_path):
+    clouds = {"home": "train.safetensors", "rented": "eval.safetensors"}
+    job = write_job(
+        mlp_job,
+        model={"source": "model.onnx", "loss": "cross_entropy"},
+        data=[{"name": f"at-{name}", "cloud": name, "train": clouds[name]} for name in clouds],
+        train={"strategy": "data", "steps": 10, "sync_every": 5, "checkpoint_every": 8},
+        **topology(2),
+    )
+    nebula("train", job, "--out", tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/clouds/rented/checkpoints/step-10")
+    result = nebula("compile", job, "--out", tmp_path / "bundles", "--from", tmp_path / "run")
+    assert 'passes over step 10: cloud "rented" has no checkpoint' in result.stderr
+
+    for file in ("step-8/weights.safetensors", "step-8/optimizer.safetensors"):
+        saved = [
+            (tmp_path / f"run/clouds/{name}/checkpoints/{file}").read_bytes() for name in clouds
+        ]
+        carried = [(tmp_path / f"bundles/{name}/start/{file}").read_bytes() for name in clouds]
+        assert carried == saved and saved[0] != saved[1]

@@ -102,7 +102,7 @@ def test_a_mirror_replaces_a_deleted_run_folder(undisturbed, tmp_path):
     assert at_home.read_bytes() == run.final_state(STEPS)["rented", "weights.safetensors"]
 
 
-def test_a_finished_run_exits_at_once_and_alone(job, undisturbed):
+def test_a_finished_run_exits_without_its_peers(job, undisturbed):
     summary = (undisturbed.folder / "home/summary.json").read_text()
     with Run(job, undisturbed.folder, *SLOW) as again:
         again.start("home")

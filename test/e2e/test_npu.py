@@ -3,10 +3,12 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import families
 import pytorch_reference as pytorch
@@ -108,9 +110,26 @@ def run_alone(bundles, out, status=0, **options):
 
 @pytest.fixture
 def one_cloud_job(mlp_job):
-    alone = mlp_job.read_text().partition("[[cloud]]")[0]
+    alone = re.sub(r"(?m)^trust = .*\n", "", mlp_job.read_text().partition("[[cloud]]")[0])
     mlp_job.write_text(alone + 'lr_schedule = "constant"\n[[cloud]]\nname = "local"\nthreads = 1\n')
     return mlp_job
+
+
+@pytest.mark.parametrize(("split", "row", "steps"), [("train", 40, 2), ("eval", 3, 4)])
+def test_a_saturated_activation_stops_the_run(one_cloud_job, tmp_path, split, row, steps):
+    """The first layer's output saturates, and tanh would hide that from the loss."""
+    file = tmp_path / f"{split}.safetensors"
+    rows = load_file(file)
+    rows["x"][row] = 65000
+    save_file(rows, file)
+    values = {"train.steps": 4, "train.shuffle": "false", "train.checkpoint_every": 1}
+    options = [*settings(values), *on_npu("local", target="CPU-fp16")]
+    bundles, out = tmp_path / "bundles", tmp_path / "run"
+    nebula("compile", one_cloud_job, "--out", bundles, *options)
+    assert "beyond 65504" in run_alone(bundles, out, status=1).stderr
+    assert len(read_lines(out / "metrics.jsonl")) == steps
+    assert not (out / f"checkpoints/step-{steps + 1}").exists()
+    assert not read_lines(out / "eval.jsonl")
 
 
 @pytest.mark.soak

@@ -1,6 +1,7 @@
 """What the planner chooses changes speed and memory, and never the result."""
 
 import json
+import re
 import shutil
 from itertools import groupby
 from pathlib import Path
@@ -104,7 +105,8 @@ def test_a_model_is_planned_without_its_weights(layers, tmp_path):
     job = tmp_path / "job.toml"
     if layers == 1:
         clouds = '[[cloud]]\nname = "home"\ndevices = 2\nmemory = "80GB"\n'
-        job.write_text(job.read_text().partition("[[cloud]]")[0] + clouds)
+        alone = re.sub(r"trust = .*", "", job.read_text().partition("[[cloud]]")[0])
+        job.write_text(alone + clouds)
 
     plan = plan_of(job, {"model.init": "pretrained"})
     block = 2 * 8192 * (8192 + 1024) + 3 * 8192 * 28672 + 2 * 8192

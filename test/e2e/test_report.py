@@ -84,7 +84,8 @@ def test_the_page_has_the_runs_numbers_and_its_names_stay_text(marked, tmp_path)
     page = report(marked, out=tmp_path / "report.html")
     steps = read_lines(marked / "metrics.jsonl")
     assert {"forward", "transfer"} <= {trace["name"] for trace in page.figure("Step ")}
-    assert re.search(r"sees [\w, ]*activations", page.text)
+    assert re.search(r"could rebuild the data from (activations|what it receives)", page.text)
+    assert "no raw data" not in page.text
     raw, _, scored = page.figure("Loss, smoothed")
     assert raw["y"] == pytest.approx([step["loss"] for step in steps], rel=1e-5)
     assert scored["x"] == [20, 40]
@@ -122,6 +123,35 @@ def test_one_cloud_without_its_plan_or_trace_still_reports(apart, tmp_path):
     page = report(alone, out=tmp_path / "report.html")
     assert "Steps 6 " in page.text
     assert "--plan" in page.text
+
+
+@pytest.mark.parametrize("with_plan", [True, False])
+def test_one_clouds_folder_gets_no_verdict(apart, with_plan, tmp_path):
+    plan = apart[2:] if with_plan else []
+    said = nebula("report", apart[0], *plan, "--out", tmp_path / "report.html").stderr
+    page = Page((tmp_path / "report.html").read_text())
+    assert "What limits this run cannot be told." in page.text
+    assert "limits this run:" not in page.text
+    for text in (page.text, " ".join(said.split())):
+        assert 'The run folder of cloud "rented" is missing, with its trace' in text
+
+
+def test_mirrors_are_no_traffic_of_a_step(tmp_path):
+    slow = ["link.0.bandwidth=20Mbit/s", "train.steps=30", "train.checkpoint_every=1"]
+    mirror = ["cloud.rented.mirror_to=home", "train.mirror_every=1"]
+    job = bare_clouds.Job(tmp_path, settings=slow + mirror)
+    with bare_clouds.Run(job, tmp_path / "runs", "--slow-links") as clouds:
+        clouds.finish()
+    assert re.search(r"mirrored step [12]?\d of", clouds.log("home"))
+    (run,) = runs.load([clouds.folder / name for name in job.clouds], [tmp_path / "bundles"])
+    planned = run.plan["wire_bytes_per_step"]
+    assert run.step_bytes == pytest.approx(planned, rel=0.1)
+    for name in job.clouds:
+        folder = clouds.folder / name
+        summary = json.loads((folder / "summary.json").read_text())
+        assert summary["wire_bytes_per_step"] == pytest.approx(planned, rel=0.1)
+    traced = [span for lane in run.timeline.lanes if not lane.cloud for span in lane.spans]
+    assert sum(span.figures["bytes"] for span in traced) < 1.5 * planned
 
 
 def test_runs_stand_side_by_side(mlp_job, tmp_path):

@@ -57,7 +57,7 @@ def test_equals_the_run_on_one_machine(hosts, mlp_job, tmp_path, manifest_only):
     apart, together = tmp_path / "apart", tmp_path / "together"
     apart.mkdir()
     run_apart(hosts, mlp_job, [], apart, manifest_only)
-    nebula("train", mlp_job, "--out", together)
+    nebula("train", mlp_job, *LISTENING, "--out", together)
 
     assert losses(apart / "home") == losses(together)
     assert losses(apart / "rented") == [None] * 40

@@ -352,3 +352,32 @@ def test_pairs_that_do_not_fit_are_refused(pair, tmp_path):
 
     write_rows(tmp_path / "target.safetensors", 18, 7, "length", 1)
     assert "has 18 rows, but it is paired row by row with" in nebula("plan", job, status=2).stderr
+
+
+def exposures(job, **values):
+    clouds = json.loads(nebula("plan", job, "--json", *settings(values)).stdout)["clouds"]
+    return {(each["data"], c["name"]): each["from"] for c in clouds for each in c["learns"]}
+
+
+def test_a_paired_data_set_needs_trust_wherever_its_gradients_go(pair, tmp_path):
+    job, distrust = write_pair(tmp_path), {"data.target.trust": "[]"}
+    found = exposures(job)
+    assert found.keys() == {("source", "far"), ("target", "near")}
+    assert "gradients" in found["target", "near"]
+    said = nebula("compile", job, "--out", tmp_path / "b", *settings(distrust), status=2).stderr
+    assert 'made from the data "target"' in said
+    assert said.endswith('trust = ["near"]\n')
+    # Nothing comes back to a frozen encoder.
+    nebula(
+        "compile", job, "--out", tmp_path / "b", *settings(distrust | {"model.encoder.freeze": "*"})
+    )
+
+
+def test_a_stream_reaches_only_its_reader_and_that_ones_mirror(streams, tmp_path):
+    job = write_streams(tmp_path)
+    assert exposures(job).keys() == {("east", "hub"), ("west", "hub")}
+    nebula("compile", job, "--out", tmp_path / "b", "--set=data.west.trust=[]")
+    mirrored = {"cloud.hub.mirror_to": "east", "data.west.trust": "[]"}
+    assert exposures(job, **mirrored)["west", "east"] == ["checkpoints"]
+    said = nebula("compile", job, "--out", tmp_path / "b", *settings(mirrored), status=2).stderr
+    assert 'cloud "east" would receive checkpoints made from the data "west"' in said

@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from harness import TIMEOUT_SECONDS, losses, nebula, read_lines, settings, tool,
 
 # The link's delay makes steps slow enough to interrupt.
 ENDLESS = settings({"train.steps": 10**6, "train.lr_schedule": "constant", "link.0.rtt": "4ms"})
+NEVER_SAVING = settings({"train.checkpoint_every": 10**6})
 
 
 @contextmanager
@@ -111,6 +113,58 @@ def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(mlp_job, tmp_path):
     assert (out / "model/model.onnx").read_bytes() == (whole / "model/model.onnx").read_bytes()
 
 
+@pytest.mark.parametrize("way", ["the terminal closes", "Ctrl-C under tee"])
+def test_a_stop_saves_though_no_message_gets_out(mlp_job, tmp_path, way):
+    out = tmp_path / "out"
+    command = [tool("nebula"), "train", mlp_job, "--out", out, *ENDLESS, *NEVER_SAVING]
+    ours, theirs = pty.openpty() if way == "the terminal closes" else os.pipe()
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        wait_until(lambda: process.poll() is not None or len(losses(out)) >= 3)
+        os.close(ours)
+        # The kernel and the shell each send a hangup, and a launcher may repeat a Ctrl-C.
+        for _ in range(2):
+            process.send_signal(signal.SIGHUP if way == "the terminal closes" else signal.SIGINT)
+            time.sleep(0.005)
+    assert process.returncode == 75
+    assert len(list(out.glob(f"clouds/*/checkpoints/step-{len(losses(out))}"))) == 2
+
+
+def test_training_finishes_when_its_messages_cannot_be_written(mlp_job, tmp_path):
+    with Path("/dev/full").open("w") as full:
+        command = [tool("nebula"), "train", mlp_job, "--out", tmp_path / "out"]
+        subprocess.run(command, stdout=full, stderr=full, check=True, timeout=TIMEOUT_SECONDS)
+    assert (tmp_path / "out/model/model.onnx").exists()
+
+
+def test_a_full_disk_is_waited_for(mlp_job, tmp_path):
+    own_mounts = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*own_mounts, "true"]).returncode != 0:
+        pytest.skip("needs a mount namespace")
+    (tmp_path / "disk").mkdir()
+    # The shell stays, and with it the disk.
+    script = 'mount -t tmpfs -o size=4m tmpfs disk && "$@"; echo "exit $?" >&2; read _'
+    values = settings({"train.steps": 150, "link.0.rtt": "4ms"})
+    command = [tool("nebula"), "train", mlp_job, "--out=disk/out", *values, *NEVER_SAVING]
+    with subprocess.Popen(
+        [*own_mounts, "sh", "-c", script, "sh", *command],
+        cwd=tmp_path,
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as shell:
+        disk = Path(f"/proc/{shell.pid}/cwd/disk")
+        wait_until(lambda: losses(disk / "out"))
+        with pytest.raises(OSError, match="No space"):
+            (disk / "filler").write_bytes(bytes(5 << 20))
+        assert "No space" in next(x for x in shell.stderr if "No space" in x or "exit" in x)
+        (disk / "filler").unlink()
+        assert next(line for line in shell.stderr if line.startswith("exit")) == "exit 0\n"
+        assert [step["step"] for step in read_lines(disk / "out/metrics.jsonl")] == [*range(1, 151)]
+        assert (disk / "out/model/model.onnx").exists()
+
+
 def test_a_dead_cloud_is_named_and_the_run_resumes(mlp_job, tmp_path):
     out = tmp_path / "out"
     with training(mlp_job, out, *ENDLESS, until_step=25) as (process, clouds):
@@ -145,7 +199,8 @@ def test_a_run_goes_on_in_one_cloud(mlp_job, tmp_path):
     out, alone = tmp_path / "out", tmp_path / "alone.toml"
     nebula("train", mlp_job, "--out", out)
     alone.write_text(mlp_job.read_text().partition("[[cloud]]")[0])
-    command = ["compile", alone, "--set=train.steps=45", "--out", tmp_path / "bundles"]
+    values = settings({"train.steps": 45, "data.trust": ""})
+    command = ["compile", alone, *values, "--out", tmp_path / "bundles"]
     assert "go on from step 40" in nebula(*command, "--from", out).stderr
     subprocess.run([tool("neb-run"), "bundles/local", "--out", "run"], cwd=tmp_path, check=True)
     later = read_lines(tmp_path / "run/metrics.jsonl")

@@ -143,7 +143,7 @@ def test_saved_on_three_clouds_and_resumed_on_two_at_a_new_rate(tmp_path):
     before = run_of("before", 2, 0.01, partition={}, **topology(3))
     assert before.start()[0] == [0, 0, 0]
     after, folders = run_of("after", 5, 0.003), sorted(before.folder.glob("clouds/*"))
-    assert '"rented" is missing' in after.compile("--from", *folders[:-1]).stderr
+    assert '"rented" are missing' in after.compile("--from", *folders[:-1]).stderr
     assert after.start("--from", *folders)[0] == [0, 0]
 
     optimizer, expected = torch.optim.AdamW(model.parameters(), weight_decay=0), []

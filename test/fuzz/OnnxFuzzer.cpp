@@ -62,8 +62,7 @@ bool run(std::string_view input) {
   Result<OnnxModel> model = OnnxModel::open(folder / "model.onnx");
   if (!model)
     return false;
-  if (input.size() % 2 == 0)
-    model->splitSharedInitializers();
+  model->settleSharedInitializers([&](const SharedInitializer &) { return input.size() % 2 == 1; });
   for (const OnnxVariable &variable : model->variables())
     std::ignore = model->streamVariable(variable.name, [](auto) { return Status(); });
 

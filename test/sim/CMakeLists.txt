@@ -5,4 +5,6 @@ neb_library(NebToyJob SOURCES HashDevice.cpp Oracle.cpp Simulator.cpp ToyGraphs.
   LINK NebFixtures NebEngine NebNet GTest::gtest)
 target_compile_options(NebToyJob PRIVATE -O1)
 
-neb_test(SimTests SOURCES EngineTest.cpp FaultTest.cpp SourcesTest.cpp LINK NebToyJob)
+neb_test(SimTests
+  SOURCES CarryOverTest.cpp DivergenceTest.cpp EngineTest.cpp FaultTest.cpp SourcesTest.cpp
+  LINK NebToyJob)

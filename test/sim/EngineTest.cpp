@@ -1,8 +1,5 @@
 // What the engine promises, one case at a time, in the simulator.
-#include "test/sim/Oracle.h"
-#include "test/sim/Simulator.h"
-
-#include <gmock/gmock.h>
+#include "test/sim/TwoClouds.h"
 
 namespace neb::sim {
 namespace {
@@ -11,53 +8,7 @@ namespace fs = std::filesystem;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-class EngineTest : public testing::Test {
-protected:
-  EngineTest() {
-    job.settings = {.steps = 12, .lrSchedule = LrSchedule::Constant, .checkpointEvery = 4};
-  }
-
-  void finish() {
-    world.startAll();
-    ASSERT_TRUE(world.runToEnd());
-    for (const std::optional<Status> &exit : world.exits)
-      ASSERT_TRUE(*exit) << exit->error().message;
-  }
-
-  void runToStep(int64_t step) {
-    world.startAll();
-    while (world.stepsRecorded(home) < step) {
-      ASSERT_LT(world.now(), Seconds(3600));
-      world.runToEnd(Seconds(0.1));
-    }
-  }
-
-  const Error &failureOf(CloudId cloud) {
-    EXPECT_TRUE(world.runUntil([&] { return !world.isRunning(cloud); }));
-    if (*world.exits[cloud])
-      throw std::runtime_error("the cloud exited with success");
-    return world.exits[cloud]->error();
-  }
-
-  std::vector<int64_t> checkpointsOf(CloudId cloud) {
-    std::vector<int64_t> steps;
-    for (Progress held :
-         CheckpointStore(job.runFolder(cloud) / "checkpoints", job.bundles[cloud], cloud).list())
-      steps.push_back(held.step);
-    return steps;
-  }
-
-  /// Counts the updates that `cloud`'s present process applies.
-  void countUpdates(CloudId cloud, int &count) {
-    world.device(cloud).onRun = [&count](const proto::Stage &stage) {
-      count += stage.phase() == kApplyPhase;
-    };
-  }
-
-  ToyJob job{/*seed=*/3, /*cloudCount=*/2};
-  Simulator world{job, /*seed=*/1};
-  CloudId home = job.owner(), away = 1 - home;
-};
+using EngineTest = TwoClouds;
 
 TEST_F(EngineTest, KeepsTheNewestCheckpoints) {
   finish();
@@ -72,10 +23,11 @@ TEST_F(EngineTest, KeepsAllCheckpointsOnRequest) {
   EXPECT_THAT(checkpointsOf(away), ElementsAre(4, 8, 12));
 }
 
-TEST_F(EngineTest, FinishedRunEndsAtOnceWithoutItsPeers) {
+TEST_F(EngineTest, FinishedRunEndsWithoutItsPeers) {
   finish();
   std::string summary = must(readFile(job.runFolder(home) / "summary.json"));
   world.start(home);
+  EXPECT_TRUE(world.runToEnd(Seconds(6)));
   EXPECT_TRUE(world.exits[home] && *world.exits[home]);
   EXPECT_EQ(must(readFile(job.runFolder(home) / "summary.json")), summary);
 }
@@ -143,13 +95,36 @@ TEST_F(EngineTest, NamesTheCloudThatItGaveUpOn) {
   EXPECT_THAT(failureOf(home).message, HasSubstr(fmt::format("cloud \"cloud{}\"", away)));
 }
 
-TEST_F(EngineTest, NonFiniteLossStopsEveryCloudAndNamesTheStep) {
-  world.startAll();
-  world.device(home).poisonedUpdate = 8;
-  for (CloudId cloud : {home, away})
-    EXPECT_THAT(failureOf(cloud).message, HasSubstr("step 8: the loss is not finite"));
-  EXPECT_THAT(checkpointsOf(home), ElementsAre(4));
-  EXPECT_EQ(world.stepsRecorded(home), 7);
+TEST_F(EngineTest, TheWaitForAMissingCloudCountsAcrossStarts) {
+  job.settings.peerTimeout = Seconds(1000);
+  runToStep(5);
+  world.kill(away);
+  for (int start = 0; start < 3; ++start) {
+    EXPECT_FALSE(world.runToEnd(Seconds(300)));
+    start == 1 ? world.kill(home) : world.terminate(home);
+    ASSERT_TRUE(world.runToEnd());
+    world.start(home);
+  }
+  EXPECT_FALSE(world.runToEnd(Seconds(90)));
+  EXPECT_TRUE(world.runToEnd(Seconds(30)));
+  EXPECT_THAT(failureOf(home).message, HasSubstr("earlier starts included"));
+
+  // Whoever starts it after that means it to wait anew.
+  world.start(home);
+  EXPECT_FALSE(world.runToEnd(Seconds(990)));
+}
+
+TEST_F(EngineTest, TrainingEndsTheCountOfEarlierWaits) {
+  job.settings.peerTimeout = Seconds(1000);
+  for (int step : {2, 5, 8}) {
+    world.start(home);
+    EXPECT_FALSE(world.runToEnd(Seconds(700)));
+    world.terminate(home);
+    EXPECT_EQ(failureOf(home).status, ExitStatus::StoppedAndSaved);
+    runToStep(step);
+    world.kill(home);
+    world.kill(away);
+  }
 }
 
 TEST_F(EngineTest, FallsBackFromADamagedCheckpoint) {
@@ -253,6 +228,104 @@ TEST_F(EngineTest, FinishedRunTrainsAgainIfItsLastCheckpointsAreDeleted) {
   expectCorrectResults(job);
 }
 
+TEST_F(EngineTest, FinishedRunReopensForACloudThatHasLostItsLastCheckpoint) {
+  finish();
+  fs::remove_all(job.runFolder(away) / "checkpoints/step-12");
+  finish();
+  expectCorrectResults(job);
+
+  must(writeFile(job.runFolder(away) / "checkpoints/step-12/weights.safetensors", "bit rot"));
+  world.reopens = true;
+  world.start(home);
+  EXPECT_FALSE(world.runToEnd(Seconds(1000)));
+  finish();
+  expectCorrectResults(job);
+
+  int updates = 0;
+  world.startAll();
+  countUpdates(home, updates);
+  finish();
+  EXPECT_EQ(updates, 0);
+}
+
+TEST_F(EngineTest, StopBringsTheMirrorUpToDate) {
+  job.mirror(away, home);
+  job.settings = {.steps = 100, .checkpointEvery = 5, .mirrorEvery = 40};
+  for (auto [step, stopped] : {std::pair(7, away), {41, away}, {52, home}}) {
+    runToStep(step);
+    world.terminate(stopped);
+    const Error &stop = failureOf(stopped);
+    EXPECT_EQ(stop.status, ExitStatus::StoppedAndSaved);
+    if (stopped == away)
+      EXPECT_THAT(stop.message, HasSubstr("has a copy of this one's step"));
+    world.kill(away);
+    fs::remove_all(job.runFolder(away));
+  }
+  int64_t saved = world.stepsRecorded(home);
+  int updates = 0;
+  world.startAll();
+  countUpdates(home, updates);
+  finish();
+  EXPECT_EQ(updates, job.settings.steps - saved);
+  EXPECT_EQ(readResults(job).weights, computeAlone(job).weights);
+  EXPECT_EQ(readResults(job).losses, computeAlone(job).losses);
+}
+
+TEST_F(EngineTest, StopSaysWhatIsOnOneMachineOnly) {
+  runToStep(5);
+  world.terminate(away);
+  EXPECT_THAT(failureOf(away).message, HasSubstr("no other cloud has this one's checkpoints"));
+
+  world.kill(home);
+  job.mirror(away, home);
+  must(createFolder(job.runFolder(home) / "mirrors"));
+  must(writeFile(job.runFolder(home) / fmt::format("mirrors/cloud{}", away), "not a folder"));
+  world.start(away);
+  world.terminate(away);
+  EXPECT_THAT(failureOf(away).message, HasSubstr("may be only there"));
+}
+
+TEST_F(EngineTest, StopDoesNotWaitForAMirrorThatFails) {
+  job.mirror(away, home);
+  job.settings = {.steps = 100, .checkpointEvery = 0, .mirrorEvery = 0};
+  runToStep(5);
+  must(writeFile(job.runFolder(home) / "mirrors", "a file in the folder's place"));
+  Seconds before = world.now();
+  world.terminate(away);
+  EXPECT_THAT(failureOf(away).message, testing::ContainsRegex("is only there, .* is empty"));
+  EXPECT_LT(world.now() - before, Seconds(30));
+}
+
+TEST_F(EngineTest, ADiskLostBeforeTheFirstMirrorCostsOnlyThoseSteps) {
+  job.mirror(away, home);
+  job.settings = {.steps = 30, .checkpointEvery = 4, .mirrorEvery = 40};
+  runToStep(15);
+  world.kill(away);
+  fs::remove_all(job.runFolder(away));
+  finish();
+  expectCorrectResults(job);
+}
+
+TEST_F(EngineTest, AMistypedFolderBeforeTheFirstMirrorCostsNothing) {
+  job.mirror(away, home);
+  job.settings = {.steps = 60, .checkpointEvery = 10, .evalEvery = 10, .mirrorEvery = 100};
+  runToStep(38);
+  world.kill(away);
+  fs::rename(job.runFolder(away), job.folder / "right");
+  world.start(away);
+  ASSERT_TRUE(world.runUntil([&] { return world.stepsRecorded(home) == 3; }));
+
+  world.kill(away);
+  fs::remove_all(job.runFolder(away));
+  fs::rename(job.folder / "right", job.runFolder(away));
+  int updates = 0;
+  world.start(away);
+  countUpdates(away, updates);
+  finish();
+  EXPECT_EQ(updates, 30);
+  expectCorrectResults(job);
+}
+
 TEST_F(EngineTest, DamagedMirrorIsNotReturned) {
   job.mirror(away, home);
   finish();
@@ -261,9 +334,14 @@ TEST_F(EngineTest, DamagedMirrorIsNotReturned) {
                      "weights.safetensors",
                  "bit rot"));
   job.settings.steps = 14;
+  int updates = 0;
   world.startAll();
-  EXPECT_THAT(failureOf(away).message, HasSubstr("this folder lacks that checkpoint"));
-  EXPECT_THAT(checkpointsOf(home), ElementsAre(8, 12));
+  countUpdates(away, updates);
+  ASSERT_TRUE(world.runUntil([&] { return updates == 1; }));
+  EXPECT_TRUE(fs::exists(job.runFolder(home) / "shelved/checkpoints/step-12"));
+  finish();
+  EXPECT_EQ(updates, 14);
+  expectCorrectResults(job);
 }
 
 TEST_F(EngineTest, DoesNotMixTwoRunsOfOnePlan) {
@@ -287,7 +365,15 @@ TEST_F(EngineTest, WaitsOutAFullDiskToSaveTheLastStep) {
   // Those that the other cloud failed to save do not pile up.
   EXPECT_THAT(checkpointsOf(home), ElementsAre(12));
   finish();
-  expectCorrectResults(job, /*mayLackPredictions=*/true);
+  expectCorrectResults(job);
+}
+
+TEST_F(EngineTest, RepeatsTheLastEvaluationIfAFullDiskCostItsPredictions) {
+  runToStep(1);
+  for (CloudId cloud : {home, away})
+    world.fillDisk(cloud, Seconds(400));
+  finish();
+  expectCorrectResults(job);
 }
 
 TEST_F(EngineTest, NoticesDataThatChangesDuringTheRun) {

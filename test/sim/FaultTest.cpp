@@ -25,8 +25,9 @@ public:
       const Status &status = *this->world.exits[cloud];
       if (status)
         return;
-      // Only a stop, or a full disk at a start or a stop, may end a process early.
+      // Only a stop, a blow-up, or a full disk at a start or a stop, may end a process early.
       EXPECT_TRUE(status.error().status == ExitStatus::StoppedAndSaved ||
+                  (hasBlownUp && status.error().message.ends_with("a healthy loss")) ||
                   status.error().message.ends_with("File too large"))
           << status.error().message;
       startLater(cloud);
@@ -47,6 +48,7 @@ public:
 
   bool hasFilledDisk = false;
   bool hasLostDisk = false;
+  bool hasBlownUp = false;
 
 private:
   Seconds outage() { return Seconds(world.dice.fraction() * (world.dice.chance(0.15) ? 90 : 2)); }
@@ -88,7 +90,12 @@ private:
     auto cloud = CloudId(world.dice.between(0, int(job.bundles.size()) - 1));
     int links = job.bundles[0].links_size();
     int fault = world.dice.between(0, 9);
-    if (fault < 4 && world.isRunning(cloud)) {
+    if (world.isRunning(cloud) && world.dice.chance(0.05)) {
+      // It happens once, as after a rate that is then lowered. So the result must be the calm one.
+      HashDevice &device = world.device(cloud);
+      device.poisonedUpdate = device.updates + 1;
+      hasBlownUp = true;
+    } else if (fault < 4 && world.isRunning(cloud)) {
       world.kill(cloud);
       if (!hasLostDisk && isMirrored(cloud) && world.dice.chance(0.5)) {
         std::filesystem::remove_all(job.runFolder(cloud));

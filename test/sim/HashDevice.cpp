@@ -25,12 +25,13 @@ uint32_t absorb(uint32_t hash, const void *start, size_t bytes) {
   return hash;
 }
 
-/// Floats are small whole numbers. Integers span a range that varies, so that packing does too.
-void emit(uint32_t hash, const TensorSpec &spec, DeviceAddress target) {
+/// Floats are 4,096 whole numbers from `least` on. Integers span a range that varies, so that
+/// packing does too.
+void emit(uint32_t hash, const TensorSpec &spec, DeviceAddress target, int least) {
   size_t width = byteWidth(spec.dtype);
   for (int64_t i = 0, count = spec.elements(); i < count; ++i) {
     int64_t integer = int32_t(deriveKey(hash, i)) >> (hash % 32);
-    auto real = float(1 + deriveKey(hash, i) % 4096);
+    auto real = float(least + deriveKey(hash, i) % 4096);
     std::memcpy(target + i * width,
                 spec.dtype == DType::F32 ? static_cast<void *>(&real) : &integer, width);
   }
@@ -66,6 +67,8 @@ Status HashDevice::run(size_t entry, const StageBindings &bindings) {
   auto valueSpec = [graph](uint32_t value) { return toSpec(graph->values(int(value))); };
   bool isUpdate = graph->kind() == proto::Graph::UPDATE;
   bool applies = stage->phase() == kApplyPhase;
+  // In half of all jobs the loss leaps about, so that only some checkpoints count as healthy.
+  int least = bundle.data().seed() % 2 == 0 ? 1 : 4096;
 
   uint32_t hash = absorb(0, stage->name().data(), stage->name().size());
   for (int i = 0; i < stage->operands_size(); ++i)
@@ -77,7 +80,7 @@ Status HashDevice::run(size_t entry, const StageBindings &bindings) {
   for (int i = 0; i < stage->results_size(); ++i) {
     if (reinterpret_cast<uintptr_t>(bindings.results[i]) % kTensorAlignment != 0)
       return systemFailure("result {} is not aligned", i);
-    emit(deriveKey(hash, i), valueSpec(stage->results(i)), bindings.results[i]);
+    emit(deriveKey(hash, i), valueSpec(stage->results(i)), bindings.results[i], least);
   }
   for (int i = 0; i < stage->variables_size(); ++i) {
     const proto::Variable &variable = bundle.variables(int(stage->variables(i)));
@@ -86,10 +89,18 @@ Status HashDevice::run(size_t entry, const StageBindings &bindings) {
     if (accumulates && applies)
       std::memset(bindings.variables[i], 0, spec.bytes());
     else if (accumulates ? !isUpdate : applies && variable.kind() != proto::Variable::BUFFER)
-      emit(deriveKey(~hash, i), spec, bindings.variables[i]);
+      emit(deriveKey(~hash, i), spec, bindings.variables[i], least);
   }
-  if (float nan = NAN; applies && ++updates == poisonedUpdate)
-    std::memcpy(bindings.results.back(), &nan, sizeof nan);
+  if (!applies)
+    return {};
+  auto put = [](DeviceAddress target, float value) { std::memcpy(target, &value, sizeof value); };
+  if (++updates >= inflatedUpdate.value_or(INT32_MAX))
+    put(bindings.results.back(), 1e15);
+  if (updates == poisonedUpdate)
+    put(bindings.results.back(), NAN);
+  for (int i = 0; updates == overflowingUpdate && i < stage->variables_size(); ++i)
+    if (bundle.variables(int(stage->variables(i))).kind() == proto::Variable::WEIGHT)
+      put(bindings.variables[i], INFINITY);
   return {};
 }
 

@@ -25,12 +25,16 @@ public:
   size_t allocations = 0;
   /// The update that runs as the this-many-th gives NaN as its loss.
   std::optional<int> poisonedUpdate;
+  /// From this one on, the loss is finite but far too high.
+  std::optional<int> inflatedUpdate;
+  /// This one leaves a weight infinite, with a loss that does not show it.
+  std::optional<int> overflowingUpdate;
+  int updates = 0;
   std::function<void(const proto::Stage &)> onRun;
 
 private:
   const proto::Bundle &bundle;
   std::vector<std::pair<const proto::Graph *, const proto::Stage *>> entries;
-  int updates = 0;
 };
 
 } // namespace neb::sim

@@ -1,5 +1,7 @@
 #include "test/sim/Simulator.h"
 
+#include "runtime/checkpoint/CarryOver.h"
+
 #include <sys/resource.h>
 
 #include <cmath>
@@ -181,11 +183,12 @@ void Simulator::start(CloudId cloud) {
   exits[cloud].reset();
   auto folder = [&] {
     FullDisk disk(time < diskFullUntil[cloud]);
-    return RunFolder::open(job.runFolder(cloud), job.bundles[cloud]);
+    return openRun(job.runFolder(cloud), job.bundleFolder(cloud), job.bundles[cloud]);
   }();
   if (!folder)
     return exit(cloud, tl::unexpected(folder.error()));
   processes[cloud] = std::make_unique<Process>(*this, cloud, std::move(*folder));
+  processes[cloud]->cloud.reopens = reopens;
   must(processes[cloud]->cloud.openData(job.dataFolder(cloud)));
   deliver(cloud, [this, cloud](Process &) { tick(cloud); });
 }

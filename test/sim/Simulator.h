@@ -45,6 +45,7 @@ public:
   std::function<void(CloudId)> onExit;
   /// How long a stage takes, if not a random time.
   std::optional<Seconds> stageTime;
+  bool reopens = false; ///< As `neb-run --reopen`.
   Dice dice;
 
 private:

@@ -18,6 +18,7 @@ OP_FILES = {
     "ProgramOps.td": "The job and the program",
 }
 PASS_FILES = {
+    "passes/inputs/Passes.td": "Indices and masks",
     "passes/simplify/Passes.td": "Simplifying",
     "passes/rewrite/Passes.td": "Rewriting the model",
     "passes/Passes.td": "Training across clouds",

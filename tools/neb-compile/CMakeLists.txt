@@ -1,7 +1,7 @@
 # neb-translate shares this part.
 neb_library(NebOpenJob MLIR SOURCES ChooseBatching.cpp Diagnostics.cpp Import.cpp OpenJob.cpp
   ThisMachine.cpp LINK NebHostSpeed NebJobModule NebOnnx NebPasses)
-neb_library(NebCompileCommands MLIR SOURCES Commands.cpp Lower.cpp ModelIdentity.cpp
+neb_library(NebCompileCommands MLIR SOURCES Commands.cpp Lower.cpp ModelIdentity.cpp Origin.cpp
   LINK NebOpenJob NebBundle NebCheckpoint)
 
 neb_tool(neb-compile SOURCES Main.cpp LINK NebCompileCommands CLI11::CLI11)

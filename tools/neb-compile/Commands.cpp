@@ -3,12 +3,15 @@
 #include "bundle/Bundle.h"
 #include "bundle/DataParallel.h"
 #include "bundle/OutputFolder.h"
+#include "frontends/job/IdleKeys.h"
 #include "frontends/job/Parts.h"
 #include "frontends/job/TensorData.h"
 #include "passes/replicate/Attributes.h"
 #include "tools/neb-compile/Diagnostics.h"
+#include "tools/neb-compile/Import.h"
 #include "tools/neb-compile/Lower.h"
 #include "tools/neb-compile/ModelIdentity.h"
+#include "tools/neb-compile/Origin.h"
 
 #include <llvm/ADT/StringSet.h>
 
@@ -70,10 +73,31 @@ bool isCarriedOn(const job::Job &job, const fs::path &folder,
   });
 }
 
+Result<EarlierRun> openEarlierRun(const job::Job &job, std::span<const fs::path> runFolders) {
+  // A mistyped name would otherwise pass for a lost disk, and an older mirror be taken.
+  for (const fs::path &folder : runFolders)
+    if (std::error_code ignored; !fs::is_directory(folder, ignored))
+      return badInput("--from {}: there is no such folder", folder.string());
+  CheckpointQuery query;
+  for (const job::Cloud &cloud : job.clouds)
+    if (cloud.awayAfter)
+      query.mayBeAway.insert(cloud.name);
+  NEB_ASSIGN(EarlierRun earlier, EarlierRun::open(runFolders, query));
+  if (!earlier.passedOver().empty())
+    printWarnings({{"--from passes over " + earlier.passedOver().front()}});
+  return earlier;
+}
+
 Status compileInto(const bundle::OutputFolder &output, const OpenJob &source,
-                   std::span<const job::CloudId> clouds, const std::optional<EarlierRun> &earlier) {
+                   const JobOptions &options, std::span<const job::CloudId> clouds,
+                   const std::optional<EarlierRun> &earlier) {
   bundle::Additions additions;
   NEB_ASSIGN(additions.model, identifyModel(source.job, source.models));
+  NEB_ASSIGN(additions.ownModel,
+             recordOrigins(source, options.sourcesNote,
+                           earlier ? earlier->checkpoints() : std::vector<fs::path>()));
+  if (earlier)
+    keepEarlierTies(source, [&](const std::string &name) { return earlier->trained(name); });
   MLIRContext context;
   NEB_ASSIGN(bundle::Compilation compilation, lowerJob(context, source, output.scratch()));
   if (earlier) {
@@ -118,6 +142,7 @@ Status printPlan(const JobOptions &options, bool asJson) {
   if (source.job.train.dataParallel && source.job.clouds.size() > 1)
     bundle::compareWithPipeline(plan, planJob(source.select(job::asPipeline(source.job))));
   printWarnings(plan["notes"].get<std::vector<std::string>>());
+  printWarnings(job::describeIdleKeys(source.job, plan["steps"]));
   fmt::print("{}", asJson ? bundle::printJson(plan) : bundle::printText(plan));
   return {};
 }
@@ -128,7 +153,7 @@ Status compileJob(const JobOptions &options, const OutputOptions &outputs) {
   NEB_ASSIGN(std::vector<job::CloudId> clouds, selectClouds(job, outputs.cloud));
   std::optional<EarlierRun> earlier;
   if (!outputs.earlierRun.empty()) {
-    NEB_ASSIGN(earlier, EarlierRun::open(outputs.earlierRun));
+    NEB_ASSIGN(earlier, openEarlierRun(job, outputs.earlierRun));
   }
 
   NEB_ASSIGN(
@@ -137,13 +162,14 @@ Status compileJob(const JobOptions &options, const OutputOptions &outputs) {
   NEB_ASSIGN(bool isCurrent, earlier ? Result<bool>(false) : output.refresh(job, clouds));
   bool wasCarried = isCarriedOn(job, outputs.folder, clouds);
   if (!isCurrent)
-    NEB_TRY(compileInto(output, source, clouds, earlier));
+    NEB_TRY(compileInto(output, source, options, clouds, earlier));
   if (earlier)
     fmt::print(stderr, "The bundles go on from step {} of the earlier run.\n", earlier->step());
   else if (wasCarried && !isCarriedOn(job, outputs.folder, clouds))
     printWarnings({{"these bundles no longer hold an earlier run's state, so a new run folder "
                     "would start at step 0; give --from again if it should not"}});
   warnOfKeys(job, outputs.folder, clouds);
+  printWarnings(job::describeIdleKeys(job, output.steps()));
   return {};
 }
 

@@ -17,7 +17,7 @@ void declareVariables(const OnnxModel &model, ModuleOp module) {
   model.declareVariables(module);
   SymbolTable symbols(module);
   for (const OnnxVariable &variable : model.variables())
-    if (variable.isFresh)
+    if (variable.isFresh || variable.isHead)
       symbols.lookup(variable.name)->setAttr(kFreshAttr, UnitAttr::get(module.getContext()));
 }
 
@@ -45,31 +45,38 @@ job::ModelSource describeModel(const OnnxModel &model, const job::Model &spec, b
   return source;
 }
 
-/// Exporters merge weights that are equal, and fresh biases and norms always are. Matrices are
-/// seldom equal by chance, so where the job does not say, any such matrix is taken as a real tie.
+/// Such as "a = b, c = d = ..., ...".
+std::string listGroups(ArrayRef<SharedInitializer> groups) {
+  constexpr size_t kMostListed = 3;
+  std::vector<std::string> listed;
+  for (const SharedInitializer &group : groups.take_front(kMostListed))
+    listed.push_back(group.name + " = " + group.aliases.front() +
+                     (group.aliases.size() > 1 ? " = ..." : ""));
+  return fmt::format("{}{}", fmt::join(listed, ", "), groups.size() > kMostListed ? ", ..." : "");
+}
+
 void settleSharedInitializers(const job::Model &spec, OnnxModel &model, Diagnostics &diagnostics) {
-  const std::vector<SharedInitializer> &shared = model.sharedInitializers();
-  if (shared.empty())
-    return;
-  bool splits = llvm::none_of(model.variables(), [&](const OnnxVariable &variable) {
-    return variable.spec.shape.size() > 1 &&
-           std::ranges::count(shared, variable.name, &SharedInitializer::name) > 0;
-  });
   if (spec.sharedInitializers) {
-    splits = spec.sharedInitializers == job::SharedInitializers::Split;
-  } else {
-    std::vector<std::string> groups;
-    for (const SharedInitializer &weight : llvm::ArrayRef(shared).take_front(3))
-      groups.push_back(weight.name + " = " + weight.aliases.front() +
-                       (weight.aliases.size() > 1 ? " = ..." : ""));
-    diagnostics.warn(fmt::format(
-        "the model stores some weights once under several names ({}{}), as exporters do both for "
-        "tied weights and for equal ones; they train {}, unless model.shared_initializers = \"{}\"",
-        fmt::join(groups, ", "), shared.size() > groups.size() ? ", ..." : "",
-        splits ? "separately" : "as one", splits ? "tie" : "split"));
+    bool ties = spec.sharedInitializers == job::SharedInitializers::Tie;
+    model.settleSharedInitializers([&](const SharedInitializer &) { return ties; });
+    return;
   }
-  if (splits)
-    model.splitSharedInitializers();
+  std::vector<SharedInitializer> tied, split;
+  model.settleSharedInitializers([&](const SharedInitializer &group) {
+    (group.looksTied ? tied : split).push_back(group);
+    return group.looksTied;
+  });
+  std::vector<std::string> verdicts;
+  if (!tied.empty())
+    verdicts.push_back(fmt::format("as one ({})", listGroups(tied)));
+  if (!split.empty())
+    verdicts.push_back(fmt::format("separately ({})", listGroups(split)));
+  if (!verdicts.empty())
+    diagnostics.warn(fmt::format(
+        "the model stores some weights once under several names, as exporters do both for tied "
+        "weights and for equal ones; they train {}, unless model.shared_initializers is \"tie\" or "
+        "\"split\"",
+        fmt::join(verdicts, " or ")));
 }
 
 bool hasDropout(ModuleOp module) {
@@ -91,6 +98,19 @@ Result<job::ModelSource> describeModels(const OpenJob &source, Diagnostics &diag
 }
 
 } // namespace
+
+void keepEarlierTies(const OpenJob &source, llvm::function_ref<bool(const std::string &)> trained) {
+  for (auto [spec, model] : llvm::zip(source.job.models, source.models)) {
+    auto wasTied = [&](const SharedInitializer &group) {
+      return trained(spec.prefix() + group.name) && !trained(spec.prefix() + group.aliases.front());
+    };
+    auto wouldPart = [&](const SharedInitializer &group) {
+      return wasTied(group) && !group.looksTied;
+    };
+    if (!spec.sharedInitializers && llvm::any_of(model->sharedInitializers(), wouldPart))
+      model->settleSharedInitializers([](const SharedInitializer &) { return true; });
+  }
+}
 
 Result<ImportedJob> importJob(MLIRContext &context, Diagnostics &diagnostics, const OpenJob &source,
                               std::span<const job::Manifest> data, const OpenJob *consumer) {

@@ -14,6 +14,10 @@ struct ImportedJob {
   std::optional<job::Manifest> data;
 };
 
+/// Release 0.1.0 tied all of a file's shared initializers if one was a matrix. A run that carries
+/// on keeps its ties; `trained` says which weights it has. Call it before importing.
+void keepEarlierTies(const OpenJob &source, llvm::function_ref<bool(const std::string &)> trained);
+
 /// Checks the data against the models. `source` has one loss, and `data` describes its data sets.
 /// If it streams to another part, `consumer` is that.
 Result<ImportedJob> importJob(mlir::MLIRContext &context, Diagnostics &diagnostics,

@@ -6,8 +6,11 @@
 #include "frontends/job/Joining.h"
 #include "frontends/job/Parts.h"
 #include "frontends/job/TensorData.h"
+#include "passes/Passes.h"
 #include "passes/Pipeline.h"
+#include "passes/analysis/Trust.h"
 #include "passes/link/Streams.h"
+#include "tools/neb-compile/ChooseBatching.h"
 #include "tools/neb-compile/Import.h"
 
 using namespace mlir;
@@ -74,6 +77,12 @@ Result<bundle::Compilation> lowerConsumer(MLIRContext &context, Part part,
   }
   Diagnostics diagnostics(context);
   NEB_ASSIGN(ImportedJob imported, importConsumer(context, diagnostics, part.source, modules));
+  const job::Job &job = part.source.job;
+  for (GraphOp graph : imported.module->getOps<GraphOp>())
+    if (std::optional<std::string> why = explainWholeBatch(job, graph))
+      return badInput("{}: {}, but a stream brings it a batch in parts and with filler rows; "
+                      "compute each row's loss from that row alone",
+                      job.where(job.model().keyOf("source")), *why);
   return runPasses(diagnostics, part, std::move(imported));
 }
 
@@ -120,6 +129,55 @@ Result<bundle::Compilation> lowerModels(MLIRContext &context, const OpenJob &sou
   return whole;
 }
 
+Result<bundle::Compilation> lowerParts(MLIRContext &context, const OpenJob &source,
+                                       std::span<Part> parts) {
+  const job::Job &job = source.job;
+  if (job.isEnsemble())
+    return lowerModels(context, source, parts);
+  if (!job.train.dataParallel)
+    return lowerPart(context, parts.front());
+  NEB_ASSIGN(std::vector<bundle::Compilation> lowered,
+             lowerSideBySide(context, job, parts, nullptr));
+  // Clouds that sync less often take steps of their own, each on its own batch.
+  for (const bundle::Compilation &cloud : lowered)
+    if (!cloud.batching.whyWhole.empty() && job.train.dataParallel->syncEvery == 1)
+      return badInput("{}: {}, so the clouds' shares of a batch would give another loss than the "
+                      "whole batch; raise train.sync_every, so that each cloud trains on batches "
+                      "of its own",
+                      job.where("train.strategy"), cloud.batching.whyWhole);
+  return bundle::linkClouds(job, std::move(lowered));
+}
+
+TrustPolicy trustPolicyOf(const bundle::Compilation &whole) {
+  const job::Job &job = whole.job;
+  TrustPolicy policy{.isRehearsal = job.isRehearsal};
+  for (const bundle::DataSet &set : whole.data) {
+    const job::Data *data = job.findData(set.name);
+    std::string key = job.dataSets.size() == 1
+                          ? "data.trust"
+                          : fmt::format("data.{}.trust", data - job.dataSets.data());
+    policy.dataSets.push_back({set.name,
+                               set.owner,
+                               {data->holders.begin() + 1, data->holders.end()},
+                               data->trusted,
+                               job.where(key)});
+  }
+  for (const job::Cloud &cloud : job.clouds)
+    if (cloud.mirror)
+      policy.mirrors[cloud.name] = job.clouds[*cloud.mirror].name;
+  return policy;
+}
+
+/// Only the whole program shows where a data set goes, so its parts are verified without trust.
+Status verifyTrust(const bundle::Compilation &whole) {
+  ModuleOp module = *whole.module;
+  trustPolicyOf(whole).attachTo(module);
+  Diagnostics diagnostics(*module.getContext());
+  PassManager passes(module.getContext());
+  passes.addPass(createVerifyPlacementPass());
+  return diagnostics.check(passes.run(module));
+}
+
 std::vector<job::Job> split(const job::Job &job) {
   if (job.isEnsemble())
     return job::splitByLoss(job);
@@ -153,13 +211,9 @@ Result<bundle::Compilation> lowerJob(MLIRContext &context, OpenJob source,
       part.data.push_back(manifests[data.name]);
   }
 
-  if (job.isEnsemble())
-    return lowerModels(context, source, parts);
-  if (!job.train.dataParallel)
-    return lowerPart(context, parts.front());
-  NEB_ASSIGN(std::vector<bundle::Compilation> lowered,
-             lowerSideBySide(context, job, parts, nullptr));
-  return bundle::linkClouds(job, std::move(lowered));
+  NEB_ASSIGN(bundle::Compilation whole, lowerParts(context, source, parts));
+  NEB_TRY(verifyTrust(whole));
+  return whole;
 }
 
 } // namespace neb

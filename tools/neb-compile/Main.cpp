@@ -25,8 +25,13 @@ int main(int argc, char **argv) {
                      "Carries on the run in these folders, one for each of its clouds")
           ->type_name("RUN")
           ->needs(out);
+  app.add_flag("--rehearsal", job.isRehearsal,
+               "Needs no data.trust; without it, the bundles run only on one machine")
+      ->needs(out);
   // For `nebula train`, which compiles beside a run's bundles before it replaces them.
   app.add_option("--earlier-plan", job.earlierPlan)->group("");
+  // For `nebula compile`, which knows the hub's commits and the files that it exported from.
+  app.add_option("--origin", job.sourcesNote)->group("");
   // For `nebula prepare`, which takes a cloud's data sets one by one.
   app.add_option("--data-set", outputs.dataSet)->group("");
   CLI::Option *plan = app.add_flag("--plan", plans, "Prints the plan and writes nothing");
@@ -47,8 +52,10 @@ int main(int argc, char **argv) {
       return neb::printJob(job);
     if (!checkpoints.empty())
       return neb::checkCheckpoints(job, checkpoints);
-    if (plans)
+    if (plans) {
+      job.isRehearsal = true;
       return neb::printPlan(job, asJson);
+    }
     if (outputs.folder.empty())
       return neb::badInput("give --out DIR to compile, or --plan to see what that would do");
     return prepares ? neb::prepareData(job, outputs) : neb::compileJob(job, outputs);

@@ -1,6 +1,7 @@
 #include "tools/neb-compile/ModelIdentity.h"
 
 #include "support/Sha256.h"
+#include "tools/neb-compile/Origin.h"
 
 namespace neb {
 
@@ -10,10 +11,11 @@ Result<ModelIdentity> identifyModel(const job::Job &job, const OpenModels &model
     digest.update(bytes);
     return {};
   };
-  // A new head is drawn at random, and need not come out the same on another machine.
-  for (const auto &model : models)
+  // A drawn weight that trains needs no starting value, but the job may freeze it. Release 0.1
+  // marked no head, and its draws depend on the machine.
+  for (auto [spec, model] : llvm::zip(job.models, models))
     for (const OnnxVariable &variable : model->variables())
-      if (!variable.isFresh)
+      if (!variable.isFresh || (variable.isHead && !spec.freeze.empty()))
         NEB_TRY(model->streamVariable(variable.name, absorb));
 
   const std::optional<job::Lora> &lora = job.model().lora;
@@ -31,7 +33,10 @@ Status checkCheckpoints(const JobOptions &options,
   NEB_ASSIGN(job::Job job, job::readJob(options.file, options.overrides));
   NEB_ASSIGN(OpenModels models, openModels(job, options));
   NEB_ASSIGN(ModelIdentity identity, identifyModel(job, models));
-  return checkTrainedWeights(checkpoints, identity);
+  NEB_TRY(checkTrainedWeights(checkpoints, identity));
+  for (const std::filesystem::path &checkpoint : checkpoints)
+    NEB_TRY(checkOrigin(checkpoint, job));
+  return {};
 }
 
 } // namespace neb

@@ -91,6 +91,7 @@ Result<OpenModels> openModels(const job::Job &job, const JobOptions &options) {
 
 Result<OpenJob> OpenJob::open(const JobOptions &options, const fs::path &output) {
   NEB_ASSIGN(job::Job job, job::readJob(options.file, options.overrides));
+  job.isRehearsal = options.isRehearsal;
   NEB_ASSIGN(OpenModels models, openModels(job, options));
   NEB_ASSIGN(std::vector<fs::path> dataFolders, findDataFolders(job, options));
   assumeSpeeds(job, options.earlierPlan.empty() && !output.empty() ? output / "plan.json"

@@ -16,6 +16,10 @@ struct JobOptions {
   std::filesystem::path dataFolder;
   /// The plan whose assumed speeds stand, if it is not the one in the output folder.
   std::filesystem::path earlierPlan;
+  /// What `nebula` says of the models' files, for the checkpoints to carry; see Origin.h.
+  std::string sourcesNote;
+  /// See `job::Job::isRehearsal`.
+  bool isRehearsal = false;
 };
 
 } // namespace neb

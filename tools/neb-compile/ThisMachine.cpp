@@ -2,9 +2,9 @@
 
 #include "backends/HostSpeed.h"
 #include "passes/Cost.h"
+#include "support/Cores.h"
 #include "support/Files.h"
 
-#include <llvm/Support/Threading.h>
 #include <llvm/TargetParser/Host.h>
 #include <nlohmann/json.hpp>
 
@@ -57,12 +57,13 @@ void assumeSpeeds(job::Job &job, const fs::path &earlierPlan) {
     return;
   auto plan = nlohmann::json::parse(readFile(earlierPlan).value_or(""), nullptr, false);
   for (auto [id, cloud] : llvm::enumerate(job.clouds)) {
-    if (cloud.speed || cloud.device != "cpu" || !cloud.target.empty())
+    bool namesProcessor = !cloud.target.empty() && cloud.target != "portable";
+    if (cloud.speed || cloud.device != "cpu" || namesProcessor)
       continue;
     cloud.speed = assumedSpeed(plan, id, cloud.name);
     if (cloud.speed)
       continue;
-    int64_t cores = llvm::hardware_concurrency().compute_thread_count();
+    int64_t cores = usableCores();
     cloud.speed = threadSpeed() * (cloud.threads ? 1 : speedUpOf(cores) / speedUpOf(kUsualThreads));
   }
 }

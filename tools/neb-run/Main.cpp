@@ -1,10 +1,14 @@
 // neb-run: runs one cloud's bundle.
+#include "runtime/checkpoint/SavedRun.h"
 #include "runtime/host/RunCloud.h"
 #include "runtime/log/Log.h"
 #include "runtime/probe/ProbeCloud.h"
 #include "runtime/selftest/SelfTest.h"
 
 #include <CLI/CLI.hpp>
+
+#include <fcntl.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <ctime>
@@ -51,6 +55,8 @@ void addOptions(CLI::App &app, RunOptions &options) {
       ->allow_extra_args(false);
   app.add_option("--key", options.key, "This cloud's private key, if the bundle holds none")
       ->type_name("FILE");
+  app.add_flag("--reopen", options.reopens,
+               "Wait for the other clouds even if this one has finished");
   app.add_flag("--slow-links", options.slowLinks, "Slow each link to the job's figures");
   app.add_flag("--profile", options.profile, "Write RUN/trace.json, and print where time went");
 }
@@ -63,6 +69,32 @@ void addProbeOptions(CLI::App &app, ProbeOptions &probe) {
   app.add_option("--probe-seconds", probe.seconds, "How long to load the device and each link")
       ->type_name("S")
       ->needs(file);
+}
+
+void addSearchOptions(CLI::App &app, std::vector<std::filesystem::path> &runFolders,
+                      CheckpointQuery &query) {
+  CLI::Option *search =
+      app.add_option("--find-checkpoint", runFolders,
+                     "Only print, as JSON, the newest undamaged checkpoint that these runs share")
+          ->type_name("RUN")
+          ->excludes("BUNDLE");
+  app.add_option("--step", query.step, "Find this step instead")->type_name("N")->needs(search);
+  app.add_option("--may-be-away", query.mayBeAway, "Take this cloud's newest up to that step")
+      ->type_name("NAME")
+      ->allow_extra_args(false)
+      ->needs(search);
+  app.add_flag("--any-cloud", query.anyCloud, "Do without the clouds whose runs are not named")
+      ->needs(search);
+  app.add_flag("--quick{false}", query.checksDigests, "Do not check the files' digests")
+      ->needs(search);
+}
+
+/// If a standard stream were left closed, the first file to be opened would take its number, and
+/// messages would be written into it.
+void fillClosedStreams() {
+  for (int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
+    if (fcntl(stream, F_GETFD) < 0)
+      open("/dev/null", O_RDWR);
 }
 
 Status printPublicKey(const std::filesystem::path &path) {
@@ -101,6 +133,7 @@ int report(const Status &status) {
 } // namespace
 
 int main(int argc, char **argv) {
+  fillClosedStreams();
   CLI::App app("Runs one cloud of a compiled job. Clouds start in any order, and the same command "
                "again resumes.",
                "neb-run");
@@ -108,6 +141,9 @@ int main(int argc, char **argv) {
   addOptions(app, options);
   ProbeOptions probe;
   addProbeOptions(app, probe);
+  std::vector<std::filesystem::path> searchedRuns;
+  CheckpointQuery query;
+  addSearchOptions(app, searchedRuns, query);
   std::optional<std::filesystem::path> newKey;
   app.add_option("--keygen", newKey,
                  "Only make a private key, or keep it, and print its public half")
@@ -131,6 +167,10 @@ int main(int argc, char **argv) {
     return app.exit(request);
   } catch (const CLI::ParseError &error) {
     return report(badInput("{}; see neb-run --help", error.what()));
+  }
+  if (!searchedRuns.empty()) {
+    fmt::print("{}", SavedRun(searchedRuns).describeAsJson(query));
+    return report({});
   }
   if (*selfTest)
     return report(

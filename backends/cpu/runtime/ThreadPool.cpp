@@ -1,6 +1,7 @@
 #include "backends/cpu/runtime/ThreadPool.h"
 
-#include <sched.h>
+#include "support/Cores.h"
+
 #if defined(__x86_64__)
 #include <pmmintrin.h>
 #endif
@@ -27,13 +28,6 @@ static void relax() { __asm__ volatile("yield"); }
 /// They do not yield, which on a busy machine would give away a whole time slice.
 constexpr std::chrono::microseconds kPollTime{100};
 
-static int availableCores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0)
-    return CPU_COUNT(&cores);
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
-
 template <typename T>
 static void awaitChange(const std::atomic<T> &value, T old) {
   auto deadline = std::chrono::steady_clock::now() + kPollTime;
@@ -42,7 +36,7 @@ static void awaitChange(const std::atomic<T> &value, T old) {
   value.wait(old);
 }
 
-ThreadPool::ThreadPool(int threads) : shares(threads > 0 ? threads : availableCores()) {
+ThreadPool::ThreadPool(int threads) : shares(threads > 0 ? threads : usableCores()) {
   for (int thread = 1; thread < size(); ++thread)
     workers.emplace_back([this, thread] { work(thread); });
 }

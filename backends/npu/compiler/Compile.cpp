@@ -2,6 +2,7 @@
 
 #include "backends/npu/Program.h"
 #include "backends/npu/compiler/Assignment.h"
+#include "backends/npu/compiler/Overflows.h"
 #include "backends/npu/compiler/Rewrites.h"
 #include "backends/npu/compiler/Split.h"
 #include "backends/onnx/Export.h"
@@ -12,10 +13,13 @@
 
 namespace neb::npu {
 
-/// Returns the graph's entry. Equal graphs share one, since OpenVINO takes long to compile each.
-static Result<int> addGraph(const Target &target, StageOp stage, format::Program &program,
-                            const std::filesystem::path &folder) {
+/// Completes `call`. Equal graphs share an entry, since OpenVINO takes long to compile each.
+static Status addGraph(const Target &target, StageOp stage, format::Part &call,
+                       format::Program &program, const std::filesystem::path &folder) {
   prepareGraph(stage);
+  auto areGradients = llvm::map_to_vector(
+      call.arguments(), [](const format::Place &place) { return place.is_gradient(); });
+  call.set_counts_overflows(countOverflows(stage, areGradients));
   if (target.emulatesFp16)
     emulateFp16(stage);
   NEB_ASSIGN(std::vector<std::string> models, onnx_export::exportStage(stage));
@@ -25,7 +29,8 @@ static Result<int> addGraph(const Target &target, StageOp stage, format::Program
     program.add_graphs(digest);
     NEB_TRY(writeFile(folder / graphFile(entry), models.front()));
   }
-  return entry;
+  call.set_entry(entry);
+  return {};
 }
 
 Result<CompiledProgram> compileStages(const Target &target, llvm::ArrayRef<StageOp> stages,
@@ -50,8 +55,7 @@ Result<CompiledProgram> compileStages(const Target &target, llvm::ArrayRef<Stage
         call.set_entry(hostParts.size());
         hostParts.push_back(std::move(part));
       } else {
-        NEB_ASSIGN(int entry, addGraph(target, part.stage(), program, programFolder));
-        call.set_entry(entry);
+        NEB_TRY(addGraph(target, part.stage(), call, program, programFolder));
       }
     }
   }

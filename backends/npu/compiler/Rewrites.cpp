@@ -1,5 +1,6 @@
 #include "backends/npu/compiler/Rewrites.h"
 
+#include "backends/npu/Target.h"
 #include "ir/Builder.h"
 
 #include <cmath>
@@ -53,25 +54,37 @@ void rescaleNorm(UnaryOp rsqrt) {
 
 /// OpenVINO drops a conversion to fp16 and back, so this rounds by arithmetic.
 Value roundToFp16(Builder &b, Value x) {
-  constexpr double kLeastNormal = 0x1p-14, kLeastStep = 0x1p-24, kRoundsToInfinity = 65520;
+  constexpr double kLeastNormal = 0x1p-14, kLeastStep = 0x1p-24;
   // Veltkamp's splitting drops the last 13 bits.
   Value spread = b.mul(x, 0x1p13 + 1), size = b.unary(UnaryKind::Abs, x);
   Value normal = b.sub(spread, b.sub(spread, x));
   Value subnormal = b.mul(b.unary(UnaryKind::Round, b.mul(x, 1 / kLeastStep)), kLeastStep);
-  return b.select(b.compare(Predicate::Lt, size, kRoundsToInfinity),
+  Value saturated = b.select(b.compare(Predicate::Lt, size, HUGE_VAL),
+                             b.mul(b.unary(UnaryKind::Sign, x), kLargestFp16), x);
+  return b.select(b.compare(Predicate::Lt, size, kLargestFp16),
                   b.select(b.compare(Predicate::Lt, size, kLeastNormal), subnormal, normal),
-                  b.mul(x, HUGE_VAL));
+                  saturated);
 }
 
 void roundToFp16(ConstantOp op) {
   Type real = elementTypeOf(op);
   DenseElementsAttr rounded = op.getValue().mapValues(real, [](APFloat value) {
+    if (value.isFinite())
+      value = APFloat(std::clamp<float>(value.convertToFloat(), -kLargestFp16, kLargestFp16));
     bool losesInfo = false;
     for (const llvm::fltSemantics *format : {&APFloat::IEEEhalf(), &APFloat::IEEEsingle()})
       value.convert(*format, APFloat::rmNearestTiesToEven, &losesInfo);
     return value.bitcastToAPInt();
   });
   op.setValueAttr(cast<DenseIntOrFPElementsAttr>(rounded));
+}
+
+bool isExact(Operation *op) {
+  if (auto unary = dyn_cast<UnaryOp>(op))
+    return unary.getKind() == UnaryKind::Abs || unary.getKind() == UnaryKind::Neg;
+  // A graph converts only flags.
+  return isa<ReshapeOp, TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, SelectOp, ConvertOp>(
+      op);
 }
 
 } // namespace
@@ -94,7 +107,7 @@ void emulateFp16(StageOp stage) {
   for (Operation &op : stage.getBody()->without_terminator()) {
     if (auto constant = dyn_cast<ConstantOp>(op); constant && isFloat(constant))
       roundToFp16(constant);
-    else if (!isa<ReshapeOp, TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, SelectOp>(op))
+    else if (!isExact(&op))
       inexact.push_back(op.getResult(0));
   }
   for (Value value : inexact)

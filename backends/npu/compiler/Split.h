@@ -12,7 +12,7 @@ namespace neb::npu {
 struct Part {
   /// Holds the part's stage, whose operands are this block's arguments.
   std::unique_ptr<mlir::Block> holder;
-  /// Complete but for its `entry`.
+  /// Complete but for what only compiling it can tell.
   format::Part call;
 
   StageOp stage() const { return llvm::cast<StageOp>(holder->front()); }

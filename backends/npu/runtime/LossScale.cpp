@@ -35,7 +35,8 @@ bool overflowed(const ScaledTensors &tensors) {
   int32_t largest = 0;
   for (std::span<float> output : tensors.outputs)
     largest = raiseLargest(largest, output);
-  return largest >= std::bit_cast<int32_t>(static_cast<float>(kLargestFp16));
+  return largest >= std::bit_cast<int32_t>(static_cast<float>(kLargestFp16)) ||
+         (tensors.overflows && *tensors.overflows != 0);
 }
 
 } // namespace
@@ -49,6 +50,7 @@ Status runScaled(const ScaledTensors &tensors,
   bool hasScale = std::isfinite(largest) && largest > 0;
 
   float scale = 1;
+  bool isSpoilt = false;
   for (int exponent = kFirstExponent; exponent >= kLastExponent; exponent -= kExponentStep) {
     if (hasScale)
       scale =
@@ -56,13 +58,14 @@ Status runScaled(const ScaledTensors &tensors,
     for (const ScaledTensors::Input &input : tensors.inputs)
       multiply(input.given, scale, input.scaled);
     NEB_TRY(runGraph(exponent != kFirstExponent));
-    if (!hasScale || !overflowed(tensors))
+    isSpoilt = hasScale ? overflowed(tensors) : !std::isfinite(largest);
+    if (!hasScale || !isSpoilt)
       break;
-    // What saturated would pass for a gradient, where an infinity stops the run.
-    if (exponent == kLastExponent)
-      for (std::span<float> output : tensors.outputs)
-        std::ranges::fill(output, INFINITY);
   }
+  // What saturated would pass for a gradient, where an infinity stops the run.
+  if (isSpoilt)
+    for (std::span<float> output : tensors.outputs)
+      std::ranges::fill(output, hasScale ? INFINITY : largest);
   for (std::span<float> output : tensors.outputs)
     multiply(output, 1 / scale, output);
   return {};

@@ -20,6 +20,8 @@ struct ScaledTensors {
   };
   std::vector<Input> inputs;
   std::vector<std::span<float>> outputs;
+  /// Where the graph leaves the number of gradients that overflowed inside it, if it does.
+  const float *overflows = nullptr;
 };
 
 /// Runs a graph on scaled inputs, and leaves true gradients in its outputs. After an overflow it

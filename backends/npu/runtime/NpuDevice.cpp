@@ -64,6 +64,11 @@ std::span<float> asFloats(std::span<std::byte> bytes) {
   return {reinterpret_cast<float *>(bytes.data()), bytes.size() / sizeof(float)};
 }
 
+/// The last output of a graph that `counts_overflows`.
+struct Overflows {
+  float activations = 0, gradients = 0;
+};
+
 /// An NPU shares the host's memory, so every tensor lives where the host's backend puts it.
 class NpuDevice final : public Device {
 public:
@@ -74,6 +79,7 @@ public:
 
   /// Compiles every graph now, so that one which the device refuses shows before the first step.
   Status prepare(const std::filesystem::path &folder, const Target &target) {
+    hasFp16Range = target.computesInFp16();
     NEB_ASSIGN(scratch, host->allocate(program.scratch_bytes()));
     for (int entry = 0; entry < program.graphs_size(); ++entry) {
       std::filesystem::path path = folder / graphFile(entry);
@@ -130,6 +136,8 @@ private:
         for (const Places *places : portsOf(part))
           for (const Place &place : *places)
             zeros.emplace_back(place.bytes());
+        if (part.counts_overflows())
+          zeros.emplace_back(sizeof(Overflows));
         return graphs[entry].run(std::vector<std::span<std::byte>>(zeros.begin(), zeros.end()));
       }
     }
@@ -178,13 +186,24 @@ private:
         }
       }
     }
-    return runScaled(gradients, [&](bool isRepeat) {
+    overflows = {};
+    if (part.counts_overflows())
+      tensors.push_back(std::as_writable_bytes(std::span(&overflows, 1)));
+    if (hasFp16Range)
+      gradients.overflows = &overflows.gradients;
+    return runScaled(gradients, [&](bool isRepeat) -> Status {
       auto start = std::chrono::steady_clock::now();
-      Status status = graphs[part.entry()].run(tensors);
+      NEB_TRY(graphs[part.entry()].run(tensors));
       if (observeOp)
         observeOp(fmt::format("graph {}{}", stage.name(), isRepeat ? " after overflow" : ""), start,
                   std::chrono::steady_clock::now());
-      return status;
+      if (hasFp16Range && overflows.activations != 0)
+        return systemFailure(
+            "an activation or a weight is beyond {:.0f}, the largest number of an NPU's fp16, so "
+            "the run stopped before that could change a weight or a score; if the loss was rising, "
+            "lower train.learning_rate, and otherwise give these layers to another kind of device",
+            kLargestFp16);
+      return {};
     });
   }
 
@@ -194,6 +213,8 @@ private:
   OpenVino openVino;
   std::vector<CompiledGraph> graphs;
   OpObserver observeOp;
+  bool hasFp16Range = false;
+  Overflows overflows;
 };
 
 } // namespace

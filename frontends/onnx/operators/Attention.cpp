@@ -130,6 +130,7 @@ Result<Value> readAngles(Node &node, Builder &b, size_t index, Sizes shape, int6
   if (Value positions = node.input(3)) {
     if (rankOf(table) != 2 || sizeOf(table) == 0)
       return badInput("with position ids, each cache must be a matrix");
+    NEB_ASSIGN(positions, checkIndices(node, b, positions, table, 0));
     table = b.gather(table, positions, 0);
   }
   NEB_TRY(checkRank(table, 3, 3));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "frontends/onnx/Operators.h"
+#include "ir/Indices.h"
 
 #include <cmath>
 
@@ -24,6 +25,12 @@ Value logSoftmax(Builder &b, Value input, int64_t axis);
 /// Matrix products whose leading axes broadcast. Both operands have at least two axes.
 Result<Value> batchedMatmul(Builder &b, Value lhs, Value rhs, bool transposeLhs = false,
                             bool transposeRhs = false);
+
+/// Refuses constant indices that break the bounds, and notes the bounds on any others. The IR's own
+/// ops would clamp them, so the result must take their place.
+Result<Value> checkIndices(Node &node, Builder &b, Value indices, const IndexBounds &bounds);
+/// The same for indices along an axis of `data`, which may count from its end.
+Result<Value> checkIndices(Node &node, Builder &b, Value indices, Value data, int64_t axis);
 
 /// `data[i][j][k]` with `indices[i][j][k]` in place of the index on `axis`.
 Value gatherElements(Builder &b, Value data, Value indices, int64_t axis);

@@ -4,21 +4,6 @@
 namespace neb::onnx_import {
 namespace {
 
-/// The IR clamps indices, so position ids past a table's end would train wrongly without a word.
-Status checkIndices(Node &node, Value indices, int64_t length) {
-  constexpr int64_t kMostChecked = int64_t{1} << 16;
-  if (length == 0 && sizeOf(indices) > 0)
-    return badInput("it indexes an empty axis");
-  const Tensor *known = sizeOf(indices) <= kMostChecked ? node.findConstant(indices) : nullptr;
-  for (int64_t index : known ? Sizes(known->integers) : Sizes())
-    if (index < -length || index >= length)
-      return badInput(
-          "index {} is outside an axis of size {}; if it is a position, the sequence is "
-          "longer than the model allows",
-          index, length);
-  return {};
-}
-
 Value countFromStart(Builder &b, Value indices, int64_t length) {
   indices = b.convert(indices, b.ops.getI64Type());
   Value fromEnd = b.add(indices, static_cast<double>(length));
@@ -41,7 +26,12 @@ Value elementPositions(Builder &b, Sizes shape, Value indices, int64_t axis) {
   return flatten(b, coordinates, shape);
 }
 
-Result<int64_t> checkElementIndices(Node &node) {
+struct ElementIndices {
+  Value indices;
+  int64_t axis;
+};
+
+Result<ElementIndices> readElementIndices(Node &node, Builder &b) {
   Value data = node.input(0), indices = node.input(1);
   NEB_ASSIGN(int64_t axis, node.axisOf(data, 0));
   bool fits = rankOf(indices) == rankOf(data);
@@ -50,8 +40,8 @@ Result<int64_t> checkElementIndices(Node &node) {
   if (!fits)
     return badInput("indices of shape {} do not fit data of shape {}",
                     formatShape(shapeOf(indices)), formatShape(shapeOf(data)));
-  NEB_TRY(checkIndices(node, indices, shapeOf(data)[axis]));
-  return axis;
+  NEB_ASSIGN(indices, checkIndices(node, b, indices, data, axis));
+  return ElementIndices{indices, axis};
 }
 
 /// `data` with its indexed axes merged into the first, and the positions along that.
@@ -75,7 +65,7 @@ Result<Slices> locateSlices(Node &node, Builder &b, int64_t batchRank) {
     coordinates.push_back(indicesAlong(b, points, axis));
   for (auto [column, length] : llvm::enumerate(shape.slice(batchRank, depth))) {
     Value coordinate = b.reshape(b.sliceAxis(indices, -1, column, 1), points);
-    NEB_TRY(checkIndices(node, coordinate, length));
+    NEB_ASSIGN(coordinate, checkIndices(node, b, coordinate, data, batchRank + column));
     coordinates.push_back(countFromStart(b, coordinate, length));
   }
   Shape merged = {product(shape.take_front(coordinates.size()))};
@@ -86,7 +76,7 @@ Result<Slices> locateSlices(Node &node, Builder &b, int64_t batchRank) {
 Result<Outputs> importGather(Node &node, Builder &b) {
   Value data = node.input(0), indices = node.input(1);
   NEB_ASSIGN(int64_t axis, node.axisOf(data, 0));
-  NEB_TRY(checkIndices(node, indices, shapeOf(data)[axis]));
+  NEB_ASSIGN(indices, checkIndices(node, b, indices, data, axis));
   Value result = b.gather(data, indices, axis);
   if (axis == 0)
     result.getDefiningOp<GatherOp>().setPaddingIndex(node.paddingRow(data));
@@ -94,8 +84,8 @@ Result<Outputs> importGather(Node &node, Builder &b) {
 }
 
 Result<Outputs> importGatherElements(Node &node, Builder &b) {
-  NEB_ASSIGN(int64_t axis, checkElementIndices(node));
-  return gatherElements(b, node.input(0), node.input(1), axis);
+  NEB_ASSIGN(ElementIndices taken, readElementIndices(node, b));
+  return gatherElements(b, node.input(0), taken.indices, taken.axis);
 }
 
 Result<Outputs> importGatherND(Node &node, Builder &b) {
@@ -133,10 +123,10 @@ Result<Outputs> scatter(Node &node, Builder &b, Slices slices) {
 
 Result<Outputs> importScatterElements(Node &node, Builder &b) {
   Value data = node.input(0);
-  NEB_ASSIGN(int64_t axis, checkElementIndices(node));
-  return scatter(
-      node, b,
-      {b.reshape(data, sizeOf(data)), elementPositions(b, shapeOf(data), node.input(1), axis)});
+  NEB_ASSIGN(ElementIndices given, readElementIndices(node, b));
+  return scatter(node, b,
+                 {b.reshape(data, sizeOf(data)),
+                  elementPositions(b, shapeOf(data), given.indices, given.axis)});
 }
 
 Result<Outputs> importScatterND(Node &node, Builder &b) {

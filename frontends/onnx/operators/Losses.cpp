@@ -1,10 +1,11 @@
 // Losses that a graph computes itself. Scores are `[N, classes, ...]` and labels `[N, ...]`.
 #include "frontends/onnx/operators/Common.h"
+#include "ir/DataInputs.h"
 
 namespace neb::onnx_import {
 namespace {
 
-/// The labels as i64, with -1 for those that are ignored.
+/// The labels as i64, negative for those that are ignored.
 Result<Value> readLabels(Node &node, Builder &b) {
   Value scores = node.input(0), weights = node.input(2);
   NEB_TRY(checkRank(scores, 2));
@@ -15,8 +16,12 @@ Result<Value> readLabels(Node &node, Builder &b) {
       (weights && shapeOf(weights) != Sizes(classes)))
     return badInput("the labels or class weights do not fit scores of shape {}",
                     formatShape(shapeOf(scores)));
-  Value labels = b.convert(node.input(1), b.ops.getI64Type());
-  if (std::optional<int64_t> ignored = node.intAttribute("ignore_index"))
+  std::optional<int64_t> ignored = node.intAttribute("ignore_index");
+  IndexBounds bounds{0, classes - 1, fmt::format("the loss's {} classes", classes),
+                     ignored.value_or(kNoLabel)};
+  NEB_ASSIGN(Value labels, checkIndices(node, b, node.input(1), bounds));
+  labels = b.convert(labels, b.ops.getI64Type());
+  if (ignored)
     return b.select(b.compare(Predicate::Eq, labels, integerConstant(b, *ignored)), -1, labels);
   return labels;
 }

@@ -1,3 +1,3 @@
 """The `nebula` command: turns a job into ONNX and tensor files, and calls the C++ tools."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

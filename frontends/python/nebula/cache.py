@@ -9,6 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+_PRIVATE = 0o700
+
 
 def root() -> Path:
     if folder := os.environ.get("NEBULA_CACHE_DIR"):
@@ -34,17 +36,26 @@ def file_digest(path: Path) -> str:
 def entry(kind: str, key: object, make: Callable[[Path], object]) -> Path:
     """The folder for `key`. If it is absent, `make` fills an empty one, which appears whole."""
     folder = root() / kind / digest(key)[:32]
+    _make_private(folder.parent)
     if folder.exists():
         return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
                 partial = Path(scratch, "entry")
-                partial.mkdir()
+                partial.mkdir(_PRIVATE)
                 make(partial)
                 partial.rename(folder)
     return folder
+
+
+def _make_private(folder: Path) -> None:
+    """Closes one of the cache's own folders. The root may be a place that the user shares."""
+    folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
+    status = folder.stat()
+    is_open = status.st_mode & 0o777 & ~_PRIVATE
+    if is_open and status.st_uid == os.getuid() and os.access(folder, os.W_OK):
+        folder.chmod(_PRIVATE)
 
 
 def _read_digest(path: Path) -> str:

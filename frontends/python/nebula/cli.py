@@ -28,6 +28,7 @@ _EXAMPLES = re.compile(r"^(?=examples?:$)", re.MULTILINE)
 def main(argv: Sequence[str] | None = None) -> int:
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    console.drop_unwritable_messages()
     installed.expose()
     arguments = make_parser().parse_args(argv)
     try:

@@ -1,7 +1,10 @@
 """Messages and progress. They go to stderr, which leaves stdout to a command's `results`."""
 
+import io
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -10,6 +13,24 @@ from rich.text import Text
 # Markup is off because messages quote the user's labels and file names.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 results = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class _LossyFile(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or len(data)
+        except OSError:
+            return len(data)
+
+
+def drop_unwritable_messages() -> None:
+    """A closed terminal, a broken pipe or a full log then costs the messages, and never the work.
+
+    This replaces stderr itself, since libraries and the interpreter's exit write there too.
+    """
+    if (stream := sys.__stderr__) and stream is sys.stderr:
+        file = _LossyFile(stream.fileno(), "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(file, stream.encoding, stream.errors, write_through=True)
 
 
 def say(message: str) -> None:

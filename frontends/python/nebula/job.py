@@ -45,6 +45,10 @@ class Data:
     prefix: str | None = None
     mask_probability: float | None = None
     encoding: str | None = None
+    source_language: str | None = None
+    target_language: str | None = None
+    skip_broken_rows: bool | None = None
+    unlabelled: Sequence[str] | None = None
     cloud: str | None = None
     name: str | None = None
 

@@ -20,7 +20,7 @@ neb.schedule {micro_batches = 16}
 
 //--- medium
 // It takes no more than hides the link.
-// CHECK: neb.link {{.*}}forward = "{{fp16|int8}}"
+// CHECK: neb.link {{.*}}forward = "{{bf16|int8}}"
 neb.cloud @home data = owner {threads = 1}
 neb.cloud @far data = shared {threads = 1}
 neb.link @home, @far {bandwidth = 4.0e8}

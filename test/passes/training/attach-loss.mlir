@@ -55,20 +55,29 @@ neb.graph forward @mean attributes {rows = 2} {
 
 // -----
 
-// expected-warning @+1 {{output "loss" is not a plain mean}}
+// A floor under the count would count a micro-batch without targets as one target.
+// CHECK-LABEL: neb.graph train @floored.train
+// CHECK:         %[[COUNT:.*]] = neb.convert
+// CHECK-NOT:     neb.binary max
+// CHECK:         neb.output "targets" %[[COUNT]]
 neb.loss output "loss"
-neb.schedule {micro_batches = 2}
-neb.graph forward @sum attributes {rows = 2} {
-  %x = neb.input data "x" : tensor<2xf32>
-  %sum = neb.reduce sum %x {axes = array<i64: 0>} : (tensor<2xf32>) -> tensor<1xf32>
-  neb.output "loss" %sum : tensor<1xf32>
+neb.graph forward @floored attributes {rows = 2} {
+  %sum = neb.input data "sum" : tensor<f32>
+  %whole = neb.input data "count" : tensor<i32>
+  %count = neb.convert %whole : (tensor<i32>) -> tensor<f32>
+  %one = neb.constant dense<1.0> : tensor<f32>
+  %floored = neb.binary max %count, %one : tensor<f32>
+  %mean = neb.binary div %sum, %floored : tensor<f32>
+  neb.output "loss" %mean : tensor<f32>
 }
 
 // -----
 
-// A mean over all rows needs no warning.
+// Any other number weighs by its rows.
+// CHECK-LABEL: neb.graph train @plain.train
+// CHECK:         %[[ROWS:.*]] = neb.constant dense<2.0{{.*}}> : tensor<f32>
+// CHECK:         neb.output "targets" %[[ROWS]]
 neb.loss output "loss"
-neb.schedule {micro_batches = 2}
 neb.graph forward @plain attributes {rows = 2} {
   %x = neb.input data "x" : tensor<2x3xf32>
   %sum = neb.reduce sum %x {axes = array<i64: 0, 1>} : (tensor<2x3xf32>) -> tensor<1x1xf32>

@@ -3,6 +3,7 @@
 #include "support/Safetensors.h"
 #include "test/unit/job/Fixture.h"
 
+#include <array>
 #include <cstring>
 #include <numeric>
 
@@ -67,6 +68,42 @@ TEST_F(DataTest, HoldsOutEachRowAtMostOnceWhateverTheSeed) {
 
   ASSERT_TRUE(prepare({"data.eval_fraction=0.2", "train.seed=1"}));
   EXPECT_EQ(load("eval.safetensors", "a"), held);
+}
+
+TEST_F(DataTest, ReadsUnsignedIntegers) {
+  auto prepareWith = [&]<typename T>(T highest) {
+    std::array<T, 2> values{7, highest};
+    std::string header =
+        fmt::format(R"({{"ids":{{"dtype":"U{}","shape":[2],"data_offsets":[0,{}]}}}})",
+                    8 * sizeof(T), sizeof values);
+    uint64_t length = header.size();
+    EXPECT_TRUE(writeFile(folder / "train.safetensors",
+                          fmt::format("{}{}{}", asText(std::as_bytes(std::span(&length, 1))),
+                                      header, asText(std::as_bytes(std::span(values))))));
+    return prepare();
+  };
+  EXPECT_EQ(prepareWith(uint16_t{50256}).value().train.tensors["ids"].max, 50256);
+  EXPECT_THAT(load("train.safetensors", "ids"), ElementsAre(7, 50256));
+  EXPECT_EQ(prepareWith(UINT32_MAX).value().train.tensors["ids"].max, UINT32_MAX);
+  EXPECT_EQ(prepareWith(uint64_t{9}).value().train.tensors["ids"].max, 9);
+  EXPECT_THAT(faultOf(prepareWith(UINT64_MAX)), HasSubstr("2^63 or more"));
+}
+
+TEST_F(DataTest, APatternDoesNotTakeInTheEvaluationFile) {
+  save("train.safetensors", {{"a", {1, 2}}});
+  save("dev.safetensors", {{"a", {3, 4}}});
+  save("dev-copy.safetensors", {{"a", {3, 4}}});
+  ASSERT_TRUE(prepare({"data.train=*.safetensors", "data.eval=dev.safetensors"}));
+  EXPECT_THAT(load("train.safetensors", "a"), ElementsAre(1, 2));
+  EXPECT_THAT(load("eval.safetensors", "a"), ElementsAre(3, 4));
+}
+
+TEST_F(DataTest, OnlyTheUserMayReadPreparedData) {
+  namespace fs = std::filesystem;
+  save("train.safetensors", {{"a", {1, 2}}});
+  ASSERT_TRUE(prepare({"data.eval_fraction=0.5"}));
+  for (const fs::directory_entry &file : fs::directory_iterator(folder / "data"))
+    EXPECT_EQ(file.status().permissions(), fs::perms::owner_read | fs::perms::owner_write);
 }
 
 TEST_F(DataTest, RefusesFilesThatAreNotRows) {

@@ -1,3 +1,4 @@
+#include "frontends/job/IdleKeys.h"
 #include "test/unit/job/Fixture.h"
 
 #include <random>
@@ -47,12 +48,13 @@ TEST_F(JobTest, AnOverrideReplacesItsAlternativeAndAnEmptyOneRemoves) {
 }
 
 TEST_F(JobTest, RunTimeValuesDoNotChangeWhatIsCompiled) {
-  std::string plain = readTwoClouds()->compiledJson;
+  const std::string listening = "cloud.rented.address=127.0.0.1:7401";
+  std::string plain = readTwoClouds({listening})->compiledJson;
   EXPECT_EQ(readTwoClouds({"train.steps=7", "train.learning_rate=1", "train.clip_norm=0",
-                           "cloud.home.address=127.0.0.1:7400"})
+                           "cloud.home.address=127.0.0.1:7400", "data.trust=rented"})
                 ->compiledJson,
             plain);
-  EXPECT_NE(readTwoClouds({"train.seed=1"})->compiledJson, plain);
+  EXPECT_NE(readTwoClouds({listening, "train.seed=1"})->compiledJson, plain);
 }
 
 TEST_F(JobTest, ExpandsGlobsInOrderInAFolderWithSpecialCharacters) {
@@ -102,6 +104,7 @@ TEST_F(JobTest, RefusesWrongValuesAndAbsentFeatures) {
       {"data.max_length=8", "is for text"},
       {"data.eval=dev.tsv", "mixes text and tensors"},
       {"data.cloud=elsewhere", "the job's clouds are home, rented"},
+      {"data.trust=rentd", R"(did you mean "rented"?)"},
       {"cloud.home.name=../x", "letters, digits"},
       {"cloud.rented.name=home", "two clouds are named"},
       {"cloud.home.address=host", "HOST:PORT"},
@@ -123,6 +126,47 @@ TEST_F(JobTest, RefusesWrongValuesAndAbsentFeatures) {
     if (!override.starts_with("model.task"))
       EXPECT_THAT(fault, testing::StartsWith("--set " + override + ": "));
   }
+}
+
+TEST_F(JobTest, RefusesAKeyOfCountlessParts) {
+  for (std::string_view part : {"a.", "\"a,\".", "'=' . "}) {
+    std::string key;
+    for (int count = 0; count < 100'000; ++count)
+      key += part;
+    for (const std::string &line : {key + "a = 1", "[" + key + "a]", "b = { " + key + "a = 1 }"})
+      EXPECT_THAT(faultOf(read("\n" + line)), HasSubstr("job.toml:2: this key has more than"));
+    EXPECT_THAT(faultOf(readTwoClouds({"train.steps={" + key + "a=1}"})), HasSubstr("train.steps"));
+  }
+  std::string dots(40, '.');
+  EXPECT_TRUE(
+      read(fmt::format("{}name = 'a'  # {}\neval = \"{}.safetensors\"", kOneCloud, dots, dots)));
+}
+
+TEST_F(JobTest, RemovesAKeyThatIsAbsentButNotOneThatIsUnknown) {
+  Result<Job> job = readTwoClouds({"link.0.bandwidth=", "model.lora.rank=", "plan.measured="});
+  ASSERT_TRUE(job) << faultOf(job);
+  EXPECT_FALSE(job->model().lora);
+  EXPECT_EQ(job->compiledJson, readTwoClouds()->compiledJson);
+  EXPECT_THAT(faultOf(readTwoClouds({"link.0.bandwith="})), HasSubstr(R"(mean "bandwidth"?)"));
+  EXPECT_THAT(faultOf(readTwoClouds({"trian.steps="})), HasSubstr(R"(mean "train"?)"));
+}
+
+TEST_F(JobTest, SaysWhichKeysHaveNoEffect) {
+  auto warningsWith = [&](const Overrides &overrides) {
+    return describeIdleKeys(readTwoClouds(overrides).value(), /*steps=*/10);
+  };
+  for (const char *idle :
+       {"train.precision=tf32", "train.mirror_every=5", "train.warmup_steps=11",
+        "train.eval_every=5", "model.adapter_width=8", "model.tokenizer=some/name"})
+    EXPECT_THAT(warningsWith({idle}),
+                ElementsAre(testing::StartsWith(fmt::format("--set {}: ", idle))));
+  EXPECT_THAT(warningsWith({"link.0.phases=[{from_step=11}]"}),
+              ElementsAre(HasSubstr("ends at step 10")));
+  EXPECT_THAT(
+      warningsWith({"train.precision=tf32", "cloud.rented.device=cuda", "train.mirror_every=5",
+                    "cloud.rented.mirror_to=home", "train.warmup_steps=9"}),
+      testing::IsEmpty());
+  EXPECT_THAT(warningsWith({"train.mirror_every=5", "train.mirror_every="}), testing::IsEmpty());
 }
 
 TEST_F(JobTest, DamagedTextIsReadOrRefusedWithItsPlace) {

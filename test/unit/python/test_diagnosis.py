@@ -1,10 +1,14 @@
 """The report's timeline and verdict, on made-up runs whose times are known."""
 
 import json
+import re
+from itertools import combinations, permutations
+from pathlib import Path
 
 import pytest
 
-from nebula.report import charts, timeline
+from nebula.console import format_bytes
+from nebula.report import charts, runs, tables, timeline
 from nebula.report.diagnosis import diagnose
 from nebula.report.runs import Run
 
@@ -91,6 +95,67 @@ def test_the_median_step_is_cut_out_across_clocks(tmp_path):
     shares = {lane.name: lane.busy_share for lane in found.lanes}
     assert shares == pytest.approx({"home": 0.25, "home → rented": 0.75, "rented": 0.125})
     assert list(found.lanes[0].gaps()) == [pytest.approx((0.5, 3.5))]
+
+
+def write_cloud(folder, peers, busy, steps=range(1, 7), sent=lambda step: 1000):
+    """A folder of `neb-run` whose steps take a second."""
+    spans = []
+    for step in steps:
+        spans.append(("compute", "stage", "update.x (update)", step - busy, step, step))
+        spans += [(f"to {peer}", "transfer", "to", step - 0.2, step - 0.1, step) for peer in peers]
+    write_trace(folder, 0, spans)
+    (folder / "run.json").write_text(json.dumps({"plan_hash": "h", "cloud": folder.name}))
+    lines = (
+        {"step": n, "seconds": 1, "sent_bytes": sent(n), "wire_bytes": 2 * sent(n)} for n in steps
+    )
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder
+
+
+@pytest.fixture
+def chain(tmp_path):
+    """The last of three clouds limits the run, and the first looks as if it did."""
+    clouds = [("home", ["mid"], 0.65), ("mid", ["home", "far"], 0.2), ("far", ["mid"], 0.95)]
+    return [write_cloud(tmp_path / name, peers, busy) for name, peers, busy in clouds]
+
+
+def test_only_all_folders_give_a_verdict(chain):
+    (whole,) = runs.load(chain, [])
+    assert "far is busy for 95%" in diagnose(whole).limit
+    assert tables.figures(whole)["Traffic a step"] == format_bytes(3000)
+    for some in (*combinations(chain, 1), *combinations(chain, 2)):
+        (run,) = runs.load(some, [])
+        assert diagnose(run).limit == "What limits this run cannot be told."
+        named = re.findall(r'cloud "(\w+)"', diagnose(run).advice)
+        assert named
+        assert not set(named) & {folder.name for folder in some}
+        assert tables.figures(run)["Traffic a step"].startswith("at least ")
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text("")])
+@pytest.mark.parametrize(
+    ("file", "said"),
+    [("trace.json", 'The trace of cloud "far"'), ("metrics.jsonl", 'metrics.jsonl of cloud "far"')],
+)
+def test_a_folder_that_lacks_a_file_gets_no_verdict(chain, damage, file, said):
+    damage(chain[2] / file)
+    found = diagnose(*runs.load(chain, []))
+    assert "cannot be told" in found.limit
+    assert said in found.advice
+
+
+def test_clouds_that_exchange_now_and_then_get_no_verdict_without_their_plan(tmp_path):
+    folders = [
+        write_cloud(tmp_path / name, [peer], 0.9, sent=lambda step: 100 if step % 3 else 10**6)
+        for name, peer in permutations(["home", "rented"])
+    ]
+    found = diagnose(*runs.load(folders, []))
+    assert "cannot be told" in found.limit
+    assert "--plan" in found.advice
+
+
+def test_a_verdict_without_any_trace_says_so():
+    assert "No trace shows a whole step" in diagnose(make_run((0.8, 0.9), 1e5)).limit
 
 
 def test_a_long_run_is_thinned_to_its_means():

@@ -40,7 +40,7 @@ def test_every_key_is_listed_and_no_other(tables):
 
 
 def test_defaults_are_the_compilers(tables):
-    given = {"source", "loss", "lora", "train", "cloud", "name", "between", "peer_timeout"}
+    given = {"source", "loss", "lora", "train", "cloud", "name", "between", "peer_timeout", "trust"}
     for name, table in tables.items():
         for key, text in documented(name).items():
             if table[key] not in (None, []) and key not in given:

@@ -41,7 +41,12 @@ ALLOWED = {
         *COMPILER,
     ],
     "tools/neb-run/*": ["tools/neb-run/", "runtime/"],
-    "tools/neb-compile/*": [*TOOLS, "runtime/checkpoint/CarryOver.h", "backends/HostSpeed.h"],
+    "tools/neb-compile/*": [
+        *TOOLS,
+        "runtime/checkpoint/CarryOver.h",
+        "runtime/checkpoint/JsonFile.h",
+        "backends/HostSpeed.h",
+    ],
     "tools/neb-translate/*": [*TOOLS, "backends/onnx/Export.h"],
     "tools/*": TOOLS,
 }

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
-from families import BERT, GPT2
+from families import BERT, GPT2, Family
 from harness import write_job
 from nebula import job as jobs
 from nebula.errors import InputError
@@ -61,13 +61,30 @@ def test_the_seed_draws_a_new_head_and_random_weights(tmp_path):
     _, second = exported(job, "train.seed=1")
     assert np.array_equal(first[body], second[body])
     assert not np.array_equal(first[head], second[head])
-    torch.manual_seed(0)
-    plain = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
-    np.testing.assert_equal(first[head], plain.classifier.weight.detach().numpy())
+    assert first[head].std() == pytest.approx(0.02, rel=0.25)
 
     (tmp_path / "model/model.safetensors").unlink()
     _, random = exported(job, "model.init=random")
     assert random[body].std() == pytest.approx(0.02, rel=0.1)
+
+
+def test_the_first_releases_model_has_pytorchs_draws_and_a_head_kept_by_size(tmp_path):
+    job = job_for(BERT, tmp_path)
+    tagger = Family("bert", "token-classification", BERT.config).build()
+    tagger.save_pretrained(tmp_path / "model")
+    graph = Inputs(jobs.load(job)).first_release().model.graph
+    torch.manual_seed(0)
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
+    np.testing.assert_equal(
+        load_file(graph.with_name("model.safetensors")),
+        {name: tensor.numpy() for name, tensor in plain.state_dict().items()},
+    )
+    described = metadata(onnx.load(graph))
+    assert described["nebula.fresh_weights"] == [
+        "bert.pooler.dense.bias",
+        "bert.pooler.dense.weight",
+    ]
+    assert described["nebula.head_weights"] == []
 
 
 def test_the_cache_goes_by_content_and_needs_no_pytorch(tmp_path):
@@ -123,3 +140,10 @@ def test_a_wrong_trace_gives_way_to_torch_export(tmp_path):
 def test_a_model_that_no_exporter_gets_right_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"(?s)by tracing: .*differs.*by torch\.export"):
         export_tiny(Tiny(lambda x: x + x.sum().item() if x.sum() > -1e9 else x), tmp_path)
+
+
+def test_a_refusal_prints_no_graph(tmp_path, capfd):
+    with pytest.raises(InputError, match="histc") as refusal:
+        export_tiny(Tiny(lambda x: x + torch.histc(x, 8) if x.sum() > -1e9 else x), tmp_path)
+    assert len(str(refusal.value)) < 600
+    assert capfd.readouterr() == ("", "")

@@ -99,6 +99,59 @@ def test_a_file_that_cannot_train_is_refused(columns, options, message, descript
         drafted(description("bert"), write_table(tmp_path / "rows.csv", columns), **options)
 
 
+@pytest.mark.parametrize(
+    ("family", "first", "other", "values", "label"),
+    [
+        ("bert", "sentence_a", "sentence_b", sentences(40, seed=1), "label"),
+        ("bert", "text", "title", sentences(10, seed=1) + [""] * 30, "label"),
+        ("bert", "text", "aspect", ["film", "city"] * 20, "label"),
+        (
+            "t5",
+            "question",
+            "background",
+            [" ".join(sentences(4, n // 4)) for n in range(40)],
+            "answer",
+        ),
+    ],
+)
+def test_text_that_the_label_may_need_is_asked_about(
+    family, first, other, values, label, description, tmp_path
+):
+    labels = sentences(40, seed=2) if family == "t5" else [0, 0, 1, 1] * 10
+    path = write_table(tmp_path / "rows.csv", {first: sentences(40), other: values, label: labels})
+    with pytest.raises(InputError, match=f"may depend on .*{other}.* to use that alone"):
+        drafted(description(family), path)
+    assert drafted(description(family), path, text=[first])["data"]["text"] == first
+
+
+@pytest.mark.parametrize("count", [2, 40])
+@pytest.mark.parametrize(
+    ("prompt", "passage", "label"),
+    [("instruction", "input", "output"), ("prompt", "context", "completion")],
+)
+def test_a_prompt_keeps_its_passage_and_system_message(
+    prompt, passage, label, count, description, tmp_path
+):
+    rows = [
+        {prompt: a, label: b, "system": c, **({passage: d} if index % 2 else {})}
+        for index, (a, b, c, d) in enumerate(
+            zip(*(sentences(40, n) for n in range(4)), strict=True)
+        )
+    ]
+    path = text_tasks.write_records(tmp_path / "rows.jsonl", rows[:count])
+    data = drafted(description("gpt2"), path)["data"]
+    assert (data["text"], data["label"]) == ([prompt, passage], label)
+
+
+def test_what_is_never_guessed_is_written_as_given(description, tmp_path):
+    path = write_table(tmp_path / "rows.csv", {"text": sentences(40), "label": [0, 1, 2, 9] * 10})
+    path.write_text(path.read_text() + "a,b,c\n")
+    with pytest.raises(InputError, match="--skip-broken-rows"):
+        drafted(description("bert"), path)
+    data = drafted(description("bert"), path, skip_broken_rows=True, unlabelled=["9"])["data"]
+    assert (data["skip_broken_rows"], data["unlabelled"]) == (True, "9")
+
+
 def test_a_development_file_beside_the_training_file_is_scored_on(description, tmp_path):
     for name in ("rt-train.csv", "rt-dev.csv", "rt-test.csv", "other-dev.csv"):
         write_table(tmp_path / name, {"text": sentences(20), "label": [0, 1] * 10})
@@ -135,3 +188,22 @@ def test_a_folder_is_not_written_as_a_hub_name(tmp_path):
     (tmp_path / "org/model").mkdir(parents=True)
     lines = job_text.lines([job_text.Setting("source", tmp_path / "org/model")], tmp_path / "j")
     assert lines == ['source = "./org/model"']
+
+
+def test_a_table_stays_on_its_line(tmp_path):
+    (line,) = job_text.lines([job_text.Setting("lora", {"rank": 16}, "why")], tmp_path / "j")
+    assert tomllib.loads(line) == {"lora": {"rank": 16}}
+
+
+def test_files_of_several_forms_keep_their_own_columns(description, tmp_path):
+    chat = [{"role": "user", "content": "who"}, {"role": "assistant", "content": "anna"}]
+    records = [{"messages": chat}] * 20 + [{"instruction": s, "output": s} for s in sentences(20)]
+    job = drafted(description("gpt2"), text_tasks.write_records(tmp_path / "rows.jsonl", records))
+    assert job["model"]["task"] == "causal-lm"
+    assert not {"text", "label"} & job["data"].keys()
+
+
+def test_instructions_with_short_answers_are_no_classes(description, tmp_path):
+    columns = {"instruction": sentences(40), "output": ["yes", "no"] * 20}
+    job = drafted(description("gpt2"), write_table(tmp_path / "rows.csv", columns))
+    assert job["model"]["task"] == "causal-lm"

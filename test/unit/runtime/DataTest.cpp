@@ -95,6 +95,20 @@ TEST_F(DatasetTest, SortsPadsCropsAndFills) {
             (std::vector<float>{1, 0}));
 }
 
+TEST_F(DatasetTest, GivesAnEvaluationRowTheSameKeyInEveryStepAndPlace) {
+  addBucket(1, 3);
+  must(open());
+  bundle.mutable_graphs(0)->set_kind(proto::Graph::EVAL);
+  *bundle.mutable_data()->mutable_eval() = bundle.data().train();
+  Dataset data = must(Dataset::open(folder.path, bundle, proto::Graph::EVAL));
+  // Row 1 is the longest, and so comes first.
+  auto firstKey = [&](const Rows &rows, int64_t step) {
+    return must(data.cut(rows, step))[0].rows[0].key;
+  };
+  EXPECT_EQ(firstKey({1}, 3), firstKey({0, 1}, 7));
+  EXPECT_NE(firstKey({1}, 3), firstKey({2}, 3));
+}
+
 TEST_F(DatasetTest, TakesTheBucketWithFewestRows) {
   addBucket(2, 3);
   addBucket(1, 3);

@@ -155,9 +155,10 @@ TEST(RunFolder, NeverTakesOverAnotherRunsWork) {
   {
     auto run = must(RunFolder::open(path, job.bundles[0]));
     run->record(StepRecord{.step = 1});
+    must(run->setMilestones({.commonStep = 1}));
     EXPECT_TRUE(isRefused(RunFolder::open(path, job.bundles[0]), "another neb-run"));
   }
-  EXPECT_TRUE(isRefused(RunFolder::open(path, other.bundles[0]), "another job"));
+  EXPECT_TRUE(isRefused(RunFolder::open(path, other.bundles[0]), "compile again with --from"));
   EXPECT_TRUE(isRefused(RunFolder::open(path, job.bundles[1]), "the run of cloud \"cloud0\""));
   EXPECT_TRUE(RunFolder::open(path, job.bundles[0]));
   fs::remove(path / "run.json");

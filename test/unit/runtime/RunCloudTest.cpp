@@ -107,7 +107,7 @@ TEST(RunCloud, CarriesOnOnlyFromAllCloudsOfARun) {
   EXPECT_TRUE(isRefused(EarlierRun::open(runs), "cloud \"cloud0\""));
   runs.push_back(local.job.runFolder(0));
   EXPECT_EQ(must(EarlierRun::open(runs)).step(), local.job.settings.steps);
-  EXPECT_TRUE(isRefused(EarlierRun::open({&local.job.folder.path, 1}), "holds no checkpoint"));
+  EXPECT_TRUE(isRefused(EarlierRun::open({&local.job.folder.path, 1}), "has no checkpoint"));
 }
 
 TEST(RunCloud, AppliesSettingsThatAllCloudsShare) {

@@ -1,2 +1,2 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-neb_test(SupportTests SOURCES ${sources} LINK NebSupport)
+neb_test(SupportTests SOURCES ${sources} LINK NebFixtures)

@@ -51,6 +51,18 @@ class _DataAction(argparse.Action):
             arguments.data = Path(str(value))
 
 
+def add_from_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--from",
+        type=Path,
+        nargs="+",
+        default=[],
+        dest="earlier",
+        metavar="RUN",
+        help="carry on from the checkpoint in these run folders, on this job's clouds",
+    )
+
+
 def add_data_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data",

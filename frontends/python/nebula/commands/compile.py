@@ -19,15 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     commands.add_data_argument(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the bundles")
     parser.add_argument("--cloud", metavar="NAME", help="write only this cloud's bundle")
-    parser.add_argument(
-        "--from",
-        type=Path,
-        nargs="+",
-        default=[],
-        dest="earlier",
-        metavar="RUN",
-        help="carry on from the checkpoint in these run folders, on this job's clouds",
-    )
+    commands.add_from_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

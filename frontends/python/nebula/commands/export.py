@@ -2,6 +2,7 @@
 
 A Hugging Face model comes back as a folder that `from_pretrained` loads, and an ONNX file as the
 same graph with trained weights. LoRA is merged in, and also written as DIR/adapter/ for PEFT.
+The data is not needed, and your own files in those folders stay.
 Of several models, DIR/model/ is the last and DIR/model/NAME/ each other.
 
 example:
@@ -12,6 +13,7 @@ import argparse
 from pathlib import Path
 
 from nebula import commands, console
+from nebula.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,13 +33,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from nebula.inputs import Inputs
-    from nebula.training import checkpoints, trained_model
+    from nebula import export
     from nebula.training.folder import cloud_runs
 
-    inputs = Inputs(commands.load_job(arguments), arguments.data)
-    job, runs = inputs.job, cloud_runs(arguments.runs)
-    checkpoint = checkpoints.join(runs, arguments.step, job.is_data_parallel, job.may_be_away)
-    inputs.call_compiler(*(f"--check={folder}" for folder in checkpoint.folders))
-    trained_model.write(inputs, checkpoint, arguments.out)
-    console.say(f"The model after step {checkpoint.step} is in {arguments.out / 'model'}")
+    job, runs = commands.load_job(arguments), cloud_runs(arguments.runs)
+    if absent := [run for run in runs if not run.is_dir()]:
+        raise InputError(f"{absent[0]}: there is no such folder; give the --out folder of a run")
+    step = export.write(job, runs, arguments.out, step=arguments.step, data=arguments.data)
+    console.say(f"The model after step {step} is in {arguments.out / 'model'}")

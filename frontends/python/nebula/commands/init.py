@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="DATA",
-        help="files to train on (.csv, .tsv, .jsonl, .parquet, .txt, ...), or a folder with them",
+        help="files to train on (.csv, .jsonl, .parquet, .xlsx, .txt, ...), or a folder with them",
     )
     parser.add_argument(
         "--out", type=Path, default=Path("job.toml"), metavar="JOB", help="default: job.toml"
@@ -46,6 +46,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     guess.add_argument(
         "--tokenizer", metavar="MODEL", help="for an .onnx file that has none beside it"
     )
+    rows = parser.add_argument_group("keys of [data] that are never guessed")
+    rows.add_argument(
+        "--skip-broken-rows", action="store_true", help="leave out rows that cannot be read"
+    )
+    rows.add_argument(
+        "--unlabelled",
+        nargs="*",
+        metavar="LABEL",
+        help="the labels that mark a row without one; give none if every label is a class",
+    )
+    for side in ("source", "target"):
+        rows.add_argument(
+            f"--{side}-language", metavar="CODE", help="for NLLB, M2M-100 and mBART, as deu_Latn"
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -114,8 +128,13 @@ def _given(arguments: argparse.Namespace) -> job.Job:
         text=arguments.text,
         label=arguments.label,
         encoding=arguments.encoding,
+        skip_broken_rows=arguments.skip_broken_rows or None,
+        unlabelled=arguments.unlabelled,
+        source_language=arguments.source_language,
+        target_language=arguments.target_language,
     )
-    places = {f"data.{key}": f"--{key}" for key in ("eval", "text", "label")}
+    keys = ("eval", "text", "label", "unlabelled", "source_language", "target_language")
+    places = {f"data.{key}": f"--{key.replace('_', '-')}" for key in keys}
     places |= {"model.source": "MODEL", "model.tokenizer": "--tokenizer", "data.train": "DATA"}
     return job.Job(arguments.out, model, data, job.Train(), locations=places)
 

@@ -31,9 +31,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the folder that `nebula train` wrote, a Hugging Face folder or an .onnx file",
     )
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--input", type=Path, nargs="+", metavar="FILE", help="data files")
+    source.add_argument(
+        "--input", type=Path, nargs="+", action="extend", metavar="FILE", help="data files"
+    )
     source.add_argument("--text", action="append", help="one row's text (twice for a pair)")
-    source.add_argument("--chat", metavar="TEXT", help="a user's message, for a chat model")
+    source.add_argument(
+        "--chat", action="append", metavar="TEXT", help="a user's message, for a chat model"
+    )
     generation = parser.add_argument_group("generation (causal-lm, seq2seq and abnet-decoder)")
     generation.add_argument(
         "--max-new-tokens",
@@ -106,10 +110,15 @@ def _rows(job: Job, arguments: argparse.Namespace) -> Iterable["Row"]:
         return RowReader(job, usual, labelled=False).rows(arguments.input)
     if arguments.text:
         values, place = arguments.text, Place(Path("--text"), 1)
-    elif job.model.task == "causal-lm":
-        values, place = [[{"role": "user", "content": arguments.chat}]], Place(Path("--chat"), 1)
-    else:
+    elif job.model.task != "causal-lm":
         raise InputError("--chat applies only to the task causal-lm; use --text")
+    elif len(arguments.chat) > 1:
+        raise InputError(
+            "--chat takes one message; for several turns or rows, write them to a file as "
+            '{"messages": [...]} and use --input FILE'
+        )
+    else:
+        values, place = [[{"role": "user", "content": arguments.chat[0]}]], Place(Path("--chat"), 1)
     counts = {len(job.data.text)} if job.data.text else {len(columns.text) for columns in usual}
     if arguments.text and len(values) not in counts:
         times = " or ".join({1: "once", 2: "twice"}[count] for count in sorted(counts))

@@ -69,12 +69,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     from nebula.inputs import Inputs
 
-    # The job may already name the file that is yet to be written. Only a key that is set can go.
-    arguments.overrides += ["plan.measured=unwritten", "plan.measured="]
+    # The job may already name the file that is yet to be written.
+    arguments.overrides.append("plan.measured=")
     job = commands.load_job(arguments)
     with tempfile.TemporaryDirectory(prefix="nebula-probe-") as scratch:
         with console.working("Compiling"):
-            Inputs(job, arguments.data).compile(f"--out={scratch}")
+            Inputs(job, arguments.data).compile(f"--out={scratch}", "--rehearsal")
         console.say("Measuring on this machine, over loopback, with links slowed as the job states")
         _probe_all(job, Path(scratch), out, options)
     console.say(f"To plan with these figures, name {out} as `measured` under [plan] in the job.")

@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from nebula.report import page, runs
+    from nebula.report import gaps, page, runs
 
     out: Path = arguments.out
     if out.is_dir() or not out.parent.is_dir():
@@ -51,7 +51,11 @@ def run(arguments: argparse.Namespace) -> None:
             head = file.read(_HEAD_BYTES)
         if head and f'content="{page.GENERATOR}'.encode() not in head:
             raise InputError(f"{out} exists and is no report; name another file with --out")
-    text = page.render(runs.load(arguments.runs, arguments.plan))
+    loaded = runs.load(arguments.runs, arguments.plan)
+    text = page.render(loaded)
     # A folder's name need not be UTF-8.
     out.write_bytes(text.encode(errors="replace"))
+    for each in loaded:
+        for gap in gaps.find(each):
+            console.warn(f"{each.name}: {gap}")
     console.say(f"Wrote {out}")

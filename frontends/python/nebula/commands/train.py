@@ -18,11 +18,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="for metrics, checkpoints and model/"
     )
+    commands.add_from_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from nebula.inputs import Inputs
-    from nebula.training import session
-    from nebula.training.folder import TrainingFolder
+    from nebula.training import signals
 
-    session.train(Inputs(commands.load_job(arguments)), TrainingFolder(arguments.out))
+    with signals.interrupting():
+        from nebula.training import session
+        from nebula.training.folder import TrainingFolder
+
+        job = commands.load_job(arguments)
+        session.train(job, TrainingFolder(arguments.out), arguments.earlier)

@@ -1,11 +1,13 @@
 """What every reader gives: records that know where they came from, and typed access to values."""
 
+import functools
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +33,25 @@ class Place:
         separator = ":" if self.unit == "line" else f": {self.unit} "
         return f"{self.path}{separator}{self.number}"
 
-    def error(self, message: str) -> InputError:
-        return InputError(f"{self}: {message}")
+    def error(self, message: str) -> "RowError":
+        return RowError(self, message)
+
+
+class RowError(InputError):
+    """A fault at one place in a file."""
+
+    def __init__(self, place: Place, fault: str) -> None:
+        super().__init__(f"{place}: {fault}")
+        self.place, self.fault = place, fault
 
 
 @dataclass(frozen=True)
 class Record:
     place: Place
     fields: Mapping[str, Any]  # keyed by `column_key`
+
+    def cell(self, name: str) -> "Cell":
+        return Cell(self.place, name, self.fields.get(column_key(name)))
 
 
 @dataclass(frozen=True)
@@ -50,9 +63,45 @@ class Table:
     prose: bool = False  # the records are consecutive lines of one text
 
 
+@dataclass(frozen=True)
+class NamedClass:
+    """A class that a file stores as a number, with the names of all classes in its schema."""
+
+    number: int
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return self.names[self.number]
+
+
+@dataclass(frozen=True)
+class FailedFormula:
+    """What a spreadsheet shows in place of a value, such as #N/A."""
+
+    shown: str
+
+    def __str__(self) -> str:
+        return self.shown
+
+
+@functools.lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
     """Column names match whatever their letter case and surrounding spaces."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+def is_missing(value: object) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """All text in a value, such as a list of words or of messages."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
 
 
 def quote(value: object, limit: int = 60) -> str:
@@ -75,7 +124,7 @@ def parse_number(text: str) -> float | None:
     return float(text) if _NUMBER.fullmatch(text) else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Cell:
     """One value of a record. Tables hold only text, so lists and numbers may be written as text."""
 
@@ -93,22 +142,28 @@ class Cell:
     def is_empty(self) -> bool:
         if isinstance(self.value, str):
             return not self.value.strip()
-        return self.value is None or self.value == []
+        return is_missing(self.value) or self.value == []
 
     def text(self) -> str:
         if isinstance(self.value, str):
             if SURROGATE.search(self.value):
                 raise self.error("holds half of a Unicode surrogate pair; remove that \\u escape")
             return self.value
-        if self.value is None:
+        if self.is_empty():
             return ""
-        if isinstance(self.value, int | float):
+        if isinstance(self.value, NamedClass | Decimal):
+            return str(self.value)
+        if isinstance(self.value, FailedFormula):
+            raise self.error(f"holds {quote(self.value)}, the mark of a failed formula; correct it")
+        if isinstance(self.value, int | float) and abs(self.value) != math.inf:
             return json.dumps(self.value)
         raise self.error(f"holds {quote(self.value)}, but this task needs text there")
 
     def number(self) -> float:
         if self.is_empty():
             raise self.error("is empty; give the row a number, or remove it")
+        if isinstance(self.value, NamedClass):
+            return self.value.number
         number = parse_number(self.text())
         if number is None and "," in self.text():
             raise self.error(
@@ -124,7 +179,7 @@ class Cell:
         if isinstance(self.value, str) and self.value.lstrip().startswith(("[", "{")):
             try:
                 return json.loads(self.value)
-            except ValueError:
+            except (ValueError, RecursionError):
                 pass
         return self.value
 

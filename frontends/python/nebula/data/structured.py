@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nebula.data.records import Place, Record, Table, column_key, quote
+from nebula.data.broken_rows import BrokenRows
+from nebula.data.records import NamedClass, Place, Record, Table, column_key, quote
 from nebula.data.text_files import TextFile
 from nebula.errors import InputError
 
@@ -19,15 +20,15 @@ _PARQUET_BATCH_ROWS = 256
 _Objects = Iterator[tuple[Place, Any]]
 
 
-def read_json(file: TextFile) -> Table:
+def read_json(file: TextFile, broken: BrokenRows) -> Table:
     """The content decides the kind of JSON, since all three go by either file extension."""
     with file.open() as stream:
         start = stream.read(4096).lstrip("\ufeff \t\n")
     if start.startswith("["):
-        return _table(file.path, _array_items(file, "item"))
+        return _table(file.path, _only_objects(_array_items(file, "item"), broken))
     if _SQUAD_START.match(start):
-        return _table(file.path, _squad_questions(file))
-    return _table(file.path, _json_lines(file))
+        return _table(file.path, _squad_questions(file, broken))
+    return _table(file.path, _only_objects(_json_lines(file, broken), broken))
 
 
 def read_parquet(path: Path) -> Table:
@@ -38,16 +39,41 @@ def read_parquet(path: Path) -> Table:
         try:
             # Buffered reads keep memory flat even if the file is one huge row group.
             with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                classes = _class_names(file.schema_arrow.metadata or {})
                 for batch in file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
-                    yield from batch.to_pylist()
+                    for row in batch.to_pylist():
+                        yield row | {c: _named(row[c], classes[c]) for c in classes if c in row}
         except (pyarrow.ArrowException, OSError) as failure:
             raise InputError(f"{path}: this is not a whole Parquet file ({failure})") from None
 
     return _table(path, ((Place(path, n, "row"), row) for n, row in enumerate(rows(), 1)))
 
 
+def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, tuple[str, ...]]:
+    """The `datasets` library stores classes as numbers, and each column's names in the schema."""
+
+    def names(feature: Any) -> tuple[str, ...]:
+        if isinstance(feature, list):  # a list of classes, in one of its two notations
+            return names(feature[0])
+        if feature.get("_type") == "ClassLabel":
+            return tuple(map(str, feature.get("names") or ()))
+        return names(feature["feature"]) if "feature" in feature else ()
+
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {column: found for column, feature in features.items() if (found := names(feature))}
+    except (LookupError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def _named(value: Any, names: tuple[str, ...]) -> Any:
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    return NamedClass(value, names) if type(value) is int and 0 <= value < len(names) else value
+
+
 def _table(path: Path, objects: _Objects) -> Table:
-    flat = ((place, dict(_flatten(_as_object(place, value)))) for place, value in objects)
+    flat = ((place, dict(_flatten(value))) for place, value in objects)
     first = list(itertools.islice(flat, _RECORDS_THAT_NAME_COLUMNS))
     if not first:
         raise InputError(f"{path}: the file has no records")
@@ -59,10 +85,12 @@ def _table(path: Path, objects: _Objects) -> Table:
     return Table(list(columns.values()), records)
 
 
-def _as_object(place: Place, value: Any) -> Mapping[str, Any]:
-    if not isinstance(value, dict):
-        raise place.error(f'a record is an object like {{"text": ...}}, not {quote(value)}')
-    return value
+def _only_objects(values: _Objects, broken: BrokenRows) -> _Objects:
+    for place, value in values:
+        if isinstance(value, dict):
+            yield place, value
+        else:
+            broken.meet(place, f'a record is an object like {{"text": ...}}, not {quote(value)}')
 
 
 def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
@@ -73,7 +101,7 @@ def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str,
             yield from _flatten(value, f"{prefix}{name}.")
 
 
-def _json_lines(file: TextFile) -> _Objects:
+def _json_lines(file: TextFile, broken: BrokenRows) -> _Objects:
     for number, line in enumerate(file.lines(), 1):
         text = line.strip().removesuffix(",")
         if not text or text.startswith(("```", "//")):
@@ -83,10 +111,11 @@ def _json_lines(file: TextFile) -> _Objects:
             yield place, json.loads(text, strict=False)
         except (ValueError, RecursionError) as failure:
             cause = re.sub(r"line 1 (column \d+).*", r"\1", str(failure))
-            raise place.error(
+            broken.meet(
+                place,
                 f"this is not JSON ({cause}); write one whole object on each line, "
-                "or make the file one array of objects"
-            ) from None
+                "or make the file one array of objects",
+            )
 
 
 class _Utf8Reader:
@@ -117,13 +146,16 @@ def _array_items(file: TextFile, prefix: str, unit: str = "record") -> _Objects:
                 yield Place(file.path, number, unit), item
         except ijson.JSONError as failure:
             cause = str(failure).partition("\n")[0]
-            raise Place(file.path, number + 1, unit).error(f"this is not JSON ({cause})") from None
+            hint = "; in an array, write null in place of NaN" if "NaN" in str(failure) else ""
+            raise Place(file.path, number + 1, unit).error(
+                f"this is not JSON ({cause}){hint}"
+            ) from None
 
 
-def _squad_questions(file: TextFile) -> _Objects:
+def _squad_questions(file: TextFile, broken: BrokenRows) -> _Objects:
     numbers = itertools.count(1)
-    for place, article in _array_items(file, "data.item", "entry"):
-        if "paragraphs" not in _as_object(place, article):
+    for place, article in _only_objects(_array_items(file, "data.item", "entry"), broken):
+        if "paragraphs" not in article:
             yield place, article  # the flat form that the transformers examples read
             continue
         try:

@@ -1,15 +1,24 @@
 """The model's own tokenizer, with the few facts of its configuration that preparation needs."""
 
+import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nebula.data import positions
+from nebula.data.text_files import PIECE_CHARACTERS
 from nebula.job import Job
-from nebula.models import hub
+from nebula.models import hub, source_head
 
 Inputs = dict[str, list[int]]  # one row of each of the model's inputs
+Token = tuple[int, tuple[int, int]]  # an id, and the characters that it stands for
+
+_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "*vocab*", "*.model", "*.spm", "*.tiktoken")
+# Far more than any usual text has; more is taken where it proves too little.
+_CHARACTERS_PER_TOKEN = 32
 
 
 def hide_pytorch() -> None:
@@ -43,6 +52,17 @@ def tokenizer_folder(job: Job) -> Path:
     )
 
 
+def without_marks(text: str, starts: Sequence[str] = (), ends: Sequence[str] = ()) -> str:
+    """A text may bring the special tokens that will be put around it, and would have them twice."""
+    for mark in filter(None, starts):
+        while text.lstrip().startswith(mark):
+            text = text.lstrip().removeprefix(mark)
+    for mark in filter(None, ends):
+        while text.rstrip().endswith(mark):
+            text = text.rstrip().removesuffix(mark)
+    return text
+
+
 @dataclass(frozen=True)
 class Tokens:
     """One text or pair, untruncated, with the characters that each token stands for."""
@@ -62,18 +82,33 @@ class Tokens:
         offsets, parts = [self.offsets[i] for i in positions], [self.parts[i] for i in positions]
         return Tokens(inputs, offsets, parts)
 
-    def windows(self, part: int, length: int, overlap: int = 0) -> Iterator["Tokens"]:
-        """Slides over one part, keeping all other tokens in every window."""
-        if len(self) <= length:
+    def windows(
+        self, part: int, length: int, overlap: int = 0, instead: Iterable[Token] | None = None
+    ) -> Iterator["Tokens"]:
+        """Slides over one part, keeping all other tokens in every window.
+
+        `instead` takes the place of the part's own tokens, and is read only as far as needed.
+        """
+        if instead is None and len(self) <= length:
             yield self
             return
         inside = self.positions(part)
-        before, after = range(inside[0]), range(inside[-1] + 1, len(self))
-        room = length - len(before) - len(after)
+        start, end = inside[0], inside[-1] + 1
+        room = length - len(self) + end - start
         # The cap keeps a long question from shrinking the step to nothing.
         step = room - min(overlap, room * 3 // 4)
-        for start in range(0, len(inside) - room + step, step):
-            yield self.select([*before, *inside[start : start + room], *after])
+        own = zip(self.inputs["input_ids"][start:end], self.offsets[start:end], strict=True)
+        remaining = iter(own if instead is None else instead)
+        window = list(itertools.islice(remaining, room))
+        while True:
+            # Its mask and type are the same for all of a part's tokens.
+            tokens = self.select([*range(start), *[start] * len(window), *range(end, len(self))])
+            for position, (token, offsets) in enumerate(window, start):
+                tokens.inputs["input_ids"][position], tokens.offsets[position] = token, offsets
+            yield tokens
+            if not (more := list(itertools.islice(remaining, step))):
+                return
+            window = window[step:] + more
 
 
 class Tokenizer:
@@ -81,30 +116,49 @@ class Tokenizer:
         from transformers import AutoConfig, AutoTokenizer
 
         self._job = job
+        lacking = self.error(
+            f"{folder} has no tokenizer files; write them there with the tokenizer's "
+            "`save_pretrained`, or copy them from the model that this one was made from"
+        )
+        has_vocabulary = any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
+        # The libraries raise every type, Exception itself included.
         try:
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as failure:
+            raise self._not_loaded("config.json", failure) from failure
+        try:
             self.hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as failure:  # the libraries raise every type, Exception itself included
-            cause = str(failure).strip().partition("\n")[0]
-            raise self.error(f"cannot load the model's tokenizer ({cause})") from failure
+        except Exception as failure:
+            raise self._not_loaded("tokenizer", failure) if has_vocabulary else lacking from failure
         # Without its files, transformers makes up a tokenizer that reads every word as unknown.
-        if len(self.hf) <= len(self.hf.all_special_ids):
-            raise self.error(f"{folder} has no tokenizer; write it there with `save_pretrained`")
-        if len(self.hf) > getattr(self.config, "vocab_size", len(self.hf)):
-            raise self.error(
-                f"the tokenizer has {len(self.hf)} tokens but the model only "
-                f"{self.config.vocab_size}; call `resize_token_embeddings` and save it again"
-            )
+        # One that reads bytes, as ByT5's does, needs none.
+        is_made_up = self.hf.vocab_files_names and not has_vocabulary
+        if is_made_up or len(self.hf) <= len(self.hf.all_special_ids):
+            raise lacking
         with_types = "token_type_ids" in self.hf.model_input_names
         self.input_names = ["input_ids", "attention_mask"] + ["token_type_ids"] * with_types
 
     def error(self, message: str) -> Exception:
         return self._job.error("model.source", message)
 
+    def _not_loaded(self, what: str, failure: Exception) -> Exception:
+        cause = str(failure).strip().partition("\n")[0]
+        return self.error(f"cannot load the model's {what} ({cause})")
+
+    def embedding_rows(self, side: positions.Side = "encoder") -> int:
+        """The ids that the model takes. Some published tokenizers have a few more."""
+        config = positions.side_config(self.config, side)
+        return getattr(config, "vocab_size", None) or len(self.hf)
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        """The ids that both tokenizer and model know."""
+        return min(len(self.hf), self.embedding_rows())
+
     @property
     def pad_id(self) -> int:
         ids = (getattr(self.config, "pad_token_id", None), self.hf.pad_token_id, self.eos_id)
-        return next((token for token in ids if token is not None and token >= 0), 0)
+        return next((i for i in ids if i is not None and 0 <= i < self.embedding_rows()), 0)
 
     @property
     def eos_id(self) -> int | None:
@@ -113,17 +167,17 @@ class Tokenizer:
     @property
     def position_limit(self) -> int | None:
         """The longest row that the model has positions for, if its positions end."""
-        limit: int | None = getattr(self.config, "max_position_embeddings", None)
-        if limit is None or limit < 1:
-            return None
-        # RoBERTa and its relatives reserve two positions, which only their tokenizers tell.
-        return limit - 2 if self.hf.model_max_length == limit - 2 else limit
+        return positions.limit(self.config, "encoder")
+
+    @property
+    def target_position_limit(self) -> int | None:
+        """The same for the decoder of a model that has an encoder too."""
+        return positions.limit(self.config, "decoder")
 
     @property
     def class_names(self) -> list[str]:
         """The classes of the model's present head."""
-        names = getattr(self.config, "id2label", None) or {}
-        return [str(names[index]) for index in sorted(names)]
+        return source_head.class_names(self.config.to_dict())
 
     def special_count(self, texts: int) -> int:
         """How many special tokens are added to one text, or to a pair."""
@@ -138,6 +192,22 @@ class Tokenizer:
         def call(texts: Sequence[Sequence[str]], **options: Any) -> list[Inputs]:
             return self._rows(self._call(**dict(zip(keywords, texts, strict=False)), **options))
 
+        def kept(text: str) -> str:
+            """Enough to fill a row. Tokenizing takes memory for all that it is given."""
+            size = max(PIECE_CHARACTERS, length * _CHARACTERS_PER_TOKEN)
+            while size < len(text):
+                part = text[-size:] if self.hf.truncation_side == "left" else text[:size]
+                if len(call([[part]])[0]["input_ids"]) > 2 * length:
+                    return part
+                size *= 2
+            return text
+
+        def bare(text: str) -> str:
+            inner = without_marks(text, marks, marks)
+            return text if inner == text else inner.strip()
+
+        marks = self.hf.convert_ids_to_tokens(call([[""]])[0]["input_ids"])
+        columns = [[kept(bare(text)) for text in column] for column in columns]
         rows = [(inputs, False) for inputs in call(columns)]
         long = [i for i, (inputs, _) in enumerate(rows) if len(inputs["input_ids"]) > length]
         if long:

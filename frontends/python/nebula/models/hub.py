@@ -2,25 +2,64 @@
 
 import fnmatch
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from nebula import cache, console
 from nebula.errors import InputError
 from nebula.job import Job
+from nebula.models import hub_failures, peft_loading
 
 _DESCRIPTION_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tiktoken")
-# In order of preference.
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+# In transformers' order of preference. An index names the shards that hold the weights.
+_WEIGHT_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+
+# A branch may move at any time, so all files come from the commit at which it was first seen.
+_commits: dict[str, str] = {}
 
 
 def is_huggingface(job: Job) -> bool:
     return not job.model.source.lower().endswith(".onnx")
 
 
+def commit(job: Job) -> str | None:
+    """The commit that the files of a hub model come from. None for a folder or an ONNX file."""
+    if not is_huggingface(job) or Path(job.model.source).is_absolute():
+        return None
+    if _reference(job) not in _commits:
+        _fetch(job, _DESCRIPTION_FILES)
+    return _commits[_reference(job)]
+
+
+def commits(job: Job) -> dict[str, str]:
+    """The commit of each of the job's hub models and tokenizers, by `name@revision`."""
+    owners = [
+        replace(own, model=replace(own.model, source=own.model.tokenizer))
+        if own.model.tokenizer and not is_huggingface(own)
+        else own
+        for own in job.by_model()
+    ]
+    return {_reference(own): found for own in owners if (found := commit(own))}
+
+
+def pin(recorded: Mapping[str, str]) -> None:
+    """Takes what `commits` gave in another process. Call it before anything is fetched."""
+    _commits.update(recorded)
+
+
 def description_folder(job: Job) -> Path:
     """A folder with the model's configuration and tokenizer; no weights are downloaded."""
     folder = _fetch(job, _DESCRIPTION_FILES)
+    if peft_loading.is_adapter(folder):
+        raise job.error(
+            "model.source",
+            f'"{job.model.source}" is a PEFT adapter; give the merged model instead',
+        )
     if not (folder / "config.json").is_file():
         raise job.error(
             "model.source",
@@ -32,13 +71,20 @@ def description_folder(job: Job) -> Path:
 
 def description_digest(folder: Path) -> str:
     """Identifies a model's configuration and tokenizer by their content."""
-    return _digest(_matching(folder, _DESCRIPTION_FILES))
+    return _digest(description_files(folder))
+
+
+def description_files(folder: Path) -> list[Path]:
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    return [f for f in files if any(fnmatch.fnmatch(f.name, p) for p in _DESCRIPTION_FILES)]
 
 
 def fetch_weights(job: Job) -> str:
     """Puts the weights beside the description, and identifies them by their content."""
-    for pattern in _WEIGHT_FILES:
-        if files := _matching(_fetch(job, [pattern]), [pattern]):
+    folder = description_folder(job)
+    for name in _WEIGHT_FILES:
+        names = _standing_for(folder / name)
+        if names and (files := _present(_fetch(job, names), names)):
             return _digest(files)
     raise job.error(
         "model.source",
@@ -48,9 +94,26 @@ def fetch_weights(job: Job) -> str:
     )
 
 
-def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    return [file for file in files if any(fnmatch.fnmatch(file.name, p) for p in patterns)]
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers reads, of a folder that has them."""
+    choices = (_present(folder, _standing_for(folder / name)) for name in _WEIGHT_FILES)
+    return next(filter(None, choices), [])
+
+
+def _standing_for(file: Path) -> list[str]:
+    """A weights file's own name, or the names in an index."""
+    if file.suffix != ".json":
+        return [file.name]
+    if not file.is_file():
+        return []
+    try:
+        return sorted(set(map(str, json.loads(file.read_bytes())["weight_map"].values())))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{file}: is damaged; download or save the model again") from None
+
+
+def _present(folder: Path, names: Sequence[str]) -> list[Path]:
+    return [folder / name for name in names if (folder / name).is_file()]
 
 
 def _digest(files: Sequence[Path]) -> str:
@@ -60,15 +123,26 @@ def _digest(files: Sequence[Path]) -> str:
 def _fetch(job: Job, patterns: Sequence[str]) -> Path:
     source = Path(job.model.source)
     if not source.is_absolute():
-        try:
-            return _download(job.model.source, job.model.revision, tuple(patterns))
-        except (OSError, ValueError) as failure:
-            raise _not_fetched(job, failure) from failure
+        return _fetch_from_hub(job, tuple(patterns))
     if not source.is_dir():
         raise job.error("model.source", f"there is no model folder {source}")
     if job.model.revision:
         raise job.error("model.revision", f"revision is for hub models, but {source} is a folder")
     return source
+
+
+def _reference(job: Job) -> str:
+    return f"{job.model.source}@{job.model.revision or 'main'}"
+
+
+def _fetch_from_hub(job: Job, patterns: tuple[str, ...]) -> Path:
+    revision = _commits.get(_reference(job), job.model.revision)
+    try:
+        folder = _download(job.model.source, revision, patterns)
+    except Exception as failure:  # The errors of the hub's HTTP client have no base that we know.
+        raise hub_failures.explain(job, revision, failure) from failure
+    _commits.setdefault(_reference(job), folder.name)  # Snapshots are named by their commit.
+    return folder
 
 
 @functools.cache
@@ -84,13 +158,3 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     files = list(patterns)
     folder = snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
     return Path(str(folder))
-
-
-def _not_fetched(job: Job, failure: Exception) -> InputError:
-    cause = str(failure).strip().partition("\n")[0]
-    revision = f" at revision {job.model.revision}" if job.model.revision else ""
-    return job.error(
-        "model.source",
-        f'"{job.model.source}" is no folder beside the job, and the Hugging Face hub did not give '
-        f"it{revision} ({cause}); check the name, or run `hf auth login` for a gated model",
-    )

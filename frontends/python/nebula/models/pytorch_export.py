@@ -4,11 +4,15 @@ The graph holds no weights. Its initializers carry the model's own names and poi
 safetensors file beside it, so one folder serves both transformers and the compiler.
 """
 
+import io
 import json
-import logging
+import os
+import sys
 import tempfile
+import textwrap
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +31,7 @@ from nebula.models.source import GRAPH_FILE, WEIGHTS_FILE
 _OPSET = 18
 _WRAPPED = "wrapped"
 _FIXED_DRAW = 0.5
+_LONGEST_CAUSE = 240
 
 Axes = Sequence[str | int]  # a symbol or a size for each
 
@@ -115,7 +120,7 @@ def export(
 
 
 def export_shapes(
-    model: Any, signature: Signature, weights: Mapping[str, Any], folder: Path, fresh: Sequence[str]
+    model: Any, signature: Signature, weights: Mapping[str, Any], folder: Path, head: Sequence[str]
 ) -> None:
     """Writes GRAPH_FILE for the WEIGHTS_FILE that is there. It takes `model` apart, and cannot
     check the graph against it."""
@@ -126,7 +131,7 @@ def export_shapes(
     _attach_weights(graph.graph, names, folder / WEIGHTS_FILE)
     _declare_ports(graph.graph, signature)
     used = sorted(trained & {tensor.name for tensor in graph.graph.initializer})
-    _save(graph, {"nebula.weights": used, "nebula.fresh_weights": fresh}, folder)
+    _save(graph, {"nebula.weights": used, "nebula.head_weights": head}, folder)
 
 
 def _save(graph: onnx.ModelProto, metadata: Mapping[str, Any], folder: Path) -> None:
@@ -152,7 +157,7 @@ def trace(
 ) -> onnx.ModelProto:
     """Exports through TorchScript. The module's state comes out as further inputs."""
     inputs, further = signature.inputs, further or {}
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+    with tempfile.TemporaryDirectory() as scratch, _silence():
         file = Path(scratch, GRAPH_FILE)
         torch.onnx.export(
             module,
@@ -172,8 +177,7 @@ def trace(
 
 def capture(module: Any, signature: Signature) -> onnx.ModelProto:
     """Exports through torch.export. The module's state comes out as further inputs."""
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with _silence():
         program = torch.onnx.export(
             module,
             _example(signature, smallest_size=3),
@@ -189,6 +193,29 @@ def capture(module: Any, signature: Signature) -> onnx.ModelProto:
     for name in module.state_dict().keys() & graph.initializers.keys():
         graph.inputs.append(graph.initializers.pop(name))
     return program.model_proto
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """An exporter that fails prints its whole graph, from Python and from C++."""
+    streams = (sys.stdout, sys.stderr)
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+
+    def point_at(targets: Mapping[int, int]) -> None:
+        for stream in streams:
+            stream.flush()
+        for descriptor, target in targets.items():
+            os.dup2(target, descriptor)
+
+    with Path(os.devnull).open("w") as nowhere, warnings.catch_warnings(action="ignore"):
+        try:
+            point_at(dict.fromkeys(originals, nowhere.fileno()))
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                yield
+        finally:
+            point_at(originals)
+            for original in originals.values():
+                os.close(original)
 
 
 def _symbols(axes: Axes) -> dict[int, str]:
@@ -327,4 +354,5 @@ def _describe(
 def _first_cause(failure: BaseException) -> str:
     while failure.__cause__:
         failure = failure.__cause__
-    return str(failure).strip().partition("\n")[0] or type(failure).__name__
+    line = str(failure).strip().partition("\n")[0] or type(failure).__name__
+    return textwrap.shorten(line, _LONGEST_CAUSE, placeholder=" ...")

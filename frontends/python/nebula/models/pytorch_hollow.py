@@ -6,13 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from nebula.data.manifest import Manifest
+from nebula.errors import InputError
 from nebula.job import Job
-from nebula.models import pytorch_export, pytorch_loading
+from nebula.models import (
+    pytorch_export,
+    pytorch_heads,
+    pytorch_loading,
+    pytorch_structure,
+    source_head,
+)
+from nebula.models.heads import Head
 from nebula.models.source import WEIGHTS_FILE
 from nebula.tasks import task_of
 
@@ -35,7 +42,7 @@ class _SkipWeights(TorchDispatchMode):  # type: ignore[misc]
         return tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), shapes)
 
 
-def export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
+def export(job: Job, manifest: Manifest, head: Head, source: Path, out: Path) -> None:
     task = task_of(job)
 
     def logits(model: Any, inputs: dict[str, Any]) -> Any:
@@ -44,16 +51,19 @@ def export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
 
     signature = pytorch_export.Signature(task.graph_inputs(manifest), logits)
     try:
-        model = _build(task.auto_class, task.model_config(manifest), source)
+        model = _build(task.auto_class, head.settings, source)
+        pytorch_structure.check(job, model)
+        pytorch_structure.turn_off_layer_drop(model)
         names = pytorch_export.stored_names(model)
         weights = {
             names[name]: torch.zeros(()).expand(w.shape) for name, w in model.named_parameters()
         }
         _write_holes(weights, out / WEIGHTS_FILE)
-        # A pretrained language model has its head. For the other tasks it is new.
-        has_head = job.model.init == "random" or "LM" in task.auto_class
-        fresh = [] if has_head else pytorch_loading.head_weights(model)
-        pytorch_export.export_shapes(model, signature, weights, out, fresh)
+        has_task_head = job.model.init != "random" and source_head.kind_of(task.auto_class)
+        own = pytorch_heads.head_weights(model) if has_task_head else []
+        pytorch_export.export_shapes(model, signature, weights, out, own)
+    except InputError:
+        raise
     except Exception as failure:  # Tracing runs model code, which may raise anything.
         cause = str(failure).strip().partition("\n")[0]
         raise job.error(
@@ -69,11 +79,9 @@ def _build(class_name: str, settings: Mapping[str, Any], source: Path) -> Any:
             None if weight.is_meta else torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
         )
 
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
+    config = pytorch_loading.read_config(source, settings)
     with torch.nn.modules.module.register_module_parameter_registration_hook(leave_out):
-        return getattr(transformers, class_name).from_config(
-            config, trust_remote_code=False, **pytorch_loading.OPTIONS
-        )
+        return pytorch_loading.from_config(class_name, config)
 
 
 def _write_holes(weights: Mapping[str, Any], file: Path) -> None:

@@ -1,41 +1,90 @@
 """Builds the PyTorch model that a job starts from, and exports it."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from nebula.data.manifest import Manifest
 from nebula.errors import InputError
 from nebula.job import Job
-from nebula.models import pytorch_export
-from nebula.tasks import task_of
+from nebula.models import (
+    peft_loading,
+    pytorch_export,
+    pytorch_heads,
+    pytorch_structure,
+    source_form,
+    source_head,
+)
+from nebula.models.heads import Head, absence_note
+from nebula.models.pytorch_draws import drawing
+from nebula.models.start_record import StartRecord
 
 # Both of PyTorch's exporters lose the dropout inside fused attention.
 OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager"}
+_GENERATING_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loaded:
     model: Any
-    fresh: Sequence[str]  # Names of weights that the source lacks.
+    record: StartRecord = field(default_factory=StartRecord)
+    head: list[str] = field(default_factory=list)  # the task's own weights, and any that are drawn
 
 
-def export(job: Job, manifest: Manifest, source: Path, out: Path) -> None:
-    """Fills `out` with the job's starting model, as a Hugging Face folder with an ONNX graph."""
-    task = task_of(job)
-    loaded = load(job, task.auto_class, task.model_config(manifest), source)
-    signature = pytorch_export.Signature(task.graph_inputs(manifest), task.logits)
-    save(job, loaded.model, signature, out, loaded.fresh)
+def load(job: Job, class_name: str, head: Head, source: Path) -> Loaded:
+    with explaining(job):
+        config = read_config(source, head.settings)
+        pytorch_structure.check(job, _skeleton(class_name, read_config(source, head.settings)))
+        if job.model.init == "random":
+            with drawing(job.train.seed, "model"):
+                loaded = Loaded(from_config(class_name, config))
+        else:
+            loaded = _load_pretrained(job, class_name, config, head, source)
+        if class_name == "AutoModelForCausalLM":
+            pytorch_structure.check_causal(job, loaded.model)
+    loaded.record.config_changes = config_changes(loaded.model, head.settings, source)
+    if head.binary_classes:
+        loaded.record.config_changes[source_head.BINARY_CLASSES_KEY] = list(head.binary_classes)
+        setattr(loaded.model.config, source_head.BINARY_CLASSES_KEY, list(head.binary_classes))
+    if pytorch_structure.turn_off_layer_drop(loaded.model):
+        loaded.record.notes.append("LayerDrop is turned off, so every layer runs in every step")
+    return loaded
 
 
-def load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) -> Loaded:
+def save(
+    job: Job,
+    loaded: Loaded,
+    signature: pytorch_export.Signature,
+    source: Path,
+    out: Path,
+    frozen: Collection[str] = (),
+) -> None:
+    """Fills `out` with a Hugging Face folder that also holds an ONNX graph."""
+    model = loaded.model
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(out)
+    source_form.save(model, source, out)
+    loaded.record.save(out)
+    metadata = {"nebula.fresh_weights": loaded.record.fresh, "nebula.head_weights": loaded.head}
+    try:
+        pytorch_export.export(model, signature, out, metadata, frozen)
+    except InputError as failure:
+        raise job.error("model.source", f'cannot train "{job.model.source}": {failure}') from None
+
+
+@contextmanager
+def explaining(job: Job) -> Iterator[None]:
+    """Turns whatever loading raises into an error of the job."""
     transformers.utils.logging.disable_progress_bar()
     try:
-        return _load(job, class_name, settings, source)
+        yield
+    except InputError:
+        raise
     except Exception as failure:  # transformers has no exception type of its own.
         cause = str(failure).strip().partition("\n")[0]
         raise job.error(
@@ -43,30 +92,17 @@ def load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) -
         ) from failure
 
 
-def save(
-    job: Job,
-    model: Any,
-    signature: pytorch_export.Signature,
-    out: Path,
-    fresh: Sequence[str],
-    frozen: Collection[str] = (),
-) -> None:
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(out)
-    try:
-        pytorch_export.export(model, signature, out, {"nebula.fresh_weights": fresh}, frozen)
-    except InputError as failure:
-        raise job.error("model.source", str(failure)) from failure
+def read_config(source: Path, settings: Mapping[str, Any]) -> Any:
+    return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
 
 
-def _load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) -> Loaded:
-    auto_class = getattr(transformers, class_name)
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **settings)
-    torch.manual_seed(job.train.seed)
-    if job.model.init == "random":
-        return Loaded(auto_class.from_config(config, trust_remote_code=False, **OPTIONS), [])
+def from_config(class_name: str, config: Any) -> Any:
+    return getattr(transformers, class_name).from_config(config, trust_remote_code=False, **OPTIONS)
 
-    model, report = auto_class.from_pretrained(
+
+def from_files(class_name: str, config: Any, source: Path) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report of the weights that did not fit."""
+    model, report = getattr(transformers, class_name).from_pretrained(
         source,
         config=config,
         trust_remote_code=False,
@@ -74,17 +110,104 @@ def _load(job: Job, class_name: str, settings: Mapping[str, Any], source: Path) 
         output_loading_info=True,
         **OPTIONS,
     )
+    return model, report
+
+
+def config_changes(model: Any, settings: Mapping[str, Any], source: Path) -> dict[str, Any]:
+    """What turns the source's config.json into that of `model`."""
+    keys = set(settings)
+    if "num_labels" in keys:
+        keys |= {"id2label", "label2id"}
+        # The count follows from the names, and is written only over an older one.
+        if "num_labels" not in transformers.PreTrainedConfig.get_config_dict(source)[0]:
+            keys.remove("num_labels")
+    changes = {
+        key: getattr(model.config, key) for key in sorted(keys) if hasattr(model.config, key)
+    }
+    return {"architectures": [type(model).__name__], **changes}
+
+
+def _skeleton(class_name: str, config: Any) -> Any:
+    with torch.device("meta"):
+        return from_config(class_name, config)
+
+
+def _load_pretrained(job: Job, class_name: str, config: Any, head: Head, source: Path) -> Loaded:
+    # transformers would put PEFT's layers into the model, and report on their weights alone.
+    if (source / peft_loading.CONFIG_FILE).exists():
+        raise ValueError(
+            "it has both weights and a PEFT adapter; give a folder without "
+            f"{peft_loading.CONFIG_FILE}, after `merge_and_unload` if the weights lack the adapter"
+        )
+    stored_classes = list(config.architectures or ())
+    with drawing(job.train.seed, "head") as draws:
+        model, report = from_files(class_name, config, source)
     resized = {name for name, *_ in report["mismatched_keys"]}
-    if in_body := sorted(resized - set(head_weights(model))):
-        raise ValueError(f"the shape of {in_body[0]} in the weights does not fit config.json")
-    weights = dict(model.named_parameters()).keys()
-    fresh = sorted((resized | set(report["missing_keys"])) & weights)
-    if 2 * len(fresh) > len(weights):
-        raise ValueError(f"its files lack most weights of {type(model).__name__}, as {fresh[0]}")
-    return Loaded(model, fresh)
+    # Some families keep the weights that they can do without out of the report.
+    drawn = {name for name, weight in model.named_parameters() if draws.has_filled(weight)}
+    missing = (set(report["missing_keys"]) & _learned_names(model) | drawn) - resized
+
+    own = pytorch_heads.head_weights(model)
+    outputs = pytorch_heads.output_weights(model) if source_head.kind_of(class_name) else []
+    replaced = own if head.is_foreign else outputs if head.rows else []
+    if misfits := sorted(resized - set(replaced)):
+        raise ValueError(f"the shape of {misfits[0]} in the weights does not fit config.json")
+    has_head = bool(outputs) and outputs[0] not in missing and not head.is_foreign
+    # A head is whole or absent, and a model that was saved to generate text has one.
+    needs_head = has_head or (
+        class_name in _GENERATING_CLASSES and type(model).__name__ in stored_classes
+    )
+    # A pooler is part of the head for whole texts, and no other head uses it.
+    pooler = pytorch_heads.pooler_weights(model)
+    if lacking := sorted(missing if needs_head else missing - {*own, *pooler}):
+        raise ValueError(_lack(lacking, report["unexpected_keys"]))
+
+    record, fresh = StartRecord(), set(missing)
+    if has_head or head.is_foreign:
+        load_source = partial(_load_as_stored, class_name, source)
+        with drawing(job.train.seed, "head"):
+            fresh |= set(pytorch_heads.fit(model, head, bool(resized), load_source))
+        record.remark_on(head)
+    elif outputs:
+        record.notes.append(absence_note(job))
+    elif absent := sorted(missing & set(own)):
+        record.warnings.append(
+            f"it has no head for {job.model.task}, so one is drawn at random ({_some(absent)})"
+        )
+    if unused := _unused_in_body(model, report["unexpected_keys"]):
+        record.warnings.append(f"config.json has no place for {_some(unused)} of its files")
+    record.fresh = sorted(fresh & dict(model.named_parameters()).keys())
+    return Loaded(model, record, sorted({*record.fresh, *(own if outputs else ())}))
 
 
-def head_weights(model: Any) -> list[str]:
-    """The weights that the task's class adds to the family's base model."""
-    body = {id(weight) for weight in model.base_model.parameters()}
-    return [name for name, weight in model.named_parameters() if id(weight) not in body]
+def _load_as_stored(class_name: str, source: Path) -> Any:
+    return getattr(transformers, class_name).from_pretrained(source, trust_remote_code=False)
+
+
+def _learned_names(model: Any) -> set[str]:
+    """Tied weights count once. Buffers of integers, such as positions, are never learned."""
+    buffers = (name for name, buffer in model.named_buffers() if buffer.is_floating_point())
+    return {*dict(model.named_parameters()), *buffers}
+
+
+def _unused_in_body(model: Any, unexpected: Collection[str]) -> list[str]:
+    """The heads of other tasks are left out by design, but not further layers or biases."""
+    parts = dict(model.base_model.named_children()).keys()
+    return sorted(
+        name
+        for name in unexpected
+        if name.endswith((".weight", ".bias"))
+        and name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0] in parts
+    )
+
+
+def _lack(names: Sequence[str], unexpected: Collection[str]) -> str:
+    instead = f", and hold {_some(sorted(unexpected))} instead" if unexpected else ""
+    return (
+        f"its files lack {_some(names)}{instead}; download or convert the model again, "
+        'or set init = "random" to train all of it from random weights'
+    )
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Protocol
 
-from nebula.models.trained_weights import TrainedWeights
+from nebula.models import hub
 
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.safetensors"
@@ -12,6 +12,7 @@ WEIGHTS_FILE = "model.safetensors"
 _TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template*"),
     *("vocab*", "merges.txt", "*.model", "*.spm", "*.codes", "*.tiktoken"),
+    *("*_vocab.json", "tekken.json"),
 )
 
 
@@ -23,11 +24,14 @@ class ModelSource(Protocol):
     def digest(self) -> str:
         """Identifies the graph and its starting weights by content."""
 
-    def write(self, trained: TrainedWeights, out: Path) -> None:
-        """Fills the empty folder `out` with the model in the form it came in."""
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """Not the backups and scripts that are named alike."""
+    return [
+        file for file in hub.description_files(folder) if any(map(file.match, _TOKENIZER_FILES))
+    ]
 
 
 def copy_tokenizer(source: Path, out: Path) -> None:
-    for pattern in _TOKENIZER_FILES:
-        for file in filter(Path.is_file, source.glob(pattern)):
-            shutil.copyfile(file, out / file.name)
+    for file in tokenizer_files(source):
+        shutil.copyfile(file, out / file.name)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Extent:
+    dtype: str
     shape: tuple[int, ...]
     offset: int
     length: int
@@ -18,7 +19,7 @@ def extents(file: Path) -> dict[str, Extent]:
         start = stream.tell()
     header.pop("__metadata__", None)
     return {
-        name: Extent(tuple(tensor["shape"]), start + begin, end - begin)
+        name: Extent(tensor["dtype"], tuple(tensor["shape"]), start + begin, end - begin)
         for name, tensor in header.items()
         for begin, end in [tensor["data_offsets"]]
     }

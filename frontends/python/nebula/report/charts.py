@@ -66,7 +66,8 @@ def optimizer(runs: Sequence[Run]) -> list[Chart]:
 def traffic(runs: Sequence[Run]) -> list[Chart]:
     if not any(run.step_bytes for run in runs):
         return []
-    sent = _metric(runs, "wire_bytes", "Bytes a step, on all links", ticksuffix="B")
+    which = "all links" if all(run.has_all_traffic for run in runs) else "the links that are known"
+    sent = _metric(runs, "wire_bytes", f"Bytes a step, on {which}", ticksuffix="B")
     sent.figure.update_yaxes(exponentformat="SI", hoverformat=".3s", minexponent=0)
     errors = _keyed(runs, links.ERROR_PREFIX, "Codec error, relative to the tensor's length")
     errors.figure.update_yaxes(tickformat=".2~%", hoverformat=".3~%", rangemode="tozero")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nebula.console import format_bandwidth, format_duration
-from nebula.report import links
+from nebula.report import gaps, links
 from nebula.report.runs import Run
 from nebula.training.records import Record
 
@@ -66,11 +66,13 @@ def _arrows(link: Record) -> list[str]:
 
 
 def diagnose(run: Run) -> Diagnosis:
+    if missing := gaps.find(run):
+        return Diagnosis("What limits this run cannot be told.", " ".join([*missing, *_harm(run)]))
     found = loads(run)
     if not found:
         return Diagnosis(
             "What limits this run cannot be told from its metrics alone.",
-            "Name its plan with --plan bundles/plan.json.",
+            "No trace shows a whole step. Name its plan with --plan bundles/plan.json.",
         )
     top = max(found, key=lambda load: load.share)
     if top.share >= _LIMITING_SHARE:
@@ -80,7 +82,8 @@ def diagnose(run: Run) -> Diagnosis:
     else:
         diagnosis = _waiting(run, top)
     sentences = [*_off_plan(run), diagnosis.advice, *_harm(run)]
-    return Diagnosis(diagnosis.limit, " ".join(filter(None, sentences)))
+    basis = "" if top.is_measured else " No trace shows a whole step, so this rests on the plan."
+    return Diagnosis(diagnosis.limit + basis, " ".join(filter(None, sentences)))
 
 
 def _busy(load: Load) -> str:

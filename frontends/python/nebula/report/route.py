@@ -1,14 +1,14 @@
 """The picture of a run's stages: a row for each cloud, and a column for each segment."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nebula.console import format_duration
 from nebula.report.runs import Run
 from nebula.training.records import Record
 
-_COMPUTED = {"forward": "activations", "input_gradient": "gradients"}
-_RIGHTS = {"owner": "owns the data", "shared": "may hold the data", "none": "holds no raw data"}
+_RIGHTS = {"owner": "owns the data", "shared": "may hold the data"}
 _PHASES = ("forward", "input_gradient", "weight_gradient")
 
 
@@ -111,13 +111,21 @@ def _cloud(cloud: Record) -> Cloud:
     weights = f"trains {_count(cloud['trained']['values'])} parameters"
     if frozen := cloud["frozen"]["values"]:
         weights += f", {_count(frozen)} frozen"
-    facts = [", ".join(hardware), weights, _RIGHTS[cloud["data"]]]
+    facts = [", ".join(hardware), weights, _RIGHTS.get(cloud["data"]), *_learned(cloud)]
+    return Cloud(cloud["name"], list(filter(None, facts)))
+
+
+def _learned(cloud: Record) -> Iterator[str]:
     revealed = sorted({name for tensor in cloud["receives"] for name in tensor["reveals"]})
-    phases = {tensor["phase"] for tensor in cloud["receives"] if not tensor["reveals"]}
-    revealed += [noun for phase, noun in _COMPUTED.items() if phase in phases]
     if revealed and cloud["data"] != "owner":
-        facts.append(f"sees {', '.join(revealed)}")
-    return Cloud(cloud["name"], facts)
+        yield f"sees {', '.join(revealed)}"
+    # The plans of release 0.1 do not say what a cloud learns.
+    if "learns" not in cloud and cloud["data"] == "none":
+        yield "could rebuild the data from what it receives"
+    for exposure in cloud.get("learns", ()):
+        if exposure["from"] and not exposure["is_shared"]:
+            data = f"data {exposure['data']}" if exposure["data"] else "the data"
+            yield f"could rebuild {data} from {', '.join(exposure['from'])}"
 
 
 def _count(number: int) -> str:

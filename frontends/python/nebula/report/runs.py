@@ -82,6 +82,26 @@ class Run:
         folders = {name: cloud.folder for name, cloud in self.clouds.items()}
         return timeline.read(folders, self.sync_every, shares_clock=self.shares_clock)
 
+    @cached_property
+    def cloud_names(self) -> list[str]:
+        """All that the plan, the folders or the traces know of."""
+        planned = [cloud["name"] for cloud in self.plan.get("clouds", ())]
+        peers = sorted(self.timeline.peers) if self.timeline else []
+        return list(dict.fromkeys([*planned, *self.clouds, *peers]))
+
+    @cached_property
+    def unrecorded(self) -> list[str]:
+        """The clouds whose metrics are not in `steps`. `nebula train` has merged them all."""
+        if self.shares_clock or not self.clouds:
+            return []
+        recorded = {name for name, cloud in self.clouds.items() if cloud.steps}
+        return [name for name in self.cloud_names if name not in recorded]
+
+    @property
+    def has_all_traffic(self) -> bool:
+        """Either end of a link counts both of its directions."""
+        return not self.unrecorded or len(self.plan.get("links", ())) == 1
+
     def keys(self, prefix: str) -> list[str]:
         """Those of the steps' metrics that start so."""
         return sorted({key for step in self.steps for key in step if key.startswith(prefix)})

@@ -65,7 +65,8 @@ def figures(run: Run) -> dict[str, str]:
     found["Training time"] = format_duration(sum(step["seconds"] for step in run.steps))
     found["Time a step"] = format_duration(run.step_seconds)
     if run.step_bytes:
-        found["Traffic a step"] = format_bytes(run.step_bytes)
+        bound = "" if run.has_all_traffic else "at least "
+        found["Traffic a step"] = bound + format_bytes(run.step_bytes)
     recent = run.steps[-max(1, min(_STEPS_AVERAGED, len(run.steps) // 5)) :]
     if losses := [step["loss"] for step in recent if is_number(step.get("loss"))]:
         found["Training loss"] = f"{fmean(losses):.4g}"
@@ -141,7 +142,8 @@ def predictions(run: Run) -> Table:
     if plan:
         add("Time a step", plan["predicted_seconds_per_step"], run.step_seconds, format_duration)
     if plan.get("links"):
-        add("Traffic a step", plan["wire_bytes_per_step"], run.step_bytes, format_bytes)
+        sent = run.step_bytes if run.has_all_traffic else None
+        add("Traffic a step", plan["wire_bytes_per_step"], sent, format_bytes)
     for cloud in plan.get("clouds", ()):
         name, busy = cloud["name"], None
         if run.timeline and (share := run.timeline.busy_share(name)):

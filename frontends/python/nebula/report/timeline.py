@@ -12,6 +12,7 @@ from nebula.report.files import parse_object
 _TRACE_FILES = ("timeline.json", "trace.json")
 _MOST_SPANS_READ = 100_000
 _STAGE = re.compile(r"(.*) \((\w+)\)")
+_WAYS = ("to", "from")
 TRANSFER = "transfer"
 
 
@@ -53,6 +54,7 @@ class Timeline:
     steps: range
     seconds: float
     lanes: Sequence[Lane]
+    peers: frozenset[str]  # the clouds to or from which the traces show a message, in any step
 
     def busy_share(self, cloud: str) -> float | None:
         """Of its busiest device."""
@@ -84,7 +86,10 @@ def read(folders: Mapping[str, Path], period: int, *, shares_clock: bool) -> Tim
         for cloud, spans in traces.items()
     }
     seconds = leader[last] - origin
-    return Timeline(range(last - period + 1, last + 1), seconds, list(_lanes(shifted, seconds)))
+    tracks = {span.track.partition(" ") for spans in traces.values() for span in spans}
+    peers = frozenset(peer for way, _, peer in tracks if way in _WAYS)
+    steps = range(last - period + 1, last + 1)
+    return Timeline(steps, seconds, list(_lanes(shifted, seconds)), peers)
 
 
 def _read_spans(folder: Path) -> list[Span]:
@@ -139,7 +144,7 @@ def _lanes(traces: Mapping[str, Sequence[Span]], seconds: float) -> Iterator[Lan
         for track in sorted({span.track for span in spans}, key=lambda t: (t[0], len(t), t)):
             own = [span for span in spans if span.track == track]
             way, _, peer = track.partition(" ")
-            if way not in ("to", "from"):
+            if way not in _WAYS:
                 name = cloud if track == "compute" else f"{cloud}, {track}"
                 is_device = own[0].kind != TRANSFER
                 devices[cloud].append(Lane(name, cloud if is_device else None, own, seconds))

@@ -9,10 +9,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from nebula import console
-from nebula.data.classes import Classes
 from nebula.data.columns import Row, RowReader
-from nebula.data.records import Cell, quote, quote_all
-from nebula.data.tally import Tally
+from nebula.data.records import quote, quote_all
 from nebula.data.tokenizer import Tokenizer, tokenizer_folder
 from nebula.errors import InputError
 from nebula.job import Job
@@ -20,7 +18,8 @@ from nebula.models import hollow, hub
 from nebula.starter import files, recipe, roles
 from nebula.starter.job_text import Setting, Tables
 from nebula.starter.survey import Sample
-from nebula.tasks import task_of
+from nebula.tasks import screening, task_of
+from nebula.tasks.causal_forms import Kind, kind_of
 from nebula.tasks.preparation import check_readable, is_text, make_setup
 from nebula.tasks.task import Example, Setup
 
@@ -42,17 +41,15 @@ def _for_text(given: Job) -> Tables:
     tasks = [given.model.task] if given.model.task else roles.tasks_of(tokenizer)
     chosen = roles.choose(given.data, tasks)
     columns = chosen.columns
-    job = replace(
-        given,
-        model=replace(given.model, task=chosen.task),
-        data=replace(given.data, text=columns.text, label=columns.label),
-    )
+    job = replace(given, model=replace(given.model, task=chosen.task))
+    is_mixed = chosen.task == "causal-lm" and chosen.by_name and _has_several_forms(job)
+    if not is_mixed:
+        job = replace(job, data=replace(job.data, text=columns.text, label=columns.label))
     setup, rows = _read(make_setup(job, tokenizer))
-    is_packed = chosen.task == "causal-lm" and not columns.label
-    is_packed = is_packed and not isinstance(rows.items[0].text[0].structure(), list)
+    is_packed = chosen.task == "causal-lm" and all(kind_of(r) is Kind.TEXT for r in rows.items)
     if is_packed:
         setup = replace(setup, max_length=min(setup.max_length, _PACKED_LENGTH))
-    examples = list(task_of(job).encode(rows.items, setup))
+    examples = list(task_of(job).encode(screening.usable_rows(rows.items, setup), setup))
     if not examples:
         raise job.error("data.train", f"no row is left to train on with {columns}")
 
@@ -61,9 +58,12 @@ def _for_text(given: Job) -> Tables:
     classes = setup.classes.names
     listed = f"; {len(classes):,} classes: {quote_all(classes, 6)}" if classes else ""
     evaluation, share = _evaluation(job, rows.total, setup)
-    data = [Setting("train", job.data.train, f"{rows.total:,} rows"), *evaluation]
-    data.append(Setting("text", columns.text, ("as given" if given.data.text else how) + unused))
-    if columns.label:
+    forms = " of several forms, each found by its columns" if is_mixed else ""
+    data = [Setting("train", job.data.train, f"{rows.total:,} rows{forms}"), *evaluation]
+    if not is_mixed:
+        why = ("as given" if given.data.text else how) + unused
+        data.append(Setting("text", columns.text, why))
+    if columns.label and not is_mixed:
         data.append(
             Setting("label", columns.label, ("as given" if given.data.label else how) + listed)
         )
@@ -72,10 +72,9 @@ def _for_text(given: Job) -> Tables:
     else:
         data.append(recipe.length("max_length", _lengths(examples), setup.max_length))
     if "max_target_length" in task_of(job).options:
-        targets = _lengths(examples, "labels")
-        data.append(recipe.length("max_target_length", targets, setup.max_length))
-    if job.data.encoding:
-        data.append(Setting("encoding", job.data.encoding))
+        limit = min(setup.max_length, tokenizer.target_position_limit or setup.max_length)
+        data.append(recipe.length("max_target_length", _lengths(examples, "labels"), limit))
+    data += [Setting(key, value) for key, value in _passed_on(job).items()]
 
     count = max(1, round(len(examples) * rows.total / len(rows.items) * (1 - share)))
     schedule = recipe.schedule(count, fmean(_lengths(examples)), is_evaluated=bool(evaluation))
@@ -83,9 +82,15 @@ def _for_text(given: Job) -> Tables:
     return _tables(job, objective, data, schedule, tokenizer.config)
 
 
+def _has_several_forms(job: Job) -> bool:
+    """Columns that a job names must be in all of its rows."""
+    rows = _rows(job, [*job.data.train, *job.data.eval])
+    return len({(row.text[0].column, row.label.column) for row in rows}) > 1
+
+
 def _for_tensors(job: Job) -> Tables:
-    if job.data.text or job.data.label or job.data.encoding:
-        raise job.error("data.train", "holds tensors; --text, --label and --encoding are for text")
+    if job.data.text or job.data.label or _passed_on(job):
+        raise job.error("data.train", "holds tensors, but options such as --label are for text")
     found = [_labels_of(path) for path in job.data.train]
     rows, (dtype, shape) = sum(shape[0] for _, shape in found), found[0]
     is_real = "F" in dtype
@@ -104,6 +109,12 @@ def _for_tensors(job: Job) -> Tables:
     data = [Setting("train", job.data.train, f"{rows:,} rows"), *evaluation]
     schedule = recipe.schedule(round(rows * (1 - share)), 0, is_evaluated=bool(evaluation))
     return _tables(job, objective, data, schedule, None)
+
+
+def _passed_on(job: Job) -> dict[str, object]:
+    """What the user has said of things that are never guessed."""
+    keys = ("encoding", "skip_broken_rows", "unlabelled", "source_language", "target_language")
+    return {key: value for key in keys if (value := getattr(job.data, key)) is not None}
 
 
 def _labels_of(path: Path) -> tuple[str, list[int]]:
@@ -150,15 +161,9 @@ def _rows(job: Job, paths: Sequence[Path]) -> Iterator[Row]:
 
 def _read(setup: Setup) -> tuple[Setup, Sample[Row]]:
     """Finds the classes in all rows, since a sample would miss the rare ones."""
-    job, task, sample = setup.job, task_of(setup.job), Sample[Row]()
-
-    def class_cells() -> Iterator[Cell]:
-        for row in _rows(job, job.data.train):
-            sample.add(row)
-            yield from task.class_cells(row)
-
-    tally = Tally()
-    classes = Classes.gather(class_cells(), setup.tokenizer.class_names, tally)
+    job, task = setup.job, task_of(setup.job)
+    classes = screening.training_classes(_rows(job, job.data.train), setup)
+    sample = Sample(r for r in _rows(job, job.data.train) if not classes.is_unlabelled(r.label))
     if not sample.items:
         raise InputError(
             f"{job.data.train[0]}: no row has text in {quote_all(job.data.text or ())}"
@@ -168,7 +173,7 @@ def _read(setup: Setup) -> tuple[Setup, Sample[Row]]:
             f"{job.data.train[0]}: training needs two classes or more, and the column "
             f"{quote(job.data.label)} has only {quote_all(classes.names)}; try --label"
         )
-    for note in tally.notes():
+    for note in setup.tally.notes():
         console.warn(note)
     return replace(setup, classes=classes), sample
 
@@ -197,8 +202,9 @@ def _count(paths: Sequence[Path], setup: Setup | None) -> int:
     for row in _rows(setup.job, paths):
         sample.add(row)
         for cell in task.class_cells(row):
-            setup.classes.index(cell)
-    if not list(task.encode(sample.items, setup)):
+            if not setup.classes.is_unlabelled(cell):
+                setup.classes.index(cell)
+    if not list(task.encode(screening.usable_rows(sample.items, setup), setup)):
         raise InputError(f"{paths[0]}: no row is left to score on")
     return sample.total
 

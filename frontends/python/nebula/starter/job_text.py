@@ -1,21 +1,24 @@
 """Writes a job as commented TOML."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import tomlkit
+
 from nebula.data.records import SURROGATE
 from nebula.errors import InputError
 
 _WIDEST_ALIGNED = 40
+_TRUST = '# trust = ["rented"]  # for real clouds: those that may get what is made from this data'
 _CLOUDS = """\
 # As it stands, the job runs in one local cloud with every core. To train across two, take the "#"
 # off the lines below. `nebula train` still runs both here, with the link slowed as stated.
+# Real clouds also need `trust` under [data], since "rented" could rebuild the text.
 
 # [[cloud]]
-# name = "home"  # the first cloud owns the data, and its rows stay there
+# name = "home"  # the first cloud owns the data
 
 # [[cloud]]
 # name = "rented"
@@ -45,12 +48,14 @@ def write(tables: Tables, job_file: Path, command: str) -> str:
         f"# Written by `nebula init`; change whatever it guessed wrong.\n{_comment(command)}\n"
     ]
     for name, settings in tables.items():
-        parts.append("\n".join([f"[{name}]", *lines(settings, job_file), ""]))
+        trust = [_TRUST] if name == "data" else []
+        parts.append("\n".join([f"[{name}]", *lines(settings, job_file), *trust, ""]))
     return "\n".join([*parts, _CLOUDS])
 
 
 def lines(settings: Sequence[Setting], job_file: Path) -> list[str]:
-    pairs = [f"{s.key} = {_value(s.value, job_file.parent.resolve())}" for s in settings]
+    folder = job_file.parent.resolve()
+    pairs = [tomlkit.dumps({s.key: _value(s.value, folder)}).strip() for s in settings]
     width = max((len(pair) for pair in pairs if len(pair) <= _WIDEST_ALIGNED), default=0)
     return [
         f"{pair:<{width}}  {_comment(setting.why)}" if setting.why else pair
@@ -63,28 +68,21 @@ def _comment(text: str) -> str:
     return "# " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _value(value: object, folder: Path) -> str:
+def _value(value: object, folder: Path) -> object:
     match value:
         case Path():
-            return _string(_relative(value, folder))
-        case str():
-            return _string(value)
+            return _value(_relative(value, folder), folder)
+        case str() if SURROGATE.search(value):
+            raise InputError(f"{value!a}: a job can hold only names in UTF-8; rename this")
         case [only]:
             return _value(only, folder)
         case list() | tuple():
-            return "[" + ", ".join(_value(item, folder) for item in value) + "]"
+            return [_value(item, folder) for item in value]
         case dict():
-            return "{ " + ", ".join(f"{k} = {_value(v, folder)}" for k, v in value.items()) + " }"
-        case float() if value < 0.01:
-            return f"{value:.0e}".replace("e-0", "e-")
-    return json.dumps(value)
-
-
-def _string(text: str) -> str:
-    if SURROGATE.search(text):
-        raise InputError(f"{text!a}: a job can hold only names in UTF-8; rename this")
-    # JSON's escapes are TOML's too, but JSON leaves this one control character bare.
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+            table = tomlkit.inline_table()
+            table.update(value)
+            return table
+    return value
 
 
 def _relative(path: Path, folder: Path) -> str:

@@ -1,10 +1,12 @@
 """Chooses a task, and the columns that hold its text and label."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nebula.data.columns import Columns
+from nebula.chat import formats
+from nebula.data.columns import INPUT_COLUMNS, Columns
 from nebula.data.records import column_key, parse_number, quote, quote_all
 from nebula.data.tokenizer import Tokenizer
 from nebula.errors import InputError
@@ -41,7 +43,7 @@ def choose(data: Data, tasks: Sequence[str]) -> Roles:
     """Keeps to the columns that `data` names."""
     path, named = data.train[0], [*(data.text or ()), *filter(None, [data.label])]
     usual = (name for task in TASKS.values() for c in task.usual_columns for name in c.names)
-    table = _Table(survey(path, data.encoding, set(map(column_key, [*named, *usual]))), data)
+    table = _Table(survey(data, set(map(column_key, [*named, *usual]))), data)
     for name in named:
         if table.find(name) is None:
             raise InputError(f"{path} has no column {quote(name)}; it has {quote_all(table.names)}")
@@ -53,7 +55,11 @@ def choose(data: Data, tasks: Sequence[str]) -> Roles:
                 raise InputError(
                     f"{path}: each of {quote_all(rivals)} could be the label; name one with --label"
                 )
-            unused = [name for name in table.names if name not in columns.names]
+            if task == "causal-lm" and not data.text:
+                columns = _with_passage(columns, table)
+            unused = [name for name in table.names if not _is_read(name, task, columns)]
+            if not data.text:
+                _check_nothing_is_left_out(path, task, columns, [table[name] for name in unused])
             return Roles(task, columns, by_name, reason, unused)
     wish = f"for {tasks[0]}" if len(tasks) == 1 else "to train on"
     raise InputError(
@@ -161,7 +167,9 @@ def _why(task: str, columns: Columns, table: _Table, *, is_forced: bool) -> str 
         case "question-answering":
             suits, holds = is_usual, "answers to questions on a passage"
         case "causal-lm":
-            suits, holds = not label.repeats and not label.numbers, "completions of a prompt"
+            is_instruction = is_usual and column_key(text.name) in ("instruction", "prompt")
+            suits = is_instruction or not (label.repeats or label.numbers)
+            holds = "completions of a prompt"
             suits = (
                 suits and not _tags_each_word(text, label) and (is_usual or label.mean_words > 2)
             )
@@ -177,6 +185,47 @@ def _tags_each_word(text: Column, label: Column) -> bool:
         return False
     return sum(len(words) == len(tags) for words, tags in pairs) >= 0.9 * len(pairs) and any(
         len(tags) > 1 for _, tags in pairs
+    )
+
+
+def _with_passage(columns: Columns, table: _Table) -> Columns:
+    """A job that names its text gets only those columns, so a prompt's passage must be one."""
+    if len(columns.text) == 1 and column_key(columns.text[0]) in formats.PROMPT_COLUMNS:
+        for passage in filter(None, map(table.find, formats.PASSAGE_COLUMNS)):
+            if columns.label not in (None, passage.name):
+                return Columns((*columns.text, passage.name), columns.label)
+    return columns
+
+
+def _is_read(name: str, task: str, columns: Columns) -> bool:
+    """A member such as `answers.text` is read with its object, and the other way round."""
+    key, read = column_key(name), set(map(column_key, columns.names))
+    read |= set((*formats.COLUMNS, *formats.MESSAGE_COLUMNS) if task == "causal-lm" else ())
+    return key.partition(".")[0] in read or any(f"{r}.".startswith(f"{key}.") for r in read)
+
+
+def _check_nothing_is_left_out(
+    path: Path, task: str, columns: Columns, unused: Sequence[Column]
+) -> None:
+    """A label may depend on any text in its row, and only the user knows whether it does."""
+    if not columns.label or task == "token-classification":
+        return
+    is_single = len(columns.text) == 1
+    left = [
+        column.name
+        for column in unused
+        if column.letters
+        and (column_key(column.name) in INPUT_COLUMNS or (is_single and column.is_prose))
+    ]
+    if not left:
+        return
+    chosen = shlex.join(word for name in columns.text for word in ("--text", name))
+    remedy = "join them into one column"
+    if is_single and any(len(choice.text) == 2 for choice in TASKS[task].usual_columns):
+        remedy = f"give {chosen} --text {shlex.quote(left[0])} to use both"
+    raise InputError(
+        f"{path}: {quote(columns.label)} may depend on {quote_all(left)} as well as on "
+        f"{quote_all(columns.text)}; {remedy}, or give {chosen} to use that alone"
     )
 
 

@@ -11,13 +11,15 @@ from pathlib import Path
 from statistics import fmean, mode
 from typing import Generic, TypeVar
 
+from nebula.data.broken_rows import BrokenRows
+from nebula.data.headers import SEARCHED_ROWS
 from nebula.data.readers import read_table
 from nebula.data.records import Cell, Table, column_key, parse_number
 from nebula.data.text_files import TextFile
 from nebula.errors import InputError
+from nebula.job import Data
 
 _SAMPLE_ROWS = 1000
-_TITLE_SEARCH_LINES = 30
 _DELIMITED = re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE)
 _ADDRESS = re.compile(r"\w+://\S+|\S+@\S+")
 _DATE = re.compile(r"\d{1,4}([-./])\d{1,2}\1\d{1,4}\b")
@@ -81,7 +83,7 @@ class Column:
     @property
     def repeats(self) -> bool:
         """Whether the values recur, as classes do."""
-        return 2 <= self.distinct <= max(2, len(self.values) / 2)
+        return 2 <= self.distinct <= max(2, len(self.values) / 2) < len(self.values)
 
     @cached_property
     def letters(self) -> float:
@@ -92,33 +94,39 @@ class Column:
         return sum(sum(map(str.isalpha, word)) for word in plain) / len(self.cells)
 
     @property
+    def is_prose(self) -> bool:
+        """Whether the cells that are filled hold sentences or passages, in any script."""
+        letters = self.letters * len(self.cells) / max(1, len(self.values))
+        if self.repeats or self.distinct < 2:  # as a passage does for each of its questions
+            return letters >= 40 and self.distinct > 1
+        return letters >= 8 and (self.mean_words >= 3 or not all(map(str.isascii, self.values)))
+
+    @property
     def mean_words(self) -> float:
         return fmean(len(value.split()) for value in self.values or [""])
 
 
-def survey(path: Path, encoding: str | None, wanted: Set[str]) -> list[Column]:
-    """`wanted` holds the keys of the columns that some task could use."""
-    table = _open(path, encoding, wanted)
+def survey(data: Data, wanted: Set[str]) -> list[Column]:
+    """Of the first file. `wanted` holds the keys of the columns that some task could use."""
+    path = data.train[0]
+    table = _open(path, data.encoding, wanted, BrokenRows(skips=bool(data.skip_broken_rows)))
     records = Sample(table.records).items
     if not records:
         raise InputError(f"{path}: the file has no rows")
-    return [
-        Column(name, [Cell(row.place, name, row.fields.get(column_key(name))) for row in records])
-        for name in table.columns
-    ]
+    return [Column(name, [record.cell(name) for record in records]) for name in table.columns]
 
 
-def _open(path: Path, encoding: str | None, wanted: Set[str]) -> Table:
+def _open(path: Path, encoding: str | None, wanted: Set[str], broken: BrokenRows) -> Table:
     """With so many names wanted, a row with the label "question" could pass for the header."""
-    marked = read_table(path, encoding, wanted)
+    marked = read_table(path, encoding, wanted, broken)
     if len(wanted & {column_key(name) for name in marked.columns}) > 1:
         return marked
-    plain = read_table(path, encoding, set())
+    plain = read_table(path, encoding, set(), broken)
     header = _first_full_row(TextFile(path, encoding)) if _DELIMITED.search(path.name) else ()
     if header and not set(map(column_key, header)) <= set(map(column_key, plain.columns)):
         is_titled = len(plain.columns) == 1 or _opens_with_title(TextFile(path, encoding))
         if is_titled:
-            return read_table(path, encoding, set(map(column_key, header)))
+            return read_table(path, encoding, set(map(column_key, header)), broken)
     return plain if len(plain.columns) > 1 else marked
 
 
@@ -131,7 +139,7 @@ def _opens_with_title(file: TextFile) -> bool:
 def _first_full_row(file: TextFile) -> list[str]:
     """The cells of the first line that has as many as most lines, if that is more than one."""
     start = int(_opens_with_title(file))
-    lines = [line for line in islice(file.lines(), start, _TITLE_SEARCH_LINES) if line.strip()]
+    lines = [line for line in islice(file.lines(), start, SEARCHED_ROWS) if line.strip()]
     for separator in ",\t;|":
         rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
         width = mode(map(len, rows))

@@ -1,5 +1,6 @@
 """Pre-training with generators and a discriminator. The graphs are in `networks/electra.py`."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,7 @@ from nebula.data.tally import Event
 from nebula.data.tokenizer import Inputs, Tokenizer
 from nebula.data.writer import TensorLayout
 from nebula.job import Job
+from nebula.tasks import long_text
 from nebula.tasks.part import LastPart, Part, TrainedPart
 from nebula.tasks.task import TEXT_COLUMNS, Decoding, Example, Featurizer, Setup, batches
 
@@ -18,7 +20,10 @@ if TYPE_CHECKING:
 class _Corpus(Featurizer):
     """A text, or a text and its translation in one row. Masks are drawn in training."""
 
-    usual_columns = (*(Columns((name,)) for name in TEXT_COLUMNS), Columns(("source", "target")))
+    usual_columns = (
+        *(Columns((name,), in_pieces=True) for name in TEXT_COLUMNS),
+        Columns(("source", "target")),
+    )
     options = frozenset({"mask_probability"})
 
     def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
@@ -28,10 +33,13 @@ class _Corpus(Featurizer):
         }
 
     def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
-        for batch in batches(rows):
-            # Files may differ in their columns.
-            yield from map(Example, _windows([row for row in batch if len(row.text) == 1], setup))
-            yield from map(Example, _cut([row for row in batch if len(row.text) == 2], setup))
+        # Files may differ in their columns.
+        for texts, group in itertools.groupby(rows, lambda row: len(row.text)):
+            if texts == 1:
+                yield from (Example(inputs) for _, inputs in long_text.windows(group, setup))
+            else:
+                for batch in batches(group):
+                    yield from map(Example, _cut(batch, setup))
 
 
 class ElectraGenerator(Part):
@@ -75,16 +83,8 @@ def _columns(rows: Sequence[Row]) -> list[list[str]]:
     return [list(column) for column in zip(*texts, strict=True)]
 
 
-def _windows(rows: Sequence[Row], setup: Setup) -> Iterator[Inputs]:
-    encoded = setup.tokenizer.tokens(*_columns(rows)) if rows else []
-    for row, tokens in zip(rows, encoded, strict=True):
-        if len(tokens) > setup.max_length:
-            setup.tally.count(Event.WINDOWED, row.place)
-        yield from (window.inputs for window in tokens.windows(0, setup.max_length))
-
-
 def _cut(rows: Sequence[Row], setup: Setup) -> Iterator[Inputs]:
-    encoded = setup.tokenizer.encode(_columns(rows), setup.max_length) if rows else []
+    encoded = setup.tokenizer.encode(_columns(rows), setup.max_length)
     for row, (inputs, is_cut) in zip(rows, encoded, strict=True):
         if is_cut:
             setup.tally.count(Event.TRUNCATED, row.place)

@@ -2,20 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nebula.data.positions import side_config
 from nebula.data.tokenizer import Inputs, Tokenizer
 from nebula.errors import InputError, NebulaError
-from nebula.tasks.seq2seq import decoder_start
+from nebula.models import peft_loading
 from nebula.tasks.task import Decoding, Task
 
 # A language model's logits take 200 kB or more for each token.
 _BATCH_TOKENS = 1024
 _ONNX_TYPES = {"float": "float32", "double": "float64"}
+_GENERATION_TOKENS = ("bos_token_id", "eos_token_id", "forced_bos_token_id")
 
 Batch = dict[str, NDArray[Any]]
 
@@ -65,40 +68,59 @@ class TransformersEngine(_Engine):
         transformers.logging.disable_progress_bar()
         self._task = task
         try:
-            model, report = getattr(transformers, task.auto_class).from_pretrained(
-                folder, dtype=torch.float32, output_loading_info=True, **head
-            )
+            if peft_loading.is_adapter(folder):
+                model, report = peft_loading.load(folder, task.auto_class, head), {}
+            else:
+                model, report = getattr(transformers, task.auto_class).from_pretrained(
+                    folder, dtype=torch.float32, output_loading_info=True
+                )
         except (OSError, ValueError, RuntimeError) as failure:
             cause = str(failure).strip().partition("\n")[0]
             raise InputError(f"{folder}: cannot load this for the job's task ({cause})") from None
-        if (missing := sorted(report["missing_keys"])) and not head:
+        if missing := sorted(report.get("missing_keys", ())):
             raise InputError(
                 f"{folder}: the model has no {missing[0]}, so it was not trained for the job's "
                 "task; give the folder that `nebula train` wrote"
             )
         self._model = model.eval()
+        self._folder = folder
+        # A model's own penalties, bans and least length would apply even to greedy search.
+        if settings := getattr(model, "generation_config", None):
+            tokens = {name: getattr(settings, name) for name in _GENERATION_TOKENS}
+            model.generation_config = transformers.GenerationConfig(**tokens)
+
+    def _tensors(self, batch: Batch) -> dict[str, Any]:
+        import torch
+
+        rows = getattr(side_config(self._model.config, "encoder"), "vocab_size", None)
+        if rows and (highest := batch["input_ids"].max()) >= rows:
+            raise InputError(
+                f"{self._folder}: the text has a token with the id {highest}, but the model has "
+                f"embeddings for only {rows}; remove that token from the text"
+            )
+        return {name: torch.from_numpy(array).long() for name, array in batch.items()}
 
     def run(self, batch: Batch) -> NDArray[Any]:
         import torch
 
         with torch.inference_mode():
-            inputs = {name: torch.from_numpy(array).long() for name, array in batch.items()}
-            return self._task.logits(self._model, inputs).numpy()
+            return self._task.logits(self._model, self._tensors(batch)).numpy()
 
     def generate(self, rows: Sequence[Inputs], decoding: Decoding) -> list[list[int]]:
-        import torch
-
-        inputs = {name: torch.from_numpy(array) for name, array in self._pad(rows).items()}
-        sampling = {"temperature": decoding.temperature} if decoding.temperature else {}
+        inputs = self._tensors(self._pad(rows))
+        # Without this top_k, only the 50 likeliest tokens would be drawn.
+        sampling = {"temperature": decoding.temperature, "top_k": 0} if decoding.temperature else {}
+        prompt = rows[0].get("decoder_input_ids")
         output = self._model.generate(
             **inputs,
             max_new_tokens=decoding.max_new_tokens,
             num_beams=decoding.beams or 1,
             do_sample=bool(sampling),
             pad_token_id=self._pad_id,
+            decoder_start_token_id=prompt[0] if prompt else None,
             **sampling,
         )
-        given = 1 if self._model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        given = len(prompt) if prompt else inputs["input_ids"].shape[1]
         return output[:, given:].tolist()
 
 
@@ -158,19 +180,27 @@ class OnnxEngine(_Engine):
             raise InputError(f"{self._path}: --beams needs a Hugging Face model, not an ONNX file")
         return [list(self._continue(row, decoding)) for row in rows]
 
+    @cached_property
+    def _stop_ids(self) -> list[int]:
+        """Those that were noted beside the file. A chat model's replies end with their own."""
+        from transformers import GenerationConfig
+
+        if not self._path.with_name("generation_config.json").is_file():
+            return []
+        ids = GenerationConfig.from_pretrained(self._path.parent).eos_token_id
+        return [ids] if isinstance(ids, int) else list(ids or ())
+
     def _continue(self, row: Inputs, decoding: Decoding) -> Iterator[int]:
         assert self._tokenizer and decoding.max_new_tokens
         row = {name: list(values) for name, values in row.items()}
-        growing = "decoder_input_ids" if "decoder_input_ids" in self.input_names else "input_ids"
-        if growing not in row:
-            row[growing] = [decoder_start(self._tokenizer)]
-        generator = np.random.default_rng()
+        growing = "decoder_input_ids" if "decoder_input_ids" in row else "input_ids"
+        generator, stops = np.random.default_rng(), {*self._stop_ids, self._tokenizer.eos_id}
         for _ in range(decoding.max_new_tokens):
             logits = next(self.logits([row]))[len(row[growing]) - 1]
             # The largest of logits plus Gumbel noise is a sample of their softmax.
             token = int((logits + generator.gumbel(0, decoding.temperature, logits.shape)).argmax())
             yield token
-            if token == self._tokenizer.eos_id:
+            if token in stops:
                 return
             row[growing].append(token)
             if growing == "input_ids":

@@ -1,4 +1,8 @@
-"""Masked language modelling, with BERT's masking drawn once, when the data is prepared."""
+"""Masked language modelling, with BERT's masking.
+
+The masks that are drawn here serve evaluation. Training undoes them and draws new ones in every
+step, among the `maskable` tokens; see passes/inputs/DrawMasks.cpp.
+"""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,9 +10,9 @@ from typing import Any
 
 from nebula.data.columns import Columns, Row
 from nebula.data.tally import Event
-from nebula.data.tokenizer import Tokenizer, Tokens
-from nebula.data.writer import IGNORED
-from nebula.tasks import metrics
+from nebula.data.tokenizer import Inputs, Tokenizer
+from nebula.data.writer import IGNORED, TensorLayout
+from nebula.tasks import long_text, metrics
 from nebula.tasks.task import (
     TEXT_COLUMNS,
     Decoding,
@@ -17,7 +21,6 @@ from nebula.tasks.task import (
     Scores,
     Setup,
     Task,
-    batches,
     perplexity,
 )
 
@@ -27,19 +30,20 @@ _SUGGESTIONS = 5
 
 class MaskedLm(Task):
     auto_class = "AutoModelForMaskedLM"
-    usual_columns = tuple(Columns((name,)) for name in TEXT_COLUMNS)
+    usual_columns = tuple(Columns((name,), in_pieces=True) for name in TEXT_COLUMNS)
     options = frozenset({"mask_probability"})
+
+    def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
+        return {**super().layouts(tokenizer), "maskable": TensorLayout("sequence")}
 
     def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
         masker = _Masker(setup.tokenizer, setup.job.data.mask_probability or MASK_PROBABILITY)
-        for batch in batches(rows):
-            for row, tokens in zip(batch, setup.tokenizer.tokens(_texts(batch)), strict=True):
-                if len(tokens) > setup.max_length:
-                    setup.tally.count(Event.WINDOWED, row.place)
-                examples = [masker.mask(window) for window in tokens.windows(0, setup.max_length)]
-                if not any(examples):
-                    setup.tally.count(Event.NO_LABELS, row.place)
-                yield from filter(None, examples)
+        setup.facts["masking"] = masker.rule()
+        for row, inputs in long_text.windows(rows, setup):
+            if example := masker.mask(inputs):
+                yield example
+            else:
+                setup.tally.count(Event.NO_LABELS, row.place)
 
     def loss_scores(self, loss: float) -> Scores:
         return perplexity(loss)
@@ -70,14 +74,23 @@ class _Masker:
     def __init__(self, tokenizer: Tokenizer, probability: float) -> None:
         self._mask = _mask(tokenizer)
         self._special = set(tokenizer.hf.all_special_ids)
-        self._vocabulary = len(tokenizer.hf)
+        self._vocabulary = tokenizer.vocabulary_size
         self._probability = probability
         # Not the job's seed: runs that differ in seed are scored on the same masks.
         self._random = random.Random(0)
 
-    def mask(self, tokens: Tokens) -> Example | None:
-        ids = list(tokens.inputs["input_ids"])
-        words = [position for position, token in enumerate(ids) if token not in self._special]
+    def rule(self) -> dict[str, float]:
+        """What the compiler reads in the manifest."""
+        return {
+            "probability": self._probability,
+            "mask_id": self._mask,
+            "vocabulary": self._vocabulary,
+        }
+
+    def mask(self, inputs: Inputs) -> Example | None:
+        ids = list(inputs["input_ids"])
+        maskable = [int(token not in self._special) for token in ids]
+        words = [position for position, is_word in enumerate(maskable) if is_word]
         if not words:
             return None
         labels = [IGNORED] * len(ids)
@@ -89,7 +102,7 @@ class _Masker:
                 ids[position] = self._mask
             elif draw < 0.9:
                 ids[position] = self._random.randrange(self._vocabulary)
-        return Example({**tokens.inputs, "input_ids": ids, "labels": labels})
+        return Example({**inputs, "input_ids": ids, "labels": labels, "maskable": maskable})
 
 
 def _mask(tokenizer: Tokenizer) -> int:

@@ -10,6 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
+# Scripts that put no spaces between words: Chinese; and kana, Thai, Lao, Tibetan, Burmese, Khmer.
+_HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+_OTHER_UNSPACED = "\u3040-\u30ff\uff66-\uff9f\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"
+_UNSPACED = re.compile(f"[{_HAN}{_OTHER_UNSPACED}]")
+_WIDE_PUNCTUATION = re.compile("[\u3001\u3002\u3008-\u3011\uff01-\uff0f\uff1a-\uff1f]")
 
 
 def softmax(logits: NDArray[Any]) -> NDArray[Any]:
@@ -105,6 +110,8 @@ def answer_scores(answer: str, references: Sequence[str]) -> tuple[float, float]
 
 
 def _answer_words(text: str) -> list[str]:
+    """In a script without spaces, each character counts as a word."""
+    text = _UNSPACED.sub(r" \g<0> ", _WIDE_PUNCTUATION.sub("", text))
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split()
 
 
@@ -113,7 +120,20 @@ def translation_scores(
 ) -> dict[str, float]:
     from sacrebleu.metrics import BLEU, CHRF
 
+    options = {"lowercase": lowercase, "tokenize": _bleu_tokenizer(references)}
+    # Where no reference has four words, even perfect output would have no 4-gram and score zero.
+    own = BLEU(**options).corpus_score(references, [references])
+    order = max(1, sum(map(bool, own.totals)))
     return {
-        "bleu": BLEU(lowercase=lowercase).corpus_score(outputs, [references]).score,
+        "bleu": BLEU(**options, max_ngram_order=order).corpus_score(outputs, [references]).score,
         "chrf": CHRF(lowercase=lowercase).corpus_score(outputs, [references]).score,
     }
+
+
+def _bleu_tokenizer(references: Sequence[str]) -> str:
+    """sacreBLEU's default splits at spaces, and so takes a Chinese sentence for one word."""
+    text = "".join(references)
+    han, others = (len(re.findall(f"[{script}]", text)) for script in (_HAN, _OTHER_UNSPACED))
+    if 10 * (han + others) <= sum(map(str.isalpha, text)):
+        return "13a"
+    return "zh" if han > 10 * others else "char"

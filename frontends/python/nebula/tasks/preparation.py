@@ -1,33 +1,40 @@
 """From a job's data files to a DATA folder: tensors for the runtime, a manifest for all."""
 
-import codecs
 import dataclasses
 import json
-import random
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nebula import cache, console, tools
+from nebula import cache, console, sealed_cache, tools
 from nebula.data import manifest as manifests
-from nebula.data.classes import Classes
 from nebula.data.columns import Row, RowReader
 from nebula.data.manifest import Manifest
-from nebula.data.records import quote_all
+from nebula.data.records import quote, quote_all
 from nebula.data.tally import Event, Tally
 from nebula.data.tokenizer import Tokenizer, tokenizer_folder
 from nebula.data.writer import Tensors, write_split
 from nebula.errors import InputError
 from nebula.job import Job
 from nebula.models import hub
-from nebula.tasks import FEATURIZERS, featurizer_of
+from nebula.tasks import FEATURIZERS, featurizer_of, screening
+from nebula.tasks.causal_lm import CausalLm
+from nebula.tasks.overlap import Overlap
+from nebula.tasks.splits import Splits
 from nebula.tasks.task import Example, Setup
 
 # Raise this when the same files and job would give other tensors, so that caches are not reused.
-_REVISION = 1
+_REVISION = 3
+_KEY_VERSION = 1
+# Any other key of [data] counts only when it is set, so that adding one changes no stored key.
+_ALWAYS_IN_KEY = frozenset(
+    {"train", "eval", "eval_fraction", "prepared", "cloud", "name", "text", "label", "label_names"}
+    | {"max_length", "max_target_length", "stride", "prefix", "mask_probability", "encoding"}
+)
+_FEW_ROWS = 10  # too few to tell that max_length does not suit the data
 _TASK_OPTIONS = sorted({option for task in FEATURIZERS.values() for option in task.options})
 
 
@@ -36,45 +43,76 @@ def is_text(job: Job) -> bool:
     return any(path.suffix.lower() != ".safetensors" for path in job.data.train)
 
 
+def sources_key(job: Job) -> str:
+    """Identifies what prepared data is made from, whichever release prepares it.
+
+    Stored runs and data folders hold this key, so it must stay the same for the same sources.
+    """
+    if not job.data.train:
+        raise job.error("data.prepared", "there is nothing to prepare; name the train files")
+    _check_files(job, "train", "eval")
+    settings = dataclasses.asdict(replace(job.data, prepared=None, cloud=None))
+    options = {
+        key: value for key, value in settings.items() if key in _ALWAYS_IN_KEY or value is not None
+    }
+    for split in ("train", "eval"):
+        options[split] = [(path.name, cache.file_digest(path)) for path in options[split]]
+    tokenizer = hub.description_digest(tokenizer_folder(job)) if is_text(job) else None
+    return cache.digest([_KEY_VERSION, options, job.model.task, job.model.loss, tokenizer])
+
+
 def prepare_cached(job: Job) -> Manifest:
     """The job's prepared data, made only if no earlier run has made the same."""
     if job.data.prepared:
         return Manifest.load(job.data.prepared)
-    key = _key(job)
-    return _reported(Manifest.load(cache.entry("data", key, lambda out: _write(job, key, out))))
+    key = sources_key(job)
+    folder = sealed_cache.entry("data", [_REVISION, key], lambda out: _write(job, key, out))
+    return _reported(Manifest.load(folder))
 
 
 def prepare(job: Job, out: Path) -> Manifest:
     """Writes `out`, which appears whole or not at all. Other data there is never replaced."""
-    key = _key(job)
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        if (out / manifests.FILE_NAME).is_file():
-            manifest = Manifest.load(out)
-            if manifest.preparation.get("key") == key and manifest.has_tensors("train"):
-                return _reported(manifest)
-        raise InputError(
-            f"{out}: this holds something other than this job's data as it is now; "
-            "remove it, or choose another folder"
-        )
+    key = sources_key(job)
+    occupied = InputError(
+        f"{out}: this holds something other than this job's data as it is now; "
+        "remove it, or choose another folder"
+    )
+    earlier = Manifest.load(out) if (out / manifests.FILE_NAME).is_file() else None
+    if earlier and earlier.preparation.get("key") == key and earlier.is_whole():
+        if earlier.preparation.get("revision") == _REVISION:
+            return _reported(earlier)
+    elif out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise occupied
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
         partial = Path(scratch, "data")
-        partial.mkdir()
+        partial.mkdir(0o700)
         _write(job, key, partial)
-        partial.rename(out)
+        if not earlier:
+            partial.rename(out)
+        elif Manifest.load(partial).splits == earlier.splits:
+            # Another release made the same tensors, so only their description changes.
+            for file in sorted(partial.iterdir(), key=lambda f: f.name == manifests.FILE_NAME):
+                file.replace(out / file.name)
+        else:
+            raise occupied
     return _reported(Manifest.load(out))
 
 
 def prepare_evaluation(job: Job, setup: Setup, out: Path) -> Manifest:
     """Writes only the evaluation rows, with the classes of a model that is already trained."""
     _check_files(job, "eval" if job.data.eval else "train")
+    training_rows = RowReader(job, featurizer_of(job).usual_columns).rows(job.data.train)
+    setup = replace(setup, classes=screening.trained_classes(training_rows, setup))
     return _reported(_Preparation(job, setup).write(out, ["eval"]))
 
 
 def make_setup(job: Job, tokenizer: Tokenizer) -> Setup:
     """Checks the job's data keys against its task and model."""
     task, data, limit = featurizer_of(job), job.data, tokenizer.position_limit
+    if data.unlabelled is not None and not screening.has_labels(task):
+        raise job.error("data.unlabelled", "unlabelled applies only to classes and scores")
     for option in _TASK_OPTIONS:
         if getattr(data, option) is not None and option not in task.options:
             users = ", ".join(
@@ -82,7 +120,7 @@ def make_setup(job: Job, tokenizer: Tokenizer) -> Setup:
             )
             raise job.error(f"data.{option}", f"{option} applies only to the tasks {users}")
     try:
-        codecs.lookup(data.encoding or "utf-8")
+        "a".encode(data.encoding or "utf-8")
     except LookupError:
         raise job.error(
             "data.encoding", f'"{data.encoding}" is no known encoding, such as cp1252 or gbk'
@@ -90,14 +128,21 @@ def make_setup(job: Job, tokenizer: Tokenizer) -> Setup:
     # Room for the special tokens, and for a token of each text and one to spare.
     texts = max(len(columns.text) for columns in task.usual_columns)
     least = tokenizer.special_count(texts) + texts + 1
-    for key in ("max_length", "max_target_length"):
+    for key, most in (
+        ("max_length", limit),
+        ("max_target_length", tokenizer.target_position_limit),
+    ):
         length = getattr(data, key)
-        if length and limit and length > limit:
-            raise job.error(f"data.{key}", f"{key} is {length}; the model takes at most {limit}")
+        if length and most and length > most:
+            raise job.error(f"data.{key}", f"{key} is {length}; the model takes at most {most}")
         if length and length < least:
             raise job.error(f"data.{key}", f"{key} is {length}; the task needs at least {least}")
     max_length = data.max_length or min(task.default_length, limit or task.default_length)
-    return Setup(job, tokenizer, max_length)
+    return Setup(job, tokenizer, max_length, tally=_new_tally(job))
+
+
+def _new_tally(job: Job) -> Tally:
+    return Tally(skips_broken=bool(job.data.skip_broken_rows))
 
 
 def check_readable(job: Job, key: str, paths: Iterable[Path]) -> None:
@@ -113,18 +158,6 @@ def _check_files(job: Job, *splits: str) -> None:
         check_readable(job, f"data.{split}", getattr(job.data, split))
 
 
-def _key(job: Job) -> str:
-    """Identifies prepared data by the content of all that goes into it."""
-    if not job.data.train:
-        raise job.error("data.prepared", "there is nothing to prepare; name the train files")
-    _check_files(job, "train", "eval")
-    options = dataclasses.asdict(replace(job.data, prepared=None, cloud=None))
-    for split in ("train", "eval"):
-        options[split] = [(path.name, cache.file_digest(path)) for path in options[split]]
-    tokenizer = hub.description_digest(tokenizer_folder(job)) if is_text(job) else None
-    return cache.digest([_REVISION, options, job.model.task, job.model.loss, tokenizer])
-
-
 def _write(job: Job, key: str, out: Path) -> None:
     if is_text(job):
         setup = make_setup(job, Tokenizer(job, tokenizer_folder(job)))
@@ -136,7 +169,12 @@ def _write(job: Job, key: str, out: Path) -> None:
         chosen = [f"--data-set={job.data.name}"] if job.model.name and job.data.name else []
         tools.run("neb-compile", *job.arguments(), "--prepare", *chosen, "--out", out)
         manifest = Manifest.load(out)
-    replace(manifest, preparation={**manifest.preparation, "key": key}).save()
+    replace(
+        manifest, preparation={**manifest.preparation, "key": key, "revision": _REVISION}
+    ).save()
+    # The folder's mode would not protect them once they are linked into a bundle.
+    for file in out.iterdir():
+        file.chmod(0o600)
 
 
 def _reported(manifest: Manifest) -> Manifest:
@@ -150,125 +188,109 @@ def _reported(manifest: Manifest) -> Manifest:
 
 
 class _Preparation:
-    """Reads each file twice: to count its rows and find its classes, and then to encode it."""
+    """Reads each file to count its rows and find its classes, and then again to encode it."""
 
     def __init__(self, job: Job, setup: Setup) -> None:
         self._job = job
         self._task = featurizer_of(job)
-        self._setup = setup
-        self._reader = RowReader(job, self._task.usual_columns)
-        self._row_counts: dict[str, int] = {}
+        self._setup = replace(setup, tally=Tally())
+        self._splits = Splits(job)
+        self._overlap: Overlap | None = None  # if its rows are to be kept out of training
 
     def write(self, out: Path, splits: Sequence[str]) -> Manifest:
-        survey = Tally()
         with console.working("Reading the data"):
-            self._survey(splits, survey)
-        entries, counts, notes = {}, {}, survey.notes()
+            if "train" in splits:
+                self._survey_training()
+            totals = {split: self._splits.count(split) for split in splits}
+        if screening.has_labels(self._task):
+            self._splits.check_columns_agree()
+        entries, counts, notes = {}, {}, []
         for split in splits:
-            tally = Tally()
-            entries[split] = self._write_split(out, split, tally)
+            tally = _new_tally(self._job)
+            with console.progress(f"Tokenizing the {split} data", totals[split]) as advance:
+                entries[split] = self._write_split(out, split, tally, advance)
             counts[split] = tally.counts()
             notes += [f"{split}: {note}" for note in tally.notes()]
         preparation = {
-            "columns": str(next(iter(self._reader.found.values()))),
+            "columns": str(self._splits.reader.found[self._splits.files(splits[0])[0]]),
             "max_length": self._setup.max_length,
             "pad_id": self._setup.tokenizer.pad_id,
             "counts": counts,
-            "notes": notes,
+            "notes": self._setup.tally.notes() + notes,
+            **self._setup.facts,
         }
-        return Manifest(out, entries, self._setup.classes.names or None, preparation)
+        classes = self._setup.classes
+        return Manifest(out, entries, classes.names or None, preparation, classes.rare)
 
-    def _source(self, split: str) -> str:
-        """The key of [data] that names a split's files."""
-        return "train" if self._job.data.eval_fraction else split
-
-    def _counted_rows(self, source: str) -> Iterator[Row]:
-        self._row_counts[source] = 0
-        rows = self._reader.rows(getattr(self._job.data, source))
-        for row in _without_gaps(rows) if self._task.is_paired else rows:
-            self._row_counts[source] += 1
-            yield row
-
-    def _survey(self, splits: Sequence[str], tally: Tally) -> None:
-        if "label_names" in self._task.options and not self._setup.classes.names:
-            self._setup = replace(self._setup, classes=self._find_classes(tally))
-        for source in map(self._source, splits):
-            if source not in self._row_counts:
-                for _ in self._counted_rows(source):
-                    pass
-
-    def _find_classes(self, tally: Tally) -> Classes:
-        if names := self._job.data.label_names:
-            if len(names) < 2 or len(set(names)) < len(names):
-                raise self._job.error("data.label_names", "list two or more classes, each once")
-            return Classes(names)
-        rows = (row for row in self._counted_rows("train") if not self._task.is_empty(row))
-        cells = (cell for row in rows for cell in self._task.class_cells(row))
-        classes = Classes.gather(cells, self._setup.tokenizer.class_names, tally)
-        if len(classes.names) < 2:
+    def _survey_training(self) -> None:
+        rows = self._splits.all_rows
+        classes = screening.training_classes(rows("train"), self._setup, rows("eval"))
+        if "label_names" in self._task.options and len(classes.names) < 2:
             raise self._job.error(
                 "data.train",
                 f"training needs two classes or more, and the rows with text have "
                 f"{quote_all(classes.names) or 'none'}; check that the columns are the right ones",
             )
-        return classes
+        self._setup = replace(self._setup, classes=classes)
+        self._splits.remark_on_files(self._setup.tally)
+        if self._job.data.eval:
+            overlap = Overlap(rows("train"), rows("eval"))
+            if overlap.is_mendable and not self._task.is_paired:
+                self._overlap = overlap
+            else:
+                overlap.report(self._setup.tally)
 
-    def _write_split(self, out: Path, split: str, tally: Tally) -> dict[str, Any]:
-        source = self._source(split)
+    def _write_split(
+        self, out: Path, split: str, tally: Tally, advance: Callable[[float], None]
+    ) -> dict[str, Any]:
         setup = replace(self._setup, tally=tally)
-        with console.progress(f"Tokenizing the {split} data", self._row_counts[source]) as advance:
-            rows = self._rows(split, advance)
-            examples = self._task.encode(self._with_text(rows, tally), setup)
-            entry = write_split(
-                out / f"{split}.safetensors",
-                self._task.layouts(setup.tokenizer),
-                _tensors(examples, manifests.references_path(out) if split == "eval" else None),
-            )
-        if entry is None:
+        rows = screening.usable_rows(self._rows(split, tally, advance), setup)
+        entry = write_split(
+            out / f"{split}.safetensors",
+            self._task.layouts(setup.tokenizer),
+            _tensors(
+                self._task.encode(rows, setup),
+                manifests.references_path(out) if split == "eval" else None,
+            ),
+        )
+        self._splits.count_broken(split, tally)
+        unlearned = tally.counts().get(Event.NO_LABELS.name.lower(), 0)
+        is_mostly_lost = entry and unlearned > max(entry["rows"], _FEW_ROWS)
+        if entry is None or (is_mostly_lost and isinstance(self._task, CausalLm)):
             causes = "; ".join(tally.notes()) or "there is too little text"
-            remedy = "; raise max_length" if Event.NO_LABELS.name.lower() in tally.counts() else ""
-            raise self._job.error(f"data.{source}", f"no {split} row is left: {causes}{remedy}")
+            left = f"most {split} rows are lost" if entry else f"no {split} row is left"
+            remedy = "; raise max_length" if unlearned else ""
+            raise self._job.error(f"data.{self._splits.source(split)}", f"{left}: {causes}{remedy}")
+        self._check_ids(split, entry["tensors"])
         return entry
 
-    def _rows(self, split: str, advance: Callable[[float], None]) -> Iterator[Row]:
-        source = self._source(split)
-        held_out = self._held_out()
-        for row in self._reader.rows(getattr(self._job.data, source)):
+    def _rows(self, split: str, tally: Tally, advance: Callable[[float], None]) -> Iterator[Row]:
+        for row, is_own in self._splits.memberships(split):
             advance(1)
-            if not self._job.data.eval_fraction or next(held_out) == (split == "eval"):
+            if split == "train" and self._overlap and self._overlap.is_shared(row):
+                tally.count(Event.IN_EVALUATION, row.place)
+            elif is_own:
                 yield row
 
-    def _held_out(self) -> Iterator[bool]:
-        """Says of each row in turn whether eval_fraction takes it (Knuth's Algorithm S)."""
-        rows = self._row_counts["train"]
-        wanted = min(max(1, round(rows * (self._job.data.eval_fraction or 0))), rows - 1)
-        # Not the job's seed: runs that differ in seed are scored on the same rows.
-        generator = random.Random(0)
-        for left in range(rows, 0, -1):
-            taken = generator.random() * left < wanted
-            wanted -= taken
-            yield taken
-
-    def _with_text(self, rows: Iterable[Row], tally: Tally) -> Iterator[Row]:
-        for row in rows:
-            if self._task.is_empty(row):
-                tally.count(Event.EMPTY, row.place)
-            else:
-                yield row
-
-
-def _without_gaps(rows: Iterable[Row]) -> Iterator[Row]:
-    """Leaving a row out of one side of a parallel text would pair all later ones wrongly."""
-    advice = "and the rows of the two languages pair by number; fill it, or remove it from both"
-    last = None
-    for row in rows:
-        line = last.number + 1 if last and last.path == row.place.path else 1
-        if row.prose and row.place.number > line:
-            raise replace(row.place, number=line).error(f"the line is empty, {advice}")
-        if row.text[0].is_empty():
-            raise row.text[0].error(f"is empty, {advice}")
-        last = row.place
-        yield row
+    def _check_ids(self, split: str, tensors: Mapping[str, Any]) -> None:
+        """A tokenizer may have more tokens than its model, so long as no row uses them."""
+        tokenizer = self._setup.tokenizer
+        tables = dict.fromkeys(["input_ids"], tokenizer.embedding_rows())
+        if "decoder_input_ids" in tensors:
+            tables |= dict.fromkeys(
+                ["decoder_input_ids", "labels"], tokenizer.embedding_rows("decoder")
+            )
+        for name, size in tables.items():
+            if name in tensors and (highest := tensors[name]["max"]) >= size:
+                token = tokenizer.hf.convert_ids_to_tokens(highest)
+                fault = (
+                    f"the token {quote(token)} has the id {highest}, but the model has embeddings "
+                    f"for only {size}; call `resize_token_embeddings` and save it again"
+                )
+                for row in self._splits.all_rows(split):
+                    if any(token in str(cell.value) for cell in (*row.text, row.label)):
+                        raise row.place.error(f"{fault}, or remove the token from the data")
+                raise tokenizer.error(fault)
 
 
 def _tensors(examples: Iterable[Example], references: Path | None) -> Iterator[Tensors]:

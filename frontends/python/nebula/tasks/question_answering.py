@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from nebula.data.columns import Columns, Row
 from nebula.data.manifest import Manifest
-from nebula.data.records import Cell, quote
+from nebula.data.records import Cell, parse_number, quote
 from nebula.data.tally import Event
 from nebula.data.tokenizer import Tokenizer, Tokens
 from nebula.data.writer import TensorLayout
-from nebula.tasks import metrics
+from nebula.tasks import long_text, metrics
 from nebula.tasks.task import Decoding, Example, Model, Scores, Setup, Task, batches
 
 # BERT's values for SQuAD, which the field has kept.
@@ -68,13 +68,8 @@ class QuestionAnswering(Task):
     def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
         for batch in batches(rows):
             for row, windows in zip(batch, _windows(batch, setup), strict=True):
-                passage = row.text[_PASSAGE].text()
-                answers = _answers(row.label)
-                span = _locate(row.label, passage, *answers[0]) if answers else None
-                question = {"passage": passage, "answers": [text for text, _ in answers]}
-                for number, window in enumerate(windows):
-                    reference = _reference(window) | (question if number == 0 else {})
-                    yield Example({**window.inputs, "labels": _labels(window, span)}, reference)
+                with setup.tally.broken.catching():
+                    yield from _examples(row, windows, setup)
 
     def prediction_scores(self, data: Manifest, predictions: NDArray[Any]) -> Scores:
         windows = data.references()
@@ -92,7 +87,7 @@ class QuestionAnswering(Task):
     def predict(
         self, rows: Sequence[Row], model: Model, setup: Setup, decoding: Decoding
     ) -> Iterator[dict[str, Any]]:
-        windows = _windows(rows, setup)
+        windows = [list(parts) for parts in _windows(rows, setup)]
         logits = model.logits([window.inputs for window in itertools.chain(*windows)])
         for row, parts in zip(rows, windows, strict=True):
             references = [_reference(window) for window in parts]
@@ -102,7 +97,23 @@ class QuestionAnswering(Task):
             yield {"answer": answer, "start": span.start, "end": span.end, "margin": margin}
 
 
-def _windows(rows: Sequence[Row], setup: Setup) -> list[list[Tokens]]:
+def _examples(row: Row, windows: Iterable[Tokens], setup: Setup) -> Iterator[Example]:
+    passage, answers = row.text[_PASSAGE].text(), _answers(row)
+    span = _locate(row.label, passage, *answers[0]) if answers else None
+    question = {"passage": passage, "answers": [text for text, _ in answers]}
+    is_found = False
+    for number, window in enumerate(windows):
+        if number == 1:
+            setup.tally.count(Event.WINDOWED, row.place)
+        labels = _labels(window, span)
+        is_found |= any(labels)
+        reference = _reference(window) | (question if number == 0 else {})
+        yield Example({**window.inputs, "labels": labels}, reference)
+    if span and not is_found:
+        setup.tally.count(Event.ANSWER_SPLIT, row.place)
+
+
+def _windows(rows: Sequence[Row], setup: Setup) -> Iterator[Iterator[Tokens]]:
     length = setup.max_length
     stride = length // 3 if setup.job.data.stride is None else setup.job.data.stride
     if stride >= length:
@@ -111,35 +122,35 @@ def _windows(rows: Sequence[Row], setup: Setup) -> list[list[Tokens]]:
             f"stride is the overlap of two windows, so it must be under max_length ({length})",
         )
     question_limit = min(_MAX_QUESTION_TOKENS, (length - setup.tokenizer.special_count(2)) // 2)
-    questions = [row.text[_QUESTION].text().strip() for row in rows]
+    questions = [row.text[_QUESTION].text().strip()[: long_text.STRETCH] for row in rows]
     passages = [row.text[_PASSAGE].text() for row in rows]
-    result = []
-    for row, tokens in zip(rows, setup.tokenizer.tokens(questions, passages), strict=True):
+    encoded = setup.tokenizer.tokens(questions, list(map(long_text.stand_in, passages)))
+    for row, passage, tokens in zip(rows, passages, encoded, strict=True):
         if excess := set(tokens.positions(_QUESTION)[question_limit:]):
             tokens = tokens.select([i for i in range(len(tokens)) if i not in excess])
             setup.tally.count(Event.QUESTION_TRUNCATED, row.place)
-        result.append(list(tokens.windows(_PASSAGE, length, stride)))
-        if len(result[-1]) > 1:
-            setup.tally.count(Event.WINDOWED, row.place)
-    return result
+        yield long_text.slide(tokens, _PASSAGE, passage, setup, stride)
 
 
-def _answers(cell: Cell) -> list[tuple[str, Any]]:
+def _answers(row: Row) -> list[tuple[str, float | None]]:
     """Text and start of each answer, from SQuAD's form, that of `datasets`, or a plain text."""
-    value = cell.structure()
+    cell = row.label
+    is_plain = isinstance(cell.value, str) and cell.value.strip() in row.text[_PASSAGE].text()
+    value = cell.value if is_plain and cell.value.strip() != "[]" else cell.structure()
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         starts = value.get("answer_start")
         pairs = itertools.zip_longest(value["text"], starts if isinstance(starts, list) else ())
         value = [{"text": text, "answer_start": start} for text, start in pairs]
     answers = []
     for item in value if isinstance(value, list) else [value]:
-        fields = item if isinstance(item, dict) and "text" in item else {"text": item}
+        is_object = isinstance(item, dict) and "text" in item
+        fields = item if is_object else {**row.fields, "text": item}
         if (text := cell.holding(fields["text"]).text()).strip():
-            answers.append((text, fields.get("answer_start")))
+            answers.append((text, parse_number(str(fields.get("answer_start")))))
     return answers
 
 
-def _locate(cell: Cell, passage: str, text: str, start: Any) -> tuple[int, int]:
+def _locate(cell: Cell, passage: str, text: str, start: float | None) -> tuple[int, int]:
     """The answer's characters, without surrounding spaces.
 
     Starts are often a little off, as after line ends were converted, so the nearest match counts.
@@ -151,7 +162,7 @@ def _locate(cell: Cell, passage: str, text: str, start: Any) -> tuple[int, int]:
         raise cell.error(
             f"has the answer {quote(text)}, which is not in the passage; copy it letter for letter"
         )
-    if isinstance(start, int):
+    if start is not None:
         first = min(matches, key=lambda match: abs(match - start - text.find(answer)))
     else:
         whole = re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", passage)

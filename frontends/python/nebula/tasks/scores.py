@@ -51,7 +51,7 @@ def generation_scores(job: Job, data_sets: Sequence[Manifest], model_folder: Pat
 
 def _is_tokenized(data: Manifest) -> bool:
     """Of tensors that the user made, nothing is known beyond their shapes."""
-    return "columns" in data.preparation
+    return "max_length" in data.preparation
 
 
 def _scoring_task(job: Job, data: Manifest) -> Task | None:

@@ -1,6 +1,6 @@
 """Classification and regression: one label for a text, or for a pair of texts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -31,6 +31,24 @@ def _usual_columns(*labels: str) -> list[Columns]:
     return [Columns(text, label) for label in labels for text in texts]
 
 
+def _state_at_last_end(model: Any, inputs: Mapping[str, Any]) -> Any:
+    """What BART and T5 classify: the decoder's state at a row's last end token, or failing that at
+    its last token. Their own code selects it in a shape that depends on the data."""
+    import torch
+
+    ids = inputs["input_ids"]
+    # T5's base model does not make the decoder's input itself.
+    shifted = (
+        {"decoder_input_ids": model._shift_right(ids)} if hasattr(model, "_shift_right") else {}
+    )
+    states = model.base_model(**inputs, **shifted, use_cache=False)[0]
+    positions = torch.arange(ids.shape[1])
+    ranks = (positions + ids.shape[1] * (ids == model.config.eos_token_id)).float()
+    ranks = ranks * inputs["attention_mask"] if "attention_mask" in inputs else ranks
+    is_chosen = positions == ranks.argmax(1, keepdim=True)
+    return (states * is_chosen[:, :, None]).sum(1)
+
+
 class _SentenceTask(Task):
     auto_class = "AutoModelForSequenceClassification"
 
@@ -38,6 +56,11 @@ class _SentenceTask(Task):
         # A decoder classifies from its last token, which it finds by the padding after it.
         pad_id = manifest.preparation.get("pad_id")
         return super().model_config(manifest) | ({} if pad_id is None else {"pad_token_id": pad_id})
+
+    def logits(self, model: Any, inputs: Mapping[str, Any]) -> Any:
+        if model.config.is_encoder_decoder and hasattr(model, "classification_head"):
+            return model.classification_head(_state_at_last_end(model, inputs))
+        return super().logits(model, inputs)
 
     def _inputs(self, rows: Sequence[Row], setup: Setup) -> Iterator[Inputs]:
         texts = ([cell.text() for cell in row.text] for row in rows)
@@ -63,6 +86,15 @@ class Classification(_SentenceTask):
 
     def model_config(self, manifest: Manifest) -> dict[str, Any]:
         return {**super().model_config(manifest), "problem_type": "single_label_classification"}
+
+    def logits(self, model: Any, inputs: Mapping[str, Any]) -> Any:
+        """One logit z counts as [0, z], whose cross-entropy is the binary cross-entropy of z."""
+        import torch
+
+        logits = super().logits(model, inputs)
+        if model.config.num_labels == 1:
+            return torch.cat([torch.zeros_like(logits), logits], dim=1)
+        return logits
 
     def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
         return {**super().layouts(tokenizer), "labels": TensorLayout()}

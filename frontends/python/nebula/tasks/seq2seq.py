@@ -6,7 +6,9 @@ from typing import Any
 
 from nebula import console
 from nebula.data.columns import Columns, Row
+from nebula.data.languages import set_languages
 from nebula.data.manifest import Manifest
+from nebula.data.positions import side_config
 from nebula.data.tally import Event
 from nebula.data.tokenizer import Inputs, Tokenizer
 from nebula.data.writer import IGNORED, TensorLayout
@@ -14,6 +16,9 @@ from nebula.tasks import metrics
 from nebula.tasks.task import Decoding, Example, Model, Scores, Setup, Task, batches, perplexity
 
 _GENERATION_ROWS = 32
+# These start their decoder with the target's last token, which in mBART is its language. The rule
+# is that of `prepare_decoder_input_ids_from_labels`, which cannot be called without PyTorch.
+_START_WITH_LAST = ("fsmt", "mbart", "plbart")
 
 
 class Seq2Seq(Task):
@@ -35,7 +40,9 @@ class Seq2Seq(Task):
             ("text", "target"),
         )
     )
-    options = frozenset({"label", "max_target_length", "prefix"})
+    options = frozenset(
+        {"label", "max_target_length", "prefix", "source_language", "target_language"}
+    )
     generates = True
 
     def graph_inputs(self, manifest: Manifest) -> dict[str, tuple[str, str]]:
@@ -51,7 +58,13 @@ class Seq2Seq(Task):
         }
 
     def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
-        start = decoder_start(setup.tokenizer)
+        start, *forced = _decoder_prompt(setup)
+        if setup.job.data.target_language:
+            setup.facts["source_language"] = setup.job.data.source_language
+            setup.facts["target_language"] = setup.job.data.target_language
+            setup.facts.update(
+                {"forced_bos_id": forced[0]} if forced else {"decoder_start_id": start}
+            )
         for batch in batches(rows):
             texts = [row.label.text() for row in batch]
             targets = setup.tokenizer.encode([texts], _target_length(setup), target=True)
@@ -72,6 +85,8 @@ class Seq2Seq(Task):
     def generation_scores(self, data: Manifest, model: Model, setup: Setup) -> Scores:
         ids, lengths = data.tensor("eval", "input_ids"), data.tensor("eval", "lengths.sequence")
         references = data.references()
+        given = 2 if "forced_bos_id" in data.preparation else 1
+        prompt = data.tensor("eval", "decoder_input_ids", slice(1))[0, :given].tolist()
         # Rows of like length finish together, and corpus scores do not depend on order.
         order = lengths.argsort(kind="stable").tolist()
         outputs: list[str] = []
@@ -79,19 +94,34 @@ class Seq2Seq(Task):
             for batch in batches(order, _GENERATION_ROWS):
                 sources = [ids[row, : lengths[row]].tolist() for row in batch]
                 inputs = [{"input_ids": s, "attention_mask": [1] * len(s)} for s in sources]
-                outputs += _generate(inputs, model, setup, Decoding())
+                outputs += _generate(inputs, prompt, model, setup, Decoding())
                 advance(len(batch))
         return metrics.translation_scores(outputs, [references[row] for row in order])
 
     def predict(
         self, rows: Sequence[Row], model: Model, setup: Setup, decoding: Decoding
     ) -> Iterator[dict[str, Any]]:
+        prompt = _decoder_prompt(setup)
         for batch in batches(_sources(rows, setup), _GENERATION_ROWS):
-            yield from ({"text": text} for text in _generate(batch, model, setup, decoding))
+            yield from ({"text": text} for text in _generate(batch, prompt, model, setup, decoding))
 
 
-def decoder_start(tokenizer: Tokenizer) -> int:
-    start = getattr(tokenizer.config, "decoder_start_token_id", None)
+def _decoder_prompt(setup: Setup) -> list[int]:
+    """The token that starts the decoder, and then the target's language if that comes first."""
+    tokenizer = setup.tokenizer
+    set_languages(setup.job, tokenizer)
+    ((empty, _),) = tokenizer.encode([[""]], setup.max_length, target=True)
+    marks = empty["input_ids"]
+    start = marks[-1] if tokenizer.config.model_type in _START_WITH_LAST else _start(tokenizer)
+    is_marked_first = setup.job.data.target_language and marks[0] != tokenizer.eos_id
+    return [start, marks[0]] if is_marked_first else [start]
+
+
+def _start(tokenizer: Tokenizer) -> int:
+    config, decoder = tokenizer.config, side_config(tokenizer.config, "decoder")
+    start = getattr(config, "decoder_start_token_id", None)
+    if start is None and config.is_encoder_decoder and decoder is not config:
+        start = getattr(decoder, "bos_token_id", None)
     if start is None:
         raise tokenizer.error(
             "seq2seq needs an encoder-decoder model with a decoder_start_token_id, such as T5; "
@@ -101,7 +131,8 @@ def decoder_start(tokenizer: Tokenizer) -> int:
 
 
 def _target_length(setup: Setup) -> int:
-    return setup.job.data.max_target_length or setup.max_length
+    limit = setup.tokenizer.target_position_limit or setup.max_length
+    return setup.job.data.max_target_length or min(setup.max_length, limit)
 
 
 def _sources(rows: Sequence[Row], setup: Setup) -> Iterator[Inputs]:
@@ -114,6 +145,12 @@ def _sources(rows: Sequence[Row], setup: Setup) -> Iterator[Inputs]:
         yield {name: inputs[name] for name in ("input_ids", "attention_mask")}
 
 
-def _generate(rows: Sequence[Inputs], model: Model, setup: Setup, decoding: Decoding) -> list[str]:
-    decoding = replace(decoding, max_new_tokens=decoding.max_new_tokens or _target_length(setup))
-    return [setup.tokenizer.decode(ids).strip() for ids in model.generate(rows, decoding)]
+def _generate(
+    sources: Sequence[Inputs], prompt: list[int], model: Model, setup: Setup, decoding: Decoding
+) -> list[str]:
+    length = decoding.max_new_tokens or _target_length(setup)
+    if limit := setup.tokenizer.target_position_limit:
+        length = min(length, limit + 1 - len(prompt))
+    rows = [{**source, "decoder_input_ids": prompt} for source in sources]
+    outputs = model.generate(rows, replace(decoding, max_new_tokens=length))
+    return [setup.tokenizer.decode(ids).strip() for ids in outputs]

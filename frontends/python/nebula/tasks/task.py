@@ -34,6 +34,8 @@ class Setup:
     max_length: int
     classes: Classes = field(default_factory=lambda: Classes([]))
     tally: Tally = field(default_factory=Tally)
+    # What a featurizer learns that the trained model needs, as JSON. It joins `preparation`.
+    facts: dict[str, Any] = field(default_factory=dict)
 
     @property
     def prefix(self) -> str:

@@ -11,9 +11,9 @@ from nebula.data.columns import Columns, Row
 from nebula.data.manifest import Manifest
 from nebula.data.records import Cell
 from nebula.data.tally import Event
-from nebula.data.tokenizer import Inputs
+from nebula.data.tokenizer import Inputs, Tokens
 from nebula.data.writer import IGNORED
-from nebula.tasks import metrics
+from nebula.tasks import long_text, metrics
 from nebula.tasks.task import Decoding, Example, Model, Scores, Setup, Task, batches
 
 # A row's inputs, and for each token the word that it begins, if any.
@@ -38,19 +38,13 @@ class TokenClassification(Task):
             for row, words, windows in zip(
                 batch, sentences, _windows(sentences, setup), strict=True
             ):
-                tags = [setup.classes.index(cell) for cell in row.label.items()]
-                if len(tags) != len(words):
-                    raise row.label.error(
-                        f"has {len(tags)} tags for {len(words)} words; give each word one tag"
-                    )
-                if len(windows) > 1:
-                    setup.tally.count(Event.WINDOWED, row.place)
-                labelled = [w for w in windows if any(word is not None for word in w[1])]
-                if not labelled:
-                    setup.tally.count(Event.NO_LABELS, row.place)
-                for number, (inputs, starts) in enumerate(labelled):
-                    labels = [IGNORED if word is None else tags[word] for word in starts]
-                    yield Example({**inputs, "labels": labels}, {"continues": number > 0})
+                tags = [_tag(cell, setup) for cell in row.label.items()]
+                with setup.tally.broken.catching():
+                    if len(tags) != len(words):
+                        raise row.label.error(
+                            f"has {len(tags)} tags for {len(words)} words; give each word one tag"
+                        )
+                    yield from _examples(row, tags, windows, setup)
 
     def prediction_scores(self, data: Manifest, predictions: NDArray[Any]) -> Scores:
         names = data.label_names or ()
@@ -71,7 +65,7 @@ class TokenClassification(Task):
         self, rows: Sequence[Row], model: Model, setup: Setup, decoding: Decoding
     ) -> Iterator[dict[str, Any]]:
         sentences = [_words(row) for row in rows]
-        windows = _windows(sentences, setup)
+        windows = [list(parts) for parts in _windows(sentences, setup)]
         logits = model.logits([inputs for inputs, _ in itertools.chain(*windows)])
         for words, parts in zip(sentences, windows, strict=True):
             tags: list[str | None] = [None] * len(words)
@@ -82,24 +76,50 @@ class TokenClassification(Task):
             yield {"tokens": words, "tags": tags}
 
 
+def _examples(
+    row: Row, tags: Sequence[int], windows: Iterable[_Window], setup: Setup
+) -> Iterator[Example]:
+    if IGNORED in tags:
+        setup.tally.count(Event.UNLABELLED_WORDS, row.place)
+    placed, continues = 0, False
+    for number, (inputs, starts) in enumerate(windows):
+        if number == 1:
+            setup.tally.count(Event.WINDOWED, row.place)
+        placed += len(starts) - starts.count(None)
+        labels = [IGNORED if word is None else tags[word] for word in starts]
+        if set(labels) != {IGNORED}:
+            yield Example({**inputs, "labels": labels}, {"continues": continues})
+            continues = True
+    if not continues:
+        setup.tally.count(Event.NO_LABELS, row.place)
+    elif placed < len(tags):
+        setup.tally.count(Event.EMPTY_WORDS, row.place)
+
+
+def _tag(cell: Cell, setup: Setup) -> int:
+    return IGNORED if setup.classes.is_unlabelled(cell) else setup.classes.index(cell)
+
+
 def _words(row: Row) -> list[str]:
     return [cell.text() for cell in row.text[0].items()]
 
 
-def _windows(sentences: Sequence[list[str]], setup: Setup) -> list[list[_Window]]:
+def _windows(sentences: Sequence[list[str]], setup: Setup) -> Iterator[Iterator[_Window]]:
     """Tokenizes the words joined by spaces, as the trained model will meet them in a text."""
-    encoded = setup.tokenizer.tokens([" ".join(words) for words in sentences])
-    result = []
-    for words, tokens in zip(sentences, encoded, strict=True):
-        ends = list(itertools.accumulate(len(word) + 1 for word in words))
-        windows, last_word = [], -1
-        for window in tokens.windows(0, setup.max_length):
-            starts: list[int | None] = [None] * len(window)
-            for position in window.positions(0):
-                # By its last character, since a token may begin with the space before its word.
-                word = bisect.bisect_left(ends, window.offsets[position][1])
-                if last_word < word < len(words):
-                    starts[position] = last_word = word
-            windows.append((window.inputs, starts))
-        result.append(windows)
-    return result
+    texts = [" ".join(words) for words in sentences]
+    encoded = setup.tokenizer.tokens(list(map(long_text.stand_in, texts)))
+    for words, text, tokens in zip(sentences, texts, encoded, strict=True):
+        yield _with_starts(long_text.slide(tokens, 0, text, setup), words)
+
+
+def _with_starts(windows: Iterable[Tokens], words: Sequence[str]) -> Iterator[_Window]:
+    ends = list(itertools.accumulate(len(word) + 1 for word in words))
+    last_word = -1
+    for window in windows:
+        starts: list[int | None] = [None] * len(window)
+        for position in window.positions(0):
+            # By its last character, since a token may begin with the space before its word.
+            word = bisect.bisect_left(ends, window.offsets[position][1])
+            if last_word < word < len(words):
+                starts[position] = last_word = word
+        yield window.inputs, starts

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,10 @@ from nebula.data.manifest import Manifest
 from nebula.data.tokenizer import Tokenizer, tokenizer_folder
 from nebula.data.writer import IGNORED
 from nebula.errors import InputError
+from nebula.export.record import Record
 from nebula.job import Job
-from nebula.tasks import TASKS, preparation, scores, task_of
+from nebula.models import hub, peft_loading, source_head
+from nebula.tasks import TASKS, preparation, scores, screening, task_of
 from nebula.tasks.engines import OnnxEngine, TransformersEngine
 from nebula.tasks.task import Decoding, Model, Setup, batches
 
@@ -28,23 +30,19 @@ _CHUNK_ROWS = 256
 def load_trained(job: Job, path: Path) -> tuple[Model, Setup]:
     """`path` is a folder that `nebula train` wrote, its model/ folder, or an .onnx file."""
     task, path = task_of(job), _find_model(path)
+    record = _record(path)
+    if record:
+        hub.pin(record.commits)
     whole = (path / "config.json").is_file()
     tokenizer = Tokenizer(job, path if whole else tokenizer_folder(job))
     setup = preparation.make_setup(job, tokenizer)
-    head: dict[str, Any] = {}
-    names = tokenizer.class_names
-    if path.is_file() and (exported := _exported_names(path)):
-        names = exported
-    elif not whole and ("label_names" in task.options or (path.is_dir() and not task.generates)):
-        # An ONNX file does not name its classes, nor does an adapter describe its head.
-        data = preparation.prepare_cached(job)
-        names, head = list(data.label_names or ()), task.model_config(data)
+    setup.facts.update(record.facts if record else {})
     if "label_names" in task.options:
-        setup = replace(setup, classes=Classes(names))
+        setup = replace(setup, classes=Classes(_class_names(job, path, record)))
     with console.working(f"Loading {path}"):
         if path.is_file():
             return OnnxEngine(path, tokenizer), setup
-        return TransformersEngine(path, task, tokenizer.pad_id, head), setup
+        return TransformersEngine(path, task, tokenizer.pad_id, _head(job, path)), setup
 
 
 def evaluate(job: Job, path: Path) -> dict[str, Any]:
@@ -68,7 +66,7 @@ def evaluate(job: Job, path: Path) -> dict[str, Any]:
 def predict(job: Job, path: Path, rows: Iterable[Row], decoding: Decoding) -> Iterator[Any]:
     task = task_of(job)
     model, setup = load_trained(job, path)
-    for batch in batches(rows):
+    for batch in batches(screening.counting_unknown_tokens(rows, setup)):
         yield from task.predict(batch, model, setup, decoding)
     for note in setup.tally.notes():
         console.warn(note)
@@ -78,6 +76,10 @@ def _find_model(path: Path) -> Path:
     if path.is_file() and path.suffix.lower() == ".onnx":
         return path
     for folder in (path, path / "model"):
+        if (record := Record.load(folder)) and not record.is_whole:
+            raise InputError(
+                f"{folder}: was only partly written; run `nebula train` or `nebula export` again"
+            )
         if (folder / "model.onnx").is_file():
             return folder / "model.onnx"
         if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
@@ -88,12 +90,37 @@ def _find_model(path: Path) -> Path:
     )
 
 
-def _exported_names(graph: Path) -> list[str]:
-    """The classes that `nebula export` noted beside an ONNX file; they spare reading the data."""
-    try:
-        return list(json.loads(graph.with_name("nebula.json").read_bytes())["label_names"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
+def _record(path: Path) -> Record | None:
+    return Record.load(path.parent if path.is_file() else path)
+
+
+def _class_names(job: Job, path: Path, record: Record | None) -> Sequence[str]:
+    """The model's own. The data names them only for a model that does not."""
+    if path.is_dir() and (config := _merged_config(path, record)):
+        return source_head.class_names(config)
+    if record and record.label_names:
+        return record.label_names
+    return preparation.prepare_cached(job).label_names or ()
+
+
+def _head(job: Job, folder: Path) -> Mapping[str, Any]:
+    """What an adapter's base model must be loaded with."""
+    record = _record(folder)
+    if not peft_loading.is_adapter(folder) or task_of(job).generates:
+        return {}
+    if record and record.head is not None:
+        return record.head
+    if config := _merged_config(folder, record):
+        return {key: config[key] for key in ("id2label", "pad_token_id") if key in config}
+    return task_of(job).model_config(preparation.prepare_cached(job))
+
+
+def _merged_config(folder: Path, record: Record | None) -> dict[str, Any]:
+    """An adapter of release 0.1 says nothing of its head, but the model beside it does."""
+    if record and record.files is None and Record.load(folder.parent / "model") == record:
+        folder = folder.parent / "model"
+    file = folder / "config.json"
+    return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
 def _chunks(data: Manifest) -> Iterator[tuple[list[dict[str, list[int]]], NDArray[Any]]]:
@@ -128,7 +155,7 @@ def _evaluate_tensors(job: Job, path: Path) -> dict[str, Any]:
         names = [name for name in model.input_names if name in data.tensor_names]
     else:
         task = task_of(job)
-        head = {} if (path / "config.json").is_file() else task.model_config(data)
+        head = _head(job, path)
         model, names = TransformersEngine(path, task, 0, head), list(task.graph_inputs(data))
     rows, size = data.splits["eval"]["rows"], job.train.batch_size
     with console.progress("Evaluating", rows) as advance:

@@ -35,7 +35,8 @@ class Display:
             expand=console.width < 120,
             refresh_per_second=4,
         )
-        self._task = self._bar.add_task("starting", total=total_steps, completed=len(earlier))
+        done = earlier[-1]["step"] if earlier else 0
+        self._task = self._bar.add_task("starting", total=total_steps, completed=done)
 
     def __enter__(self) -> Self:
         if console.is_interactive:
@@ -68,15 +69,17 @@ class Display:
 
     def _describe(self) -> str:
         def recent(key: str) -> list[float]:
-            return [step[key] for step in self._recent]
+            # A step has no loss if the one cloud that knew it has lost its folder.
+            return [step[key] for step in self._recent if step[key] is not None]
 
         seconds = statistics.median(recent("seconds"))
-        parts = [f"loss {statistics.fmean(recent('loss')):.4f}", f"{format_duration(seconds)}/step"]
-        parts[1:1] = [
+        parts = [f"loss {statistics.fmean(losses):.4f}"] if (losses := recent("loss")) else []
+        parts += [
             f"{name.removeprefix('loss.')} {value:.3f}"
             for name, value in self._recent[-1].items()
             if name.startswith("loss.") and value != self._recent[-1]["loss"]
         ]
+        parts.append(f"{format_duration(seconds)}/step")
         if traffic := statistics.fmean(recent("wire_bytes")):
             parts.append(f"{format_bytes(traffic)}/step")
         if steps_left := self._total - self._recent[-1]["step"]:

@@ -1,31 +1,35 @@
-"""The output folder of `nebula train`: its layout, and whose it is."""
+"""The output folder of `nebula train`: its layout, and whose it is.
 
-import fcntl
+What lies in clouds/ is written by `neb-run` alone.
+"""
+
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
+import shlex
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from nebula import __version__, cache, console
+from filelock import FileLock, Timeout
+
 from nebula.errors import InputError
-from nebula.inputs import Inputs
-from nebula.training import checkpoints
+from nebula.training.run_record import RunRecord
 
-_VERSION = 1
-_HOLDING_CHECKPOINTS = ("checkpoints", "mirrors", "shelved")
-# Keys that may change on resume and yet change what the remaining steps compute.
-_SCHEDULE_KEYS = ("learning_rate", "lr_schedule", "warmup_steps", "clip_norm")
-# Keys that may change between two plans of one run. The contents of files are compared apart.
-_REPLANNED_KEYS = (".replicas", ".devices", ".source", ".tokenizer", ".prepared", ".train", ".eval")
+# What training writes, and so would overwrite in a folder that is someone else's.
+_OUTPUTS = (
+    *("model", "adapter", "bundles", "clouds", "logs"),
+    *("metrics.jsonl", "eval.jsonl", "summary.json"),
+)
 
 
 @dataclass(frozen=True)
 class TrainingFolder:
     path: Path
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "run.json"
 
     @property
     def metrics(self) -> Path:
@@ -43,160 +47,97 @@ class TrainingFolder:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def bundles(self) -> Path:
+        return self.path / "bundles"
+
+    @property
+    def plan(self) -> Path:
+        return self.bundles / "plan.json"
+
+    @property
+    def clouds(self) -> Path:
+        return self.path / "clouds"
+
+    @property
+    def staging(self) -> Path:
+        """Where the next bundles and their record wait."""
+        return self._private / "next"
+
     def bundle(self, cloud: str) -> Path:
-        return self._bundles / cloud
+        return self.bundles / cloud
 
     def run(self, cloud: str) -> Path:
-        return self.path / "clouds" / cloud
+        return self.clouds / cloud
 
     def log(self, cloud: str) -> Path:
         return self.path / "logs" / f"{cloud}.log"
 
-    def runs(self) -> list[Path]:
-        return sorted(filter(Path.is_dir, self.path.glob("clouds/*")))
+    def record(self) -> RunRecord | None:
+        return RunRecord.read(self.record_file)
 
-    def reopen_runs(self) -> None:
-        """If some cloud's last checkpoint is gone, none may take the run to be finished."""
-        for run in self.runs():
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                steps = json.loads((run / "summary.json").read_bytes())["steps"]
-                if not (run / f"checkpoints/step-{steps}/state.json").exists():
-                    for other in self.runs():
-                        (other / "summary.json").unlink(missing_ok=True)
+    def record_if_sound(self) -> RunRecord | None:
+        """For those who only read the run, and can do without its record."""
+        with suppress(InputError):
+            return self.record()
+        return None
+
+    def runs(self) -> list[Path]:
+        """The folders of the job's clouds, as far as they hold anything.
+
+        A disk that is not mounted, or one that is purged of old files, leaves empty folders.
+        """
+        record = self.record_if_sound()
+        runs = map(self.run, record.clouds) if record else self.clouds.glob("*")
+        return sorted(run for run in runs if any(map(Path.is_file, run.rglob("*"))))
+
+    def has_lost_all_runs(self) -> bool:
+        return self.metrics.exists() and not self.runs()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Holds the folder against a second `nebula train`. An unused new one is removed again."""
+        self._check_unclaimed()
         is_new = not self.path.exists()
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self._private.mkdir(parents=True, exist_ok=True)
         except OSError as failure:
             raise InputError(f"cannot make the folder {self.path}: {failure.strerror}") from None
-        descriptor = os.open(self.path, os.O_RDONLY)
+        # NFS shares a file's lock between machines, but not a directory's.
+        lock = FileLock(self._private / "lock")
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another `nebula train` is using {self.path}") from None
-            self._check_unclaimed()
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another `nebula train` is using {self.path}") from None
+        try:
             yield
         finally:
-            os.close(descriptor)
-            if is_new:
+            if not self.record_file.exists() and not self.staging.exists():
                 with suppress(OSError):
-                    self.path.rmdir()
-
-    def compile(self, inputs: Inputs) -> dict[str, Any]:
-        """Returns the plan. Bundles are kept if nothing changed, and replaced if the run allows."""
-        earlier, digest, settings = self._read_record(), inputs.digest(), inputs.job.settings
-        if earlier.get("inputs") == digest and self._plan.is_file():
-            return json.loads(self._plan.read_text())
-
-        fresh = self.path / ".bundles"
-        options = [f"--out={fresh}", f"--earlier-plan={self._plan}"]
-        shutil.rmtree(fresh, ignore_errors=True)
-        try:
-            with console.working("Compiling"):
-                inputs.compile(*options)
-            plan = json.loads((fresh / "plan.json").read_text())
-            origin = {
-                "release": __version__,
-                "sources": inputs.sources_digest(),
-                "data": cache.digest([data.splits for data in inputs.data_sets]),
-            }
-            if _has_origin(earlier, origin) and self._is_replanned(earlier, plan):
-                self._check_continues({**earlier, "plan_hash": plan["plan_hash"]}, settings, plan)
-                inputs.compile(*options, *(f"--from={run}" for run in self.runs()))
-                self._adopt_carried_state(fresh, plan["plan_hash"])
-            else:
-                self._check_continues(earlier, settings, plan)
-                if earlier.get("plan_hash") != plan["plan_hash"]:
-                    self._remove("clouds", "logs", self.evaluations.name)
-            self._remove(self._bundles.name)
-            record = {"version": _VERSION, "inputs": digest, "plan_hash": plan["plan_hash"]}
-            write_json(self._record, {**record, **origin, "job": settings})
-            fresh.rename(self._bundles)
-        finally:
-            shutil.rmtree(fresh, ignore_errors=True)
-        return plan
+                    Path(lock.lock_file).unlink()
+                    self._private.rmdir()
+                    if is_new:
+                        self.path.rmdir()
+            lock.release()
 
     @property
-    def _bundles(self) -> Path:
-        return self.path / "bundles"
-
-    @property
-    def _plan(self) -> Path:
-        return self._bundles / "plan.json"
-
-    @property
-    def _record(self) -> Path:
-        return self.path / "run.json"
-
-    def _read_record(self) -> dict[str, Any]:
-        if not self._record.exists():
-            return {}
-        with suppress(ValueError):
-            record = json.loads(self._record.read_bytes())
-            if isinstance(record, dict) and record.get("version") == _VERSION and "job" in record:
-                return record
-        raise self._not_ours(f"holds a {self._record.name} that this release did not write")
+    def _private(self) -> Path:
+        return self.path / ".nebula"
 
     def _check_unclaimed(self) -> None:
-        if self._read_record():
+        if self.record() or (self.staging / self.record_file.name).exists():
             return
-        folders = [self.path / name for name in ("model", "adapter", "bundles", "clouds", "logs")]
-        for path in [*folders, self.metrics, self.evaluations, self.summary]:
-            if path.exists():
-                raise self._not_ours(f"already holds {path.name}, which training would overwrite")
-
-    def _is_replanned(self, earlier: Mapping[str, Any], plan: Mapping[str, Any]) -> bool:
-        """Whether the run has another plan only because of other ranks, or another compiler."""
-        if earlier["plan_hash"] == plan["plan_hash"] or not self._plan.is_file():
-            return False
-        changes = _changes(json.loads(self._plan.read_text())["job"], plan["job"])
-        is_same_job = all(key.endswith(_REPLANNED_KEYS) for key in changes)
-        return is_same_job and checkpoints.newest_step(self.runs()) > 0
-
-    def _adopt_carried_state(self, bundles: Path, plan_hash: str) -> None:
-        """Swaps each cloud's checkpoints for its bundle's share of them, and keeps its records."""
-        self._remove(".clouds", ".replaced")
-        for run in self.runs():
-            heir = self.path / ".clouds" / run.name
-            shutil.copytree(run, heir, ignore=shutil.ignore_patterns(*_HOLDING_CHECKPOINTS))
-            (bundles / run.name / "start").rename(heir / "checkpoints")
-            state = json.loads((run / "run.json").read_text())
-            write_json(heir / "run.json", {**state, "plan_hash": plan_hash})
-        (self.path / "clouds").rename(self.path / ".replaced")
-        (self.path / ".clouds").rename(self.path / "clouds")
-        self._remove(".replaced")
-        # The new plan's model may not replace the old one's, and is written again in any case.
-        self._remove(self.summary.name, self.model.name, "adapter")
-
-    def _check_continues(
-        self, earlier: Mapping[str, Any], settings: Mapping[str, Any], plan: Mapping[str, Any]
-    ) -> None:
-        """A run that never saved a step has nothing to lose, and gives way to any job."""
-        if not any(map(checkpoints.saved_steps, self.runs())) and not self.model.exists():
-            return
-        changes = _changes(earlier["job"], settings)
-        described = "; ".join(changes.values()) or "the model or the data has changed"
-        if earlier["plan_hash"] != plan["plan_hash"]:
-            raise self._not_ours(f"holds the run of another job ({described})")
-        done = checkpoints.newest_step(self.runs())
-        reschedules = any(f"train.{key}" in changes for key in _SCHEDULE_KEYS)
-        if done > plan["steps"] or (done == plan["steps"] and reschedules):
-            raise self._not_ours(f"already holds {done} steps of other settings ({described})")
-        if changes:
-            console.say(f"Since the last run: {described}.")
-
-    def _not_ours(self, reason: str) -> InputError:
-        return InputError(f"{self.path} {reason}; choose another --out folder, or remove this one")
-
-    def _remove(self, *names: str) -> None:
-        for path in (self.path / name for name in names):
-            if path.is_dir():
-                shutil.rmtree(path)
-            path.unlink(missing_ok=True)
+        if self.plan.exists() and self.runs():
+            raise InputError(
+                f"{self.path} holds a run that has lost its {self.record_file.name}; to go on, "
+                f"choose another --out folder, and add --from {shlex.quote(str(self.path))}"
+            )
+        for name in _OUTPUTS:
+            if (self.path / name).exists():
+                raise InputError(
+                    f"{self.path} already holds {name}, which training would overwrite; "
+                    "choose another --out folder"
+                )
 
 
 def cloud_runs(paths: Iterable[Path]) -> list[Path]:
@@ -205,33 +146,10 @@ def cloud_runs(paths: Iterable[Path]) -> list[Path]:
 
 
 def write_json(file: Path, value: object) -> None:
-    """A reader finds the old content or the new, never a part."""
+    """A reader finds the old content or the new, never a part, even after a power cut."""
     partial = file.with_name(f".{file.name}.partial")
-    partial.write_text(json.dumps(value, indent=2) + "\n")
+    with partial.open("w") as stream:
+        stream.write(json.dumps(value, indent=2) + "\n")
+        stream.flush()
+        os.fsync(stream.fileno())
     partial.replace(file)
-
-
-def _has_origin(record: Mapping[str, Any], origin: Mapping[str, str]) -> bool:
-    """Another release may export the same model otherwise. Then the compiler checks its weights."""
-    key = "sources" if record.get("release") == origin["release"] else "data"
-    return record.get(key) == origin[key]
-
-
-def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
-    old, new = dict(_leaves(before)), dict(_leaves(after))
-    return {
-        key: f"{key} was {json.dumps(old[key])} and is {json.dumps(new[key])}"
-        for key in old
-        if key in new and old[key] != new[key]
-    }
-
-
-def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if key in ("cloud", "link", "data", "model") and isinstance(value, list):
-            yield f"the number of {'data set' if key == 'data' else key}s", len(value)
-            value = {str(index): item for index, item in enumerate(value)}
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -1,24 +1,44 @@
 """How `nebula train` starts the ranks of a cloud."""
 
+import re
 import shutil
+import subprocess
 
 from nebula.errors import NebulaError
 from nebula.job import Cloud
 
-# All ranks are on this machine, so they talk through shared memory and open no port to others.
-_LOCAL_ONLY = {"pml": "ob1", "btl": "self,vader", "oob_tcp_if_include": "lo"}
+# All ranks are on this machine, so they talk through shared memory.
+_SHARED_MEMORY = {"pml": "ob1", "btl": "self,vader"}
+# Keeps the launcher's own traffic on loopback. Open MPI 5 refuses to start with it.
+_LOOPBACK = {"oob_tcp_if_include": "lo"}
 
 
 def command(cloud: Cloud) -> list[str]:
     """What comes before the command of one rank."""
-    mpirun = shutil.which("mpirun.openmpi") or shutil.which("mpirun")
-    if not mpirun:
-        raise NebulaError(
-            f'cloud "{cloud.name}" has {cloud.ranks} ranks, which need mpirun; install Open MPI '
-            "(openmpi-bin)"
-        )
+    mpirun, major_version = _find_open_mpi(cloud)
     # Other clouds share the cores, so none is given to a rank.
     words = [mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    for name, value in _LOCAL_ONLY.items():
+    for name, value in (_SHARED_MEMORY | (_LOOPBACK if major_version < 5 else {})).items():
         words += ["--mca", name, value]
     return [*words, "--host", f"localhost:{cloud.ranks}", "-n", str(cloud.ranks)]
+
+
+def _find_open_mpi(cloud: Cloud) -> tuple[str, int]:
+    """Where another MPI is the default, Debian keeps Open MPI's launcher under a longer name."""
+    found = [path for name in ("mpirun", "mpirun.openmpi") if (path := shutil.which(name))]
+    problem = "there is no mpirun on PATH"
+    for path in found:
+        answer = subprocess.run(
+            [path, "--version"], capture_output=True, text=True, errors="replace", check=False
+        )
+        text = (answer.stdout + answer.stderr).strip()
+        if version := re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)", text):
+            return path, int(version[1])
+        if "HYDRA" in text:
+            problem = f"{path} is MPICH's, which Nebula does not support"
+        else:
+            problem = f'{path} --version says "{"".join(text.splitlines()[:1])}"'
+    raise NebulaError(
+        f'cloud "{cloud.name}" has {cloud.ranks} ranks, which need Open MPI, but {problem}; '
+        "install Open MPI (openmpi-bin), or put its mpirun first on PATH"
+    )

@@ -1,59 +1,95 @@
-"""One invocation of `nebula train`, from a compiled job to its summary."""
+"""One invocation of `nebula train`: compile, run the clouds, export."""
 
 import json
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from nebula import console, processes
-from nebula.console import format_bytes, format_duration
-from nebula.errors import Stopped
+from nebula import console
+from nebula.console import format_duration
+from nebula.errors import InputError, Stopped
 from nebula.inputs import Inputs
 from nebula.job import Job, Link
-from nebula.tasks import PARTS, TASKS, scores
-from nebula.training import checkpoints, clouds, records, trained_model
-from nebula.training.display import Display, format_scores
+from nebula.training import compiling, disk, results, saved, supervision, workers
+from nebula.training.compiling import Plan
+from nebula.training.display import Display
 from nebula.training.folder import TrainingFolder, write_json
+from nebula.training.history import History
 from nebula.training.records import Record
 
 
-def train(inputs: Inputs, folder: TrainingFolder) -> None:
+def train(job: Job, folder: TrainingFolder, earlier: Sequence[Path] = ()) -> None:
+    """A new run starts from the checkpoint in the `earlier` folders, if there are any."""
     with folder.locked():
-        plan = folder.compile(inputs)
-        runs = [folder.run(cloud.name) for cloud in inputs.job.clouds]
-        done = _saved_step(inputs.job, folder)
-        if _is_finished(folder, plan["steps"], done):
-            console.say(f"{folder.path} already holds all {done} steps of this job.")
-            summary = json.loads(folder.summary.read_text())
+        inputs, plan = compiling.compile_job(job, folder, earlier)
+        found = saved.find(job, folder.runs())
+        if summary := _finished_summary(folder, plan, found.step):
+            console.say(f"{folder.path} already holds all {plan['steps']} steps of this job.")
         else:
-            _announce(inputs, plan, done)
-            evaluation = _run_clouds(inputs, folder, runs, plan["steps"], done)
-            job = inputs.job
-            checkpoint = checkpoints.join(runs, None, job.is_data_parallel, job.may_be_away)
-            trained_model.write(inputs, checkpoint, folder.path)
-            if evaluation:
-                evaluation |= _generation_scores(inputs, folder.model)
-            summary = _summarize(folder, runs, plan, evaluation)
-            write_json(folder.summary, summary)
-        _report(folder, summary)
+            _check_none_lost(folder, plan, found.has_work)
+            summary = _train_and_export(inputs, folder, plan, found.step)
+        results.report(folder, summary)
 
 
-def _saved_step(job: Job, folder: TrainingFolder) -> int:
-    steady = (cloud.name for cloud in job.clouds if cloud.name not in job.may_be_away)
-    return checkpoints.newest_step([folder.run(cloud) for cloud in steady])
-
-
-def _is_finished(folder: TrainingFolder, steps: int, done: int) -> bool:
+def _finished_summary(folder: TrainingFolder, plan: Plan, done: int) -> Record | None:
     """The summary is written last, and removed when training goes on."""
-    return done == steps and folder.summary.exists() and folder.model.exists()
+    # The clouds' folders may have been deleted since, to free the disk.
+    if not folder.summary.exists() or (done != plan["steps"] and folder.runs()):
+        return None
+    from nebula import export
+
+    if not export.is_written(folder.path, plan["plan_hash"], plan["steps"]):
+        return None
+    try:
+        return json.loads(folder.summary.read_bytes())
+    except ValueError:
+        return None
 
 
-def _announce(inputs: Inputs, plan: Mapping[str, Any], done: int) -> None:
+def _check_none_lost(folder: TrainingFolder, plan: Plan, has_work: bool) -> None:
+    """A cloud that finds its folder empty cannot tell that it has trained before. We can."""
+    if folder.has_lost_all_runs():
+        lost = [folder.clouds]
+    elif has_work and folder.metrics.exists():
+        unmirrored = [folder.run(it["name"]) for it in plan["clouds"] if not it["mirror_to"]]
+        lost = sorted(set(unmirrored) - set(folder.runs()))
+    else:
+        lost = []
+    if places := " and ".join(map(str, lost)):
+        raise InputError(
+            f"{folder.path} has trained, but checkpoints are gone from {places}; put them back, "
+            "or choose another --out folder to start afresh"
+        )
+
+
+def _train_and_export(inputs: Inputs, folder: TrainingFolder, plan: Plan, done: int) -> Record:
+    job, steps = inputs.job, plan["steps"]
+    patience = float(job.settings["train"]["peer_timeout"].removesuffix("s"))
+    history = results.open_history(inputs, folder, done)
+    _announce(job, plan, done)
+    folder.summary.unlink(missing_ok=True)
+
+    if not _run_clouds(job, folder, history, steps, done):
+        step = saved.find(job, folder.runs()).step
+        state = f"with step {step} of {steps} saved" if step else "before any step was saved"
+        raise Stopped(f"Stopped {state}. The same command resumes.")
+
+    # Imported earlier, its libraries would hold their memory for as long as training lasts.
+    from nebula import export
+
+    disk.when_there_is_room(history.save, patience)
+    write = partial(export.write, job, folder.runs(), folder.path, step=steps, owns_folder=True)
+    disk.when_there_is_room(write, patience)
+    summary = results.summarize(inputs, folder, plan, history)
+    disk.when_there_is_room(partial(write_json, folder.summary, summary), patience)
+    return summary
+
+
+def _announce(job: Job, plan: Plan, done: int) -> None:
     console.say(plan["summary"].rstrip())
-    if inputs.job.links:
-        console.say(f"All {len(inputs.job.clouds)} clouds run on this machine, over loopback.")
-    for link in inputs.job.links:
+    if job.links:
+        console.say(f"All {len(job.clouds)} clouds run on this machine, over loopback.")
+    for link in job.links:
         console.say(f"The link between {' and '.join(link.between)} is {_slowing(link)}.")
     if done:
         console.say(f"Resuming after step {done}.")
@@ -68,74 +104,17 @@ def _slowing(link: Link) -> str:
     return f"slowed to {' and '.join(limits)}" if limits else "not slowed"
 
 
-def _run_clouds(
-    inputs: Inputs, folder: TrainingFolder, runs: Sequence[Path], steps: int, done: int
-) -> Record | None:
-    """Returns the last step's evaluation, if the job has one."""
-    # Several models have one evaluation between them, which is the last one's loss.
-    names = {} if inputs.job.models else {data.cloud: data.name for data in inputs.job.data_sets}
+def _run_clouds(job: Job, folder: TrainingFolder, history: History, steps: int, done: int) -> bool:
+    """Returns whether training finished."""
+    history.poll()
+    with Display(steps, [line for line in history.steps if line["step"] <= done]) as display:
 
-    def score(evaluation: Record, run: Path) -> Record:
-        if inputs.job.models:
-            return evaluation
-        predictions = run / "predictions" / f"step-{evaluation['step']}.safetensors"
-        index = list(names).index(run.name) if names else 0
-        job, data = inputs.job.by_data_set()[index], inputs.data_sets[index]
-        return scores.score(job, data, evaluation, predictions)
+        def follow() -> None:
+            new_steps, new_evaluations = history.poll()
+            with disk.skipped_if_full():
+                history.save()
+            display.show_steps(new_steps)
+            display.show_evaluations(new_evaluations)
 
-    folder.summary.unlink(missing_ok=True)
-    metrics = records.StepMerger([run / "metrics.jsonl" for run in runs], folder.metrics, done)
-    evaluations = records.EvaluationMerger(
-        [run / "eval.jsonl" for run in runs], folder.evaluations, done, score, names
-    )
-    with Display(steps, metrics.poll()) as display:
-
-        def poll() -> None:
-            display.show_steps(metrics.poll())
-            display.show_evaluations(evaluations.poll())
-
-        finished = clouds.run(inputs.job, folder, poll)
-    if not finished:
-        saved = _saved_step(inputs.job, folder)
-        state = f"with step {saved} of {steps} saved" if saved else "before any step was saved"
-        raise Stopped(f"Stopped {state}. The same command resumes.")
-    return evaluations.at(steps)
-
-
-def _generation_scores(inputs: Inputs, model: Path) -> Record:
-    name = inputs.job.model.task or ""
-    task = PARTS.get(name) if inputs.job.models else TASKS.get(name)
-    if not (task and task.generates):
-        return {}
-    return processes.call_isolated(scores.generation_scores, inputs.job, inputs.data_sets, model)
-
-
-def _summarize(
-    folder: TrainingFolder, runs: Sequence[Path], plan: Mapping[str, Any], evaluation: Record | None
-) -> Record:
-    steps = records.read(folder.metrics)
-    peaks: dict[str, int] = {}
-    ranks: dict[str, list[Record]] = {}
-    for run in runs:
-        summary = json.loads((run / "summary.json").read_text())
-        peaks |= summary["peak_memory_bytes"]
-        ranks |= summary["ranks"]
-    return {
-        "steps": plan["steps"],
-        "seconds_per_step": statistics.median(step["seconds"] for step in steps),
-        "predicted_seconds_per_step": plan["predicted_seconds_per_step"],
-        "wire_bytes_per_step": statistics.fmean(step["wire_bytes"] for step in steps),
-        "peak_memory_bytes": peaks,
-        "ranks": ranks,
-        "eval": evaluation,
-    }
-
-
-def _report(folder: TrainingFolder, summary: Record) -> None:
-    cost = format_duration(summary["seconds_per_step"])
-    if traffic := summary["wire_bytes_per_step"]:
-        cost += f" and sent {format_bytes(traffic)}"
-    console.say(f"Finished step {summary['steps']}. A step took {cost}.")
-    if summary["eval"]:
-        console.say(f"Evaluation: {format_scores(summary['eval'])}")
-    console.say(f"The trained model is in {folder.model}")
+        with workers.on_loopback(job, folder) as running:
+            return supervision.supervise(running, follow)

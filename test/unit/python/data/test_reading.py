@@ -6,12 +6,15 @@ import io
 import json
 import random
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from nebula.data.columns import Columns, RowReader
+from nebula.data.readers import read_table
 from nebula.data.records import Cell, Place
+from nebula.data.text_files import PIECE_CHARACTERS
 from nebula.errors import InputError
 from nebula.tasks import TASKS
 from text_tasks import make_job
@@ -166,6 +169,80 @@ def test_parquet(read, compression):
     assert read("a.parquet", content.getvalue()) == ROWS
 
 
+def workbook(**sheets):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(content)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize("layout", LAID_OUT)
+def test_a_workbook_gives_the_clean_rows(read, layout):
+    assert read("a.xlsx", workbook(Notes=[["Labelled by", "Ann"]], Data=LAID_OUT[layout])) == ROWS
+
+
+def test_a_workbook_in_doubt_is_refused(rows_of):
+    with pytest.raises(InputError, match='each of the sheets "Train", "Test" could hold'):
+        rows_of("a.xlsx", workbook(Train=[HEADER, *ROWS], Test=[HEADER, *ROWS]))
+    (row,) = rows_of("a.xlsx", workbook(Data=[HEADER, [], ["one_x000D_\ntwo", "#N/A"]]))
+    assert row.text[0].text() == "one\ntwo"
+    with pytest.raises(InputError, match=r'sheet "Data", row 3: column "label" .* failed formula'):
+        row.label.text()
+
+
+BROKEN = {
+    "csv": ["one field", "a,b,c", '"never closed,good', '"closed" early,good'],
+    "tsv": ["one field", "a\tb\tc"],
+    "jsonl": ['{"text": "cut', "[1]", '{"text": "no label"}'],
+}
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("kind", BROKEN)
+def test_broken_rows_are_skipped_on_request_and_no_others(tmp_path, kind, seed):
+    draw, lines, path = random.Random(seed), CLEAN[kind].splitlines(), tmp_path / f"a.{kind}"
+    for line in draw.choices(BROKEN[kind], k=2):
+        lines.insert(draw.randint(1, len(lines)), line)
+    path.write_text("\n".join(lines), encoding="utf-8")
+    numbers = [number for number, line in enumerate(lines, 1) if line in BROKEN[kind]]
+
+    def reader(**keys):
+        job = make_job("model", "classification", path, **keys)
+        return RowReader(job, TASKS["classification"].usual_columns)
+
+    with pytest.raises(InputError, match=r"a\.\w+:\d: .* skip_broken_rows = true"):
+        list(reader().rows([path]))
+    skipping = reader(skip_broken_rows=True)
+    assert [[row.text[0].value, row.label.value] for row in skipping.rows([path])] == ROWS
+    assert sorted(place.number for place in skipping.broken.places(path)) == numbers
+
+
+def test_a_broken_row_does_not_change_what_quotes_mean(read):
+    rows = [["two\nlines", "good"], *ROWS]
+    assert read("a.tsv", table([HEADER, *rows], "\t") + "cut\n", skip_broken_rows=True) == rows
+    rows = [['"Ducks" is a book', "good"], ['"Which way', "bad"], ["plain", "good"]]
+    content = "".join("\t".join(row) + "\n" for row in [HEADER, *rows, ['"']])
+    assert read("a.tsv", content, skip_broken_rows=True) == rows
+
+
+def test_a_file_of_mostly_broken_rows_is_refused_all_the_same(read):
+    with pytest.raises(InputError, match=r":3: .* 2 of the file's 3 rows are broken"):
+        read("a.csv", "text,label\na,1\nb,c,1\nd,e,0\n", skip_broken_rows=True)
+
+
+@pytest.mark.parametrize("line", ["word " * 50_000, "猫" * 200_000, "a" + "\n" * 70_000], ids=len)
+def test_a_long_line_comes_in_pieces_that_add_up_to_it(tmp_path, line):
+    text = f"first\n{line}\nlast"
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    records = list(read_table(tmp_path / "a.txt", None, {"text"}).records)
+    assert "".join(record.fields["text"] for record in records) == text
+    assert max(len(record.fields["text"]) for record in records) <= PIECE_CHARACTERS
+    assert {record.place.number for record in records} == {1, 2, text.count("\n") + 1}
+
+
 def test_squad(read):
     answers = [{"text": "Paris", "answer_start": 3}]
     paragraph = {"context": "In Paris.", "qas": [{"question": "Where?", "answers": answers}]}
@@ -211,7 +288,8 @@ def test_a_legacy_encoding_is_read_once_named(read):
         ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.csv", gzip.compress(CLEAN["csv"].encode())[:-12], "damaged or cut short"),
         ("a.csv", CLEAN["csv"].encode("utf-16")[:-1], "damaged or cut short"),
-        ("a.xlsx", "x", "save the sheet as CSV"),
+        ("a.xlsx", "x", "not a whole .xlsx workbook"),
+        ("a.xls", "x", "save it as .xlsx or CSV"),
         ("a.dat", "x", "does not tell the format"),
         ("a.jsonl", CLEAN["jsonl"] + '{"text": "cut', ":6: this is not JSON"),
         ("a.jsonl", CLEAN["jsonl"] + '"text"', ":6: a record is an object"),

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+import sacrebleu
 
 from nebula.tasks import metrics
 
@@ -58,6 +59,7 @@ def test_an_entity_counts_only_whole():
     [
         ("The Eiffel Tower.", ["Louvre", "eiffel tower"], (1, 1)),
         ("tower in Paris", ["the Eiffel Tower"], (0, 0.4)),
+        ("在北京。", ["北京"], (0, 0.8)),
         ("", [], (1, 1)),
         ("Paris", [], (0, 0)),
         ("", ["Paris"], (0, 0)),
@@ -65,3 +67,24 @@ def test_an_entity_counts_only_whole():
 )
 def test_answers(answer, references, expected):
     assert metrics.answer_scores(answer, references) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("reference", "near", "tokenizer"),
+    [
+        ("The cat sat on the mat.", "The cat sat on the rug.", "13a"),
+        ("고양이가 매트 위에 조용히 앉아 있다", "고양이가 매트 위에 조용히 누워 있다", "13a"),
+        ("那只猫坐在Anna的垫子上。", "那只猫坐在Anna的椅子上。", "zh"),
+        ("猫がマットの上に座っている。", "犬がマットの上に座っている。", "char"),
+        ("แมวนั่งอยู่บนเสื่อ", "หมานั่งอยู่บนเสื่อ", "char"),
+    ],
+)
+def test_bleu_splits_each_script_as_is_usual_for_it(reference, near, tokenizer):
+    assert metrics.translation_scores([reference], [reference])["bleu"] == pytest.approx(100)
+    expected = sacrebleu.corpus_bleu([near], [[reference]], tokenize=tokenizer).score
+    assert 30 < metrics.translation_scores([near], [reference])["bleu"] == expected
+
+
+def test_perfect_short_outputs_score_in_full():
+    texts = ["warm bread", "a map"]
+    assert metrics.translation_scores(texts, texts) == pytest.approx({"bleu": 100, "chrf": 100})

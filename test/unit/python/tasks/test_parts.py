@@ -1,6 +1,7 @@
 """The data of the tasks for several models, and the checkpoints of a cloud that was away."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from safetensors.numpy import save_file
 import text_tasks
 from nebula.data.tokenizer import Tokenizer
 from nebula.errors import InputError
+from nebula.export import checkpoint
 from nebula.tasks.preparation import prepare
-from nebula.training import checkpoints
 
 
 @pytest.fixture
@@ -62,24 +63,26 @@ def test_a_side_may_not_skip_a_row(prepared, name, content, place):
 
 def write_run(folder, steps):
     folder.mkdir()
-    state = json.dumps({"cloud": folder.name, "clouds": ["hub", "far"], "plan_hash": "0"})
-    (folder / "run.json").write_text(state)
+    state = {"version": 1, "cloud": folder.name, "clouds": ["hub", "far"], "plan_hash": "0"}
     for step in steps:
         (saved := folder / f"checkpoints/step-{step}").mkdir(parents=True)
-        (saved / "state.json").write_text(state)
+        (saved / "state.json").write_text(json.dumps(state | {"step": step, "history": "0"}))
         save_file({f"{folder.name}/w": np.float32([step])}, saved / "weights.safetensors")
     return folder
+
+
+FAR_MAY_BE_AWAY = SimpleNamespace(may_be_away=["far"], is_data_parallel=False)
 
 
 @pytest.mark.parametrize(("held", "taken"), [([10, 20], 20), ([20, 40, 50], 40), ([], 0)])
 def test_a_cloud_that_was_away_gives_its_newest_weights(tmp_path, held, taken):
     runs = [write_run(tmp_path / "far", held), write_run(tmp_path / "hub", [30, 40])]
-    joined = checkpoints.join(runs, may_be_away=["far"])
-    assert (joined.step, joined.of_model("hub")["w"]) == (40, 40)
-    assert dict(joined.of_model("far")) == ({"w": taken} if taken else {})
-    assert joined.behind == ({} if taken == 40 else {"far": taken})
+    joined = checkpoint.find(FAR_MAY_BE_AWAY, runs, None)
+    assert (joined.step, joined.weights("hub")["w"]) == (40, 40)
+    assert dict(joined.weights("far")) == ({"w": taken} if taken else {})
+    assert joined.step_of("far") == taken
 
 
 def test_the_other_clouds_are_still_needed(tmp_path):
     with pytest.raises(InputError, match='cloud "hub" are missing'):
-        checkpoints.join([write_run(tmp_path / "far", [10])], may_be_away=["far"])
+        checkpoint.find(FAR_MAY_BE_AWAY, [write_run(tmp_path / "far", [10])], None)

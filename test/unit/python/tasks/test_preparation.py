@@ -12,24 +12,7 @@ import transformers
 from nebula.data.writer import IGNORED
 from nebula.errors import InputError
 from nebula.tasks import TASKS, preparation
-from text_tasks import FAMILY_OF_TASK, make_job, random_records, write_description, write_records
-
-
-@pytest.fixture
-def job_for(tmp_path, description):
-    def make(task, train, evaluation=None, source=None, **keys):
-        files = [
-            records and write_records(tmp_path / f"{name}.jsonl", records)
-            for name, records in (("train", train), ("eval", evaluation))
-        ]
-        return make_job(source or description(FAMILY_OF_TASK[task]), task, *files, **keys)
-
-    return make
-
-
-@pytest.fixture
-def prepared(job_for):
-    return lambda *arguments, **keys: preparation.prepare_cached(job_for(*arguments, **keys))
+from text_tasks import make_job, random_records
 
 
 @pytest.fixture
@@ -44,56 +27,6 @@ def labelled(*labels):
 def unpadded(data, name, split="train", axis="sequence"):
     rows = zip(data.tensor(split, name), data.tensor(split, f"lengths.{axis}"), strict=True)
     return [row[:length].tolist() for row, length in rows]
-
-
-def learned_text(data, tokenizer):
-    rows = unpadded(data, "labels")
-    return [tokenizer.decode([label for label in row if label != IGNORED]) for row in rows]
-
-
-@pytest.mark.parametrize(
-    ("labels", "names", "numbers"),
-    [
-        (["Good", "good ", "Good", "bad", "GOOD."], ["bad", "Good"], [1, 1, 1, 0, 1]),
-        (["1", 1.0, "1.0", 0, 10, "2"], ["0", "1", "2", "10"], [1, 1, 1, 0, 3, 2]),
-        (["0100", "007", "042"], ["007", "042", "0100"], [2, 0, 1]),
-        (["caf\u00e9", "cafe\u0301", "tea"], ["caf\u00e9", "tea"], [0, 0, 1]),
-        ([True, "False", "true"], ["False", "true"], [1, 0, 1]),
-        (["None", "NA", "null"], ["NA", "None", "null"], [1, 0, 2]),
-    ],
-)
-def test_spellings_of_a_label_are_one_class(prepared, labels, names, numbers):
-    data = prepared("classification", labelled(*labels))
-    assert data.label_names == names
-    assert data.tensor("train", "labels").tolist() == numbers
-
-
-def test_merged_and_lone_labels_are_reported(prepared, capsys):
-    prepared("classification", labelled(*["good", "bad"] * 40, "Good", "bda"))
-    report = capsys.readouterr().err
-    assert 'labels "good", "Good" are taken as one class' in report
-    assert 'only one row has the label "bda"' in report
-
-
-def test_evaluation_labels_are_mapped_by_name(prepared):
-    data = prepared("classification", labelled("a", "b", "c"), labelled("C", "a"))
-    assert data.tensor("eval", "labels").tolist() == [2, 0]
-    with pytest.raises(InputError, match=r'eval.jsonl:2: .* label "d", but .* "a", "b", "c"'):
-        prepared("classification", labelled("a", "b", "c"), labelled("a", "d"))
-
-
-def test_listed_classes_keep_their_order_and_name_numbered_labels(prepared):
-    data = prepared("classification", labelled("no", 0, "2"), label_names=["yes", "no", "maybe"])
-    assert data.tensor("train", "labels").tolist() == [1, 0, 2]
-
-
-def test_a_model_that_knows_the_classes_keeps_their_order(prepared, tmp_path):
-    folder = write_description("bert", tmp_path / "model")
-    names = {0: "POSITIVE", 1: "NEGATIVE"}
-    transformers.AutoConfig.from_pretrained(folder, id2label=names).save_pretrained(folder)
-    data = prepared("classification", labelled("negative", "positive"), source=folder)
-    assert data.label_names == ["POSITIVE", "NEGATIVE"]
-    assert data.tensor("train", "labels").tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
@@ -133,41 +66,6 @@ def test_rows_that_lose_every_label_are_counted_and_reported(prepared, capsys):
     assert note in capsys.readouterr().err
     with pytest.raises(InputError, match=r"no train row is left: .* raise max_length"):
         prepared("causal-lm", [long], max_length=8)
-
-
-def test_only_completions_are_learned(prepared, tokenizer):
-    records = [{"prompt": "who was", "completion": "anna"}, {"prompt": "a\n", "completion": "b"}]
-    data = prepared("causal-lm", records)
-    assert tokenizer("gpt2").decode(unpadded(data, "input_ids")[0]) == "who was anna<|endoftext|>"
-    assert learned_text(data, tokenizer("gpt2")) == [" anna<|endoftext|>", "b<|endoftext|>"]
-
-
-@pytest.mark.parametrize("last_turn_differs", [False, True])
-def test_only_replies_are_learned(prepared, tmp_path, last_turn_differs):
-    folder = write_description("gpt2", tmp_path / "model")
-    chat = transformers.AutoTokenizer.from_pretrained(folder)
-    if last_turn_differs:
-        thought = "{% if loop.last and m.role == 'assistant' %}?{% endif %}{{ m.content }}"
-        chat.chat_template = chat.chat_template.replace("{{ m.content }}", thought)
-        chat.save_pretrained(folder)
-    turns = [("user", "good"), ("assistant", "good"), ("user", "who"), ("assistant", "anna")]
-    messages = [{"role": role, "content": content} for role, content in turns]
-    data = prepared("causal-lm", [{"messages": messages}], source=folder)
-    assert unpadded(data, "input_ids") == [chat.apply_chat_template(messages)["input_ids"]]
-    assert learned_text(data, chat) == ["good<|endoftext|>anna<|endoftext|>"]
-
-
-def test_packing_loses_no_text(prepared, description, tokenizer, tmp_path):
-    texts = [record["text"] for record in random_records("masked-lm", 300, seed=2)]
-    documents = prepared("causal-lm", [{"text": text} for text in texts], max_length=16)
-    (tmp_path / "book.txt").write_text("\n\n".join(texts))
-    job = make_job(description("gpt2"), "causal-lm", tmp_path / "book.txt", max_length=16)
-    for data, expected in (
-        (documents, "".join(f"{text}<|endoftext|>" for text in texts)),
-        (preparation.prepare_cached(job), "\n\n".join(texts)),
-    ):
-        assert set(data.tensor("train", "lengths.sequence")[:-1]) == {16}
-        assert "".join(learned_text(data, tokenizer("gpt2"))) == expected
 
 
 def test_masking_follows_bert(prepared, tokenizer):
@@ -236,16 +134,6 @@ def test_the_decoder_reads_the_target_shifted(prepared, tokenizer):
     assert data.preparation["counts"]["train"] == {"target_truncated": 1}
 
 
-def test_eval_fraction_splits_rows_exactly_and_from_all_over(prepared):
-    data = prepared(
-        "regression", [{"text": "a", "score": i} for i in range(200)], eval_fraction=0.1
-    )
-    train, held = (data.tensor(split, "labels").ravel().tolist() for split in ("train", "eval"))
-    assert len(held) == 20
-    assert sorted(train + held) == list(range(200))
-    assert min(held) < 50 and max(held) > 150
-
-
 @pytest.mark.parametrize(
     ("task", "records", "keys", "message"),
     [
@@ -266,8 +154,9 @@ def test_eval_fraction_splits_rows_exactly_and_from_all_over(prepared):
             {},
             ':1: .* "paris", which is not in the passage',
         ),
-        ("causal-lm", [{"messages": [{"role": "user", "content": "a"}]}], {}, "no reply"),
-        ("causal-lm", [{"messages": ["hello"]}], {}, 'each needs a "role"'),
+        ("seq2seq", [{"source": "a", "target": float("nan")}], {}, ':1: column "target" is empty'),
+        ("causal-lm", [{"prompt": "a", "completion": float("nan")}], {}, '"completion" is empty'),
+        ("seq2seq", [{"source": "a", "target": "b"}], {"unlabelled": ["-"]}, "only to classes"),
         ("seq2seq", [{"source": "a", "target": " "}], {}, ':1: column "target" is empty'),
     ],
 )
@@ -276,10 +165,14 @@ def test_faults_are_named(prepared, task, records, keys, message):
         prepared(task, records, **keys)
 
 
-def test_a_model_folder_without_a_tokenizer_is_refused(prepared, tmp_path):
-    transformers.BertConfig().save_pretrained(tmp_path / "bare")
-    with pytest.raises(InputError, match="tokenizer"):
-        prepared("classification", labelled(0, 1), source=tmp_path / "bare")
+def test_a_column_that_the_label_needs_is_not_dropped_in_silence(prepared):
+    records = [{"question": "who", "context": "anna was good", "answer": "anna"}]
+    with pytest.raises(InputError, match=':1: column "context" seems to belong with "question"'):
+        prepared("seq2seq", records)
+    assert prepared("seq2seq", records, text=["question"]).splits["train"]["rows"] == 1
+    pairs = [{"premise": "a", "hypothesis": "b", "label": label} for label in (0, 1)]
+    with pytest.raises(InputError, match=r'eval.jsonl: this has text "premise" and label'):
+        prepared("classification", pairs, [{"premise": "a", "label": 0}])
 
 
 def test_the_cache_goes_by_content(prepared):
@@ -300,11 +193,36 @@ def test_a_folder_is_reused_but_never_replaced(job_for, tmp_path):
     assert list(out.parent.iterdir()) == [out]
 
 
-def test_the_manifest_holds_no_text_and_no_local_path(prepared, tmp_path):
-    records = [{"text": "secret " * 40, "label": label} for label in (0, 1)]
-    manifest = (prepared("classification", records).folder / "manifest.json").read_text()
-    assert "cut to max_length" in manifest
-    assert "secret" not in manifest and str(tmp_path) not in manifest
+def test_a_damaged_cache_entry_is_made_again(prepared):
+    first = prepared("classification", labelled(0, 1))
+    (first.folder / "train.safetensors").write_bytes(b"cut")
+    assert not first.is_whole()
+    assert prepared("classification", labelled(0, 1)).tensor("train", "labels").tolist() == [0, 1]
+
+
+def test_a_folder_of_an_earlier_release_is_reused_only_with_the_same_tensors(
+    job_for, tmp_path, monkeypatch
+):
+    job = job_for("classification", labelled(0, 1, 2))
+    with monkeypatch.context() as patch:
+        patch.setattr(preparation, "_REVISION", 1)
+        same = preparation.prepare(job, tmp_path / "same")
+        patch.setattr(TASKS["classification"], "is_empty", lambda row: row.label.value == 2)
+        other = preparation.prepare(job, tmp_path / "other")
+    assert preparation.prepare(job, same.folder).splits == same.splits
+    with pytest.raises(InputError, match="remove it, or choose another folder"):
+        preparation.prepare(job, other.folder)
+    assert other.is_whole()
+
+
+def test_the_key_of_the_sources_is_that_of_the_first_release(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text("{}")
+    (tmp_path / "train.csv").write_text("text,label\n")
+    job = make_job(tmp_path / "model", "classification", tmp_path / "train.csv", max_length=9)
+    key = "b0e4a61e51df8206fa1fc9ac2ddbad5dbc7fa6afabec36121d488d2a480c200f"
+    assert preparation.sources_key(job) == key
+    assert preparation.sources_key(replace(job, data=replace(job.data, unlabelled=[]))) != key
 
 
 # Prints the process's peak memory in kB, and whether PyTorch was loaded.

@@ -5,14 +5,18 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
 
 from nebula.cli import main
+from nebula.data.tokenizer import Tokenizer
 from nebula.data.writer import IGNORED
 from nebula.inputs import Inputs
 from nebula.tasks import TASKS, preparation, trained
+from nebula.tasks.engines import OnnxEngine
+from nebula.tasks.task import Decoding
 from text_tasks import FAMILY_OF_TASK, make_job, random_records, write_model, write_records
 
 
@@ -177,6 +181,29 @@ def test_onnx_runtime_gives_what_transformers_gives(saved, predict, name):
     if TASKS[name].generates:
         arguments = ("--text", "the film", "--max-new-tokens", 6)
         assert predict(name, *arguments, model=onnx_file) == predict(name, *arguments)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_model_stops_at_the_tokens_noted_beside_it(saved, tmp_path):
+    folder, job = saved("causal-lm")
+    onnx.save(onnx.load(Inputs(job).model.graph), tmp_path / "model.onnx")
+    tokenizer, rows = Tokenizer(job, folder / "model"), [{"input_ids": [5], "attention_mask": [1]}]
+
+    def written():
+        return OnnxEngine(tmp_path / "model.onnx", tokenizer).generate(rows, Decoding(6))[0]
+
+    free = written()
+    assert len(free) == 6
+    transformers.GenerationConfig(eos_token_id=[free[0]]).save_pretrained(tmp_path)
+    assert written() == free[:1]
+
+
+def test_predictions_count_the_text_that_is_lost(saved, capsys):
+    folder, _ = saved("regression")
+    assert main(["predict", str(folder / "job.toml"), str(folder), "--text", "a ภาพ"]) == 0
+    said = capsys.readouterr()
+    assert "value" in json.loads(said.out)
+    assert "1 row with text that the tokenizer reads as its unknown token" in said.err
 
 
 def test_padding_does_not_spoil_answer_logits_that_cross_as_int8(saved):

@@ -1,0 +1,90 @@
+#include "frontends/job/IdleKeys.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace neb::job {
+namespace {
+
+class IdleKeys {
+public:
+  IdleKeys(const Job &job, int64_t steps) : job(job), steps(steps) {
+    checkTraining();
+    for (const Model &model : job.models)
+      checkModel(model);
+    for (size_t index = 0; index < job.clouds.size(); ++index)
+      note(job.clouds[index].device == "cuda", fmt::format("cloud.{}.target", index),
+           "a GPU's code is built for its arch");
+    for (size_t index = 0; index < job.links.size(); ++index)
+      checkLink(job.links[index], fmt::format("link.{}", index));
+  }
+
+  std::vector<std::string> warnings;
+
+private:
+  void note(bool isIdle, const std::string &key, std::string_view reason) {
+    if (isIdle && job.states(key))
+      warnings.push_back(fmt::format("{}: {} has no effect: {}", job.where(key), key, reason));
+  }
+
+  void checkTraining() {
+    const Training &train = job.train;
+    bool hasGpu = std::ranges::count(job.clouds, "cuda", &Cloud::device) > 0;
+    note(train.precision == Precision::Tf32 && !hasGpu, "train.precision",
+         "only a GPU has tf32, so this job runs in fp32");
+    note(train.precision == Precision::Bf16 &&
+             std::ranges::count(job.clouds, "npu", &Cloud::device) == std::ssize(job.clouds),
+         "train.precision", "an NPU chooses its own precision");
+    note(std::ranges::none_of(job.clouds, [](const Cloud &cloud) { return bool(cloud.mirror); }),
+         "train.mirror_every", "no cloud has mirror_to");
+    note(job.clouds.size() == 1, "train.peer_timeout", "the job has one cloud");
+    auto mayEvaluate = [](const Data &data) {
+      return !data.eval.empty() || data.evalFraction || !data.prepared.empty();
+    };
+    note(train.settings.evalEvery > 0 && std::ranges::none_of(job.dataSets, mayEvaluate),
+         "train.eval_every", "the job has no data.eval or data.eval_fraction");
+    for (const char *key : {"train.outer_learning_rate", "train.outer_momentum"})
+      note(train.dataParallel && train.dataParallel->syncEvery == 1, key,
+           "there is no outer step unless train.sync_every is above 1");
+    if (train.settings.warmupSteps >= steps)
+      warnings.push_back(fmt::format(
+          "{}: train.warmup_steps is {} and the run has {} step{}, so it never reaches its "
+          "learning_rate",
+          job.where("train.warmup_steps"), train.settings.warmupSteps, steps,
+          steps == 1 ? "" : "s"));
+  }
+
+  void checkModel(const Model &model) {
+    note(!model.hasAdapters, model.keyOf("adapter_width"),
+         "only the tasks abnet-encoder and abnet-decoder have such adapters; LoRA's width is "
+         "model.lora.rank");
+    note(model.onnxFile.empty(), model.keyOf("shared_initializers"),
+         "a Hugging Face model says itself which weights are tied");
+    note(std::ranges::all_of(job.dataSets, &Data::isTensors), model.keyOf("tokenizer"),
+         "the data is tensors already");
+    note(model.lora && model.lora->dropout > 0 && !job.train.dropout, model.keyOf("lora.dropout"),
+         "train.dropout is false");
+  }
+
+  void checkLink(const Link &link, const std::string &key) {
+    note(job.train.dataParallel && link.forward != link.backward, key + ".forward",
+         "with strategy = \"data\" only updates cross, and they take the backward codec");
+    for (const CodecPhase &phase : link.phases)
+      if (phase.fromStep > steps)
+        warnings.push_back(
+            fmt::format("{}: the phase from step {} has no effect: the run ends at step {}",
+                        job.where(key + ".phases"), phase.fromStep, steps));
+  }
+
+  const Job &job;
+  int64_t steps;
+};
+
+} // namespace
+
+std::vector<std::string> describeIdleKeys(const Job &job, int64_t steps) {
+  return IdleKeys(job, steps).warnings;
+}
+
+} // namespace neb::job

@@ -1,0 +1,116 @@
+"""One step's trained weights, from all clouds. `neb-run` says which folders hold them."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from nebula import console, tools
+from nebula.errors import InputError
+from nebula.export.trained_weights import Array
+from nebula.job import Job
+
+STATE_FILE = "state.json"
+_WEIGHTS_FILE = "weights.safetensors"
+
+
+@dataclass(frozen=True)
+class Share:
+    """One cloud's part of a checkpoint. That of a cloud that was away is of an earlier step."""
+
+    cloud: str
+    step: int
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    plan_hash: str
+    shares: Sequence[Share]
+
+    def files(self) -> list[Path]:
+        return [
+            share.folder / name for share in self.shares for name in (STATE_FILE, _WEIGHTS_FILE)
+        ]
+
+    def step_of(self, cloud: str | None) -> int:
+        """0 for a cloud that gave no weights."""
+        return next((share.step for share in self.shares if share.cloud == cloud), 0)
+
+    def weights(self, model: str | None = None) -> Mapping[str, Array]:
+        """With several models, those of one, under its own names."""
+        files = [share.folder / _WEIGHTS_FILE for share in self.shares]
+        return _Weights(files, f"{model}/" if model else "")
+
+
+def find(job: Job, runs: Sequence[Path], step: int | None) -> Checkpoint:
+    """The checkpoint at `step`, or else the newest. Its weights have not been checked yet."""
+    options = [f"--may-be-away={cloud}" for cloud in job.may_be_away]
+    options += ["--any-cloud"] * job.is_data_parallel + [f"--step={step}"] * (step is not None)
+    found = _ask(runs, "--quick", *options)
+    if found["problem"]:
+        empty = [run for run in runs if not (run / "checkpoints").is_dir()]
+        hint = f" ({empty[0]} has no checkpoint)" if empty and found["has_work"] else ""
+        raise InputError(found["problem"] + hint)
+    shares = [Share(it["cloud"], it["step"], Path(it["path"])) for it in found["checkpoints"]]
+    # Each data-parallel cloud has the whole model.
+    shares = shares[:1] if job.is_data_parallel else shares
+    checkpoint = Checkpoint(found["step"], found["plan_hash"], shares)
+    if step is None:
+        _check_is_newest(checkpoint, found["passed_over"])
+    return checkpoint
+
+
+def _ask(runs: Sequence[Path], *options: str) -> dict[str, Any]:
+    folders = [f"--find-checkpoint={run}" for run in runs]
+    return json.loads(tools.run("neb-run", *folders, *options))
+
+
+def _check_is_newest(checkpoint: Checkpoint, passed_over: Sequence[str]) -> None:
+    """Resuming may pass over a step that all clouds saved, but who exports has asked for it."""
+    stores = [share.folder.parent for share in checkpoint.shares if share.step == checkpoint.step]
+    later = {store: {s for s in _steps_in(store) if s > checkpoint.step} for store in stores}
+    if step := max(set.intersection(*later.values()), default=0):
+        faults = (_ask([it.parent], "--any-cloud", f"--step={step}")["problem"] for it in stores)
+        cause = next(filter(None, [*faults, *passed_over]), f"{stores[0]}/step-{step}: is damaged")
+        raise InputError(f"{cause}; to export the last sound step, give --step {checkpoint.step}")
+    if step := max(set.union(*later.values()), default=0):
+        behind = next(store for store in stores if step not in later[store])
+        console.warn(
+            f"the run has reached step {step}, which {behind} lacks, so this is the model after "
+            f"step {checkpoint.step}; if that is a mirror or a copy, fetch its cloud's own folder"
+        )
+
+
+def _steps_in(store: Path) -> list[int]:
+    names = (folder.name.removeprefix("step-") for folder in store.glob("step-*"))
+    return [int(name) for name in names if name.isdecimal()]
+
+
+class _Weights(Mapping[str, Array]):
+    """The tensors of several files whose names have a prefix, each read only when asked for."""
+
+    def __init__(self, files: Sequence[Path], prefix: str) -> None:
+        self._prefix = prefix
+        self._files: dict[str, Path] = {}
+        for file in files:
+            with safe_open(file, "numpy") as tensors:
+                names = tensors.keys()
+            self._files |= {n.removeprefix(prefix): file for n in names if n.startswith(prefix)}
+
+    def __getitem__(self, name: str) -> Array:
+        with safe_open(self._files[name], "numpy") as tensors:
+            return tensors.get_tensor(self._prefix + name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)

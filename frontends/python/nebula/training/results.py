@@ -1,0 +1,90 @@
+"""What a run's results come to: the task's scores, and summary.json."""
+
+import json
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nebula import console, processes
+from nebula.console import format_bytes, format_duration
+from nebula.inputs import Inputs
+from nebula.tasks import PARTS, TASKS, scores
+from nebula.training.display import format_scores
+from nebula.training.folder import TrainingFolder
+from nebula.training.history import History
+from nebula.training.records import Record
+
+
+def open_history(inputs: Inputs, folder: TrainingFolder, saved_step: int) -> History:
+    job = inputs.job
+    # Several models have one evaluation between them, which is the last one's loss.
+    data_of = {} if job.models else {data.cloud or "": data.name for data in job.data_sets}
+
+    def score(evaluation: Record, cloud: str) -> Record:
+        if job.models:
+            return evaluation
+        index = list(data_of).index(cloud) if data_of else 0
+        owner, data = job.by_data_set()[index], inputs.data_sets[index]
+        predictions = folder.run(cloud) / "predictions" / f"step-{evaluation['step']}.safetensors"
+        try:
+            return scores.score(owner, data, evaluation, predictions)
+        except FileNotFoundError as failure:
+            _warn_of_missing_scores(failure)
+            return scores.score(owner, data, evaluation, None)
+
+    return History(folder, [cloud.name for cloud in job.clouds], score, data_of, saved_step)
+
+
+def summarize(
+    inputs: Inputs, folder: TrainingFolder, plan: Mapping[str, Any], history: History
+) -> Record:
+    evaluation = next((line for line in history.evaluations if line["step"] == plan["steps"]), None)
+    peaks: dict[str, int] = {}
+    ranks: dict[str, list[Record]] = {}
+    for cloud in inputs.job.clouds:
+        summary = json.loads((folder.run(cloud.name) / "summary.json").read_bytes())
+        peaks |= summary["peak_memory_bytes"]
+        ranks |= summary["ranks"]
+    # A run that was carried on from its last step has taken none.
+    seconds = [step["seconds"] for step in history.steps] or [0]
+    traffic = [step["wire_bytes"] for step in history.steps] or [0]
+    return {
+        "steps": plan["steps"],
+        "seconds_per_step": statistics.median(seconds),
+        "predicted_seconds_per_step": plan["predicted_seconds_per_step"],
+        "wire_bytes_per_step": statistics.fmean(traffic),
+        "peak_memory_bytes": peaks,
+        "ranks": ranks,
+        "eval": evaluation and evaluation | _generation_scores(inputs, folder.model),
+    }
+
+
+def report(folder: TrainingFolder, summary: Record) -> None:
+    cost = format_duration(summary["seconds_per_step"])
+    if traffic := summary["wire_bytes_per_step"]:
+        cost += f" and sent {format_bytes(traffic)}"
+    console.say(f"Finished step {summary['steps']}. A step took {cost}.")
+    if summary["eval"]:
+        console.say(f"Evaluation: {format_scores(summary['eval'])}")
+    console.say(f"The trained model is in {folder.model}")
+
+
+def _generation_scores(inputs: Inputs, model: Path) -> Record:
+    name = inputs.job.model.task or ""
+    task = PARTS.get(name) if inputs.job.models else TASKS.get(name)
+    if not (task and task.generates):
+        return {}
+    try:
+        return processes.call_isolated(
+            scores.generation_scores, inputs.job, inputs.data_sets, model
+        )
+    except FileNotFoundError as failure:
+        _warn_of_missing_scores(failure)
+        return {}
+
+
+def _warn_of_missing_scores(failure: FileNotFoundError) -> None:
+    console.warn(
+        f"some scores are left out, as there is no {failure.filename}; `nebula eval` gives them"
+    )
