@@ -1,4 +1,4 @@
-// Writes one cloud's bundle. docs/formats.md describes the folder.
+// Writes one cloud's bundle. docs/reference/formats.md describes the folder.
 #pragma once
 
 #include "backends/Backends.h"

@@ -1,4 +1,4 @@
-// What the compiler decided and what that is predicted to cost. docs/formats.md lists the fields.
+// What the compiler decided and what that is predicted to cost. docs/reference/formats.md lists the fields.
 #pragma once
 
 #include "bundle/Compilation.h"

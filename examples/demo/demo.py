@@ -31,7 +31,7 @@ Tensors = dict[str, NDArray[Any]]
 
 def read_sentences() -> list[str]:
     """The prose of the manual and the licence, without code and tables."""
-    files = [ROOT / "LICENSE", *sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+    files = [ROOT / "LICENSE", *sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*/*.md"))]
     text = "\n".join(file.read_text(encoding="utf-8") for file in files).lower()
     text = re.sub(r"(?s:```.*?```)|`[^`]*`|(?m:^[|#].*$)", "", text)
     text = " ".join(re.sub(f"[^{ALPHABET}]", " ", text).split())

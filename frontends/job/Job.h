@@ -1,4 +1,4 @@
-// A job file as checked, typed values. docs/job.md describes every key.
+// A job file as checked, typed values. docs/reference/job.md describes every key.
 //
 // Keys that only steer the preparation of text or the export of a Hugging Face model are checked
 // here too, and reach the `nebula` command through `Job::json`.

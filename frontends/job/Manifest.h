@@ -1,5 +1,5 @@
 // What the compiler knows about the data: counts, shapes and ranges, and none of the rows.
-// docs/formats.md describes the file.
+// docs/reference/formats.md describes the file.
 #pragma once
 
 #include "support/Error.h"

@@ -127,7 +127,7 @@ Status checkSupported(llvm::ArrayRef<const onnx::NodeProto *> nodes, int64_t ops
     if (uses.size() > 1)
       list += fmt::format(" and {} more", uses.size() - 1);
   }
-  return badInput("these operators are not supported:{}\ndocs/operators.md lists those that are; a "
+  return badInput("these operators are not supported:{}\ndocs/reference/operators.md lists those that are; a "
                   "quantised or runtime-optimised model must be exported again without that step",
                   list);
 }

@@ -9,7 +9,7 @@ struct CodecPair {
   Codec forward, backward;
 };
 
-/// What `auto` chooses from, mildest first, starting with none at all. `docs/codecs.md` has the
+/// What `auto` chooses from, mildest first, starting with none at all. `docs/guides/codecs.md` has the
 /// convergence runs that show the last to be safe.
 llvm::ArrayRef<CodecPair> safeCodecs();
 

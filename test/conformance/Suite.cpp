@@ -62,7 +62,7 @@ static Draw readDraw(mlir::func::FuncOp function, unsigned argument) {
   return draw;
 }
 
-/// Adds the functions of a file; docs/backends.md describes their form.
+/// Adds the functions of a file; docs/internals/backends.md describes their form.
 static void load(Suite &suite, const std::string &file) {
   auto source = mlir::parseSourceFile<mlir::ModuleOp>(file, &suite.context);
   if (!source)

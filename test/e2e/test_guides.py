@@ -59,7 +59,7 @@ def run_together(scripts, folder):
 
 
 def test_the_guide_to_two_clusters(model, tmp_path):
-    rehearse, send, rented, home, export = set_up("docs/two-clusters.md", model, tmp_path)
+    rehearse, send, rented, home, export = set_up("docs/guides/two-clusters.md", model, tmp_path)
     for scripts in ([rehearse], [send], [rented, home], [export]):
         run_together(scripts, tmp_path)
     assert len(losses(tmp_path / "runs/home")) == STEPS

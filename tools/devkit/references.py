@@ -1,4 +1,4 @@
-"""Writes docs/dialect.md and docs/passes.md from the TableGen files."""
+"""Writes docs/internals/dialect.md and docs/internals/passes.md from the TableGen files."""
 
 import json
 import subprocess

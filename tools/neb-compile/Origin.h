@@ -1,6 +1,6 @@
 // What a run's checkpoints must remember, so that `nebula export` needs neither the data nor a
 // branch that may have moved. It rides in `proto::Bundle::model`, under keys that start with
-// "origin."; docs/export.md lists them.
+// "origin."; docs/guides/export.md lists them.
 #pragma once
 
 #include "runtime/checkpoint/CarryOver.h"

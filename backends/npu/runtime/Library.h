@@ -5,7 +5,7 @@
 
 namespace neb::npu {
 
-/// The handle for `dlsym`, good until the process ends. docs/npu.md lists where this looks.
+/// The handle for `dlsym`, good until the process ends. docs/guides/npu.md lists where this looks.
 Result<void *> loadOpenVino();
 
 } // namespace neb::npu

@@ -98,5 +98,5 @@ def run_onnx(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def documented_operators():
-    page = Path(__file__).parents[3] / "docs/operators.md"
+    page = Path(__file__).parents[3] / "docs/reference/operators.md"
     return set(re.findall(r"^\| `(\w+)`", page.read_text(), re.MULTILINE))

@@ -13,14 +13,14 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
-PAGE = Path(__file__).parents[3] / "docs/operators.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/operators.md"
 TYPES = {
     getattr(TensorProto, name)
     for name in ["BOOL", "INT8", "INT32", "INT64", "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE"]
 }
 DRAWS = {"Bernoulli", "Multinomial", "RandomUniformLike"}
 NEEDS_CONSTANT = "must be constant"
-# The limits that docs/operators.md states, as the refusals word them.
+# The limits that docs/reference/operators.md states, as the refusals word them.
 STATED_LIMITS = re.compile(
     r"element type \w+ is (not supported|supported only)|training mode is not supported"
     r"|input \d of type int\d+ is not supported|at opset \d+"

@@ -10,7 +10,7 @@ import pytest
 from harness import tool
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*/*.md"), *ROOT.glob("examples/*/README.md")]
 
 
 def without_code(page):
@@ -36,7 +36,7 @@ def test_the_references_are_current():
 
 
 def test_the_tour_is_what_the_passes_print():
-    tour = (ROOT / "docs/tour.md").read_text()
+    tour = (ROOT / "docs/internals/tour.md").read_text()
     module, *excerpts = re.findall(r"```mlir\n(.*?)```", tour, re.DOTALL)
     command = [tool("neb-opt")]
     for flags, excerpt in zip(re.findall(r"^## `(.*)`", tour, re.MULTILINE), excerpts, strict=True):

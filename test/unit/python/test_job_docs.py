@@ -1,4 +1,4 @@
-"""docs/job.md lists every key of the job file, with the default that the compiler gives it."""
+"""docs/reference/job.md lists every key of the job file, with the default that the compiler gives it."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 from harness import write_job
 from nebula import tools
 
-PAGE = (Path(__file__).parents[3] / "docs/job.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference/job.md").read_text()
 
 
 def documented(table):
