@@ -1,4 +1,4 @@
-"""docs/reference/job.md lists every key of the job file, with the default that the compiler gives it."""
+"""docs/reference/job.md lists every key of the job file, with the compiler's default."""
 
 import json
 import re
@@ -9,7 +9,8 @@ import pytest
 from harness import write_job
 from nebula import tools
 
-PAGE = (Path(__file__).parents[3] / "docs/reference/job.md").read_text()
+DOCS = Path(__file__).parents[3] / "docs"
+PAGE = (DOCS / "reference/job.md").read_text()
 
 
 def documented(table):
@@ -57,8 +58,9 @@ def test_the_example_is_a_job(tmp_path):
 
 def test_the_keys_of_several_models_are_listed(tables, tmp_path):
     section = PAGE.partition("## Several models\n")[2]
+    guide = (DOCS / "guides/several-models.md").read_text()
     file = tmp_path / "job.toml"
-    file.write_text(re.search(r"```toml\n(.*?)```", section, re.DOTALL)[1])
+    file.write_text(re.search(r"```toml\n(.*?)```", guide, re.DOTALL)[1])
     model = json.loads(tools.run("neb-compile", file, "--print-job"))["model"][0]
     listed = re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)
     assert set(listed) == model.keys() - tables["model"].keys()
