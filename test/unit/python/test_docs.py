@@ -10,7 +10,7 @@ import pytest
 from harness import tool
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*/*.md"), *ROOT.glob("examples/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/README.md")]
 
 
 def without_code(page):
@@ -28,6 +28,11 @@ def test_links_lead_somewhere(page):
         file = page.parent / target if target else page
         assert file.exists(), target
         assert not anchor or anchor in anchors(file), f"{target}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\(([^)#]+)", (ROOT / "docs/README.md").read_text())
+    assert {ROOT / "docs" / page for page in listed} == set(ROOT.glob("docs/*/*.md"))
 
 
 def test_the_references_are_current():
