@@ -56,6 +56,7 @@ Values define(Builder &b, ArgmaxOp op) {
   return {b.convert(b.reduce(ReduceKind::Min, candidates, axis), b.ops.getI64Type())};
 }
 
+/// With z = logits - max(logits), of [..., classes], the loss is log(sum(exp(z))) - z[label].
 Values define(Builder &b, CrossEntropyOp op) {
   Value shifted = shiftedByMaximum(b, op.getLogits());
   Value logTotal = b.unary(UnaryKind::Log, b.sum(b.unary(UnaryKind::Exp, shifted), -1));
@@ -78,6 +79,7 @@ Value multiplyBy(Builder &b, Value computed, Value factor, bool transposeCompute
   return b.matmul(b.convert(computed, elementTypeOf(factor)), factor, transposeComputed);
 }
 
+/// P [B, H, Q, K] = softmax(scale query [B, H, Q, D] x key [B, H, K, D]^T + bias)
 template <typename Op>
 Value attentionProbabilities(Builder &b, Op op) {
   Value scores = b.mul(b.matmul(op.getQuery(), op.getKey(), false, true), op.getScale());
@@ -102,6 +104,7 @@ Values define(Builder &b, AttentionOp op) {
   return {multiplyBy(b, attentionDropout(b, op, attentionProbabilities(b, op)), op.getValue())};
 }
 
+/// With g [B, H, Q, E] the result's gradient, dP = dropout(g x value^T) and dS are [B, H, Q, K].
 Values define(Builder &b, AttentionGradOp op) {
   Value probabilities = attentionProbabilities(b, op);
   Value ofProbabilities =
@@ -109,7 +112,9 @@ Values define(Builder &b, AttentionGradOp op) {
   Value ofScores = buildSoftmaxGradient(b, probabilities, ofProbabilities);
   Value ofProducts = b.mul(ofScores, op.getScale());
   Values gradients = {
-      multiplyBy(b, ofProducts, op.getKey()), multiplyBy(b, ofProducts, op.getQuery(), true),
+      multiplyBy(b, ofProducts, op.getKey()),         // dquery = scale dS x key
+      multiplyBy(b, ofProducts, op.getQuery(), true), // dkey = scale dS^T x query
+      // dvalue = dropout(P)^T x g
       multiplyBy(b, attentionDropout(b, op, probabilities), op.getGradient(), true)};
   if (op.getBiasGradient())
     gradients.push_back(ofScores);

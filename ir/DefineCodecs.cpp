@@ -24,6 +24,7 @@ Values define(Builder &b, NarrowOp op) {
 /// For small blocks, one product with the whole matrix is faster than the butterflies' passes.
 Values define(Builder &b, RotateOp op) {
   int64_t size = shapeOf(op).back();
+  // Hadamard's matrix, (-1)^popcount(row & column) / sqrt(size), with some rows' signs flipped.
   SmallVector<float> entries;
   for (int64_t row = 0; row < size; ++row)
     for (int64_t column = 0; column < size; ++column) {
@@ -52,6 +53,7 @@ Operand buildDither(Builder &b, Op op, Value like) {
   return b.mul(b.convert(b.binary(BinaryKind::Shr, key, 8), b.ops.getF32Type()), 0x1p-24);
 }
 
+/// codes [..., block] = floor(input / scales [..., 1] - 1/2 + dither)
 Values define(Builder &b, QuantizeOp op) {
   Value input = op.getInput();
   Value largest = b.reduce(ReduceKind::Max, b.unary(UnaryKind::Abs, input), -1);
@@ -88,6 +90,7 @@ Value buildSlots(Builder &b, Value kept, int64_t stride) {
   return b.add(first, b.select(kept, own, static_cast<double>(stride - 1)));
 }
 
+/// ceil(kTopMagnitude |x| / max|x|) over each token of [tokens, N]; the top level if not finite.
 Value buildMagnitudes(Builder &b, Value input) {
   Value size = b.unary(UnaryKind::Abs, input);
   Value finite = b.compare(Predicate::Le, size, FLT_MAX);

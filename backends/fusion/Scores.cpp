@@ -62,6 +62,7 @@ public:
     };
     store(dropout(probabilities), {Space::Task, 0});
     if (options.isGradient) {
+      // With P the probabilities and dP their gradient, that of the scores is P (dP - sum(P dP)).
       Tensor gradient = dropout(tile(1));
       Tensor mean = perRow(ReduceKind::Sum, graph.map(BinaryKind::Mul, {gradient, probabilities}));
       Tensor centered = graph.map(BinaryKind::Sub, {gradient, resized(mean, shape)});

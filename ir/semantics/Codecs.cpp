@@ -22,6 +22,7 @@ llvm::ArrayRef<double> blockOf(const Tensor &tensor, int64_t index) {
   return llvm::ArrayRef(tensor.reals).slice(index * tensor.shape().back(), tensor.shape().back());
 }
 
+/// The step between two codes, in proportion to the block's largest magnitude.
 float scaleOf(llvm::ArrayRef<double> block, unsigned bits) {
   float largest = 0;
   for (double x : block)
@@ -63,6 +64,7 @@ void run(RotateOp op, Frame frame) {
   };
   if (!op.getInverse())
     flipSigns();
+  // The Walsh-Hadamard transform of each block, as log2(size) rounds of (a + b, a - b) / sqrt(2).
   for (size_t half = 1; half < size; half *= 2)
     for (size_t i = 0; i < x.size(); ++i)
       if ((i & half) == 0)
@@ -72,6 +74,8 @@ void run(RotateOp op, Frame frame) {
     flipSigns();
 }
 
+/// Input and codes are [..., block], and scales [..., 1]. With the dither u in [0, 1),
+/// code = floor(x / scale - 1/2 + u), and `dequantize` gives (code + 1 - u) scale.
 void run(QuantizeOp op, Frame frame) {
   const Tensor &input = frame[op.getInput()];
   Tensor &codes = frame.result(0), &scales = frame.result(1);
@@ -92,6 +96,7 @@ void run(DequantizeOp op, Frame frame) {
   });
 }
 
+/// Input and kept are [..., width], and values [..., count], in the order of their positions.
 void run(TopKOp op, Frame frame) {
   const Tensor &input = frame[op.getInput()];
   Tensor &values = frame.result(0), &kept = frame.result(1);

@@ -49,6 +49,7 @@ void softmax(Row row) {
     x = total == 0 ? 0 : std::exp(x - largest) / total;
 }
 
+/// x = scale x / sqrt(mean(x^2) + epsilon)
 void normalize(Row row, double epsilon, const Tensor &scale) {
   double factor = 1 / std::sqrt(dot(row, row) / row.size() + epsilon);
   for (auto [x, weight] : llvm::zip(row, scale.reals))
@@ -136,6 +137,7 @@ void run(RmsNormOp op, Frame frame) {
     normalize(rowOf(result, i), op.getEpsilon(), frame[op.getScale()]);
 }
 
+/// loss = log(sum(exp(logits))) - logits[label], with the largest logit taken out of both terms.
 void run(CrossEntropyOp op, Frame frame) {
   for (auto [i, label] : llvm::enumerate(frame[op.getLabels()].integers)) {
     if (label < 0)
@@ -163,6 +165,9 @@ void run(AttentionOp op, Frame frame) {
   });
 }
 
+/// For one query q with probabilities p, dropout factors f and the result's gradient g, and each
+/// key k with its value v: dp = f (g . v) and ds = p (dp - sum(p dp)). Then dq += scale ds k,
+/// dk += scale ds q, dv += p f g and dbias = ds.
 void run(AttentionGradOp op, Frame frame) {
   const Tensor &query = frame[op.getQuery()], &key = frame[op.getKey()];
   forEachQuery(op, frame, [&](const Attended &seen) {

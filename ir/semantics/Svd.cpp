@@ -4,6 +4,7 @@
 
 namespace neb::kernels {
 
+/// input [B, rows, columns] ~ U [B, rows, rank] diag(values [B, rank]) V^T [B, rank, columns]
 Status run(SvdOp op, Frame frame) {
   using Matrix = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
   const Tensor &input = frame[op.getInput()];

@@ -1,4 +1,5 @@
 // These rules compute cheap parts of the forward pass again, so that only an op's input is saved.
+// In the formulas, g is the gradient of the op's result, and dx that of its operand x.
 
 #include "ir/Decompose.h"
 #include "passes/autodiff/Rules.h"
@@ -10,6 +11,8 @@ using namespace mlir;
 namespace neb {
 namespace {
 
+/// y = x gate(x), so dx = g (gate + x gate'). The exact gate's slope is the normal density. The
+/// approximate gate is sigmoid(2u) with u = a (x + c x^3), so its slope is 2u' gate (1 - gate).
 void rule(GeluOp op, Pullback &p) {
   using namespace std::numbers;
   Value x = op.getInput(), square = p.mul(x, x);
@@ -23,6 +26,7 @@ void rule(GeluOp op, Pullback &p) {
   p.give(x, p.mul(p.gradient, p.add(gate, p.mul(x, gateSlope))));
 }
 
+/// y = x gate with gate = sigmoid(x), so dx = g gate (1 + x (1 - gate)).
 void rule(SiluOp op, Pullback &p) {
   Value x = op.getInput(), gate = p.unary(UnaryKind::Sigmoid, x);
   p.give(x, p.mul(p.gradient, p.mul(gate, p.add(p.mul(x, p.sub(1, gate)), 1))));
@@ -32,6 +36,8 @@ void rule(SoftmaxOp op, Pullback &p) {
   p.give(op.getInput(), buildSoftmaxGradient(p, op, p.gradient));
 }
 
+/// y = scale v, with the normalized values v [..., N] and the inverse deviation r [..., 1]. With
+/// dv = g scale, dx = r (dv - v mean(dv v) - mean(dv)). Only a centred norm has the last term.
 void pullBackNorm(Pullback &p, Value input, Value scale, double epsilon, bool centered) {
   auto [values, inverseDeviation] = buildNormalized(p, input, epsilon, centered);
   p.give(scale, p.sumTo(p.mul(p.gradient, values), shapeOf(scale)));
@@ -51,6 +57,7 @@ void rule(RmsNormOp op, Pullback &p) {
   pullBackNorm(p, op.getInput(), op.getScale(), op.getEpsilon(), /*centered=*/false);
 }
 
+/// dlogits [..., classes] = g [...] (softmax(logits) - onehot(label)), or zero for no label.
 void rule(CrossEntropyOp op, Pullback &p) {
   Value logits = op.getLogits(), labels = op.getLabels();
   Value weight = p.select(p.compare(Predicate::Ge, labels, 0), p.gradient, 0);

@@ -74,7 +74,7 @@ void rule(BinaryOp op, Pullback &p) {
     p.give(x, share);
     return p.give(y, p.unary(UnaryKind::Neg, p.mul(share, op)));
   }
-  case BinaryKind::Rem:
+  case BinaryKind::Rem: // z = x - n y for a whole n, so dz/dy = -n = (z - x) / y.
     p.give(x, g);
     return p.give(y, p.mul(g, p.div(p.sub(op, x), y)));
   case BinaryKind::Pow: {

@@ -48,6 +48,8 @@ Value stacked(Builder &b, Value input) {
   return b.reshape(input, {ShapedType::getNumElements(shape.drop_back()), shape.back()});
 }
 
+/// For C [M, N] = A [M, K] B [K, N] with the gradient g, dA = g B^T and dB = A^T g. An operand that
+/// is stored transposed takes the transpose of that: B g^T or g^T A.
 void rule(MatmulOp op, Pullback &p) {
   Value lhs = op.getLhs(), rhs = op.getRhs(), g = p.gradient;
   bool transposeLhs = op.getTransposeLhs(), transposeRhs = op.getTransposeRhs();

@@ -1,4 +1,6 @@
 // Identities of elementwise arithmetic.
+//
+//   %a = mul %x, 0.5; %b = add %a, 0; %y = mul %b, 3   =>   %y = mul %x, 1.5
 #include "passes/simplify/Rules.h"
 
 #include <cmath>

@@ -1,4 +1,6 @@
 // Merges the ops that only move elements, and takes them out of the way of matrix products.
+//
+//   %t = transpose %w; %y = matmul %x, %t   =>   %y = matmul %x, %w {transpose_rhs}
 #include "passes/simplify/Rules.h"
 
 using namespace mlir;

@@ -1,4 +1,6 @@
 // Raises softmax, GELU and SiLU.
+//
+//   %e = exp %x; %s = reduce sum %e; %y = div %e, (broadcast %s)   =>   %y = softmax %x
 #include "passes/simplify/Rules.h"
 
 #include <numbers>

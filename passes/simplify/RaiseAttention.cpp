@@ -1,6 +1,10 @@
 // Raises `dropout(softmax(scores)) x value`, where the scores come from one product of queries and
 // keys through any sequence of scales, added terms and masked fills. Such scores are
 // `scale * product + bias`, and the bias is what the same sequence makes of a product of zero.
+//
+//   %s = matmul %q, %k {transpose_rhs}
+//   %p = softmax (%s / 8 + %mask)        =>   %y = attention %q, %k, %v bias %mask {scale = 0.125}
+//   %y = matmul %p, %v
 #include "passes/simplify/Rules.h"
 
 #include <cmath>

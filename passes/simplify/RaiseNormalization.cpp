@@ -1,5 +1,7 @@
 // Raises the norms in steps: dividing by the root mean square is a bare RMS norm, that of a centred
 // value is a bare layer norm, and each then takes in the scale and bias that follow it.
+//
+//   %r = rsqrt (mean(%x * %x) + 1e-6); %y = %x * %r * %w   =>   %y = rms_norm %x, %w
 #include "passes/simplify/Rules.h"
 
 #include <cmath>

@@ -1,5 +1,8 @@
 // Attention over tiles of queries. A thread holds the scores of one tile against all keys, so
 // memory grows linearly with the sequence, and each row's softmax still sees the row whole.
+//
+// A tile has Q [rows, D], K [keys, D], V [keys, E] and the result O [rows, E]. Its scores S, their
+// softmax P, and W = dropout(P) are [rows, keys]. dX is the gradient of X, and has its shape.
 #include "backends/cpu/runtime/Steps.h"
 
 #include <algorithm>
@@ -18,29 +21,34 @@ public:
   bool forward() const {
     if (!computeScores())
       return false;
-    callKernel();
-    return gemm({rows, op.value_width(), keys, buffer(0), input(op.value()),
-                 output(op.result()).from(first, 0)});
+    callKernel(); // S becomes W = dropout(softmax(S + bias)).
+    Matrix weights = buffer(kScores), result = output(op.result()).from(first, 0);
+    return gemm({rows, op.value_width(), keys, weights, input(op.value()), result}); // O = W V
   }
 
   /// The last tile must come first: it spans every key, and starts their gradients afresh.
   bool backward() const {
-    Factor gradient = input(op.result_gradient()).from(first, 0);
-    if (!computeScores() ||
-        !gemm({rows, keys, op.value_width(), gradient, input(op.value()).transposed(), buffer(1)}))
+    Factor query = input(op.query()).from(first, 0), key = input(op.key());
+    Factor value = input(op.value()), dResult = input(op.result_gradient()).from(first, 0);
+    Matrix dQuery = output(op.query_gradient()).from(first, 0), dKey = output(op.key_gradient());
+    Matrix dValue = output(op.value_gradient()), dWeights = buffer(kGradients);
+    int64_t d = op.key_width(), e = op.value_width();
+    // dW = dO V^T
+    if (!computeScores() || !gemm({rows, keys, e, dResult, value.transposed(), dWeights}))
       return false;
-    callKernel();
-    Matrix probabilities = buffer(0), scoreGradient = buffer(1);
-    return gemm({keys, op.value_width(), rows, probabilities.transposed(), gradient,
-                 output(op.value_gradient()), 1, !isLast()}) &&
-           gemm({keys, op.key_width(), rows, scoreGradient.transposed(),
-                 input(op.query()).from(first, 0), output(op.key_gradient()), op.scale(),
-                 !isLast()}) &&
-           gemm({rows, op.key_width(), keys, scoreGradient, input(op.key()),
-                 output(op.query_gradient()).from(first, 0), op.scale()});
+    callKernel(); // S becomes W, and dW becomes dS = P (dP - rowsum(P dP)), with dP = dropout(dW).
+    Matrix weights = buffer(kScores), dScores = buffer(kGradients);
+    bool adds = !isLast();
+    // dV += W^T dO;  dK += scale dS^T Q;  dQ = scale dS K
+    return gemm({keys, e, rows, weights.transposed(), dResult, dValue, 1, adds}) &&
+           gemm({keys, d, rows, dScores.transposed(), query, dKey, op.scale(), adds}) &&
+           gemm({rows, d, keys, dScores, key, dQuery, op.scale()});
   }
 
 private:
+  /// The parts of a thread's memory. The first two are the task buffers of `buildScoreKernel`.
+  static constexpr int64_t kScores = 0, kGradients = 1, kKernelScratch = 2;
+
   bool isLast() const { return first + rows == op.queries(); }
   bool gemm(const Product &product) const { return (*frame.threads[thread].gemm)(product); }
   Factor input(const format::Matrices &all) const { return frame.factor(all, op.batch(), head); }
@@ -52,15 +60,16 @@ private:
     return {reinterpret_cast<float *>(memory(index)), op.keys(), 1};
   }
 
+  /// S = scale Q K^T
   bool computeScores() const {
     return gemm({rows, keys, op.key_width(), input(op.query()).from(first, 0),
-                 input(op.key()).transposed(), buffer(0), op.scale()});
+                 input(op.key()).transposed(), buffer(kScores), op.scale()});
   }
 
   /// The kernel numbers its rows across all heads, as if the whole score tensor existed.
   void callKernel() const {
     int64_t row = head * op.queries() + first;
-    frame.call(op.kernel(), thread, row, row + rows, keys, memory(2),
+    frame.call(op.kernel(), thread, row, row + rows, keys, memory(kKernelScratch),
                [&](int64_t index) { return buffer(index).from(-row, 0).data; });
   }
 

@@ -49,6 +49,7 @@ static void combineSlice(format::Scatter::Kind kind, T *target, const T *update,
   }
 }
 
+/// Combines updates [outer, count, inner] into target [outer, size, inner], at indices [count].
 void runScatter(const Frame &frame, const format::Scatter &scatter) {
   const format::AxisView &view = scatter.target();
   const auto *indices = frame.at<int64_t>(scatter.indices());
@@ -63,6 +64,7 @@ void runScatter(const Frame &frame, const format::Scatter &scatter) {
   });
 }
 
+/// In place on [outer, size, inner]: target[o, i, :] += target[o, i - 1, :], or i + 1 in reverse.
 void runCumsum(const Frame &frame, const format::Cumsum &cumsum) {
   const format::AxisView &view = cumsum.target();
   int64_t step = cumsum.reverse() ? -view.inner() : view.inner();

@@ -64,6 +64,7 @@ Status runMatmul(const Frame &frame, const format::Matmul &matmul) {
   };
   const Product first = productAt(0);
   int64_t m = first.m, n = first.n, k = first.k;
+  // In c[m, n] = a[m, k] b[k, n], zero rows of `a` give zero rows, and zero columns add nothing.
   if (matmul.zero_tail() == format::Matmul::ROWS)
     m = countLeadingRows(first.a, m, k);
   else if (matmul.zero_tail() == format::Matmul::COLUMNS)

@@ -101,6 +101,7 @@ void multiplyBlock(const Product &p, int64_t nextDepth, Workspace &space) {
     aPitch = kBlockPitch;
   }
 
+  // A panel is b[k, span], packed as strips [k, kWidth]. A tile is a[kTileRows, k] times a strip.
   int64_t span = kPanelFloats / (Isa::kWidth * p.k) * Isa::kWidth;
   for (int64_t first = 0; first < p.n; first += span) {
     int64_t end = std::min(first + span, p.n);

@@ -4,6 +4,10 @@
 // its shared memory a tile at a time. The result and the queries' gradient come from blocks that
 // own queries; those of the keys and values from blocks that own keys. So each sum has one owner
 // and one order. The gradient finds the probabilities again, from three numbers for each query.
+//
+// A head has Q [queries, D], K [keys, D], V [keys, E] and the result O [queries, E]. Its scores
+// S = scale Q K^T + bias, P = softmax(S) and W = dropout(P) are [queries, keys]. dX is the gradient
+// of X, and has its shape.
 #include "backends/cuda/compiler/Tiles.h"
 #include "backends/fusion/Scores.h"
 #include "support/Random.h"
@@ -15,7 +19,8 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// What the gradient keeps of each query, as the columns of a matrix.
+/// What the gradient keeps of each query, as the columns of a matrix: over its keys, max(S),
+/// 1 / sum(exp(S - max(S))) and sum(P dP).
 enum Statistic : uint8_t { kLargest, kInverseSum, kMeanGradient };
 constexpr int kStatistics = 3;
 
@@ -28,11 +33,14 @@ struct Problem {
   View statistics;
 
   const View &input(size_t index) const { return operands.inputs[options.isGradient + index]; }
+  const View &query() const { return input(0); }
+  const View &key() const { return input(1); }
+  const View &value() const { return input(2); }
   int64_t ownRows() const { return warps * kFragmentRows; }
   int64_t sharedBytes() const {
     int64_t ownValues = options.isGradient ? ownRows() : 0;
-    return Tile::bytes(ownRows() + tileRows, input(1).shape[3]) +
-           Tile::bytes(ownValues + tileRows, input(2).shape[3]);
+    return Tile::bytes(ownRows() + tileRows, key().shape[3]) +
+           Tile::bytes(ownValues + tileRows, value().shape[3]);
   }
 };
 
@@ -58,20 +66,21 @@ public:
     queryCount = code.parameter(options.scoreShape[2], code.i32);
     keyCount = code.parameter(options.scoreShape[3], code.i32);
 
-    addPair(problem.input(0), problem.input(1));
+    addPair(problem.query(), problem.key());
     if (options.isGradient)
-      addPair(problem.operands.inputs[0], problem.input(2));
+      addPair(problem.operands.inputs[0], problem.value()); // dO and V
     else
-      addOther(problem.input(2));
+      addOther(problem.value());
     if (options.bias)
       bias = matrixOf(problem.input(3));
     if (options.dropoutKeys)
       rowKeys = matrixOf(problem.operands.inputs.back());
   }
 
+  /// O = W V, summed over the tiles of keys and divided by the softmax's sum at the end.
   void writeResult() {
     Regs start = startOfSoftmax(1);
-    start.append(multiplier.zeros(problem.input(2).shape[3]));
+    start.append(multiplier.zeros(problem.value().shape[3]));
     Regs state = forEachTile(start, [&](const Scores &scores, Regs now) {
       Regs weights = dropped(scores, advanceSoftmax(scores, now));
       Regs sums = takeSums(now);
@@ -84,6 +93,7 @@ public:
     multiplier.store(result, matrixOf(problem.operands.outputs[0]), firstOwn);
   }
 
+  /// dQ = scale dS K and dbias = dS, after a first pass over the keys for the statistics.
   void writeQueryGradient() {
     std::array<Regs, kStatistics> rows = findStatistics();
     HeadMatrix statistics = matrixOf(problem.statistics);
@@ -98,7 +108,7 @@ public:
     std::optional<HeadMatrix> biasGradient;
     if (hasBiasGradient())
       biasGradient = matrixOf(problem.operands.outputs[3]);
-    Regs zeros = multiplier.zeros(problem.input(0).shape[3]);
+    Regs zeros = multiplier.zeros(problem.query().shape[3]);
     Regs sums = forEachTile(zeros, [&](const Scores &scores, const Regs &before) {
       Regs gradients = differentiate(scores, [&](size_t position, Statistic statistic) {
                          return rows[statistic][halfOf(position)];
@@ -113,11 +123,12 @@ public:
     multiplier.store(scaled(sums), matrixOf(problem.operands.outputs[0]), firstOwn);
   }
 
+  /// dK = scale dS^T Q and dV = W^T dO, summed over the tiles of queries.
   void writeKeyAndValueGradients() {
     HeadMatrix statistics = matrixOf(problem.statistics);
-    Regs zeros = multiplier.zeros(problem.input(1).shape[3]);
+    Regs zeros = multiplier.zeros(problem.key().shape[3]);
     size_t keyValues = zeros.size();
-    zeros.append(multiplier.zeros(problem.input(2).shape[3]));
+    zeros.append(multiplier.zeros(problem.value().shape[3]));
     auto ofKeys = [&](const Regs &all) { return Regs(llvm::ArrayRef(all).take_front(keyValues)); };
     auto ofValues = [&](const Regs &all) {
       return Regs(llvm::ArrayRef(all).drop_front(keyValues));
@@ -191,6 +202,7 @@ private:
     });
   }
 
+  /// S and, for a gradient, dP = dropout(dO V^T). A block that owns keys gets their transposes.
   Scores computeScores(const Reg &firstOther) {
     Scores scores = {.values = scaled(multiplier.dotRows(owns[0], others[0].tile, ownsKeys))};
     for (auto [position, value] : llvm::enumerate(scores.values)) {
@@ -240,7 +252,8 @@ private:
     return fragments;
   }
 
-  /// Returns the tile's weights, relative to the new largest scores.
+  /// With m' = max(m, the tile's S), scales every sum by exp(m - m'), and returns the tile's
+  /// weights exp(S - m').
   Regs advanceSoftmax(const Scores &scores, Regs &state) {
     // It passes over a NaN, which still reaches the sums.
     auto larger = [&](const Reg &a, const Reg &b) { return code.arithmetic("maxnumf", a, b); };
@@ -290,7 +303,7 @@ private:
                  sumOfRow(state[kWeighted + 1]) * inverses[1]}};
   }
 
-  /// The probabilities before dropout, and the gradients of the scores.
+  /// P = exp(S - largest) inverseSum, and dS = P (dP - meanGradient).
   std::pair<Regs, Regs> differentiate(const Scores &scores,
                                       llvm::function_ref<Reg(size_t, Statistic)> statistic) {
     Regs probabilities, gradients;

@@ -1,6 +1,9 @@
 // Truncated SVD from the eigenvectors of the smaller Gram matrix, in f64, since squaring halves
 // the precision. cuBLAS does the products, and a block of threads rotates each Gram matrix's rows
 // until they are orthogonal (one-sided Jacobi). Each row is then an eigenvector times its value.
+//
+// For A [side, length], the `rank` leading eigenvectors of A A^T are the rows of U^T [rank, side].
+// U^T A = diag(s) V^T is [rank, length], so its rows' lengths are s and their directions V^T.
 #include "backends/cuda/compiler/StepWriter.h"
 
 namespace neb::cuda {
@@ -124,9 +127,11 @@ private:
       Reg a = x.load(i), b = y.load(i);
       return Regs{a * a, b * b, a * b};
     });
-    Reg isSkew = dots[2] * dots[2] > dots[0] * dots[1] * (kTolerance * kTolerance);
+    Reg xx = dots[0], yy = dots[1], xy = dots[2];
+    Reg isSkew = xy * xy > xx * yy * (kTolerance * kTolerance);
     code.when(isSkew, [&] {
-      Reg cotangent = (dots[1] - dots[0]) / (dots[2] * 2.0);
+      // The angle t has cot(2t) = (yy - xx) / 2xy. Of the two roots for tan(t), take the smaller.
+      Reg cotangent = (yy - xx) / (xy * 2.0);
       Reg secant = root(cotangent * cotangent + 1.0);
       Reg tangent = 1.0 / select(cotangent < 0.0, cotangent - secant, cotangent + secant);
       Reg cosine = 1.0 / root(tangent * tangent + 1.0), sine = cosine * tangent;
@@ -180,7 +185,7 @@ void writeSvd(StepWriter &step, const Operands &operands) {
   View basis = step.temporary(f64, {batch, rank, side});
   View projected = step.temporary(f64, {batch, rank, length});
 
-  step.multiply(wide, wide.transposed(), grams, false);
+  step.multiply(wide, wide.transposed(), grams, false); // A A^T
   step.launch("check_finite", 1, kWarpSize, [&](Code &code) {
     Array elements = code.buffer(grams.place, f64);
     Reg squares = sumInWarp(code, batch * side, 1, [&](const Reg &row) {
@@ -197,7 +202,7 @@ void writeSvd(StepWriter &step, const Operands &operands) {
     eigenvectors.writeBasis(lengths, basis);
   });
   // Projecting the input makes the product exact even where an eigenvalue is only noise.
-  step.multiply(basis, wide, projected, false);
+  step.multiply(basis, wide, projected, false); // U^T A
   step.launchEach("factors", batch * rank * kWarpSize, [&](Code &code, const Reg &thread) {
     Reg vector = thread / kWarpSize, matrix = vector / rank, row = vector % rank;
     Array projection = code.buffer(projected.place, f64) + vector * length;
