@@ -41,8 +41,8 @@ Status LocalCloud::openData(const std::filesystem::path &folder) {
 std::vector<uint32_t> LocalCloud::updatesAt(int64_t step) const {
   std::vector<uint32_t> updates;
   for (uint32_t index = 0; const proto::Graph &graph : bundle.graphs()) {
-    if (graph.kind() == proto::Graph::UPDATE &&
-        (graph.first_step() == 0 || graph.first_step() == step) &&
+    auto [first, last] = stepsOf(graph);
+    if (graph.kind() == proto::Graph::UPDATE && first <= step && step <= last &&
         isDue(step, std::max<int64_t>(graph.period(), 1), settings.steps))
       updates.push_back(index);
     ++index;

@@ -77,6 +77,8 @@ Status checkVariables(const proto::Bundle &bundle) {
     if (variable.kind() == proto::Variable::ROUNDED_WEIGHT &&
         !isFloat(toSpec(variable.type()).dtype))
       return badInput("variable \"{}\" is a rounded weight, and holds no floats", variable.name());
+    if (!variable.role().empty() && variable.of().empty())
+      return badInput(R"(variable "{}" is the {} of no weight)", variable.name(), variable.role());
   }
   return {};
 }
@@ -224,16 +226,34 @@ Status checkPredictions(const proto::Bundle &bundle) {
   return {};
 }
 
+Status checkUpdates(const proto::Bundle &bundle) {
+  std::set<std::pair<int64_t, int64_t>> ranges;
+  for (const Graph &graph : bundle.graphs()) {
+    if (graph.kind() != Graph::UPDATE)
+      continue;
+    auto [first, last] = stepsOf(graph);
+    if (last < first)
+      return badInput("an update graph runs from step {} to step {}", first, last);
+    if (graph.period() <= 1)
+      ranges.emplace(first, last);
+  }
+  int64_t covered = 0;
+  for (auto [first, last] : ranges)
+    if (first - 1 <= covered)
+      covered = std::max(covered, last);
+  if (covered < INT64_MAX)
+    return badInput("needs at least one update graph for every step, and step {} has none",
+                    covered + 1);
+  return {};
+}
+
 Status checkGraphs(const proto::Bundle &bundle) {
-  int updates = 0;
   for (int index = 0; const Graph &graph : bundle.graphs()) {
     if (Status status = GraphChecker(bundle, graph).check(); !status)
       return badInput("graph {}: {}", index, status.error().message);
-    updates += graph.kind() == Graph::UPDATE && graph.period() == 0 && graph.first_step() == 0;
     ++index;
   }
-  if (updates == 0)
-    return badInput("needs at least one update graph for every step");
+  NEB_TRY(checkUpdates(bundle));
   return checkPredictions(bundle);
 }
 

@@ -116,10 +116,10 @@ Result<proto::Bundle> readBundle(const fs::path &folder) {
   proto::Bundle bundle;
   if (!bundle.ParseFromString(bytes) || bundle.version() == 0)
     return damaged(path);
-  if (bundle.version() != kBundleVersion)
-    return badInput("{}: has bundle version {}, and this neb-run reads version {}; use one release "
-                    "of Nebula to compile and to run",
-                    path.string(), bundle.version(), kBundleVersion);
+  if (bundle.version() < kOldestBundleVersion || bundle.version() > kBundleVersion)
+    return badInput("{}: has bundle version {}, and this neb-run reads versions {} to {}; use one "
+                    "release of Nebula to compile and to run",
+                    path.string(), bundle.version(), kOldestBundleVersion, kBundleVersion);
   NEB_TRY(verifyChecksums(folder, bundle));
   if (Status status = checkBundle(bundle); !status)
     return badInput("{}: {}", path.string(), status.error().message);

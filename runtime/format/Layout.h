@@ -76,6 +76,12 @@ inline DataName resolveDataName(const proto::Bundle &bundle, const proto::Graph 
   return {graph.data(), name};
 }
 
+/// The first and the last step in which an UPDATE graph may run.
+inline std::pair<int64_t, int64_t> stepsOf(const proto::Graph &update) {
+  int64_t first = update.first_step(), last = update.last_step();
+  return {std::max<int64_t>(first, 1), last != 0 ? last : first != 0 ? first : INT64_MAX};
+}
+
 /// Parts of `checkBundle`. The second needs graphs that have passed the rest.
 Status checkDataSets(const proto::Bundle &bundle);
 Status checkLayout(const proto::Bundle &bundle);

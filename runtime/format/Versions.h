@@ -6,7 +6,9 @@
 
 namespace neb {
 
-constexpr uint32_t kBundleVersion = 1;
+constexpr uint32_t kBundleVersion = 2;
+/// Version 2 only adds fields, whose defaults mean what version 1 did.
+constexpr uint32_t kOldestBundleVersion = 1;
 constexpr uint32_t kWireVersion = 2;
 constexpr uint32_t kRunFolderVersion = 1;
 
