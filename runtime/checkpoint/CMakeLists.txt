@@ -1,4 +1,4 @@
 neb_library(NebCheckpoint
   SOURCES CarryOver.cpp CheckpointStore.cpp EventFile.cpp RunFile.cpp RunFolder.cpp RunLock.cpp
-          SavedRun.cpp Shelf.cpp StepLog.cpp Variables.cpp
+          SavedRun.cpp Stash.cpp StepLog.cpp Variables.cpp
   LINK NebFormat NebLog)

@@ -75,11 +75,11 @@ std::vector<fs::path> EarlierRun::checkpoints() const {
 }
 
 /// Data-parallel clouds all have a tensor of each name, and theirs differ between syncs.
-const TensorView *EarlierRun::find(const proto::Bundle &heir, std::string_view name) const {
+const TensorView *EarlierRun::find(const proto::Bundle &target, std::string_view name) const {
   const TensorView *found = nullptr;
   for (const auto &[cloud, file] : files)
     if (const TensorView *tensor = file.find(name);
-        tensor && (!found || cloud == heir.clouds(int(heir.cloud())).name()))
+        tensor && (!found || cloud == target.clouds(int(target.cloud())).name()))
       found = tensor;
   return found;
 }
@@ -93,8 +93,8 @@ Status EarlierRun::checkNoneDropped(const std::function<bool(const std::string &
                   *dropped);
 }
 
-Status EarlierRun::checkFits(const proto::Bundle &heir, const proto::Variable &variable) const {
-  const TensorView *tensor = find(heir, variable.name());
+Status EarlierRun::checkFits(const proto::Bundle &target, const proto::Variable &variable) const {
+  const TensorView *tensor = find(target, variable.name());
   if (variable.kind() == proto::Variable::BUFFER && tensor)
     return badInput("the earlier run trained \"{}\", which this job freezes, so its training would "
                     "be lost; export that run, and make the result this job's model",

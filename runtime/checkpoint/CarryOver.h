@@ -43,8 +43,8 @@ public:
   Status carryInto(const std::filesystem::path &bundleFolder) const;
 
 private:
-  const TensorView *find(const proto::Bundle &heir, std::string_view name) const;
-  Status checkFits(const proto::Bundle &heir, const proto::Variable &variable) const;
+  const TensorView *find(const proto::Bundle &target, std::string_view name) const;
+  Status checkFits(const proto::Bundle &target, const proto::Variable &variable) const;
   Result<SafetensorsWriter> write(const proto::Bundle &bundle, Variables::Kind kind,
                                   const std::filesystem::path &path) const;
 

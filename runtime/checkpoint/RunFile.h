@@ -18,7 +18,7 @@ constexpr const char *kTimelineFile = "timeline.json";
 constexpr const char *kCheckpointsFolder = "checkpoints";
 constexpr const char *kPredictionsFolder = "predictions";
 /// This one, and each folder in the next two, is laid out as a run folder.
-constexpr const char *kShelfFolder = "shelved";
+constexpr const char *kStashFolder = "shelved";
 constexpr const char *kMirrorsFolder = "mirrors";
 constexpr const char *kEarlierPlansFolder = "earlier-plans";
 
@@ -29,7 +29,7 @@ struct Milestones {
   /// The newest common checkpoint after which the loss was healthy; see engine/Divergence.h.
   int64_t healthyStep = 0;
   /// Training blew up, and no checkpoint has been saved since. Those after `healthyStep` are
-  /// spoilt.
+  /// ruined.
   bool hasDiverged = false;
 
   bool operator==(const Milestones &) const = default;
@@ -43,7 +43,7 @@ struct RunFile {
   int64_t version = 0;
   std::string planHash;
   std::string cloud;
-  uint64_t id = 0; ///< See `proto::Presence::run`.
+  uint64_t id = 0; ///< See `proto::Member::run`.
   /// Those that shape training, as of the last start.
   std::map<std::string, std::string> settings;
   Milestones milestones;

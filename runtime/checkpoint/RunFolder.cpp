@@ -64,7 +64,7 @@ std::optional<int64_t> peakMemoryBytes() {
 
 RunFolder::RunFolder(const fs::path &path, const proto::Bundle &bundle)
     : folder(path), bundle(bundle), metrics(path / kMetricsFile), evaluations(path / kEvalFile),
-      events(path), shelf(path, bundle) {
+      events(path), stash(path, bundle) {
   storeByCloud.try_emplace(bundle.cloud(), path / kCheckpointsFolder, bundle, bundle.cloud());
   // A mirror is laid out as a run folder, so that what reads the one can read the other.
   for (uint32_t index = 0; const proto::Cloud &cloud : bundle.clouds()) {
@@ -86,7 +86,7 @@ Result<std::unique_ptr<RunFolder>> RunFolder::open(const fs::path &path,
 
 bool RunFolder::holdsWork() const {
   return std::ranges::any_of(std::array{kMetricsFile, kEvalFile, kSummaryFile, kCheckpointsFolder,
-                                        kMirrorsFolder, kPredictionsFolder, kShelfFolder,
+                                        kMirrorsFolder, kPredictionsFolder, kStashFolder,
                                         kEarlierPlansFolder},
                              [&](const char *name) {
                                std::error_code missing;
@@ -183,7 +183,7 @@ Status RunFolder::setEarlierPlanAside(int64_t step) {
     NEB_TRY(renameDurably(held.path, place / held.path.filename()));
   }
   NEB_TRY(removeAll(folder / kMirrorsFolder));
-  return shelf.clear();
+  return stash.clear();
 }
 
 Status RunFolder::startFrom(int64_t step) {
@@ -206,9 +206,9 @@ Status RunFolder::setMilestones(const Milestones &milestones) {
 }
 
 Status RunFolder::removePassed() {
-  if (int64_t shelvedStep = shelf.newestStep();
-      shelvedStep > 0 && shelvedStep <= reached.commonStep)
-    NEB_TRY(shelf.clear());
+  if (int64_t stashedStep = stash.newestStep();
+      stashedStep > 0 && stashedStep <= reached.commonStep)
+    NEB_TRY(stash.clear());
   // Only a later step shows that all clouds have taken up this plan.
   std::error_code missing;
   for (const auto &plan : fs::directory_iterator(folder / kEarlierPlansFolder, missing))
@@ -224,7 +224,7 @@ Status RunFolder::noteDivergence() {
       {.commonStep = reached.commonStep, .healthyStep = reached.healthyStep, .hasDiverged = true});
 }
 
-Status RunFolder::setSpoiltAside(int64_t healthyStep) {
+Status RunFolder::setDivergedAside(int64_t healthyStep) {
   // Other clouds may still name a later step as common, so the note stays until the next save.
   Milestones back{.commonStep = std::min(reached.commonStep, healthyStep),
                   .healthyStep = healthyStep,
@@ -233,18 +233,18 @@ Status RunFolder::setSpoiltAside(int64_t healthyStep) {
   for (Progress held : checkpoints().list())
     if (held.step > healthyStep)
       NEB_TRY(checkpoints().setAside(held.step, "diverged"));
-  return shelf.newestStep() > healthyStep ? shelf.clear() : Status();
+  return stash.newestStep() > healthyStep ? stash.clear() : Status();
 }
 
 Status RunFolder::join(uint64_t id, Progress start, int64_t healthyStep) {
   runId = id;
   reached.healthyStep = healthyStep;
-  bool goesForward = std::ranges::count(shelved(), start) > 0;
-  bool goesBack = reached.commonStep > std::max(start.step, shelf.newestStep());
+  bool goesForward = std::ranges::count(stashed(), start) > 0;
+  bool goesBack = reached.commonStep > std::max(start.step, stash.newestStep());
   if (!goesForward && !goesBack)
     return {};
   NEB_TRY(syncRecords());
-  return goesForward ? shelf.giveBack() : shelf.takeAfter(start.step);
+  return goesForward ? stash.giveBack() : stash.takeAfter(start.step);
 }
 
 std::vector<std::string> RunFolder::adopt(const RunSettings &now) {

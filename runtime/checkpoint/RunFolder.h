@@ -3,7 +3,7 @@
 
 #include "runtime/checkpoint/EventFile.h"
 #include "runtime/checkpoint/RunFile.h"
-#include "runtime/checkpoint/Shelf.h"
+#include "runtime/checkpoint/Stash.h"
 #include "runtime/checkpoint/StepLog.h"
 #include "runtime/format/Settings.h"
 #include "support/FileLock.h"
@@ -68,14 +68,14 @@ public:
   CheckpointStore &checkpointsOf(uint32_t cloud) { return storeByCloud.at(cloud); }
   std::filesystem::path predictionsPath(int64_t step) const;
 
-  /// See `proto::Presence::run`. Any thread may ask.
+  /// See `proto::Member::run`. Any thread may ask.
   uint64_t id() const { return runId; }
   /// This cloud's later checkpoints, from before the run last went back.
-  std::vector<Progress> shelved() const { return shelf.list(); }
-  /// Hides the checkpoints after `healthyStep`, which a divergence has spoilt.
-  Status setSpoiltAside(int64_t healthyStep);
-  /// Makes this the folder of run `id`, with the checkpoint `start` if that was shelved. If `start`
-  /// is behind a checkpoint that all clouds held, shelves what `rewind` would erase.
+  std::vector<Progress> stashed() const { return stash.list(); }
+  /// Hides the checkpoints after `healthyStep`, which a divergence has ruined.
+  Status setDivergedAside(int64_t healthyStep);
+  /// Makes this the folder of run `id`, with the checkpoint `start` if that was stashed. If `start`
+  /// is behind a checkpoint that all clouds held, stashes what `rewind` would erase.
   Status join(uint64_t id, Progress start, int64_t healthyStep);
 
   /// Whether the folder is between two plans, and lacks the state that its bundle carries.
@@ -133,7 +133,7 @@ private:
   StepLog metrics;
   StepLog evaluations;
   EventFile events;
-  Shelf shelf;
+  Stash stash;
 };
 
 } // namespace neb

@@ -18,7 +18,7 @@ bool isSamePoint(const SavedCheckpoint &first, const SavedCheckpoint &second) {
 } // namespace
 
 std::vector<SavedCheckpoint> listAllCheckpoints(const fs::path &runFolder) {
-  std::vector<fs::path> places = {runFolder, runFolder / kShelfFolder};
+  std::vector<fs::path> places = {runFolder, runFolder / kStashFolder};
   std::error_code missing;
   for (const char *parent : {kMirrorsFolder, kEarlierPlansFolder})
     for (const fs::directory_entry &entry : fs::directory_iterator(runFolder / parent, missing))

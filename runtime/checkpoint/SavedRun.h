@@ -10,7 +10,7 @@
 
 namespace neb {
 
-/// Every checkpoint in a run folder: its cloud's own first, then those that are shelved, mirrored
+/// Every checkpoint in a run folder: its cloud's own first, then those that are stashed, mirrored
 /// or of earlier plans.
 std::vector<SavedCheckpoint> listAllCheckpoints(const std::filesystem::path &runFolder);
 
@@ -35,13 +35,13 @@ public:
   explicit SavedRun(std::span<const std::filesystem::path> runFolders);
 
   /// The newest undamaged checkpoint that all clouds hold, themselves or in a mirror, and that was
-  /// not spoilt by a divergence.
+  /// not ruined by a divergence.
   Result<CommonCheckpoint> choose(const CheckpointQuery &query) const;
 
   /// What `neb-run --find-checkpoint` prints.
   std::string describeAsJson(const CheckpointQuery &query) const;
 
-  /// See `proto::Presence::run`.
+  /// See `proto::Member::run`.
   uint64_t id() const;
   /// The newest step that any cloud has known all to hold.
   int64_t furthestStep() const;

@@ -72,7 +72,7 @@ Status StepLog::cutAfter(int64_t step) {
     keptPending = end + 1;
   pending.resize(keptPending);
 
-  file = Descriptor(); // The shelf may have put another file in its place.
+  file = Descriptor(); // The stash may have put another file in its place.
   writtenBytes = 0;
   forEach([&](const std::string &line) {
     bool kept = isKept(line);

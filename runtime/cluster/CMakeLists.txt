@@ -1,4 +1,4 @@
-neb_library(NebCluster SOURCES MpiCluster.cpp MpiCollectives.cpp Rank.cpp Watch.cpp
+neb_library(NebCluster SOURCES MpiCluster.cpp MpiCollectives.cpp Rank.cpp Watchdog.cpp
   LINK NebEngine NebEventLoop ${CMAKE_DL_LIBS})
 target_compile_definitions(NebCluster PRIVATE NEBULA_VERSION="${PROJECT_VERSION}")
 

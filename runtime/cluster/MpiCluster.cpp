@@ -7,7 +7,7 @@ public:
   RemoteAllocation(MpiCluster &cluster, size_t rank, DeviceAddress start)
       : cluster(cluster), rank(rank), start(start) {}
   ~RemoteAllocation() override {
-    std::ignore = cluster.perform({{rank, Lane::Memory, {{Verb::Free}, {{start}}}}});
+    std::ignore = cluster.perform({{rank, Lane::Memory, {{Opcode::Free}, {{start}}}}});
   }
   DeviceAddress address() const override { return start; }
 
@@ -23,33 +23,33 @@ public:
 
   Result<std::unique_ptr<Allocation>> allocate(size_t bytes) override {
     NEB_ASSIGN(uint64_t start,
-               cluster.perform({{rank, Lane::Memory, {{Verb::Allocate, {bytes}}}}}));
+               cluster.perform({{rank, Lane::Memory, {{Opcode::Allocate, {bytes}}}}}));
     return std::make_unique<RemoteAllocation>(cluster, rank, std::bit_cast<DeviceAddress>(start));
   }
 
   Status upload(std::span<const std::byte> source, DeviceAddress target) override {
-    return move(Verb::Receive, {target, source.size()},
+    return move(Opcode::Receive, {target, source.size()},
                 [&] { cluster.mpi.send(rank, kHostTensorTag, source); });
   }
 
   Status download(DeviceAddress source, std::span<std::byte> target) override {
-    return move(Verb::Send, {source, target.size()},
+    return move(Opcode::Send, {source, target.size()},
                 [&] { cluster.mpi.receive(rank, kHostTensorTag, target); });
   }
 
   Status run(size_t entry, const StageBindings &bindings) override {
-    Order order{{Verb::Run, {entry, bindings.arguments.size(), bindings.results.size()}}};
+    Command command{{Opcode::Run, {entry, bindings.arguments.size(), bindings.results.size()}}};
     for (auto addresses : {bindings.arguments, bindings.results, bindings.variables})
       for (DeviceAddress address : addresses)
-        order.tensors.push_back({address});
-    NEB_TRY(cluster.perform({{rank, Lane::Stages, std::move(order)}}));
+        command.tensors.push_back({address});
+    NEB_TRY(cluster.perform({{rank, Lane::Stages, std::move(command)}}));
     return {};
   }
 
 private:
-  Status move(Verb verb, DeviceRange tensor, const std::function<void()> &ownEnd) {
+  Status move(Opcode opcode, DeviceRange tensor, const std::function<void()> &ownEnd) {
     NEB_TRY(
-        cluster.perform({{rank, Lane::Memory, {{verb, {0, kHostTensorTag}}, {tensor}}}}, ownEnd));
+        cluster.perform({{rank, Lane::Memory, {{opcode, {0, kHostTensorTag}}, {tensor}}}}, ownEnd));
     return {};
   }
 
@@ -70,9 +70,9 @@ MpiCluster::MpiCluster(Mpi &mpi, Rank &self, const Layout &layout, EventLoop &lo
 
 MpiCluster::~MpiCluster() {
   for (Lane lane : kLanes) {
-    std::vector<Errand> farewells;
+    std::vector<Call> farewells;
     for (size_t rank = 1; rank < layout.ranks(); ++rank)
-      farewells.push_back({rank, lane, {{Verb::Leave}}});
+      farewells.push_back({rank, lane, {{Opcode::Leave}}});
     std::ignore = perform(farewells);
   }
 }
@@ -81,48 +81,46 @@ Device &MpiCluster::device(size_t rank) {
   return rank == 0 ? self.device() : *remoteDevices[rank - 1];
 }
 
-Answer MpiCluster::perform(const std::vector<Errand> &errands,
-                           const std::function<void()> &meanwhile) {
+Reply MpiCluster::perform(const std::vector<Call> &calls, const std::function<void()> &meanwhile) {
   std::vector<std::unique_lock<std::mutex>> locks;
-  for (const auto &[rank, lane, order] : errands) {
+  for (const auto &[rank, lane, command] : calls) {
     if (rank > 0 && lane == Lane::Memory)
       locks.emplace_back(memoryLanes[rank]);
     if (rank > 0)
-      self.give(rank, lane, order);
+      self.send(rank, lane, command);
   }
   if (meanwhile)
     meanwhile();
-  Answer outcome = 0;
-  auto note = [&](Answer answer) { outcome = outcome ? std::move(answer) : outcome; };
-  for (const Errand &errand : errands)
-    if (errand.rank == 0)
-      note(self.obey(errand.order));
-  for (const Errand &errand : errands)
-    if (errand.rank > 0)
-      note(self.await(errand.rank, errand.lane));
+  Reply outcome = 0;
+  auto note = [&](Reply reply) { outcome = outcome ? std::move(reply) : outcome; };
+  for (const Call &call : calls)
+    if (call.rank == 0)
+      note(self.execute(call.command));
+  for (const Call &call : calls)
+    if (call.rank > 0)
+      note(self.await(call.rank, call.lane));
   return outcome;
 }
 
 Status MpiCluster::copy(size_t source, const Ranges &from, size_t target, const Ranges &to) {
   // The source may be in the middle of a stage. The target is not, since this copy is its stage.
-  NEB_TRY(perform({{source, Lane::Memory, {{Verb::Send, {target, kDeviceTensorTag}}, from}},
-                   {target, Lane::Stages, {{Verb::Receive, {source, kDeviceTensorTag}}, to}}}));
+  NEB_TRY(perform({{source, Lane::Memory, {{Opcode::Send, {target, kDeviceTensorTag}}, from}},
+                   {target, Lane::Stages, {{Opcode::Receive, {source, kDeviceTensorTag}}, to}}}));
   return {};
 }
 
 Status MpiCluster::collect(Collective collective, size_t device,
                            std::span<const Ranges> byReplica) {
-  Verb verb = collective == Collective::AllReduce ? Verb::AllReduce : Verb::AllGather;
-  std::vector<Errand> errands;
+  Opcode opcode = collective == Collective::AllReduce ? Opcode::AllReduce : Opcode::AllGather;
+  std::vector<Call> calls;
   for (const Ranges &tensors : byReplica)
-    errands.push_back(
-        {layout.rankOf(errands.size(), device), Lane::Collectives, {{verb}, tensors}});
-  NEB_TRY(perform(errands));
+    calls.push_back({layout.rankOf(calls.size(), device), Lane::Collectives, {{opcode}, tensors}});
+  NEB_TRY(perform(calls));
   return {};
 }
 
 std::optional<int64_t> MpiCluster::peakMemoryBytes(size_t rank) {
-  uint64_t bytes = perform({{rank, Lane::Memory, {{Verb::Measure}}}}).value_or(0);
+  uint64_t bytes = perform({{rank, Lane::Memory, {{Opcode::Measure}}}}).value_or(0);
   return bytes > 0 ? std::optional<int64_t>(bytes) : std::nullopt;
 }
 

@@ -26,14 +26,15 @@ public:
 private:
   class RemoteDevice;
   class RemoteAllocation;
-  struct Errand {
+  struct Call {
     size_t rank = 0;
     Lane lane = Lane::Memory;
-    Order order;
+    Command command;
   };
 
-  /// Has several ranks obey at once, and calls `meanwhile`. Gives the last answer, or a failure.
-  Answer perform(const std::vector<Errand> &errands, const std::function<void()> &meanwhile = {});
+  /// Has several ranks execute commands at once, and calls `meanwhile`. Gives the last reply, or a
+  /// failure.
+  Reply perform(const std::vector<Call> &calls, const std::function<void()> &meanwhile = {});
 
   Mpi &mpi;
   Rank &self;

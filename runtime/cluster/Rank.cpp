@@ -2,7 +2,7 @@
 
 #include "runtime/checkpoint/RunFolder.h"
 #include "runtime/cluster/MpiCollectives.h"
-#include "runtime/cluster/Watch.h"
+#include "runtime/cluster/Watchdog.h"
 #include "support/Cores.h"
 
 #include <sched.h>
@@ -25,7 +25,7 @@ Array fixedText(std::string_view text) {
 
 /// Gives every rank's value to every rank.
 template <typename T>
-std::vector<T> compareNotes(Mpi &mpi, const T &own) {
+std::vector<T> allGather(Mpi &mpi, const T &own) {
   static_assert(sizeof(T) % sizeof(uint64_t) == 0);
   std::vector<T> all(mpi.size(), own);
   Mpi::Bytes bytes = std::as_writable_bytes(std::span(all));
@@ -33,20 +33,20 @@ std::vector<T> compareNotes(Mpi &mpi, const T &own) {
   return all;
 }
 
-struct Introduction {
+struct RankInfo {
   Text release{}, bundle{}, machine{};
   cpu_set_t cores{};
 };
 
-Introduction introduce(const proto::Bundle &bundle) {
-  Introduction own{fixedText<Text>(NEBULA_VERSION),
-                   fixedText<Text>(bundle.checksums().at(kBundleFile))};
+RankInfo describeRank(const proto::Bundle &bundle) {
+  RankInfo own{fixedText<Text>(NEBULA_VERSION),
+               fixedText<Text>(bundle.checksums().at(kBundleFile))};
   gethostname(own.machine.data(), own.machine.size() - 1);
   sched_getaffinity(0, sizeof own.cores, &own.cores);
   return own;
 }
 
-Status checkCompany(std::span<const Introduction> all, const proto::Bundle &bundle) {
+Status checkRanks(std::span<const RankInfo> all, const proto::Bundle &bundle) {
   for (size_t rank = 1; rank < all.size(); ++rank)
     if (all[rank].release != all[0].release || all[rank].bundle != all[0].bundle)
       return badInput("rank {} on {} has another {} than rank 0 on {}; give all ranks the same",
@@ -58,7 +58,7 @@ Status checkCompany(std::span<const Introduction> all, const proto::Bundle &bund
 
 /// Ranks that may run on the same cores of one machine share them out, and all on it share its
 /// quota.
-void shareMachine(std::span<const Introduction> all, size_t own, DeviceOptions &options) {
+void shareMachine(std::span<const RankInfo> all, size_t own, DeviceOptions &options) {
   int neighbours = 0, sharers = 0;
   for (size_t rank = 0; rank < all.size(); ++rank) {
     if (all[rank].machine != all[own].machine)
@@ -81,7 +81,7 @@ Status agree(Mpi &mpi, const Status &own) {
   } verdict;
   if (!own)
     verdict = {own.error().status, fixedText<decltype(verdict.message)>(own.error().message)};
-  for (size_t rank = 0; const Verdict &other : compareNotes(mpi, verdict)) {
+  for (size_t rank = 0; const Verdict &other : allGather(mpi, verdict)) {
     if (other.status != ExitStatus::Success)
       return tl::unexpected(
           Error{other.status, fmt::format("rank {}: {}", rank, other.message.data())});
@@ -90,7 +90,7 @@ Status agree(Mpi &mpi, const Status &own) {
   return {};
 }
 
-struct AnswerHead {
+struct ReplyHead {
   uint64_t status = 0;
   uint64_t value = 0;
 };
@@ -145,8 +145,8 @@ Status checkRankCount(const proto::Bundle &bundle, size_t count) {
 
 Result<std::unique_ptr<Rank>> Rank::join(Mpi &mpi, const proto::Bundle &bundle,
                                          const Opener &open) {
-  std::vector<Introduction> all = compareNotes(mpi, introduce(bundle));
-  NEB_TRY(checkCompany(all, bundle));
+  std::vector<RankInfo> all = allGather(mpi, describeRank(bundle));
+  NEB_TRY(checkRanks(all, bundle));
   DeviceOptions options{.threads = int(bundle.threads())};
   shareMachine(all, mpi.rank(), options);
   Result<std::unique_ptr<Device>> device = open(options);
@@ -171,12 +171,12 @@ void Rank::joinReplicas(const Layout &layout) {
   collectives = *own ? std::move(*own) : collectThroughMpi(mpi, *ownDevice, group);
 }
 
-void Rank::give(size_t rank, Lane lane, const Order &order) {
-  sendMessage(mpi, rank, lane, order.head, std::as_bytes(std::span(order.tensors)));
+void Rank::send(size_t rank, Lane lane, const Command &command) {
+  sendMessage(mpi, rank, lane, command.head, std::as_bytes(std::span(command.tensors)));
 }
 
-Answer Rank::await(size_t rank, Lane lane) {
-  AnswerHead head;
+Reply Rank::await(size_t rank, Lane lane) {
+  ReplyHead head;
   std::string message = receiveMessage(mpi, rank, lane, head);
   if (head.status == 0)
     return head.value;
@@ -191,66 +191,66 @@ void Rank::serve() {
 }
 
 void Rank::serve(Lane lane) {
-  for (Order order{{Verb::Measure}}; order.head.verb != Verb::Leave;) {
-    std::string tensors = receiveMessage(mpi, 0, lane, order.head);
-    order.tensors.resize(tensors.size() / sizeof(DeviceRange));
-    std::ranges::copy(asBytes(tensors), std::as_writable_bytes(std::span(order.tensors)).begin());
-    if (Answer answer = obey(order))
-      sendMessage(mpi, 0, lane, AnswerHead{.value = *answer}, {});
+  for (Command command{{Opcode::Measure}}; command.head.opcode != Opcode::Leave;) {
+    std::string tensors = receiveMessage(mpi, 0, lane, command.head);
+    command.tensors.resize(tensors.size() / sizeof(DeviceRange));
+    std::ranges::copy(asBytes(tensors), std::as_writable_bytes(std::span(command.tensors)).begin());
+    if (Reply reply = execute(command))
+      sendMessage(mpi, 0, lane, ReplyHead{.value = *reply}, {});
     else
-      sendMessage(mpi, 0, lane, AnswerHead{uint64_t(answer.error().status)},
-                  asBytes(answer.error().message));
+      sendMessage(mpi, 0, lane, ReplyHead{uint64_t(reply.error().status)},
+                  asBytes(reply.error().message));
   }
 }
 
-Answer Rank::obey(const Order &order) {
+Reply Rank::execute(const Command &command) {
   // The other ranks would wait for ever for one that fails in the middle of these.
   auto together = [&](const Status &status) {
     if (!status)
       abandonRanks(fmt::format("rank {}: {}", mpi.rank(), status.error().message));
   };
-  switch (order.head.verb) {
-  case Verb::Allocate:
-    return allocate(order.head.numbers[0]);
-  case Verb::Free:
-    allocations.erase(order.tensors[0].start);
+  switch (command.head.opcode) {
+  case Opcode::Allocate:
+    return allocate(command.head.numbers[0]);
+  case Opcode::Free:
+    allocations.erase(command.tensors[0].start);
     break;
-  case Verb::Send:
-  case Verb::Receive:
-    together(move(order));
+  case Opcode::Send:
+  case Opcode::Receive:
+    together(move(command));
     break;
-  case Verb::Run:
-    NEB_TRY(run(order));
+  case Opcode::Run:
+    NEB_TRY(run(command));
     break;
-  case Verb::AllReduce:
-    together(collectives->allReduce(order.tensors));
+  case Opcode::AllReduce:
+    together(collectives->allReduce(command.tensors));
     break;
-  case Verb::AllGather:
-    together(collectives->allGather(order.tensors));
+  case Opcode::AllGather:
+    together(collectives->allGather(command.tensors));
     break;
-  case Verb::Measure:
+  case Opcode::Measure:
     return peakMemoryBytes().value_or(0);
-  case Verb::Leave:
+  case Opcode::Leave:
     break;
   }
   return 0;
 }
 
-Answer Rank::allocate(size_t bytes) {
+Reply Rank::allocate(size_t bytes) {
   NEB_ASSIGN(std::unique_ptr<Allocation> allocation, ownDevice->allocate(bytes));
   DeviceAddress address = allocation->address();
   allocations[address] = std::move(allocation);
   return std::bit_cast<uint64_t>(address);
 }
 
-Status Rank::move(const Order &order) {
-  auto [peer, tag, unused] = order.head.numbers;
+Status Rank::move(const Command &command) {
+  auto [peer, tag, unused] = command.head.numbers;
   bool isStaged = !ownDevice->isHostMemory();
   std::vector<std::byte> staging;
-  for (auto [start, size] : order.tensors) {
+  for (auto [start, size] : command.tensors) {
     staging.resize(isStaged ? size : 0);
     Mpi::Bytes bytes(isStaged ? staging.data() : start, size);
-    if (order.head.verb == Verb::Send) {
+    if (command.head.opcode == Opcode::Send) {
       NEB_TRY(isStaged ? ownDevice->download(start, bytes) : Status());
       mpi.send(peer, int(tag), bytes);
     } else {
@@ -261,10 +261,10 @@ Status Rank::move(const Order &order) {
   return {};
 }
 
-Status Rank::run(const Order &order) {
-  auto [entry, arguments, results] = order.head.numbers;
-  std::vector<DeviceAddress> addresses(order.tensors.size());
-  std::ranges::transform(order.tensors, addresses.begin(), &DeviceRange::start);
+Status Rank::run(const Command &command) {
+  auto [entry, arguments, results] = command.head.numbers;
+  std::vector<DeviceAddress> addresses(command.tensors.size());
+  std::ranges::transform(command.tensors, addresses.begin(), &DeviceRange::start);
   std::span all(addresses);
   return ownDevice->run(entry, {all.first(arguments), all.subspan(arguments, results),
                                 all.subspan(arguments + results)});

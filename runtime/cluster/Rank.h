@@ -1,8 +1,8 @@
 // One process of a cloud that has several: it meets the others, and lends its device to rank 0.
 #pragma once
 
+#include "runtime/cluster/Commands.h"
 #include "runtime/cluster/Mpi.h"
-#include "runtime/cluster/Orders.h"
 #include "runtime/format/Layout.h"
 
 #include <map>
@@ -28,20 +28,20 @@ public:
   Rank(Mpi &mpi, std::unique_ptr<Device> device) : mpi(mpi), ownDevice(std::move(device)) {}
 
   Device &device() { return *ownDevice; }
-  Answer obey(const Order &order);
-  /// Obeys rank 0 until it says to leave.
+  Reply execute(const Command &command);
+  /// Executes the commands of rank 0 until it says to leave.
   void serve();
 
   /// Rank 0's end of `serve`.
-  void give(size_t rank, Lane lane, const Order &order);
-  Answer await(size_t rank, Lane lane);
+  void send(size_t rank, Lane lane, const Command &command);
+  Reply await(size_t rank, Lane lane);
 
 private:
   void joinReplicas(const Layout &layout);
   void serve(Lane lane);
-  Answer allocate(size_t bytes);
-  Status move(const Order &order);
-  Status run(const Order &order);
+  Reply allocate(size_t bytes);
+  Status move(const Command &command);
+  Status run(const Command &command);
 
   Mpi &mpi;
   std::unique_ptr<Device> ownDevice;

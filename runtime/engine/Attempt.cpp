@@ -42,12 +42,12 @@ Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step) {
 
 Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
     : cloud(cloud), host(host), ownCheckpoint(chooseCheckpoint(cloud, start.progress)),
-      notices(cloud, host.transport, start.away), agenda(cloud, notices, start.progress),
+      notices(cloud, host.transport, start.away), rounds(cloud, notices, start.progress),
       scheduler(cloud.program, cloud.devices),
-      crew(cloud, host, scheduler,
-           [this](const Result<StageRun *> &run) {
-             check(run.map(std::bind_front(&Attempt::takeResults, this)));
-           }),
+      dispatcher(cloud, host, scheduler,
+                 [this](const Result<StageRun *> &run) {
+                   check(run.map(std::bind_front(&Attempt::takeResults, this)));
+                 }),
       mirroring(cloud, host, notices, start),
       saver(cloud, host.disk, notices, mirroring, ownCheckpoint,
             std::min(start.healthyStep, start.progress.step)) {
@@ -108,7 +108,7 @@ void Attempt::verifyThen(CloudId owner, Executor::Work work, std::function<void(
 
 void Attempt::abandon() {
   abandoned = true;
-  crew.abandon();
+  dispatcher.abandon();
   notices.close();
 }
 
@@ -124,7 +124,7 @@ void Attempt::receive(CloudId peer, proto::Envelope envelope) {
     return;
   Status status;
   if (envelope.has_notice())
-    notices.hear(peer, std::move(*envelope.mutable_notice()));
+    notices.receive(peer, std::move(*envelope.mutable_notice()));
   else if (envelope.has_credit())
     scheduler.receiveCredit(peer, envelope.credit());
   else if (envelope.has_receipt())
@@ -169,7 +169,8 @@ void Attempt::advance() {
     mirroring.hurry(step());
     mirroring.advance();
   }
-  if (currentPhase == Phase::Finished && finishedClouds.size() == notices.audience() && !busy())
+  if (currentPhase == Phase::Finished && finishedClouds.size() == notices.cloudsPresent() &&
+      !busy())
     saveMilestones(/*allFinished=*/true);
 }
 
@@ -183,9 +184,9 @@ Status Attempt::readNotices() {
     if (notice->has_healthy())
       saver.noteHealthy(notice->healthy());
     if (notice->has_round())
-      agenda.hear(origin, std::move(*notice->mutable_round()));
+      rounds.receive(origin, std::move(*notice->mutable_round()));
     if (notice->has_lengths())
-      agenda.hear(origin, notice->lengths());
+      rounds.receive(origin, notice->lengths());
     if (notice->has_saved())
       saver.note(origin, notice->saved());
     if (notice->has_mirrored()) {
@@ -201,7 +202,7 @@ Status Attempt::readNotices() {
 }
 
 Status Attempt::advanceRounds() {
-  while (scheduler.drained() && !crew.busy() && currentPhase == Phase::Running) {
+  while (scheduler.drained() && !dispatcher.busy() && currentPhase == Phase::Running) {
     // A cloud with no update stage gets here without having waited for the checkpoint before.
     if (round && round->kind == proto::Round::TRAIN && saver.isReading())
       break;
@@ -210,7 +211,7 @@ Status Attempt::advanceRounds() {
     else if (round)
       NEB_TRY(closeEvaluationRound());
     round.reset();
-    NEB_ASSIGN(round, agenda.next(pauseWanted));
+    NEB_ASSIGN(round, rounds.next(pauseWanted));
     if (!round)
       break;
     NEB_TRY(openRound());
@@ -219,9 +220,9 @@ Status Attempt::advanceRounds() {
     proto::Envelope envelope;
     envelope.set_credit(*limit);
     for (CloudId sender : scheduler.senders())
-      notices.tell(sender, envelope);
+      notices.send(sender, envelope);
   }
-  return crew.fire(/*mayUpdate=*/!saver.isReading());
+  return dispatcher.fire(/*mayUpdate=*/!saver.isReading());
 }
 
 Status Attempt::openRound() {
@@ -229,16 +230,16 @@ Status Attempt::openRound() {
     currentPhase = Phase::Closing;
     // No step will follow the last checkpoint, so the one before it has to speak for it.
     if (round->kind == proto::Round::FINISH && losses.isHealthy())
-      saver.vouch();
+      saver.reportHealthy();
     return {};
   }
   if (round->kind == proto::Round::TRAIN) {
     record = {.step = step() + 1, .learningRate = cloud.settings.learningRateAt(step() + 1)};
-    return crew.open(record.step, round->batches, cloud.updatesAt(record.step));
+    return dispatcher.open(record.step, round->batches, cloud.updatesAt(record.step));
   }
   if (!evaluation)
     evaluation.emplace(cloud, notices, step());
-  return crew.open(step(), round->batches, {});
+  return dispatcher.open(step(), round->batches, {});
 }
 
 /// Comes before the stage's results are sent, so that no cloud can finish a step on them.
@@ -267,7 +268,7 @@ void Attempt::takeResults(StageRun *run) {
   if (Status valid = checkIndices(*run); !valid)
     return check(std::move(valid));
   for (auto &[peer, envelope] : run->messages)
-    notices.tell(peer, std::move(envelope));
+    notices.send(peer, std::move(envelope));
   for (const OutputTensor &output : run->outputs) {
     if (isIndexCheck(output.name))
       continue;
@@ -307,7 +308,7 @@ Status Attempt::closeStep() {
   if (std::optional fault = losses.findFault(record, record.step == cloud.settings.steps))
     return diverge(record.step, *fault);
   if (losses.isHealthy())
-    saver.vouch();
+    saver.reportHealthy();
 
   Seconds start = measuredSince;
   Traffic before = trafficBefore;
@@ -324,9 +325,9 @@ Status Attempt::closeStep() {
             formatSeconds(Seconds(record.seconds)));
   }
 
-  agenda.complete();
+  rounds.complete();
   if (cloud.savesAt(step()))
-    saver.save(agenda.progress());
+    saver.save(rounds.progress());
   return {};
 }
 
@@ -340,8 +341,8 @@ void Attempt::warnOfCodecs() {
 }
 
 Status Attempt::closeEvaluationRound() {
-  agenda.complete();
-  if (agenda.isEvaluating())
+  rounds.complete();
+  if (rounds.isEvaluating())
     return {};
   if (std::optional<EvalRecord> result = evaluation->result())
     if (std::optional fault = losses.findFault(*result, step() == cloud.settings.steps))
@@ -378,7 +379,7 @@ void Attempt::advanceClosing() {
   if (isSaved)
     return saveMilestones(/*allFinished=*/false);
   isSavingLast = true;
-  saver.save(agenda.progress());
+  saver.save(rounds.progress());
 }
 
 bool Attempt::awaitsMirror() const {
@@ -417,7 +418,7 @@ void Attempt::saveMilestones(bool allFinished) {
 
 std::set<CloudId> Attempt::awaited() const {
   if (currentPhase == Phase::Running && !round)
-    return agenda.awaited();
+    return rounds.awaited();
   if (currentPhase != Phase::Finished)
     return scheduler.awaited();
   std::set<CloudId> unfinished;

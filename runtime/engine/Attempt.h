@@ -2,10 +2,10 @@
 // or some cloud's restart.
 #pragma once
 
-#include "runtime/engine/Agenda.h"
-#include "runtime/engine/Crew.h"
+#include "runtime/engine/Dispatcher.h"
 #include "runtime/engine/Divergence.h"
 #include "runtime/engine/Evaluation.h"
+#include "runtime/engine/RoundPlanner.h"
 #include "runtime/engine/Saver.h"
 
 namespace neb {
@@ -39,8 +39,8 @@ public:
   Phase phase() const { return currentPhase; }
   bool isAbandoned() const { return abandoned; }
   /// Whether the round that ends this attempt is known, so that a missing peer may simply be done.
-  bool isPauseAnnounced() const { return agenda.isPauseAnnounced(); }
-  bool busy() const { return jobs.busy() || crew.busy() || saver.busy() || mirroring.busy(); }
+  bool isPauseAnnounced() const { return rounds.isPauseAnnounced(); }
+  bool busy() const { return jobs.busy() || dispatcher.busy() || saver.busy() || mirroring.busy(); }
   bool isSavedEverywhere() const {
     return (currentPhase >= Phase::Paused || awaitsMirror()) && saver.newestCommonStep() == step();
   }
@@ -49,7 +49,7 @@ public:
   /// The clouds with which the saved step is still being copied, to or from this one.
   std::set<CloudId> mirrorPartners() const { return mirroring.partners(step()); }
   int64_t mirroredStep() const { return mirroring.ownStep(); }
-  int64_t step() const { return agenda.progress().step; }
+  int64_t step() const { return rounds.progress().step; }
   /// Why the attempt failed, or what keeps it from closing.
   const std::optional<Error> &error() const { return trouble; }
   std::set<CloudId> awaited() const;
@@ -81,10 +81,10 @@ private:
   Host &host;
   int64_t ownCheckpoint; ///< The step that this cloud's state comes from.
   Jobs jobs;
-  Noticeboard notices;
-  Agenda agenda;
+  Broadcaster notices;
+  RoundPlanner rounds;
   Scheduler scheduler;
-  Crew crew;
+  Dispatcher dispatcher;
   Mirroring mirroring;
   Saver saver;
 

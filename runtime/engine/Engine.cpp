@@ -23,20 +23,20 @@ constexpr Seconds kLastLook{5};
 /// A cloud that is killed forgets at most this much of its wait.
 constexpr Seconds kWaitNoteInterval{10};
 
-proto::Presence presenceOf(const LocalCloud &cloud, uint64_t process) {
+proto::Member describeMember(const LocalCloud &cloud, uint64_t process) {
   RunFolder &run = cloud.run;
-  proto::Presence presence;
-  presence.set_may_be_away(cloud.mayBeAway(cloud.id()));
-  presence.set_process(process);
-  presence.set_common_step(run.milestones().commonStep);
-  presence.set_run(run.id());
-  presence.set_has_finished(run.milestones().finishedStep == cloud.settings.steps);
-  presence.set_has_mirror(cloud.mirrorOf(cloud.id()).has_value());
-  presence.set_healthy_step(run.milestones().healthyStep);
-  presence.set_has_diverged(run.milestones().hasDiverged);
+  proto::Member member;
+  member.set_may_be_away(cloud.mayBeAway(cloud.id()));
+  member.set_process(process);
+  member.set_common_step(run.milestones().commonStep);
+  member.set_run(run.id());
+  member.set_has_finished(run.milestones().finishedStep == cloud.settings.steps);
+  member.set_has_mirror(cloud.mirrorOf(cloud.id()).has_value());
+  member.set_healthy_step(run.milestones().healthyStep);
+  member.set_has_diverged(run.milestones().hasDiverged);
   auto add = [&](CloudId owner, const std::vector<Progress> &checkpoints) {
     for (Progress held : checkpoints) {
-      proto::Checkpoint &entry = *presence.add_checkpoints();
+      proto::Checkpoint &entry = *member.add_checkpoints();
       entry.set_cloud(owner);
       entry.set_step(held.step);
       entry.set_history(held.history);
@@ -44,14 +44,14 @@ proto::Presence presenceOf(const LocalCloud &cloud, uint64_t process) {
   };
   for (const auto &[owner, store] : run.stores())
     add(owner, store.list());
-  add(cloud.id(), run.shelved());
-  return presence;
+  add(cloud.id(), run.stashed());
+  return member;
 }
 
 } // namespace
 
 Engine::Engine(LocalCloud &cloud, Host &host, uint64_t process)
-    : cloud(cloud), host(host), process(process), rollCall(cloud.cloudCount(), cloud.id()),
+    : cloud(cloud), host(host), process(process), rendezvous(cloud.cloudCount(), cloud.id()),
       lastProgress(host.clock.now()), earlierWait(cloud.run.waited()), notedWait(earlierWait) {
   for (CloudId peer : cloud.peers)
     peers.emplace(peer, Peer{.lastConnected = host.clock.now()});
@@ -61,23 +61,23 @@ void Engine::onConnected(CloudId id, bool isNewSession) {
   Peer &peer = peers.at(id);
   peer.isConnected = true;
   if (isLeftOut(id)) {
-    // A roll call at once would cost the others their steps since the last checkpoint.
+    // A rendezvous at once would cost the others their steps since the last checkpoint.
     logInfo("cloud \"{}\" is back, and joins once the others have saved", cloud.nameOf(id));
     peer.hasSession = true;
-    if (isNewSession || !peer.heldRoll)
-      peer.heldRoll.emplace();
+    if (isNewSession || !peer.heldMembership)
+      peer.heldMembership.emplace();
     return;
   }
   if (!isNewSession)
     return logInfo("connected to cloud \"{}\" again", cloud.nameOf(id));
   peer.attempt.reset();
-  peer.heldRoll.reset();
+  peer.heldMembership.reset();
   if (std::exchange(peer.hasSession, true)) {
     logInfo("cloud \"{}\" has restarted", cloud.nameOf(id));
-    return callAgain();
+    return beginNextAttempt();
   }
   logInfo("connected to cloud \"{}\"", cloud.nameOf(id));
-  rollChanged();
+  announceMembership();
 }
 
 void Engine::onDisconnected(CloudId id, std::string reason) {
@@ -98,26 +98,26 @@ void Engine::onMismatch(CloudId id, std::string reason) {
 void Engine::onEnvelope(CloudId id, proto::Envelope envelope) {
   Peer &peer = peers.at(id);
   if (isLeftOut(id)) {
-    if (envelope.has_roll())
-      peer.heldRoll = envelope.roll();
-  } else if (envelope.has_roll()) {
-    receiveRoll(peer, envelope.roll());
-  } else if (attempt && peer.attempt == rollCall.roll().attempt()) {
+    if (envelope.has_membership())
+      peer.heldMembership = envelope.membership();
+  } else if (envelope.has_membership()) {
+    receiveMembership(peer, envelope.membership());
+  } else if (attempt && peer.attempt == rendezvous.membership().attempt()) {
     attempt->receive(id, std::move(envelope));
   }
 }
 
-void Engine::receiveRoll(Peer &peer, const proto::Roll &roll) {
-  peer.attempt = roll.attempt();
-  peer.heldRoll.reset();
-  uint64_t before = rollCall.roll().attempt();
-  if (!rollCall.merge(roll))
+void Engine::receiveMembership(Peer &peer, const proto::Membership &membership) {
+  peer.attempt = membership.attempt();
+  peer.heldMembership.reset();
+  uint64_t before = rendezvous.membership().attempt();
+  if (!rendezvous.merge(membership))
     return;
-  if (rollCall.roll().attempt() != before)
+  if (rendezvous.membership().attempt() != before)
     hasDecided = false;
-  rollChanged();
+  announceMembership();
   // The peer's next envelope may already need the attempt.
-  advanceRoll();
+  advanceRendezvous();
 }
 
 void Engine::requestStop() {
@@ -125,17 +125,17 @@ void Engine::requestStop() {
     logInfo("stopping after this step; Ctrl-C again stops at once, without saving");
 }
 
-void Engine::callAgain() {
-  rollCall.callAgain();
+void Engine::beginNextAttempt() {
+  rendezvous.beginNextAttempt();
   hasDecided = false;
-  rollChanged();
+  announceMembership();
 }
 
-void Engine::rollChanged() {
+void Engine::announceMembership() {
   if (attempt && !hasDecided)
     attempt->abandon();
   proto::Envelope envelope;
-  *envelope.mutable_roll() = rollCall.roll();
+  *envelope.mutable_membership() = rendezvous.membership();
   for (const auto &[id, peer] : peers)
     if (peer.hasSession)
       host.transport.send(id, envelope);
@@ -158,7 +158,7 @@ void Engine::advance() {
   considerGoingOn();
   considerTakingBack();
   dropAbandoned();
-  advanceRoll();
+  advanceRendezvous();
   Seconds idle = measureIdleness();
   if (!verdict && !(attempt && attempt->busy())) {
     if (stopRequested)
@@ -186,51 +186,51 @@ std::set<CloudId> Engine::overdue() const {
 void Engine::considerGoingOn() {
   bool isEnding =
       attempt && (attempt->phase() == Phase::Closing || attempt->phase() == Phase::Finished);
-  if (verdict || stopRequested || isEnding || !rollCall.hasAnswered())
+  if (verdict || stopRequested || isEnding || !rendezvous.hasJoined())
     return;
-  if (!std::ranges::all_of(overdue(), std::bind_front(&RollCall::isExcused, &rollCall)))
-    callAgain();
+  if (!std::ranges::all_of(overdue(), std::bind_front(&Rendezvous::isAway, &rendezvous)))
+    beginNextAttempt();
 }
 
 bool Engine::isLeftOut(CloudId id) const {
-  return attempt && !attempt->isAbandoned() && rollCall.isExcused(id);
+  return attempt && !attempt->isAbandoned() && rendezvous.isAway(id);
 }
 
 void Engine::considerTakingBack() {
   for (auto &[id, peer] : peers) {
-    if (!peer.heldRoll || verdict || stopRequested)
+    if (!peer.heldMembership || verdict || stopRequested)
       continue;
     if (isLeftOut(id)) {
       attempt->requestPause();
       if (!attempt->isSavedEverywhere() &&
           (attempt->busy() || host.clock.now() - lastProgress < kFarewell))
         continue;
-      callAgain();
+      beginNextAttempt();
     }
-    receiveRoll(peer, proto::Roll(*peer.heldRoll));
+    receiveMembership(peer, proto::Membership(*peer.heldMembership));
   }
 }
 
-void Engine::advanceRoll() {
+void Engine::advanceRendezvous() {
   if (attempt || verdict || hasDecided)
     return;
-  // A cloud answers once all its links stand. A full roll then shows that every link does.
+  // A cloud joins once all its links stand. A complete membership then shows that every link does.
   std::set<CloudId> away = overdue();
-  if (!rollCall.hasAnswered() && std::ranges::all_of(peers, [&](const auto &peer) {
+  if (!rendezvous.hasJoined() && std::ranges::all_of(peers, [&](const auto &peer) {
         return peer.second.hasSession || away.contains(peer.first);
       })) {
-    rollCall.answer(presenceOf(cloud, process));
+    rendezvous.join(describeMember(cloud, process));
     for (CloudId missing : away)
-      rollCall.excuse(missing);
-    rollChanged();
+      rendezvous.markAway(missing);
+    announceMembership();
   }
-  if (rollCall.absent().empty())
+  if (rendezvous.absent().empty())
     begin();
 }
 
 void Engine::begin() {
   hasDecided = true;
-  Start start = rollCall.decide();
+  Start start = rendezvous.decide();
   int64_t step = start.progress.step;
   if (start.isFinished && step == cloud.settings.steps) {
     logInfo("the run has already finished its {} steps", step);
@@ -243,7 +243,7 @@ void Engine::begin() {
                         "that, or choose another --out",
                         cloud.run.path().string(), step, cloud.settings.steps));
   Status joined =
-      start.hasDiverged ? cloud.run.setSpoiltAside(std::max(start.healthyStep, step)) : Status();
+      start.hasDiverged ? cloud.run.setDivergedAside(std::max(start.healthyStep, step)) : Status();
   if (joined)
     joined = cloud.run.join(start.run, start.progress, start.healthyStep);
   if (!joined)
@@ -287,7 +287,7 @@ void Engine::followAttempt() {
   if (attempt->phase() == Phase::Failed) {
     end(tl::unexpected(*attempt->error()));
   } else if (attempt->phase() == Phase::Damaged || attempt->phase() == Phase::Repeating) {
-    callAgain();
+    beginNextAttempt();
   } else if (attempt->phase() == Phase::AllFinished) {
     logInfo("finished {} steps; the results are in {}", attempt->step(), cloud.run.path().string());
     end({});
@@ -302,7 +302,7 @@ bool Engine::hasFinished() const {
 
 bool Engine::areAllConnected() const {
   return std::ranges::all_of(peers, [this](const auto &peer) {
-    return peer.second.isConnected || rollCall.isExcused(peer.first);
+    return peer.second.isConnected || rendezvous.isAway(peer.first);
   });
 }
 
@@ -312,7 +312,7 @@ bool Engine::areConnected(const std::set<CloudId> &clouds) const {
 
 Seconds Engine::measureIdleness() {
   // A message that crawls over a slow link is progress. A save that keeps failing is not, and nor
-  // is a roll call, which a cloud that keeps restarting would bring about for ever.
+  // is a rendezvous, which a cloud that keeps restarting would bring about for ever.
   uint64_t bytes = host.transport.traffic().usefulBytes;
   bool isStuck = attempt && attempt->phase() == Phase::Closing && attempt->error();
   // Work that has ended since the last call went on until about now.
@@ -443,10 +443,10 @@ std::string Engine::describeWait() const {
     return fmt::format("the disk ({})", attempt->error()->message);
   std::vector<std::string> parts;
   for (const auto &[id, peer] : peers)
-    if (!peer.isConnected && !rollCall.isExcused(id))
+    if (!peer.isConnected && !rendezvous.isAway(id))
       parts.push_back(fmt::format("cloud \"{}\" ({})", cloud.nameOf(id), peer.trouble));
   if (parts.empty()) {
-    for (CloudId id : attempt ? attempt->awaited() : rollCall.absent())
+    for (CloudId id : attempt ? attempt->awaited() : rendezvous.absent())
       parts.push_back(fmt::format("cloud \"{}\"", cloud.nameOf(id)));
   }
   return parts.empty() ? "another cloud to start again" : fmt::to_string(fmt::join(parts, " and "));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/engine/Attempt.h"
-#include "runtime/engine/RollCall.h"
+#include "runtime/engine/Rendezvous.h"
 
 namespace neb {
 
@@ -36,12 +36,12 @@ private:
     /// The attempt that its envelopes belong to.
     std::optional<uint64_t> attempt;
     /// If it is back from being away: what it has said while the others save.
-    std::optional<proto::Roll> heldRoll;
+    std::optional<proto::Membership> heldMembership;
   };
 
-  void receiveRoll(Peer &peer, const proto::Roll &roll);
-  void callAgain();
-  void rollChanged();
+  void receiveMembership(Peer &peer, const proto::Membership &membership);
+  void beginNextAttempt();
+  void announceMembership();
   void end(Status status);
   /// The neighbours that may be away and have been missing for long enough.
   std::set<CloudId> overdue() const;
@@ -49,7 +49,7 @@ private:
   /// Whether training goes on without this neighbour.
   bool isLeftOut(CloudId id) const;
   void considerTakingBack();
-  void advanceRoll();
+  void advanceRendezvous();
   void begin();
   void refuseToStartAfresh(int64_t lostStep);
   void followAttempt();
@@ -70,8 +70,8 @@ private:
   Host &host;
   uint64_t process;
   std::map<CloudId, Peer> peers;
-  RollCall rollCall;
-  bool hasDecided = false; ///< On the current roll.
+  Rendezvous rendezvous;
+  bool hasDecided = false; ///< On the current membership.
   std::unique_ptr<Attempt> attempt;
   std::optional<Status> verdict;
 

@@ -8,7 +8,7 @@
 
 namespace neb {
 
-Evaluation::Evaluation(const LocalCloud &cloud, const Noticeboard &notices, int64_t step)
+Evaluation::Evaluation(const LocalCloud &cloud, const Broadcaster &notices, int64_t step)
     : cloud(cloud), step(step) {
   for (const proto::Graph &graph : cloud.bundle.graphs()) {
     if (!notices.reaches(dataSet(cloud.bundle, graph.data()).owner()))

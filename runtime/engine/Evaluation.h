@@ -1,7 +1,7 @@
 // Gathers the outputs of one pass over the evaluation data.
 #pragma once
 
-#include "runtime/engine/Noticeboard.h"
+#include "runtime/engine/Broadcaster.h"
 #include "runtime/engine/StageRun.h"
 
 #include <map>
@@ -11,7 +11,7 @@ namespace neb {
 
 class Evaluation {
 public:
-  Evaluation(const LocalCloud &cloud, const Noticeboard &notices, int64_t step);
+  Evaluation(const LocalCloud &cloud, const Broadcaster &notices, int64_t step);
 
   void add(const MicroBatch &batch, const OutputTensor &output);
 

@@ -26,7 +26,7 @@ Pace paceOf(const proto::Link &link) {
 
 } // namespace
 
-Mirroring::Mirroring(LocalCloud &cloud, Host &host, Noticeboard &notices, const Start &start)
+Mirroring::Mirroring(LocalCloud &cloud, Host &host, Broadcaster &notices, const Start &start)
     : cloud(cloud), host(host), notices(notices), attempt(start.attempt), mirrored(start.mirrored),
       firstStep(start.progress.step) {
   for (CloudId owner = 0; owner < cloud.cloudCount(); ++owner)
@@ -192,7 +192,7 @@ void Mirroring::conclude(CloudId peer, CloudId owner, int64_t step, bool isLast,
     envelope.mutable_receipt()->set_error(status.error().message);
     failed[owner] = step;
   }
-  notices.tell(peer, std::move(envelope));
+  notices.send(peer, std::move(envelope));
 
   if (owner == cloud.id() && (isLast || !status) && std::exchange(awaitedStep, std::nullopt))
     returnStatus = status;

@@ -2,8 +2,8 @@
 // lost. Only checkpoints that all clouds hold are copied, so a mirror is a step to resume from.
 #pragma once
 
-#include "runtime/engine/Noticeboard.h"
-#include "runtime/engine/RollCall.h"
+#include "runtime/engine/Broadcaster.h"
+#include "runtime/engine/Rendezvous.h"
 
 #include <map>
 
@@ -11,7 +11,7 @@ namespace neb {
 
 class Mirroring {
 public:
-  Mirroring(LocalCloud &cloud, Host &host, Noticeboard &notices, const Start &start);
+  Mirroring(LocalCloud &cloud, Host &host, Broadcaster &notices, const Start &start);
 
   /// Says that all clouds hold the checkpoint of `step`. This cloud's is copied if that is due.
   void offer(int64_t step);
@@ -59,7 +59,7 @@ private:
 
   LocalCloud &cloud;
   Host &host;
-  Noticeboard &notices;
+  Broadcaster &notices;
   Jobs jobs;
   uint64_t attempt;
   std::map<CloudId, int64_t> mirrored; ///< For each cloud with a mirror, its newest step there.

@@ -138,7 +138,7 @@ private:
   std::vector<std::optional<size_t>> writers; ///< For each value, the stage whose result it is.
 };
 
-std::vector<std::set<size_t>> findRivals(const proto::Bundle &bundle, const Program &program) {
+std::vector<std::set<size_t>> findConflicts(const proto::Bundle &bundle, const Program &program) {
   // By accumulator: the data sets and names of the stages that add to it.
   std::map<uint32_t, std::set<std::pair<uint32_t, size_t>>> adders;
   for (const GraphPlan &plan : program.graphs)
@@ -148,13 +148,13 @@ std::vector<std::set<size_t>> findRivals(const proto::Bundle &bundle, const Prog
           if (bundle.variables(int(variable)).kind() == proto::Variable::ACCUMULATOR)
             adders[variable].emplace(plan.graph->data(), stage.nameId);
 
-  std::vector<std::set<size_t>> rivals(program.stageNames);
+  std::vector<std::set<size_t>> conflicts(program.stageNames);
   for (const auto &[variable, stages] : adders)
     for (auto [data, name] : stages)
       for (auto [otherData, otherName] : stages)
         if (otherData != data)
-          rivals[name].insert(otherName);
-  return rivals;
+          conflicts[name].insert(otherName);
+  return conflicts;
 }
 
 } // namespace
@@ -168,7 +168,7 @@ Program::Program(const proto::Bundle &bundle)
   for (const proto::Graph &graph : bundle.graphs())
     graphs.push_back(GraphPlanner(graph, catalog).run());
   stageNames = catalog.names.size();
-  rivals = findRivals(bundle, *this);
+  conflicts = findConflicts(bundle, *this);
   pools = std::move(catalog.pools);
 }
 

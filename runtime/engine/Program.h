@@ -68,7 +68,7 @@ struct Program {
   std::vector<GraphPlan> graphs;
   size_t stageNames = 0;
   /// By stage name: those of other data sets' stages that add to one of its accumulators.
-  std::vector<std::set<size_t>> rivals;
+  std::vector<std::set<size_t>> conflicts;
   std::vector<PoolPlan> pools;
 };
 

@@ -24,10 +24,10 @@ Status removeOld(RunFolder &run, const std::vector<int64_t> &steps, int64_t comm
 
 } // namespace
 
-Saver::Saver(LocalCloud &cloud, Executor &disk, Noticeboard &notices, Mirroring &mirroring,
+Saver::Saver(LocalCloud &cloud, Executor &disk, Broadcaster &notices, Mirroring &mirroring,
              int64_t restoredStep, int64_t healthyStep)
     : cloud(cloud), disk(disk), notices(notices), mirroring(mirroring), savedStep(restoredStep),
-      unvouchedStep(restoredStep), healthyStep(healthyStep) {
+      unreportedStep(restoredStep), healthyStep(healthyStep) {
   for (Progress held : cloud.run.checkpoints().list())
     if (held.step < restoredStep)
       common.push_back(held.step);
@@ -37,12 +37,12 @@ Saver::Saver(LocalCloud &cloud, Executor &disk, Noticeboard &notices, Mirroring 
 
 void Saver::save(Progress progress) {
   reading = true;
-  unvouchedStep = progress.step;
-  auto spoilt = std::make_shared<std::optional<std::string>>();
-  auto inspect = [this, spoilt](const proto::Variable &variable, auto piece) -> Status {
+  unreportedStep = progress.step;
+  auto culprit = std::make_shared<std::optional<std::string>>();
+  auto inspect = [this, culprit](const proto::Variable &variable, auto piece) -> Status {
     if (!hasOverflowed(cloud, variable, piece))
       return {};
-    *spoilt = variable.name();
+    *culprit = variable.name();
     return systemFailure("\"{}\" has overflowed", variable.name());
   };
   // Both halves are queued at once, so that nothing else uses the store between them.
@@ -57,10 +57,10 @@ void Saver::save(Progress progress) {
               });
         });
       },
-      [this, spoilt, step = progress.step](const Status &) {
+      [this, culprit, step = progress.step](const Status &) {
         reading = false;
-        if (*spoilt && !overflowed)
-          overflowed.emplace(step, **spoilt);
+        if (*culprit && !overflowed)
+          overflowed.emplace(step, **culprit);
       });
   jobs.submit(
       disk, [this, drafted] { return *drafted ? cloud.run.checkpoints().commit() : *drafted; },
@@ -82,20 +82,20 @@ void Saver::conclude(int64_t step, Status status) {
 void Saver::note(CloudId origin, const proto::Saved &report) {
   std::map<CloudId, bool> &holders = reports[report.step()];
   holders[origin] = !report.failed();
-  if (holders.size() == notices.audience())
+  if (holders.size() == notices.cloudsPresent())
     prune(report.step(), std::ranges::all_of(holders, [](auto holder) { return holder.second; }));
 }
 
-void Saver::vouch() {
-  if (unvouchedStep == 0)
+void Saver::reportHealthy() {
+  if (unreportedStep == 0)
     return;
   proto::Notice notice;
-  notice.set_healthy(std::exchange(unvouchedStep, 0));
+  notice.set_healthy(std::exchange(unreportedStep, 0));
   notices.post(std::move(notice));
 }
 
 void Saver::noteHealthy(int64_t step) {
-  if (++vouchers[step] == notices.audience())
+  if (++healthyReports[step] == notices.cloudsPresent())
     removeSpare();
 }
 
@@ -114,10 +114,10 @@ void Saver::prune(int64_t step, bool isCommon) {
 }
 
 void Saver::removeSpare(std::vector<int64_t> steps) {
-  for (auto [step, count] : vouchers)
-    if (count == notices.audience() && std::ranges::count(common, step) > 0)
+  for (auto [step, count] : healthyReports)
+    if (count == notices.cloudsPresent() && std::ranges::count(common, step) > 0)
       healthyStep = step;
-  vouchers.erase(vouchers.begin(), vouchers.upper_bound(healthyStep));
+  healthyReports.erase(healthyReports.begin(), healthyReports.upper_bound(healthyStep));
 
   int64_t keep = cloud.settings.keepCheckpoints;
   for (auto index = std::ssize(common) - keep - 1; keep > 0 && index >= 0; --index) {

@@ -9,7 +9,7 @@ namespace neb {
 
 class Saver {
 public:
-  Saver(LocalCloud &cloud, Executor &disk, Noticeboard &notices, Mirroring &mirroring,
+  Saver(LocalCloud &cloud, Executor &disk, Broadcaster &notices, Mirroring &mirroring,
         int64_t restoredStep, int64_t healthyStep);
 
   /// Micro-batches leave the weights and the optimizer's state alone, so they are written straight
@@ -22,7 +22,7 @@ public:
   void note(CloudId origin, const proto::Saved &report);
 
   /// Tells all clouds that this one has seen a healthy loss since its last save, if that is news.
-  void vouch();
+  void reportHealthy();
   /// Takes that word from any cloud.
   void noteHealthy(int64_t step);
 
@@ -44,16 +44,16 @@ private:
 
   LocalCloud &cloud;
   Executor &disk;
-  Noticeboard &notices;
+  Broadcaster &notices;
   Mirroring &mirroring;
   Jobs jobs;
   bool reading = false;
   int64_t savedStep;
   Status lastStatus;
   std::optional<std::pair<int64_t, std::string>> overflowed;
-  int64_t unvouchedStep; ///< The last save, or 0 once this cloud has vouched for it.
+  int64_t unreportedStep; ///< The last save, or 0 once this cloud has reported it healthy.
   int64_t healthyStep;
-  std::map<int64_t, size_t> vouchers; ///< For later steps: how many clouds have vouched.
+  std::map<int64_t, size_t> healthyReports; ///< For later steps: how many clouds have reported.
   std::vector<int64_t> common; ///< The kept checkpoints that all clouds have held, oldest first.
   /// For steps that not all clouds are known to hold: whether each that has spoken does.
   std::map<int64_t, std::map<CloudId, bool>> reports;

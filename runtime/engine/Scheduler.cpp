@@ -157,7 +157,7 @@ Result<std::optional<Firing>> Scheduler::next(size_t rank, bool mayUpdate) {
       if (oldestWith[stage.nameId])
         continue;
       oldestWith[stage.nameId] = &*task;
-      if (std::ranges::any_of(program.rivals[stage.nameId], [&](size_t name) {
+      if (std::ranges::any_of(program.conflicts[stage.nameId], [&](size_t name) {
             return oldestWith[name] && oldestWith[name] != &*task;
           }))
         continue;

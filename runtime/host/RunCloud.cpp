@@ -3,7 +3,7 @@
 #include "runtime/checkpoint/CarryOver.h"
 #include "runtime/checkpoint/RunLock.h"
 #include "runtime/cluster/MpiCluster.h"
-#include "runtime/cluster/Watch.h"
+#include "runtime/cluster/Watchdog.h"
 #include "runtime/engine/Engine.h"
 #include "runtime/log/Log.h"
 #include "support/Cores.h"
@@ -137,7 +137,7 @@ Status runCloud(const RunOptions &options, const DeviceOpener &openDevice,
   // All ranks have the same refusal, and one is enough to say it.
   if (!rank)
     return mpi->rank() == 0 ? tl::unexpected(rank.error()) : Status();
-  Watch watch(*mpi, stop);
+  Watchdog watchdog(*mpi, stop);
   if (mpi->rank() > 0) {
     (*rank)->serve();
     return {};

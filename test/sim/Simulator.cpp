@@ -128,7 +128,7 @@ Simulator::Simulator(ToyJob &job, uint64_t seed)
 Simulator::~Simulator() = default;
 
 void Simulator::after(Seconds delay, std::function<void()> action) {
-  agenda.emplace(time + delay, std::move(action));
+  events.emplace(time + delay, std::move(action));
 }
 
 void Simulator::afterWork(int count, std::function<void()> action) {
@@ -143,11 +143,11 @@ void Simulator::countWork() {
 
 bool Simulator::runUntil(const std::function<bool()> &isDone, Seconds limit) {
   for (Seconds deadline = time + limit; !isDone();) {
-    if (agenda.begin()->first > deadline) {
+    if (events.begin()->first > deadline) {
       time = deadline;
       return false;
     }
-    auto event = agenda.extract(agenda.begin());
+    auto event = events.extract(events.begin());
     time = event.key();
     event.mapped()();
   }
@@ -212,7 +212,7 @@ void Simulator::exit(CloudId cloud, Status status) {
   for (Wire &wire : wires) {
     if (std::ranges::count(wire.ends, cloud) == 0)
       continue;
-    agenda.emplace(wire.shapers[wire.ends[1] == cloud].book(time, 1).arrival,
+    events.emplace(wire.shapers[wire.ends[1] == cloud].book(time, 1).arrival,
                    [this, &wire, connection = wire.connection] {
                      if (wire.connection == connection)
                        disconnect(wire);
@@ -305,7 +305,7 @@ void Simulator::transmit(CloudId from, CloudId to, const Packet &packet) {
   if (!wire.connection || wire.isClosing)
     return;
   Seconds arrival = wire.shapers[wire.ends[1] == from].book(time, packet->size()).arrival;
-  agenda.emplace(arrival, [this, &wire, connection = wire.connection, from, to, packet,
+  events.emplace(arrival, [this, &wire, connection = wire.connection, from, to, packet,
                            receiver = processes[to]->identity] {
     if (wire.connection == connection && isRunning(to) && processes[to]->identity == receiver)
       deliver(to, [&](Process &process) { process.receive(from, packet); });

@@ -75,7 +75,7 @@ private:
 
   ToyJob &job;
   Seconds time{};
-  std::multimap<Seconds, std::function<void()>> agenda;
+  std::multimap<Seconds, std::function<void()>> events;
   std::vector<std::unique_ptr<Process>> processes;
   std::vector<Seconds> diskFullUntil;
   std::vector<Wire> wires;

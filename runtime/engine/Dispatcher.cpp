@@ -1,26 +1,27 @@
-#include "runtime/engine/Crew.h"
+#include "runtime/engine/Dispatcher.h"
 
 #include <algorithm>
 
 namespace neb {
 
-Crew::Crew(const LocalCloud &cloud, Host &host, Scheduler &scheduler, Report report)
+Dispatcher::Dispatcher(const LocalCloud &cloud, Host &host, Scheduler &scheduler, Report report)
     : cloud(cloud), host(host), scheduler(scheduler), report(std::move(report)),
       stages(cloud.layout.ranks()), collectives(cloud.layout.devices),
       runsLeft(cloud.bundle.variables_size()) {}
 
-bool Crew::busy() const {
+bool Dispatcher::busy() const {
   return std::ranges::any_of(stages, &Jobs::busy) || std::ranges::any_of(collectives, &Jobs::busy);
 }
 
-bool Crew::isShared(const proto::Graph &graph, const proto::Stage &stage, uint32_t variable) const {
+bool Dispatcher::isShared(const proto::Graph &graph, const proto::Stage &stage,
+                          uint32_t variable) const {
   if (cloud.bundle.variables(int(variable)).kind() == proto::Variable::ACCUMULATOR)
     return graph.kind() == proto::Graph::TRAIN;
   return stage.sliced() && !cloud.variables.isSharded(variable);
 }
 
-Status Crew::open(int64_t roundStep, std::span<const MicroBatch> roundBatches,
-                  std::vector<uint32_t> updates) {
+Status Dispatcher::open(int64_t roundStep, std::span<const MicroBatch> roundBatches,
+                        std::vector<uint32_t> updates) {
   step = roundStep;
   batches = roundBatches;
   std::vector<uint32_t> graphs;
@@ -38,7 +39,7 @@ Status Crew::open(int64_t roundStep, std::span<const MicroBatch> roundBatches,
   return scheduler.open(std::move(graphs));
 }
 
-Status Crew::fire(bool mayUpdate) {
+Status Dispatcher::fire(bool mayUpdate) {
   for (size_t rank = 0; rank < stages.size(); ++rank) {
     if (stages[rank].busy())
       continue;
@@ -60,7 +61,7 @@ Status Crew::fire(bool mayUpdate) {
   return {};
 }
 
-Status Crew::finish(StageRun &run) {
+Status Dispatcher::finish(StageRun &run) {
   const Firing &firing = run.firing;
   const proto::Stage *stage = firing.stage->stage;
   if (stage && cloud.layout.replicas > 1) {
@@ -74,7 +75,7 @@ Status Crew::finish(StageRun &run) {
   return scheduler.finish(firing);
 }
 
-void Crew::share(const Firing &firing, const std::vector<uint32_t> &variables) {
+void Dispatcher::share(const Firing &firing, const std::vector<uint32_t> &variables) {
   std::vector<Ranges> byReplica(cloud.layout.replicas);
   for (size_t replica = 0; replica < byReplica.size(); ++replica)
     for (uint32_t variable : variables)

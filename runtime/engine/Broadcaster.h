@@ -12,23 +12,23 @@ namespace neb {
 
 /// Every cloud passes a notice on when it first hears it, and links keep order. So each cloud hears
 /// each origin's notices in the order in which they were posted.
-class Noticeboard {
+class Broadcaster {
 public:
-  Noticeboard(const LocalCloud &cloud, Transport &transport, std::set<CloudId> away)
+  Broadcaster(const LocalCloud &cloud, Transport &transport, std::set<CloudId> away)
       : cloud(cloud), transport(transport), away(std::move(away)), heard(cloud.cloudCount()) {}
 
   /// Whether the cloud has a part in this attempt, and how many have.
   bool reaches(CloudId other) const { return !away.contains(other); }
-  size_t audience() const { return cloud.cloudCount() - away.size(); }
+  size_t cloudsPresent() const { return cloud.cloudCount() - away.size(); }
 
   /// This cloud hears its own notices too.
   void post(proto::Notice notice) {
     notice.set_origin(cloud.id());
     notice.set_serial(heard[cloud.id()] + 1);
-    hear(cloud.id(), std::move(notice));
+    receive(cloud.id(), std::move(notice));
   }
 
-  void hear(CloudId from, proto::Notice notice) {
+  void receive(CloudId from, proto::Notice notice) {
     if (notice.origin() >= heard.size() || notice.serial() != heard[notice.origin()] + 1)
       return;
     ++heard[notice.origin()];
@@ -36,17 +36,18 @@ public:
     *envelope.mutable_notice() = notice;
     for (CloudId peer : cloud.peers)
       if (peer != from && peer != notice.origin())
-        tell(peer, envelope);
+        send(peer, envelope);
     unread.push_back(std::move(notice));
   }
 
   /// Sends anything to one peer.
-  void tell(CloudId peer, proto::Envelope envelope) {
+  void send(CloudId peer, proto::Envelope envelope) {
     if (!closed && reaches(peer))
       transport.send(peer, std::move(envelope));
   }
 
-  /// Once the next attempt's roll has gone out, whatever follows would be taken for part of it.
+  /// Once the next attempt's membership has gone out, whatever follows would be taken for part of
+  /// it.
   void close() { closed = true; }
 
   std::optional<proto::Notice> take() {

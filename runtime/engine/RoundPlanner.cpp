@@ -1,4 +1,4 @@
-#include "runtime/engine/Agenda.h"
+#include "runtime/engine/RoundPlanner.h"
 
 #include "runtime/data/RowOrder.h"
 
@@ -55,9 +55,9 @@ proto::Notice noticeOf(const RowLengths &lengths, size_t data) {
 
 } // namespace
 
-Agenda::Agenda(LocalCloud &cloud, Noticeboard &notices, Progress start)
-    : cloud(cloud), notices(notices), outlooks(dataSetCount(cloud.bundle)) {
-  for (size_t index = 0; index < outlooks.size(); ++index) {
+RoundPlanner::RoundPlanner(LocalCloud &cloud, Broadcaster &notices, Progress start)
+    : cloud(cloud), notices(notices), lookaheads(dataSetCount(cloud.bundle)) {
+  for (size_t index = 0; index < lookaheads.size(); ++index) {
     const proto::Data &data = dataSet(cloud.bundle, index);
     if (data.has_paired_with())
       continue;
@@ -67,15 +67,15 @@ Agenda::Agenda(LocalCloud &cloud, Noticeboard &notices, Progress start)
       present.push_back(index);
   }
   reached = arriveAt(start);
-  for (Outlook &outlook : outlooks)
-    outlook.unplanned = reached;
+  for (Lookahead &lookahead : lookaheads)
+    lookahead.unplanned = reached;
 }
 
-Agenda::Position Agenda::arriveAt(Progress progress) const {
+RoundPlanner::Position RoundPlanner::arriveAt(Progress progress) const {
   return {progress, cloud.evaluatesAt(progress.step) ? evalRounds : 0};
 }
 
-Agenda::Position Agenda::after(const Position &position) const {
+RoundPlanner::Position RoundPlanner::after(const Position &position) const {
   if (position.evalRoundsLeft > 0)
     return {position.progress, position.evalRoundsLeft - 1};
   int64_t step = position.progress.step + 1;
@@ -84,51 +84,51 @@ Agenda::Position Agenda::after(const Position &position) const {
                     cloud.settings.clipNorm)});
 }
 
-proto::Round::Kind Agenda::kindAt(const Position &position) const {
+proto::Round::Kind RoundPlanner::kindAt(const Position &position) const {
   if (position.evalRoundsLeft > 0)
     return proto::Round::EVALUATE;
   return position.progress.step < cloud.settings.steps ? proto::Round::TRAIN : proto::Round::FINISH;
 }
 
-void Agenda::hear(CloudId origin, proto::Round announcement) {
+void RoundPlanner::receive(CloudId origin, proto::Round announcement) {
   size_t data = announcement.data();
-  if (data < outlooks.size() && dataSet(cloud.bundle, data).owner() == origin &&
+  if (data < lookaheads.size() && dataSet(cloud.bundle, data).owner() == origin &&
       origin != cloud.id())
-    outlooks[data].announced.push_back(std::move(announcement));
+    lookaheads[data].announced.push_back(std::move(announcement));
 }
 
-void Agenda::hear(CloudId origin, const proto::Lengths &lengths) {
-  if (lengths.data() >= outlooks.size() || origin == cloud.id())
+void RoundPlanner::receive(CloudId origin, const proto::Lengths &lengths) {
+  if (lengths.data() >= lookaheads.size() || origin == cloud.id())
     return;
   const proto::Data &data = dataSet(cloud.bundle, lengths.data());
   if (data.owner() != origin || !data.has_paired_with() || !cloud.owns(data.paired_with()))
     return;
-  RowLengths &byAxis = outlooks[lengths.data()].lengths.emplace_back();
+  RowLengths &byAxis = lookaheads[lengths.data()].lengths.emplace_back();
   for (const proto::Lengths::Axis &axis : lengths.axes())
     byAxis[axis.name()].assign(axis.lengths().begin(), axis.lengths().end());
 }
 
-void Agenda::complete() {
+void RoundPlanner::complete() {
   reached = after(reached);
-  for (Outlook &outlook : outlooks)
-    outlook.roundsMeasured -= outlook.roundsMeasured > 0;
+  for (Lookahead &lookahead : lookaheads)
+    lookahead.roundsMeasured -= lookahead.roundsMeasured > 0;
 }
 
-bool Agenda::isPauseAnnounced() const {
+bool RoundPlanner::isPauseAnnounced() const {
   if (present.empty())
     return false;
-  const std::deque<proto::Round> &announced = outlooks[present[0]].announced;
+  const std::deque<proto::Round> &announced = lookaheads[present[0]].announced;
   return !announced.empty() && announced.back().kind() == proto::Round::PAUSE;
 }
 
-std::optional<proto::Round::Kind> Agenda::nextKindOf(size_t data) const {
-  const Outlook &outlook = outlooks[data];
-  if (!outlook.planned.empty())
-    return outlook.planned[0].kind;
-  return outlook.announced.empty() ? std::nullopt : std::optional(outlook.announced[0].kind());
+std::optional<proto::Round::Kind> RoundPlanner::nextKindOf(size_t data) const {
+  const Lookahead &lookahead = lookaheads[data];
+  if (!lookahead.planned.empty())
+    return lookahead.planned[0].kind;
+  return lookahead.announced.empty() ? std::nullopt : std::optional(lookahead.announced[0].kind());
 }
 
-std::set<CloudId> Agenda::awaited() const {
+std::set<CloudId> RoundPlanner::awaited() const {
   std::set<CloudId> owners;
   for (size_t data : present)
     if (!nextKindOf(data))
@@ -138,8 +138,8 @@ std::set<CloudId> Agenda::awaited() const {
   return owners;
 }
 
-Result<std::optional<Round>> Agenda::next(bool wantsPause) {
-  for (size_t data = 0; data < outlooks.size(); ++data)
+Result<std::optional<Round>> RoundPlanner::next(bool wantsPause) {
+  for (size_t data = 0; data < lookaheads.size(); ++data)
     if (cloud.owns(data) && dataSet(cloud.bundle, data).has_paired_with())
       NEB_TRY(measureAhead(data));
   for (size_t data : present)
@@ -160,7 +160,7 @@ Result<std::optional<Round>> Agenda::next(bool wantsPause) {
   return round;
 }
 
-std::vector<uint64_t> Agenda::rowsAt(size_t index, const Position &position) const {
+std::vector<uint64_t> RoundPlanner::rowsAt(size_t index, const Position &position) const {
   const proto::Data &data = dataSet(cloud.bundle, index);
   if (position.evalRoundsLeft == 0)
     return rowsOfStep(data, position.progress.step + 1);
@@ -171,42 +171,43 @@ std::vector<uint64_t> Agenda::rowsAt(size_t index, const Position &position) con
   return rows;
 }
 
-Result<const Dataset *> Agenda::splitAt(size_t data, const Position &position) {
+Result<const Dataset *> RoundPlanner::splitAt(size_t data, const Position &position) {
   Dataset &split = (position.evalRoundsLeft > 0 ? cloud.evalData : cloud.trainData).at(data);
   NEB_TRY(split.refresh());
   return &split;
 }
 
-Status Agenda::measureAhead(size_t paired) {
-  Outlook &outlook = outlooks[paired];
+Status RoundPlanner::measureAhead(size_t paired) {
+  Lookahead &lookahead = lookaheads[paired];
   size_t first = dataSet(cloud.bundle, paired).paired_with();
-  for (; outlook.roundsMeasured < kRoundsAhead && kindAt(outlook.unplanned) != proto::Round::FINISH;
-       ++outlook.roundsMeasured, outlook.unplanned = after(outlook.unplanned)) {
+  for (; lookahead.roundsMeasured < kRoundsAhead &&
+         kindAt(lookahead.unplanned) != proto::Round::FINISH;
+       ++lookahead.roundsMeasured, lookahead.unplanned = after(lookahead.unplanned)) {
     RowLengths lengths;
-    if (std::vector<uint64_t> rows = rowsAt(first, outlook.unplanned); !rows.empty()) {
-      NEB_ASSIGN(const Dataset *split, splitAt(paired, outlook.unplanned));
+    if (std::vector<uint64_t> rows = rowsAt(first, lookahead.unplanned); !rows.empty()) {
+      NEB_ASSIGN(const Dataset *split, splitAt(paired, lookahead.unplanned));
       lengths = split->lengthsOf(rows);
     }
     if (cloud.owns(first))
-      outlook.lengths.push_back(std::move(lengths));
+      lookahead.lengths.push_back(std::move(lengths));
     else
       notices.post(noticeOf(lengths, paired));
   }
   return {};
 }
 
-std::optional<size_t> Agenda::unmeasuredPartner(size_t data) const {
+std::optional<size_t> RoundPlanner::unmeasuredPartner(size_t data) const {
   for (size_t paired : dataSetsPairedWith(cloud.bundle, data))
-    if (outlooks[paired].lengths.empty())
+    if (lookaheads[paired].lengths.empty())
       return paired;
   return std::nullopt;
 }
 
-Status Agenda::planAhead(size_t data, bool wantsPause) {
-  Outlook &outlook = outlooks[data];
+Status RoundPlanner::planAhead(size_t data, bool wantsPause) {
+  Lookahead &lookahead = lookaheads[data];
   bool leads = data == present[0];
-  while (outlook.planned.size() < (leads ? 1 : kRoundsAhead)) {
-    Round part{kindAt(outlook.unplanned)};
+  while (lookahead.planned.size() < (leads ? 1 : kRoundsAhead)) {
+    Round part{kindAt(lookahead.unplanned)};
     if (part.kind == proto::Round::FINISH && !leads)
       break;
     if (part.kind != proto::Round::FINISH && leads && wantsPause) {
@@ -214,24 +215,24 @@ Status Agenda::planAhead(size_t data, bool wantsPause) {
     } else if (part.kind != proto::Round::FINISH) {
       if (unmeasuredPartner(data))
         break;
-      NEB_ASSIGN(part.batches, planBatches(data, outlook.unplanned));
-      outlook.unplanned = after(outlook.unplanned);
+      NEB_ASSIGN(part.batches, planBatches(data, lookahead.unplanned));
+      lookahead.unplanned = after(lookahead.unplanned);
     }
     proto::Notice notice;
     *notice.mutable_round() =
         announcementOf(part, data, !dataSetsPairedWith(cloud.bundle, data).empty());
     notices.post(std::move(notice));
-    outlook.planned.push_back(std::move(part));
+    lookahead.planned.push_back(std::move(part));
   }
   return {};
 }
 
-Result<std::vector<MicroBatch>> Agenda::planBatches(size_t data, const Position &position) {
+Result<std::vector<MicroBatch>> RoundPlanner::planBatches(size_t data, const Position &position) {
   std::vector<uint64_t> rows = rowsAt(data, position);
   RowLengths paired;
   for (size_t partner : dataSetsPairedWith(cloud.bundle, data)) {
-    paired.merge(outlooks[partner].lengths.front());
-    outlooks[partner].lengths.pop_front();
+    paired.merge(lookaheads[partner].lengths.front());
+    lookaheads[partner].lengths.pop_front();
   }
   for (const auto &[axis, lengths] : paired)
     if (lengths.size() != rows.size())
@@ -253,19 +254,19 @@ Result<std::vector<MicroBatch>> Agenda::planBatches(size_t data, const Position 
   return batches;
 }
 
-Result<Round> Agenda::takePart(size_t data) {
-  Outlook &outlook = outlooks[data];
+Result<Round> RoundPlanner::takePart(size_t data) {
+  Lookahead &lookahead = lookaheads[data];
   if (cloud.owns(data)) {
-    Round part = std::move(outlook.planned.front());
-    outlook.planned.pop_front();
+    Round part = std::move(lookahead.planned.front());
+    lookahead.planned.pop_front();
     return part;
   }
-  Result<Round> part = follow(data, outlook.announced.front());
-  outlook.announced.pop_front();
+  Result<Round> part = follow(data, lookahead.announced.front());
+  lookahead.announced.pop_front();
   return part;
 }
 
-Result<Round> Agenda::follow(size_t data, const proto::Round &announcement) const {
+Result<Round> RoundPlanner::follow(size_t data, const proto::Round &announcement) const {
   Round round{announcement.kind()};
   bool isEvaluation = round.kind == proto::Round::EVALUATE;
   bool listsRows = isEvaluation || !dataSetsPairedWith(cloud.bundle, data).empty();

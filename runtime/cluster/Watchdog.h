@@ -10,14 +10,14 @@
 
 namespace neb {
 
-/// Ends this process with a message and without a word to the others, whose launcher or watch then
-/// ends them. The run resumes as after any crash.
+/// Ends this process with a message and without a word to the others, whose launcher or watchdog
+/// then ends them. The run resumes as after any crash.
 [[noreturn]] void abandonRanks(std::string reason);
 
-class Watch {
+class Watchdog {
 public:
   /// Sets `stop` in rank 0 once it is set in any rank.
-  Watch(Mpi &mpi, std::atomic<bool> &stop);
+  Watchdog(Mpi &mpi, std::atomic<bool> &stop);
 
 private:
   void keep(const std::stop_token &ending);

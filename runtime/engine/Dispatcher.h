@@ -9,12 +9,12 @@
 
 namespace neb {
 
-class Crew {
+class Dispatcher {
 public:
   /// Told of each stage that has run, on the engine's thread, and of any failure.
   using Report = std::function<void(Result<StageRun *>)>;
 
-  Crew(const LocalCloud &cloud, Host &host, Scheduler &scheduler, Report report);
+  Dispatcher(const LocalCloud &cloud, Host &host, Scheduler &scheduler, Report report);
 
   /// Gives the scheduler these micro-batches, which must outlive the round, and then the updates.
   Status open(int64_t step, std::span<const MicroBatch> batches, std::vector<uint32_t> updates);

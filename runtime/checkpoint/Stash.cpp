@@ -1,4 +1,4 @@
-#include "runtime/checkpoint/Shelf.h"
+#include "runtime/checkpoint/Stash.h"
 
 #include "runtime/checkpoint/RunFile.h"
 
@@ -20,7 +20,7 @@ Status copyRecords(const fs::path &from, const fs::path &to) {
   return {};
 }
 
-/// Moves the entries named `step-N<suffix>` whose N is above `step`. The shelf is deleted in the
+/// Moves the entries named `step-N<suffix>` whose N is above `step`. The stash is deleted in the
 /// end, so a user's `step-N-best` must stay where it is.
 Status moveAfter(int64_t step, std::string_view suffix, const fs::path &from, const fs::path &to) {
   std::vector<fs::path> names;
@@ -49,22 +49,22 @@ Status moveWork(int64_t step, const fs::path &from, const fs::path &to) {
 
 } // namespace
 
-Shelf::Shelf(fs::path runFolder, const proto::Bundle &bundle)
-    : runFolder(std::move(runFolder)), folder(this->runFolder / kShelfFolder),
+Stash::Stash(fs::path runFolder, const proto::Bundle &bundle)
+    : runFolder(std::move(runFolder)), folder(this->runFolder / kStashFolder),
       store(folder / kCheckpointsFolder, bundle, bundle.cloud()) {}
 
-int64_t Shelf::newestStep() const {
+int64_t Stash::newestStep() const {
   std::vector<Progress> held = list();
   return held.empty() ? 0 : held.back().step;
 }
 
-Status Shelf::takeAfter(int64_t step) { return moveWork(step, runFolder, folder); }
+Status Stash::takeAfter(int64_t step) { return moveWork(step, runFolder, folder); }
 
-Status Shelf::giveBack() {
+Status Stash::giveBack() {
   NEB_TRY(moveWork(0, folder, runFolder));
   return clear();
 }
 
-Status Shelf::clear() { return removeAll(folder); }
+Status Stash::clear() { return removeAll(folder); }
 
 } // namespace neb

@@ -1,46 +1,46 @@
-#include "runtime/engine/RollCall.h"
+#include "runtime/engine/Rendezvous.h"
 
 #include <algorithm>
 
 namespace neb {
 
-void RollCall::begin(uint64_t attempt) {
+void Rendezvous::begin(uint64_t attempt) {
   current.Clear();
   current.set_attempt(attempt);
 }
 
-bool RollCall::merge(const proto::Roll &other) {
+bool Rendezvous::merge(const proto::Membership &other) {
   if (other.attempt() < current.attempt())
     return false;
   bool changed = other.attempt() > current.attempt();
   if (changed)
     begin(other.attempt());
-  for (const auto &[cloud, presence] : other.clouds()) {
+  for (const auto &[cloud, member] : other.clouds()) {
     auto known = current.clouds().find(cloud);
     bool isKnown = known != current.clouds().end();
     // An entry for this cloud that it has not made is that of an earlier process.
-    if (isKnown ? known->second.process() != presence.process() : cloud == self) {
-      callAgain();
+    if (isKnown ? known->second.process() != member.process() : cloud == self) {
+      beginNextAttempt();
       return true;
     }
     if (!isKnown && cloud < cloudCount) {
-      (*current.mutable_clouds())[cloud] = presence;
+      (*current.mutable_clouds())[cloud] = member;
       changed = true;
     }
   }
   return changed;
 }
 
-void RollCall::excuse(CloudId cloud) {
+void Rendezvous::markAway(CloudId cloud) {
   if (!current.clouds().contains(cloud))
     (*current.mutable_clouds())[cloud].set_is_away(true);
 }
 
-bool RollCall::isExcused(CloudId cloud) const {
+bool Rendezvous::isAway(CloudId cloud) const {
   return current.clouds().contains(cloud) && current.clouds().at(cloud).is_away();
 }
 
-std::set<CloudId> RollCall::absent() const {
+std::set<CloudId> Rendezvous::absent() const {
   std::set<CloudId> clouds;
   for (CloudId cloud = 0; cloud < cloudCount; ++cloud)
     if (!current.clouds().contains(cloud))
@@ -48,24 +48,24 @@ std::set<CloudId> RollCall::absent() const {
   return clouds;
 }
 
-Start RollCall::decide() const {
+Start Rendezvous::decide() const {
   // For each point in training: the clouds whose state exists, and whether they have it themselves.
   std::map<Progress, std::map<CloudId, bool>> states;
   Start start{current.attempt()};
   size_t needed = 0;
   uint64_t newRun = 0;
-  for (const auto &[holder, presence] : current.clouds()) {
-    start.run = std::max(start.run, presence.run());
-    newRun = std::max(newRun, presence.process());
-    start.furthestStep = std::max(start.furthestStep, presence.common_step());
-    start.healthyStep = std::max(start.healthyStep, presence.healthy_step());
-    start.hasDiverged |= presence.has_diverged();
-    if (presence.is_away())
+  for (const auto &[holder, member] : current.clouds()) {
+    start.run = std::max(start.run, member.run());
+    newRun = std::max(newRun, member.process());
+    start.furthestStep = std::max(start.furthestStep, member.common_step());
+    start.healthyStep = std::max(start.healthyStep, member.healthy_step());
+    start.hasDiverged |= member.has_diverged();
+    if (member.is_away())
       start.away.insert(holder);
-    if (presence.is_away() || presence.may_be_away())
+    if (member.is_away() || member.may_be_away())
       continue;
     ++needed;
-    for (const proto::Checkpoint &held : presence.checkpoints())
+    for (const proto::Checkpoint &held : member.checkpoints())
       if (held.cloud() < cloudCount && held.step() > 0)
         states[{held.step(), held.history()}][held.cloud()] |= held.cloud() == holder;
   }
@@ -84,33 +84,33 @@ Start RollCall::decide() const {
   for (auto [cloud, isOwn] : states[start.progress])
     if (!isOwn)
       start.lacking.insert(cloud);
-  for (const auto &[holder, presence] : current.clouds())
-    for (const proto::Checkpoint &held : presence.checkpoints())
+  for (const auto &[holder, member] : current.clouds())
+    for (const proto::Checkpoint &held : member.checkpoints())
       if (held.cloud() != holder && held.step() <= start.progress.step &&
           states[{held.step(), held.history()}].size() == needed)
         start.mirrored[held.cloud()] = std::max(start.mirrored[held.cloud()], held.step());
   if (start.progress.step == 0 && start.furthestStep > 0 && !awaitsFirstMirror())
     start.lostStep = start.furthestStep;
   start.isFinished = std::ranges::all_of(current.clouds(), [&](const auto &entry) {
-    const auto &[holder, presence] = entry;
+    const auto &[holder, member] = entry;
     bool isMirrored =
         start.mirrored.contains(holder) && start.mirrored.at(holder) == start.progress.step;
-    return presence.is_away() ||
-           (presence.has_finished() && presence.common_step() <= start.progress.step &&
-            start.progress.step > 0 && (!presence.has_mirror() || isMirrored));
+    return member.is_away() ||
+           (member.has_finished() && member.common_step() <= start.progress.step &&
+            start.progress.step > 0 && (!member.has_mirror() || isMirrored));
   });
   return start;
 }
 
 /// Until a mirror's first copy has arrived, it stands for the initial weights. This tells whether
 /// some clouds come with nothing, and all of those have mirrors.
-bool RollCall::awaitsFirstMirror() const {
+bool Rendezvous::awaitsFirstMirror() const {
   bool isAnyEmpty = false;
-  for (const auto &[holder, presence] : current.clouds()) {
-    if (presence.is_away() || presence.may_be_away() || presence.common_step() > 0 ||
-        !presence.checkpoints().empty())
+  for (const auto &[holder, member] : current.clouds()) {
+    if (member.is_away() || member.may_be_away() || member.common_step() > 0 ||
+        !member.checkpoints().empty())
       continue;
-    if (!presence.has_mirror())
+    if (!member.has_mirror())
       return false;
     isAnyEmpty = true;
   }

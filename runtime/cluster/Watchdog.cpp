@@ -1,6 +1,6 @@
-#include "runtime/cluster/Watch.h"
+#include "runtime/cluster/Watchdog.h"
 
-#include "runtime/cluster/Orders.h"
+#include "runtime/cluster/Commands.h"
 #include "runtime/log/Log.h"
 
 #include <condition_variable>
@@ -20,10 +20,10 @@ void abandonRanks(std::string reason) {
   std::_Exit(int(ExitStatus::Failure));
 }
 
-Watch::Watch(Mpi &mpi, std::atomic<bool> &stop)
+Watchdog::Watchdog(Mpi &mpi, std::atomic<bool> &stop)
     : mpi(mpi), stop(stop), thread([this](const std::stop_token &ending) { keep(ending); }) {}
 
-void Watch::keep(const std::stop_token &ending) {
+void Watchdog::keep(const std::stop_token &ending) {
   std::map<size_t, int> missedBeats;
   for (size_t rank = 0; rank < mpi.size(); ++rank)
     if ((rank == 0) != (mpi.rank() == 0))

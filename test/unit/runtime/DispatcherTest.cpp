@@ -85,7 +85,7 @@ private:
 
 /// A sum that came too early, or an update before a sum, would depend on the order. A replica that
 /// had drifted from the first would be put right by a resume, and so show too.
-TEST(Crew, NeitherTimingNorAResumeChangesWhatReplicasLearn) {
+TEST(Dispatcher, NeitherTimingNorAResumeChangesWhatReplicasLearn) {
   for (uint64_t seed = 0; seed < 40; ++seed) {
     sim::ToyJob job(seed, /*cloudCount=*/1);
     job.bundles[0].set_replicas(kReplicas);

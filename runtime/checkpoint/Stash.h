@@ -1,5 +1,5 @@
 // When all clouds go back to an older checkpoint, the one that lacks the newer may only have been
-// started with the wrong folder. So the others shelve their later work, in a folder laid out as a
+// started with the wrong folder. So the others stash their later work, in a folder laid out as a
 // run folder, until the run has passed it or that cloud returns with it.
 #pragma once
 
@@ -7,10 +7,10 @@
 
 namespace neb {
 
-/// One thread at a time uses a shelf.
-class Shelf {
+/// One thread at a time uses a stash.
+class Stash {
 public:
-  Shelf(std::filesystem::path runFolder, const proto::Bundle &bundle);
+  Stash(std::filesystem::path runFolder, const proto::Bundle &bundle);
 
   /// The oldest first.
   std::vector<Progress> list() const { return store.list(); }

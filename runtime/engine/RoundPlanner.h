@@ -2,7 +2,7 @@
 // round; the others check that it is the one that they expect.
 #pragma once
 
-#include "runtime/engine/Noticeboard.h"
+#include "runtime/engine/Broadcaster.h"
 
 #include <deque>
 #include <set>
@@ -14,13 +14,13 @@ struct Round {
   std::vector<MicroBatch> batches; ///< In the order of their data sets.
 };
 
-class Agenda {
+class RoundPlanner {
 public:
   /// An evaluation that is due at `start` is repeated, as its checkpoint may have come first.
-  Agenda(LocalCloud &cloud, Noticeboard &notices, Progress start);
+  RoundPlanner(LocalCloud &cloud, Broadcaster &notices, Progress start);
 
-  void hear(CloudId origin, proto::Round announcement);
-  void hear(CloudId origin, const proto::Lengths &lengths);
+  void receive(CloudId origin, proto::Round announcement);
+  void receive(CloudId origin, const proto::Lengths &lengths);
   /// The round that follows the last completed one, once all its parts are known.
   Result<std::optional<Round>> next(bool wantsPause);
   void complete();
@@ -38,7 +38,7 @@ private:
   };
 
   /// What is known of the coming rounds of one data set.
-  struct Outlook {
+  struct Lookahead {
     std::deque<proto::Round> announced; ///< If another cloud owns it.
     std::deque<Round> planned;          ///< If this one does.
     /// If it is paired: the lengths that the cloud which plans for both has yet to use,
@@ -64,10 +64,10 @@ private:
   Result<Round> follow(size_t data, const proto::Round &announcement) const;
 
   LocalCloud &cloud;
-  Noticeboard &notices;
+  Broadcaster &notices;
   uint64_t evalRounds = 0;
   Position reached;
-  std::vector<Outlook> outlooks; ///< By data set.
+  std::vector<Lookahead> lookaheads; ///< By data set.
   /// The data sets that have graphs, and an owner that is not away. The first leads.
   std::vector<size_t> present;
 };

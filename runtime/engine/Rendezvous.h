@@ -1,9 +1,9 @@
 // How the clouds agree where to start, at first and after any of them has restarted.
 //
-// Attempts are numbered. Each cloud enters its checkpoints in the roll of the highest attempt that
-// it has heard of, and passes the roll on whenever that grows. All full rolls of one attempt are
-// alike, so all clouds choose the same checkpoint. Two entries for one cloud show that it has
-// restarted, and whoever sees them calls the next attempt.
+// Attempts are numbered. Each cloud enters its checkpoints in the membership of the highest attempt
+// that it has heard of, and passes that on whenever it grows. All complete memberships of one
+// attempt are alike, so all clouds choose the same checkpoint. Two entries for one cloud show that
+// it has restarted, and whoever sees them begins the next attempt.
 #pragma once
 
 #include "runtime/checkpoint/CheckpointStore.h"
@@ -16,10 +16,10 @@
 
 namespace neb {
 
-/// What every cloud makes of a full roll.
+/// What every cloud makes of a complete membership.
 struct Start {
   uint64_t attempt = 0;
-  uint64_t run = 0; ///< See `proto::Presence`.
+  uint64_t run = 0; ///< See `proto::Member`.
   /// The newest checkpoint that each cloud holds, itself or in its mirror; or else step 0. Those
   /// that may be away do not count.
   Progress progress;
@@ -34,25 +34,25 @@ struct Start {
   bool isFinished = false;  ///< All clouds and mirrors have their results, and nothing is to do.
 };
 
-class RollCall {
+class Rendezvous {
 public:
-  RollCall(size_t cloudCount, CloudId self) : cloudCount(cloudCount), self(self) {}
+  Rendezvous(size_t cloudCount, CloudId self) : cloudCount(cloudCount), self(self) {}
 
-  void callAgain() { begin(current.attempt() + 1); }
-  void answer(proto::Presence presence) { (*current.mutable_clouds())[self] = std::move(presence); }
+  void beginNextAttempt() { begin(current.attempt() + 1); }
+  void join(proto::Member member) { (*current.mutable_clouds())[self] = std::move(member); }
 
-  /// Answers for a neighbour that the attempt is to go on without, unless it has answered itself.
-  void excuse(CloudId cloud);
-  bool isExcused(CloudId cloud) const;
+  /// Enters a neighbour that the attempt is to go on without, unless it has joined by itself.
+  void markAway(CloudId cloud);
+  bool isAway(CloudId cloud) const;
 
-  /// Returns whether our roll changed.
-  bool merge(const proto::Roll &other);
+  /// Returns whether our membership changed.
+  bool merge(const proto::Membership &other);
 
-  const proto::Roll &roll() const { return current; }
-  bool hasAnswered() const { return current.clouds().contains(self); }
+  const proto::Membership &membership() const { return current; }
+  bool hasJoined() const { return current.clouds().contains(self); }
   std::set<CloudId> absent() const;
 
-  /// Needs a full roll.
+  /// Needs a complete membership.
   Start decide() const;
 
 private:
@@ -61,7 +61,7 @@ private:
 
   size_t cloudCount;
   CloudId self;
-  proto::Roll current;
+  proto::Membership current;
 };
 
 } // namespace neb
