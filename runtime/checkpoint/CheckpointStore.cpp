@@ -5,6 +5,7 @@
 #include "support/Sha256.h"
 
 #include <algorithm>
+#include <cassert>
 #include <charconv>
 
 namespace neb {
@@ -102,6 +103,7 @@ std::vector<Progress> CheckpointStore::list() const {
 }
 
 Status CheckpointStore::draft(Progress progress, const TensorSource &writeTensors) {
+  assert(progress.step > 0 && draftFiles.empty() && "each draft is committed before the next");
   drafted = progress;
   return cleanUp(writeDraft(writeTensors));
 }
@@ -130,6 +132,7 @@ Status CheckpointStore::writeDraft(const TensorSource &writeTensors) {
 }
 
 Status CheckpointStore::completeDraft() {
+  assert(draftFiles.size() == std::size(kTensorFiles) && "nothing uses the store between halves");
   for (SafetensorsWriter &file : draftFiles)
     NEB_TRY(file.commit());
   draftFiles.clear();

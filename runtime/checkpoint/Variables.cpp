@@ -4,6 +4,7 @@
 #include "support/Slices.h"
 
 #include <algorithm>
+#include <cassert>
 
 namespace neb {
 namespace {
@@ -48,6 +49,7 @@ Status Variables::reset() {
 }
 
 DeviceRange Variables::range(size_t variable, size_t replica) const {
+  assert(memory.size() == layout.ranks() && replica < layout.replicas);
   const Place &place = places[variable];
   return {memory[layout.rankOf(replica, place.device)]->address() + place.offset, place.bytes};
 }

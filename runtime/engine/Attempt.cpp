@@ -3,6 +3,7 @@
 #include "runtime/format/Names.h"
 #include "runtime/log/Log.h"
 
+#include <cassert>
 #include <cstring>
 
 namespace neb {
@@ -52,10 +53,19 @@ Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
       saver(cloud, host.disk, notices, mirroring, ownCheckpoint,
             std::min(start.healthyStep, start.progress.step)) {
   prepareMirrors(start);
-  if (start.lacking.contains(cloud.id()))
-    currentPhase = Phase::Fetching;
-  else
+  if (!start.lacking.contains(cloud.id()))
     restore();
+}
+
+void Attempt::enter(Phase next) {
+  using enum Phase;
+  [[maybe_unused]] constexpr std::pair<Phase, Phase> kTransitions[] = {
+      {Fetching, Restoring},   {Restoring, Running}, {Running, Closing},   {Closing, SavingLast},
+      {SavingLast, Closing},   {Closing, Paused},    {Closing, Repeating}, {Closing, Finished},
+      {Finished, AllFinished}, {Fetching, Damaged},  {Restoring, Damaged}, {Running, Damaged}};
+  // Any phase may fail.
+  assert(next == Failed || std::ranges::count(kTransitions, std::pair(currentPhase, next)) == 1);
+  currentPhase = next;
 }
 
 void Attempt::prepareMirrors(const Start &start) {
@@ -72,14 +82,14 @@ void Attempt::prepareMirrors(const Start &start) {
 }
 
 void Attempt::restore() {
-  currentPhase = Phase::Restoring;
+  enter(Phase::Restoring);
   verifyThen(
       cloud.id(),
       [this, step = step()] {
         return loadState(cloud, ownCheckpoint, step).map([this] { losses.recall(cloud.run); });
       },
       [this] {
-        currentPhase = Phase::Running;
+        enter(Phase::Running);
         mirroring.offer(step());
         startMeasuring();
       });
@@ -100,14 +110,13 @@ void Attempt::verifyThen(CloudId owner, Executor::Work work, std::function<void(
   jobs.submit(host.disk, checked, [this, isDamaged, done = std::move(done)](Status status) {
     check(std::move(status));
     if (currentPhase < Phase::Damaged && *isDamaged)
-      currentPhase = Phase::Damaged;
+      enter(Phase::Damaged);
     if (currentPhase < Phase::Damaged)
       done();
   });
 }
 
 void Attempt::abandon() {
-  abandoned = true;
   dispatcher.abandon();
   notices.close();
 }
@@ -115,13 +124,11 @@ void Attempt::abandon() {
 void Attempt::check(Status status) {
   if (status || currentPhase == Phase::Failed)
     return;
-  currentPhase = Phase::Failed;
+  enter(Phase::Failed);
   trouble = std::move(status.error());
 }
 
 void Attempt::receive(CloudId peer, proto::Envelope envelope) {
-  if (abandoned)
-    return;
   Status status;
   if (envelope.has_notice())
     notices.receive(peer, std::move(*envelope.mutable_notice()));
@@ -139,15 +146,16 @@ void Attempt::receive(CloudId peer, proto::Envelope envelope) {
 }
 
 void Attempt::requestPause() {
-  if (abandoned || std::exchange(pauseRequested, true))
+  if (pause != Pause::No)
     return;
+  pause = Pause::Requested;
   proto::Notice notice;
   notice.set_wants_pause(true);
   notices.post(std::move(notice));
 }
 
 void Attempt::advance() {
-  if (abandoned || currentPhase >= Phase::Damaged)
+  if (currentPhase >= Phase::Damaged)
     return;
   mirroring.advance();
   if (currentPhase == Phase::Fetching && mirroring.returned()) {
@@ -162,9 +170,9 @@ void Attempt::advance() {
   check(readNotices());
   if (currentPhase == Phase::Running && !jobs.busy())
     check(advanceRounds());
-  if (currentPhase == Phase::Closing && !jobs.busy() && !saver.busy())
+  if (isClosing() && !jobs.busy() && !saver.busy())
     advanceClosing();
-  if ((currentPhase == Phase::Paused || (pauseWanted && awaitsMirror())) &&
+  if ((currentPhase == Phase::Paused || (pause == Pause::Wanted && awaitsMirror())) &&
       saver.newestCommonStep() == step()) {
     mirroring.hurry(step());
     mirroring.advance();
@@ -195,7 +203,8 @@ Status Attempt::readNotices() {
     }
     if (notice->finished())
       finishedClouds.insert(origin);
-    if (notice->wants_pause() && !std::exchange(pauseWanted, true) && origin != cloud.id())
+    if (notice->wants_pause() && std::exchange(pause, Pause::Wanted) != Pause::Wanted &&
+        origin != cloud.id())
       logInfo("all clouds save and pause, as cloud \"{}\" asks", cloud.nameOf(origin));
   }
   return {};
@@ -211,7 +220,7 @@ Status Attempt::advanceRounds() {
     else if (round)
       NEB_TRY(closeEvaluationRound());
     round.reset();
-    NEB_ASSIGN(round, rounds.next(pauseWanted));
+    NEB_ASSIGN(round, rounds.next(pause == Pause::Wanted));
     if (!round)
       break;
     NEB_TRY(openRound());
@@ -227,13 +236,14 @@ Status Attempt::advanceRounds() {
 
 Status Attempt::openRound() {
   if (round->kind == proto::Round::PAUSE || round->kind == proto::Round::FINISH) {
-    currentPhase = Phase::Closing;
+    enter(Phase::Closing);
     // No step will follow the last checkpoint, so the one before it has to speak for it.
     if (round->kind == proto::Round::FINISH && losses.isHealthy())
       saver.reportHealthy();
     return {};
   }
   if (round->kind == proto::Round::TRAIN) {
+    assert(!evaluation && "a step follows only a whole evaluation");
     record = {.step = step() + 1, .learningRate = cloud.settings.learningRateAt(step() + 1)};
     return dispatcher.open(record.step, round->batches, cloud.updatesAt(record.step));
   }
@@ -305,6 +315,7 @@ Status Attempt::noteDivergence(const std::string &message) {
 }
 
 Status Attempt::closeStep() {
+  assert(record.step == step() + 1 && "steps are recorded once and in order");
   if (std::optional fault = losses.findFault(record, record.step == cloud.settings.steps))
     return diverge(record.step, *fault);
   if (losses.isHealthy())
@@ -356,13 +367,15 @@ Status Attempt::closeEvaluationRound() {
 
 /// The results of the whole run are at stake here, so a full disk is waited out.
 void Attempt::advanceClosing() {
+  assert(scheduler.drained() && !dispatcher.busy() && "no stage runs after the last round");
   bool isSaved = saver.newestStep() == step();
-  if (isSaved && round->kind == proto::Round::PAUSE) {
-    currentPhase = Phase::Paused;
-    return;
+  if (currentPhase == Phase::SavingLast) {
+    enter(Phase::Closing);
+    if (!isSaved)
+      retryLater(saver.status().error());
   }
-  if (std::exchange(isSavingLast, false) && !isSaved)
-    retryLater(saver.status().error());
+  if (isSaved && round->kind == proto::Round::PAUSE)
+    return enter(Phase::Paused);
   if (host.clock.now() < nextRetry)
     return;
   if (awaitsMirror()) {
@@ -373,18 +386,18 @@ void Attempt::advanceClosing() {
     trouble.reset();
     cloud.hasRepeatedEvaluation = saver.newestCommonStep() == step();
     if (cloud.hasRepeatedEvaluation)
-      currentPhase = Phase::Repeating;
+      enter(Phase::Repeating);
     return;
   }
   if (isSaved)
     return saveMilestones(/*allFinished=*/false);
-  isSavingLast = true;
+  enter(Phase::SavingLast);
   saver.save(rounds.progress());
 }
 
 bool Attempt::awaitsMirror() const {
-  return currentPhase == Phase::Closing && round->kind == proto::Round::FINISH &&
-         saver.newestStep() == step() && !mirroring.hasReached(step());
+  return isClosing() && round->kind == proto::Round::FINISH && saver.newestStep() == step() &&
+         !mirroring.hasReached(step());
 }
 
 void Attempt::retryLater(const Error &error) {
@@ -403,9 +416,9 @@ void Attempt::saveMilestones(bool allFinished) {
     if (currentPhase == Phase::Failed)
       return;
     if (allFinished) {
-      currentPhase = Phase::AllFinished; // The note only spares a later start some waiting.
+      enter(Phase::AllFinished); // The note only spares a later start some waiting.
     } else if (status) {
-      currentPhase = Phase::Finished;
+      enter(Phase::Finished);
       proto::Notice notice;
       notice.set_finished(true);
       notices.post(std::move(notice));

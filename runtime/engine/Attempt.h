@@ -12,12 +12,13 @@ namespace neb {
 
 class Attempt {
 public:
-  /// In the order in which they can come.
+  /// In the order in which they can first come. `enter` lists the transitions.
   enum class Phase {
     Fetching, ///< The checkpoint is on its way back from this cloud's mirror.
     Restoring,
     Running,
-    Closing,     ///< The last round has come, and results are being saved.
+    Closing,     ///< The last round has come, and not all results are saved and mirrored.
+    SavingLast,  ///< As `Closing`, with a save whose outcome has not been looked at.
     Paused,      ///< Saved.
     Finished,    ///< This cloud's results are on disk.
     AllFinished, ///< And it has noted that the others' are.
@@ -33,11 +34,13 @@ public:
   void requestPause();
   /// Starts whatever can start.
   void advance();
-  /// Starts nothing more. The attempt may be destroyed once it is not `busy`.
+  /// After this the attempt is only asked questions, and may be destroyed once it is not `busy`.
   void abandon();
 
   Phase phase() const { return currentPhase; }
-  bool isAbandoned() const { return abandoned; }
+  bool isClosing() const {
+    return currentPhase == Phase::Closing || currentPhase == Phase::SavingLast;
+  }
   /// Whether the round that ends this attempt is known, so that a missing peer may simply be done.
   bool isPauseAnnounced() const { return rounds.isPauseAnnounced(); }
   bool busy() const { return jobs.busy() || dispatcher.busy() || saver.busy() || mirroring.busy(); }
@@ -55,6 +58,13 @@ public:
   std::set<CloudId> awaited() const;
 
 private:
+  enum class Pause {
+    No,
+    Requested, ///< This cloud has posted its wish, and has yet to read it.
+    Wanted,    ///< By any cloud.
+  };
+
+  void enter(Phase next);
   void prepareMirrors(const Start &start);
   void restore();
   void verifyThen(CloudId owner, Executor::Work work, std::function<void()> done);
@@ -88,11 +98,9 @@ private:
   Mirroring mirroring;
   Saver saver;
 
-  Phase currentPhase = Phase::Restoring;
-  bool abandoned = false;
+  Phase currentPhase = Phase::Fetching;
+  Pause pause = Pause::No;
   std::optional<Error> trouble;
-  bool pauseRequested = false; ///< By this cloud.
-  bool pauseWanted = false;    ///< By any.
   std::set<CloudId> finishedClouds;
 
   std::optional<Round> round;
@@ -104,7 +112,6 @@ private:
   Traffic trafficBefore;
   Seconds nextReport{};
   bool lacksPredictions = false; ///< Of the last step.
-  bool isSavingLast = false;
   Seconds nextRetry{};
 };
 

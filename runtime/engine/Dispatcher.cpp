@@ -1,6 +1,7 @@
 #include "runtime/engine/Dispatcher.h"
 
 #include <algorithm>
+#include <cassert>
 
 namespace neb {
 
@@ -22,6 +23,8 @@ bool Dispatcher::isShared(const proto::Graph &graph, const proto::Stage &stage,
 
 Status Dispatcher::open(int64_t roundStep, std::span<const MicroBatch> roundBatches,
                         std::vector<uint32_t> updates) {
+  assert(!busy() && std::ranges::all_of(runsLeft, std::logical_not()) &&
+         "the replicas have shared all of the last round");
   step = roundStep;
   batches = roundBatches;
   std::vector<uint32_t> graphs;

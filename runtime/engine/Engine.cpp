@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cassert>
 
 namespace neb {
 namespace {
@@ -57,13 +58,40 @@ Engine::Engine(LocalCloud &cloud, Host &host, uint64_t process)
     peers.emplace(peer, Peer{.lastConnected = host.clock.now()});
 }
 
+void Engine::enter(State next) {
+  using enum State;
+  [[maybe_unused]] constexpr std::pair<State, State> kTransitions[] = {
+      {Joining, Training}, {Joining, Blocked},   {Joining, Ended},   {Blocked, Joining},
+      {Blocked, Ended},    {Training, Draining}, {Training, Ending}, {Draining, Joining},
+      {Draining, Ending},  {Ending, Ended}};
+  assert(std::ranges::count(kTransitions, std::pair(state, next)) == 1);
+  if (state == Training)
+    attempt->abandon();
+  state = next;
+  assert((attempt != nullptr) == (state == Training || state == Draining || state == Ending));
+  assert(result.has_value() == hasResult());
+}
+
+void Engine::leaveAttempt() {
+  if (state == State::Training)
+    enter(State::Draining);
+  else if (state == State::Blocked)
+    enter(State::Joining);
+}
+
+void Engine::dropDrainedAttempt() {
+  if ((state != State::Draining && state != State::Ending) || attempt->busy())
+    return;
+  attempt.reset();
+  enter(state == State::Draining ? State::Joining : State::Ended);
+}
+
 void Engine::onConnected(CloudId id, bool isNewSession) {
   Peer &peer = peers.at(id);
-  peer.isConnected = true;
+  bool wasMet = std::exchange(peer.link, Peer::Link::Connected) != Peer::Link::Unmet;
   if (isLeftOut(id)) {
     // A rendezvous at once would cost the others their steps since the last checkpoint.
     logInfo("cloud \"{}\" is back, and joins once the others have saved", cloud.nameOf(id));
-    peer.hasSession = true;
     if (isNewSession || !peer.heldMembership)
       peer.heldMembership.emplace();
     return;
@@ -72,7 +100,7 @@ void Engine::onConnected(CloudId id, bool isNewSession) {
     return logInfo("connected to cloud \"{}\" again", cloud.nameOf(id));
   peer.attempt.reset();
   peer.heldMembership.reset();
-  if (std::exchange(peer.hasSession, true)) {
+  if (wasMet) {
     logInfo("cloud \"{}\" has restarted", cloud.nameOf(id));
     return beginNextAttempt();
   }
@@ -81,9 +109,12 @@ void Engine::onConnected(CloudId id, bool isNewSession) {
 }
 
 void Engine::onDisconnected(CloudId id, std::string reason) {
-  if (std::exchange(peers.at(id).isConnected, false))
-    peers.at(id).lastConnected = host.clock.now();
-  peers.at(id).trouble = std::move(reason);
+  Peer &peer = peers.at(id);
+  if (peer.isConnected()) {
+    peer.link = Peer::Link::Disconnected;
+    peer.lastConnected = host.clock.now();
+  }
+  peer.trouble = std::move(reason);
 }
 
 void Engine::onMismatch(CloudId id, std::string reason) {
@@ -102,7 +133,7 @@ void Engine::onEnvelope(CloudId id, proto::Envelope envelope) {
       peer.heldMembership = envelope.membership();
   } else if (envelope.has_membership()) {
     receiveMembership(peer, envelope.membership());
-  } else if (attempt && peer.attempt == rendezvous.membership().attempt()) {
+  } else if (state == State::Training && peer.attempt == rendezvous.membership().attempt()) {
     attempt->receive(id, std::move(envelope));
   }
 }
@@ -114,7 +145,7 @@ void Engine::receiveMembership(Peer &peer, const proto::Membership &membership) 
   if (!rendezvous.merge(membership))
     return;
   if (rendezvous.membership().attempt() != before)
-    hasDecided = false;
+    leaveAttempt();
   announceMembership();
   // The peer's next envelope may already need the attempt.
   advanceRendezvous();
@@ -127,53 +158,47 @@ void Engine::requestStop() {
 
 void Engine::beginNextAttempt() {
   rendezvous.beginNextAttempt();
-  hasDecided = false;
+  leaveAttempt();
   announceMembership();
 }
 
 void Engine::announceMembership() {
-  if (attempt && !hasDecided)
-    attempt->abandon();
   proto::Envelope envelope;
   *envelope.mutable_membership() = rendezvous.membership();
   for (const auto &[id, peer] : peers)
-    if (peer.hasSession)
+    if (peer.link != Peer::Link::Unmet)
       host.transport.send(id, envelope);
 }
 
 void Engine::end(Status status) {
-  if (!verdict)
-    verdict = std::move(status);
-  if (attempt)
-    attempt->abandon();
+  if (hasResult())
+    return;
+  result = std::move(status);
+  enter(attempt ? State::Ending : State::Ended);
 }
 
 void Engine::advance() {
-  auto dropAbandoned = [this] {
-    if (attempt && attempt->isAbandoned() && !attempt->busy())
-      attempt.reset();
-  };
-  if (attempt && !attempt->isAbandoned())
+  if (state == State::Training)
     followAttempt();
   considerGoingOn();
   considerTakingBack();
-  dropAbandoned();
+  dropDrainedAttempt();
   advanceRendezvous();
   Seconds idle = measureIdleness();
-  if (!verdict && !(attempt && attempt->busy())) {
+  if (!hasResult() && !(attempt && attempt->busy())) {
     if (stopRequested)
       considerStopping(idle);
     considerGivingUp(idle);
   }
   noteWait(idle);
-  dropAbandoned();
+  dropDrainedAttempt();
 }
 
 std::set<CloudId> Engine::overdue() const {
   std::set<CloudId> missing;
   for (const auto &[id, peer] : peers)
     if (Seconds patience(cloud.bundle.clouds(int(id)).away_after_seconds());
-        patience > Seconds() && !peer.isConnected &&
+        patience > Seconds() && !peer.isConnected() &&
         host.clock.now() - peer.lastConnected >= patience)
       missing.insert(id);
   // Without any data there would be nothing to go on with.
@@ -184,21 +209,20 @@ std::set<CloudId> Engine::overdue() const {
 }
 
 void Engine::considerGoingOn() {
-  bool isEnding =
-      attempt && (attempt->phase() == Phase::Closing || attempt->phase() == Phase::Finished);
-  if (verdict || stopRequested || isEnding || !rendezvous.hasJoined())
+  bool isEnding = attempt && (attempt->isClosing() || attempt->phase() == Phase::Finished);
+  if (hasResult() || stopRequested || isEnding || !rendezvous.hasJoined())
     return;
   if (!std::ranges::all_of(overdue(), std::bind_front(&Rendezvous::isAway, &rendezvous)))
     beginNextAttempt();
 }
 
 bool Engine::isLeftOut(CloudId id) const {
-  return attempt && !attempt->isAbandoned() && rendezvous.isAway(id);
+  return state == State::Training && rendezvous.isAway(id);
 }
 
 void Engine::considerTakingBack() {
   for (auto &[id, peer] : peers) {
-    if (!peer.heldMembership || verdict || stopRequested)
+    if (!peer.heldMembership || hasResult() || stopRequested)
       continue;
     if (isLeftOut(id)) {
       attempt->requestPause();
@@ -212,12 +236,12 @@ void Engine::considerTakingBack() {
 }
 
 void Engine::advanceRendezvous() {
-  if (attempt || verdict || hasDecided)
+  if (state != State::Joining)
     return;
   // A cloud joins once all its links stand. A complete membership then shows that every link does.
   std::set<CloudId> away = overdue();
   if (!rendezvous.hasJoined() && std::ranges::all_of(peers, [&](const auto &peer) {
-        return peer.second.hasSession || away.contains(peer.first);
+        return peer.second.link != Peer::Link::Unmet || away.contains(peer.first);
       })) {
     rendezvous.join(describeMember(cloud, process));
     for (CloudId missing : away)
@@ -229,7 +253,6 @@ void Engine::advanceRendezvous() {
 }
 
 void Engine::begin() {
-  hasDecided = true;
   Start start = rendezvous.decide();
   int64_t step = start.progress.step;
   if (start.isFinished && step == cloud.settings.steps) {
@@ -265,13 +288,16 @@ void Engine::begin() {
     logWarning("cloud \"{}\" is away, so training goes on without its data", cloud.nameOf(away));
   hasTrained = true;
   attempt = std::make_unique<Attempt>(cloud, host, start);
+  enter(State::Training);
 }
 
 /// That would erase the others' checkpoints, perhaps for a mistyped path.
 void Engine::refuseToStartAfresh(int64_t lostStep) {
   bool holdsIt = std::ranges::count(cloud.run.checkpoints().list(), lostStep, &Progress::step) > 0;
-  if (holdsIt && hasTrained)
-    return logWarning("another cloud lacks the checkpoint of step {}; waiting for it", lostStep);
+  if (holdsIt && hasTrained) {
+    logWarning("another cloud lacks the checkpoint of step {}; waiting for it", lostStep);
+    return enter(State::Blocked);
+  }
   end(badInput("{}: the run had reached step {}, but {}; give each cloud its own earlier --out, or "
                "all clouds new ones to start afresh",
                cloud.run.path().string(), lostStep,
@@ -302,19 +328,19 @@ bool Engine::hasFinished() const {
 
 bool Engine::areAllConnected() const {
   return std::ranges::all_of(peers, [this](const auto &peer) {
-    return peer.second.isConnected || rendezvous.isAway(peer.first);
+    return peer.second.isConnected() || rendezvous.isAway(peer.first);
   });
 }
 
 bool Engine::areConnected(const std::set<CloudId> &clouds) const {
-  return std::ranges::all_of(clouds, [this](CloudId id) { return peers.at(id).isConnected; });
+  return std::ranges::all_of(clouds, [this](CloudId id) { return peers.at(id).isConnected(); });
 }
 
 Seconds Engine::measureIdleness() {
   // A message that crawls over a slow link is progress. A save that keeps failing is not, and nor
   // is a rendezvous, which a cloud that keeps restarting would bring about for ever.
   uint64_t bytes = host.transport.traffic().usefulBytes;
-  bool isStuck = attempt && attempt->phase() == Phase::Closing && attempt->error();
+  bool isStuck = attempt && attempt->isClosing() && attempt->error();
   // Work that has ended since the last call went on until about now.
   bool isWorking = std::exchange(wasBusy, attempt && attempt->busy()) || wasBusy;
   bool hasMoved = std::exchange(usefulBytes, bytes) != bytes && attempt;
@@ -396,9 +422,9 @@ std::string Engine::describeCopies() const {
 }
 
 void Engine::noteWait(Seconds idle) {
-  bool isStopped = verdict && !*verdict && verdict->error().status == ExitStatus::StoppedAndSaved;
+  bool isStopped = result && !*result && result->error().status == ExitStatus::StoppedAndSaved;
   // Any other end is seen by a person, whose next start deserves the whole time again.
-  Seconds total = verdict && !isStopped ? Seconds() : earlierWait + idle;
+  Seconds total = result && !isStopped ? Seconds() : earlierWait + idle;
   bool isLacking = !attempt || !areAllConnected();
   bool isDue = isStopped ? total > notedWait && !(attempt && attempt->isSavedEverywhere())
                          : total >= notedWait + kWaitNoteInterval && isLacking;
@@ -412,7 +438,8 @@ void Engine::considerGivingUp(Seconds idle) {
     // The others may have finished too, and left without our hearing of it. That is likely if this
     // process started with nothing left to do.
     bool isKnown = !attempt && cloud.run.milestones().allFinished;
-    bool isAlone = std::ranges::none_of(peers, [](auto &peer) { return peer.second.isConnected; });
+    bool isAlone =
+        std::ranges::none_of(peers, [](auto &peer) { return peer.second.isConnected(); });
     Seconds patience = hasTrained ? kLongStage : isKnown && isAlone ? kLastLook : kFarewell;
     if (idle >= (cloud.reopens ? limit : std::min(limit, patience))) {
       if (isKnown)
@@ -439,11 +466,11 @@ void Engine::considerGivingUp(Seconds idle) {
 }
 
 std::string Engine::describeWait() const {
-  if (attempt && attempt->phase() == Phase::Closing && attempt->error())
+  if (attempt && attempt->isClosing() && attempt->error())
     return fmt::format("the disk ({})", attempt->error()->message);
   std::vector<std::string> parts;
   for (const auto &[id, peer] : peers)
-    if (!peer.isConnected && !rendezvous.isAway(id))
+    if (!peer.isConnected() && !rendezvous.isAway(id))
       parts.push_back(fmt::format("cloud \"{}\" ({})", cloud.nameOf(id), peer.trouble));
   if (parts.empty()) {
     for (CloudId id : attempt ? attempt->awaited() : rendezvous.absent())

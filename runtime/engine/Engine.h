@@ -24,12 +24,26 @@ public:
   void advance();
 
   /// Set once the run has ended and no work is under way. A stop is an error whose status is 75.
-  std::optional<Status> outcome() const { return attempt ? std::nullopt : verdict; }
+  std::optional<Status> outcome() const { return state == State::Ended ? result : std::nullopt; }
 
 private:
+  /// `enter` lists the transitions.
+  enum class State {
+    Joining,  ///< The rendezvous is under way.
+    Blocked,  ///< It is complete, but another cloud must come back with its checkpoint.
+    Training, ///< The attempt is live.
+    Draining, ///< A new rendezvous has begun, and the abandoned attempt's work has yet to end.
+    Ending,   ///< The result is known, and the abandoned attempt's work has yet to end.
+    Ended,
+  };
+
   struct Peer {
-    bool hasSession = false;
-    bool isConnected = false;
+    /// A session outlives its connections, so a peer never goes back to `Unmet`.
+    enum class Link { Unmet, Connected, Disconnected };
+
+    bool isConnected() const { return link == Link::Connected; }
+
+    Link link = Link::Unmet;
     Seconds lastConnected{};
     std::string trouble = "it has not connected";
     std::string lastRefusal; ///< Each dial meets it again, and the user is told once.
@@ -38,6 +52,12 @@ private:
     /// If it is back from being away: what it has said while the others save.
     std::optional<proto::Membership> heldMembership;
   };
+
+  void enter(State next);
+  bool hasResult() const { return state == State::Ending || state == State::Ended; }
+  /// Gives up what was decided on the last membership.
+  void leaveAttempt();
+  void dropDrainedAttempt();
 
   void receiveMembership(Peer &peer, const proto::Membership &membership);
   void beginNextAttempt();
@@ -71,9 +91,9 @@ private:
   uint64_t process;
   std::map<CloudId, Peer> peers;
   Rendezvous rendezvous;
-  bool hasDecided = false; ///< On the current membership.
-  std::unique_ptr<Attempt> attempt;
-  std::optional<Status> verdict;
+  State state = State::Joining;
+  std::unique_ptr<Attempt> attempt; ///< While `Training`, `Draining` or `Ending`.
+  std::optional<Status> result;     ///< While `Ending` or `Ended`.
 
   bool hasTrained = false;
   bool stopRequested = false;

@@ -3,6 +3,7 @@
 #include "runtime/log/Log.h"
 
 #include <algorithm>
+#include <cassert>
 
 namespace neb {
 namespace {
@@ -96,6 +97,9 @@ void Mirroring::giveBack(CloudId owner, int64_t step) {
 }
 
 void Mirroring::startUpload(CloudId owner, CloudId peer, int64_t step) {
+  assert(!uploads.contains(owner) && "receipts do not say which copy they answer");
+  assert(cloud.mirrorOf(owner) == (owner == cloud.id() ? peer : cloud.id()) &&
+         "a checkpoint goes only between its cloud and its mirror");
   Result<std::vector<MappedFile>> files = cloud.run.checkpointsOf(owner).open(step);
   uploads[owner] = {peer, step, files.value_or(std::vector<MappedFile>())};
   if (!files) {
@@ -115,6 +119,7 @@ void Mirroring::advance() {
     if (upload.unanswered > 0 || owner != cloud.id())
       return upload.unanswered == 0;
     if (!upload.failed) {
+      assert(upload.file == upload.files.size() && "a copy counts only when it is whole");
       uploaded = upload.step;
     } else if (!isHurrying || upload.step == offered) {
       failed[owner] = upload.step;

@@ -1,6 +1,7 @@
 #include "runtime/engine/Rendezvous.h"
 
 #include <algorithm>
+#include <cassert>
 
 namespace neb {
 
@@ -49,6 +50,7 @@ std::set<CloudId> Rendezvous::absent() const {
 }
 
 Start Rendezvous::decide() const {
+  assert(absent().empty());
   // For each point in training: the clouds whose state exists, and whether they have it themselves.
   std::map<Progress, std::map<CloudId, bool>> states;
   Start start{current.attempt()};

@@ -4,6 +4,7 @@
 #include "runtime/log/Log.h"
 
 #include <algorithm>
+#include <cassert>
 
 namespace neb {
 namespace {
@@ -36,6 +37,7 @@ Saver::Saver(LocalCloud &cloud, Executor &disk, Broadcaster &notices, Mirroring 
 }
 
 void Saver::save(Progress progress) {
+  assert(!reading && progress.step > savedStep && "saves read one at a time, and in order");
   reading = true;
   unreportedStep = progress.step;
   auto culprit = std::make_shared<std::optional<std::string>>();
@@ -68,6 +70,7 @@ void Saver::save(Progress progress) {
 }
 
 void Saver::conclude(int64_t step, Status status) {
+  assert(step > savedStep);
   if (status)
     savedStep = step;
   else if (!overflowed)
@@ -123,6 +126,7 @@ void Saver::removeSpare(std::vector<int64_t> steps) {
   for (auto index = std::ssize(common) - keep - 1; keep > 0 && index >= 0; --index) {
     if (common[index] == healthyStep || mirroring.pins(common[index]))
       continue;
+    assert(index + 1 < std::ssize(common) && "the newest common checkpoint stays");
     steps.push_back(common[index]);
     common.erase(common.begin() + index);
   }

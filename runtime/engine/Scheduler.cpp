@@ -1,6 +1,7 @@
 #include "runtime/engine/Scheduler.h"
 
 #include <algorithm>
+#include <cassert>
 #include <numeric>
 
 namespace neb {
@@ -46,6 +47,7 @@ Scheduler::Scheduler(const Program &program, std::span<Device *const> devices)
 }
 
 Status Scheduler::open(std::vector<uint32_t> graphs) {
+  assert(drained() && admitted == firstOpened + opened.size() && "rounds do not overlap");
   opened = std::move(graphs);
   firstOpened = admitted;
   if (!opened.empty() && isUpdate(program.graphs[opened.back()]))
@@ -105,6 +107,7 @@ Status Scheduler::deliver(CloudId peer, proto::Tensors message) {
 
 Status Scheduler::accept(uint64_t number, Arrival arrival) {
   auto [first, end] = tasksOf(number);
+  assert(first != end && "tasks stay alive until all older ones have ended");
   const GraphPlan &graph = *first->graph;
   auto entry = graph.receivedValues.find(arrival.tensor.transfer());
   if (entry == graph.receivedValues.end() || first->received.contains(entry->second) ||
@@ -175,8 +178,11 @@ Result<std::optional<Firing>> Scheduler::next(size_t rank, bool mayUpdate) {
 Result<Firing> Scheduler::fire(Task &task, size_t stage) {
   const GraphPlan &graph = *task.graph;
   Firing firing{task.number, task.number - firstOpened, task.replica, &graph, &graph.stages[stage]};
+  assert(canFire(task, stage));
+  assert((!isUpdate(graph) || alive.front().number == alive.back().number) && "updates run alone");
   task.waiting[stage] = kFired;
   for (size_t block : firing.stage->writtenBlocks) {
+    assert(!task.blocks[block] && "a block has one writer");
     NEB_ASSIGN(task.blocks[block], pools[task.replica].take(graph.blocks[block].pool));
   }
   for (size_t block : firing.stage->readBlocks) {
@@ -184,6 +190,8 @@ Result<Firing> Scheduler::fire(Task &task, size_t stage) {
       continue;
     NEB_ASSIGN(task.blocks[block], pools[task.replica].take(graph.blocks[block].pool));
     for (uint32_t value : graph.blocks[block].values) {
+      assert((graph.values[value].input || task.received.contains(value)) &&
+             "a result keeps its block until its last reader has run");
       if (graph.values[value].input)
         firing.inputs.push_back(value);
       else
@@ -208,9 +216,13 @@ Status Scheduler::finish(const Firing &firing) {
     --task.readersLeft[block];
     release(task, block);
   }
-  for (size_t successor : firing.stage->successors)
+  for (size_t successor : firing.stage->successors) {
+    assert(task.waiting[successor] > 0);
     --task.waiting[successor];
+  }
   --task.stagesLeft;
+  assert((task.stagesLeft > 0 || std::ranges::all_of(task.blocks, std::logical_not())) &&
+         "a task ends with all its blocks given back");
   return admit();
 }
 
