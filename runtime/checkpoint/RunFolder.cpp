@@ -377,8 +377,10 @@ Status RunFolder::writeSummary(int64_t steps, std::span<const RankMemory> ranks)
   Json byRank;
   for (const RankMemory &rank : ranks)
     byRank.push_back({{"peak_memory_bytes", orNull(rank.peakBytes)},
+                      {"peak_tensor_bytes", rank.peakTensorBytes},
                       {"optimizer_state_bytes", rank.optimizerStateBytes}});
   std::optional peak = std::ranges::max(ranks, {}, &RankMemory::peakBytes).peakBytes;
+  size_t tensorPeak = std::ranges::max(ranks, {}, &RankMemory::peakTensorBytes).peakTensorBytes;
 
   Json predicted;
   if (bundle.has_predicted_seconds_per_step())
@@ -392,6 +394,7 @@ Status RunFolder::writeSummary(int64_t steps, std::span<const RankMemory> ranks)
        {"predicted_seconds_per_step", predicted},
        {"wire_bytes_per_step", wireBytes / double(std::max<size_t>(seconds.size(), 1))},
        {"peak_memory_bytes", Json::object({{cloudName(), orNull(peak)}})},
+       {"peak_tensor_bytes", Json::object({{cloudName(), tensorPeak}})},
        {"ranks", Json::object({{cloudName(), byRank}})},
        {"eval", evaluation.is_object() ? evaluation : Json()}});
 }

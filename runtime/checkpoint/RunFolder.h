@@ -40,6 +40,7 @@ struct EvalRecord {
 /// For summary.json.
 struct RankMemory {
   std::optional<int64_t> peakBytes;
+  size_t peakTensorBytes = 0; ///< Variables, block pools and the device's scratch memory.
   size_t optimizerStateBytes = 0;
 };
 

@@ -37,13 +37,14 @@ Variables::Variables(const proto::Bundle &bundle, std::vector<Device *> devices)
     places.push_back(place);
     ++index;
   }
+  for (size_t &bytes : totalBytes)
+    bytes = std::max(bytes, kTensorAlignment);
 }
 
 Status Variables::reset() {
   memory.clear();
   for (size_t rank = 0; rank < layout.ranks(); ++rank) {
-    size_t bytes = std::max(totalBytes[layout.deviceOf(rank)], kTensorAlignment);
-    NEB_ASSIGN(memory.emplace_back(), devices[rank]->allocate(bytes));
+    NEB_ASSIGN(memory.emplace_back(), devices[rank]->allocate(totalBytes[layout.deviceOf(rank)]));
   }
   return {};
 }

@@ -44,6 +44,8 @@ public:
   DeviceAddress slice(size_t variable, size_t replica) const;
   /// Whether each replica holds only its own slice.
   bool isSharded(size_t variable) const { return places[variable].isSharded; }
+  /// What `reset` allocates in each replica.
+  const std::vector<size_t> &bytesByDevice() const { return totalBytes; }
   /// The memory that the variables of one kind take in a rank.
   size_t bytesOf(Kind kind, size_t rank) const;
 

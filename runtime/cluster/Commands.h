@@ -25,6 +25,7 @@ enum class Opcode : uint64_t {
   AllReduce,
   AllGather,
   Measure, ///< The reply is the peak of the rank's memory, or 0.
+  MeasureScratch,
   Leave,
 };
 

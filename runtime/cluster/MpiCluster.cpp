@@ -46,6 +46,10 @@ public:
     return {};
   }
 
+  size_t scratchBytes() const override {
+    return cluster.perform({{rank, Lane::Memory, {{Opcode::MeasureScratch}}}}).value_or(0);
+  }
+
 private:
   Status move(Opcode opcode, DeviceRange tensor, const std::function<void()> &ownEnd) {
     NEB_TRY(

@@ -230,6 +230,8 @@ Reply Rank::execute(const Command &command) {
     break;
   case Opcode::Measure:
     return peakMemoryBytes().value_or(0);
+  case Opcode::MeasureScratch:
+    return ownDevice->scratchBytes();
   case Opcode::Leave:
     break;
   }

@@ -72,6 +72,8 @@ public:
   /// Scratch memory is the device's own.
   virtual Status run(size_t entry, const StageBindings &bindings) = 0;
 
+  /// What the device has allocated for the tensors within stages, as its compiler half planned.
+  virtual size_t scratchBytes() const { return 0; }
   /// The memory that is free for a run, or nothing if the device computes in the host's.
   virtual std::optional<uint64_t> memoryBytes() const { return std::nullopt; }
   /// Whether this process may dereference the device's addresses, which spares MPI a copy.

@@ -220,6 +220,8 @@ Status Attempt::advanceRounds() {
     else if (round)
       NEB_TRY(closeEvaluationRound());
     round.reset();
+    for (size_t rank = 0; size_t &peak : cloud.peakPoolBytes)
+      peak = std::max(peak, scheduler.poolBytes(rank++));
     NEB_ASSIGN(round, rounds.next(pause == Pause::Wanted));
     if (!round)
       break;

@@ -23,7 +23,8 @@ LocalCloud::LocalCloud(const proto::Bundle &bundle, std::filesystem::path bundle
                        Cluster *cluster)
     : bundle(bundle), bundleFolder(std::move(bundleFolder)), settings(settings), run(run),
       trace(trace), cluster(cluster), layout(bundle), devices(devicesOf(layout, device, cluster)),
-      peers(peersOf(bundle)), program(bundle), variables(bundle, devices) {}
+      peers(peersOf(bundle)), program(bundle), variables(bundle, devices),
+      peakPoolBytes(layout.ranks()) {}
 
 Status LocalCloud::openData(const std::filesystem::path &folder) {
   for (size_t index : dataSetsOwnedBy(bundle, id())) {
@@ -76,6 +77,8 @@ std::vector<RankMemory> LocalCloud::measureRanks() const {
   for (size_t rank = 0; rank < layout.ranks(); ++rank)
     // NOLINTNEXTLINE(performance-inefficient-vector-operation): a few ranks, once.
     ranks.push_back({rank == 0 ? peakMemoryBytes() : cluster->peakMemoryBytes(rank),
+                     variables.bytesByDevice()[layout.deviceOf(rank)] + peakPoolBytes[rank] +
+                         devices[rank]->scratchBytes(),
                      variables.bytesOf(proto::Variable::OPTIMIZER_STATE, rank)});
   return ranks;
 }

@@ -53,6 +53,7 @@ struct LocalCloud {
   std::vector<CloudId> peers;
   Program program;
   Variables variables;
+  std::vector<size_t> peakPoolBytes; ///< By rank, over all attempts.
   /// By index, those that this cloud owns.
   std::map<size_t, Dataset> trainData;
   std::map<size_t, Dataset> evalData;

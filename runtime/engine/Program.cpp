@@ -3,6 +3,7 @@
 #include "runtime/checkpoint/Variables.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 
 namespace neb {
@@ -111,6 +112,16 @@ private:
     return entry->second;
   }
 
+  PoolPlan::Lifetime lifetimeOf(uint32_t value, size_t device) const {
+    using enum PoolPlan::Lifetime;
+    const std::vector<size_t> &readers = plan.values[value].readers;
+    size_t users = readers.size() + writers[value].has_value();
+    if (users <= 1 || graph.kind() == proto::Graph::UPDATE)
+      return users == 0 ? Never : Alone;
+    auto isOnDevice = [&](size_t reader) { return plan.stages[reader].device == device; };
+    return std::ranges::all_of(readers, isOnDevice) ? OnDevice : InCloud;
+  }
+
   void addBlocks() {
     std::map<size_t, size_t> blockOfPool, usedBytes;
     for (uint32_t index = 0; index < plan.values.size(); ++index) {
@@ -122,7 +133,9 @@ private:
       value.block = entry->second;
       value.offset = usedBytes[pool];
       usedBytes[pool] += alignTensor(value.spec.bytes());
-      catalog.pools[pool].bytes = std::max(catalog.pools[pool].bytes, usedBytes[pool]);
+      PoolPlan &shared = catalog.pools[pool];
+      shared.bytes = std::max(shared.bytes, usedBytes[pool]);
+      shared.lifetime = std::max(shared.lifetime, lifetimeOf(index, shared.device));
 
       plan.blocks[value.block].values.push_back(index);
       if (writers[index])
@@ -170,6 +183,15 @@ Program::Program(const proto::Bundle &bundle)
   stageNames = catalog.names.size();
   conflicts = findConflicts(bundle, *this);
   pools = std::move(catalog.pools);
+}
+
+size_t Program::inFlightInCloud() const { return std::reduce(inFlight.begin(), inFlight.end()); }
+
+size_t Program::mostBlocks(const PoolPlan &pool) const {
+  using enum PoolPlan::Lifetime;
+  if (pool.lifetime <= Alone)
+    return pool.lifetime == Alone ? 1 : 0;
+  return pool.lifetime == OnDevice ? inFlight[pool.device] : inFlightInCloud();
 }
 
 } // namespace neb

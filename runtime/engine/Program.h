@@ -15,8 +15,17 @@
 namespace neb {
 
 struct PoolPlan {
+  /// How long a task may hold a block, from the shortest to the longest.
+  enum class Lifetime {
+    Never,    ///< It has inputs that no stage reads.
+    Alone,    ///< Within one stage or one update, so that no other task holds one meanwhile.
+    OnDevice, ///< While the task has stages left on the pool's device.
+    InCloud,  ///< Until another device has copied it.
+  };
+
   size_t device = 0;
   size_t bytes = 0; ///< Of each block. Buckets share pools, so it is that of the largest.
+  Lifetime lifetime = Lifetime::Never;
 };
 
 struct BlockPlan {
@@ -61,6 +70,11 @@ struct GraphPlan {
 /// Points into its bundle, which must have passed `checkBundle`.
 struct Program {
   explicit Program(const proto::Bundle &bundle);
+
+  /// The most micro-batches of one replica that may be alive in the cloud.
+  size_t inFlightInCloud() const;
+  /// The most blocks of a pool that one replica's tasks hold at once.
+  size_t mostBlocks(const PoolPlan &pool) const;
 
   Layout layout;
   /// By device: the most micro-batches of one replica that may be alive on it.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cassert>
-#include <numeric>
 
 namespace neb {
 namespace {
@@ -34,11 +33,10 @@ std::optional<size_t> streamCapacityOf(const Program &program) {
 } // namespace
 
 Scheduler::Scheduler(const Program &program, std::span<Device *const> devices)
-    : program(program), inFlight(program.layout.replicas *
-                                 std::reduce(program.inFlight.begin(), program.inFlight.end())),
+    : program(program), inFlight(program.layout.replicas * program.inFlightInCloud()),
       streamCapacity(streamCapacityOf(program)) {
   for (size_t rank = 0; rank < devices.size(); rank += program.layout.devices)
-    pools.emplace_back(devices.subspan(rank, program.layout.devices), program.pools);
+    pools.emplace_back(devices.subspan(rank, program.layout.devices), program);
   for (const GraphPlan &plan : program.graphs) {
     mostReceives = std::max(mostReceives, plan.receivedValues.size());
     for (const proto::Transfer &receive : plan.graph->receives())

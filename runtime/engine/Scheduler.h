@@ -64,6 +64,10 @@ public:
   /// The clouds that owe the oldest task a tensor or credit.
   std::set<CloudId> awaited() const;
 
+  size_t poolBytes(size_t rank) const {
+    return pools[program.layout.replicaOf(rank)].bytesOn(program.layout.deviceOf(rank));
+  }
+
 private:
   struct Arrival {
     CloudId peer = 0;

@@ -120,6 +120,10 @@ public:
     return {};
   }
 
+  size_t scratchBytes() const override {
+    return program.scratch_bytes() + program.partial_sum_bytes() + program.constants().size() +
+           threads.size() * program.thread_bytes();
+  }
   bool isHostMemory() const override { return true; }
 
   Status run(size_t entry, const StageBindings &bindings) override {

@@ -101,6 +101,7 @@ public:
   Status download(DeviceAddress source, std::span<std::byte> target) override {
     return gpu->download(source, target);
   }
+  size_t scratchBytes() const override { return Arena(program).bytes; }
   std::optional<uint64_t> memoryBytes() const override {
     size_t free = 0, total = 0;
     return gpu->enter() && gpu->driver.cuMemGetInfo(&free, &total) == 0 ? free : 0;

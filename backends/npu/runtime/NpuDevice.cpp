@@ -108,6 +108,7 @@ public:
   Status download(DeviceAddress source, std::span<std::byte> target) override {
     return host->download(source, target);
   }
+  size_t scratchBytes() const override { return program.scratch_bytes() + host->scratchBytes(); }
   bool isHostMemory() const override { return true; }
 
   Status run(size_t entry, const StageBindings &bindings) override {

@@ -41,10 +41,12 @@ def summarize(
 ) -> Record:
     evaluation = next((line for line in history.evaluations if line["step"] == plan["steps"]), None)
     peaks: dict[str, int] = {}
+    tensor_peaks: dict[str, int] = {}
     ranks: dict[str, list[Record]] = {}
     for cloud in inputs.job.clouds:
         summary = json.loads((folder.run(cloud.name) / "summary.json").read_bytes())
         peaks |= summary["peak_memory_bytes"]
+        tensor_peaks |= summary.get("peak_tensor_bytes", {})  # Release 0.1.0 wrote none.
         ranks |= summary["ranks"]
     # A run that was carried on from its last step has taken none.
     seconds = [step["seconds"] for step in history.steps] or [0]
@@ -55,6 +57,7 @@ def summarize(
         "predicted_seconds_per_step": plan["predicted_seconds_per_step"],
         "wire_bytes_per_step": statistics.fmean(traffic),
         "peak_memory_bytes": peaks,
+        "peak_tensor_bytes": tensor_peaks,
         "ranks": ranks,
         "eval": evaluation and evaluation | _generation_scores(inputs, folder.model),
     }
