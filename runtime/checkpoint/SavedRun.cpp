@@ -33,6 +33,7 @@ SavedRun::SavedRun(std::span<const fs::path> runFolders) {
   std::multimap<std::pair<int64_t, bool>, SavedCheckpoint, std::greater<>> ordered;
   for (const fs::path &path : runFolders) {
     folders.push_back({path, RunFile::read(path)});
+    steps.add(folders.back().run.value_or(RunFile()).milestones);
     std::vector<int64_t> unread = stepsIn(path / kCheckpointsFolder);
     for (const SavedCheckpoint &checkpoint : listAllCheckpoints(path)) {
       bool isOwn = checkpoint.path.parent_path() == path / kCheckpointsFolder;
@@ -40,6 +41,7 @@ SavedRun::SavedRun(std::span<const fs::path> runFolders) {
         namedClouds.insert(checkpoint.cloud);
         std::erase(unread, checkpoint.progress.step);
       }
+      steps.saved.insert(checkpoint.progress.step);
       ordered.emplace(std::pair(checkpoint.progress.step, isOwn), checkpoint);
     }
     for (int64_t step : unread)
@@ -54,25 +56,6 @@ uint64_t SavedRun::id() const {
     if (folder.run && folder.run->id != 0)
       return folder.run->id;
   return 0;
-}
-
-int64_t SavedRun::furthestStep() const {
-  int64_t furthest = 0;
-  for (const Folder &folder : folders)
-    if (folder.run)
-      furthest = std::max(furthest, folder.run->milestones.commonStep);
-  return furthest;
-}
-
-int64_t SavedRun::limit() const {
-  bool hasDiverged = false;
-  int64_t healthyStep = 0;
-  for (const Folder &folder : folders) {
-    Milestones reached = folder.run ? folder.run->milestones : Milestones();
-    hasDiverged |= reached.hasDiverged;
-    healthyStep = std::max(healthyStep, reached.healthyStep);
-  }
-  return hasDiverged ? healthyStep : INT64_MAX;
 }
 
 Status SavedRun::checkIsOneRun() const {
@@ -144,27 +127,34 @@ Result<CommonCheckpoint> SavedRun::gather(const SavedCheckpoint &like,
 
 Result<CommonCheckpoint> SavedRun::choose(const CheckpointQuery &query) const {
   NEB_TRY(checkIsOneRun());
-  int64_t lastStep = query.step.value_or(limit());
+  int64_t lastStep = query.step.value_or(steps.lastUsable());
   std::vector<std::string> passedOver;
   if (!query.step && !saved.empty() && saved.front().progress.step > lastStep)
     passedOver.push_back(fmt::format("the steps after {}: training blew up", lastStep));
 
-  for (auto like = saved.begin(); like != saved.end(); ++like) {
-    int64_t step = like->progress.step;
-    if (step > lastStep || step < query.step ||
-        std::any_of(saved.begin(), like, std::bind_front(isSamePoint, std::cref(*like))))
-      continue;
-    Result<CommonCheckpoint> common = gather(*like, query);
-    if (common) {
-      // A plan that only some clouds have taken up has the same step as the one before it.
-      std::erase_if(passedOver, [prefix = fmt::format("step {}:", step)](const std::string &why) {
-        return why.starts_with(prefix);
-      });
-      noteUnreadable(step + 1, lastStep, passedOver);
-      common->passedOver = std::move(passedOver);
-      return common;
+  Result<CommonCheckpoint> common;
+  // A step may be saved with several histories, or under several plans.
+  auto isHeldByAll = [&](int64_t step) {
+    for (auto like = saved.begin(); like != saved.end(); ++like) {
+      if (like->progress.step != step ||
+          std::any_of(saved.begin(), like, std::bind_front(isSamePoint, std::cref(*like))))
+        continue;
+      common = gather(*like, query);
+      if (common)
+        return true;
+      passedOver.push_back(fmt::format("step {}: {}", step, common.error().message));
     }
-    passedOver.push_back(fmt::format("step {}: {}", step, common.error().message));
+    return false;
+  };
+  if (query.step ? isHeldByAll(*query.step) : steps.choose(isHeldByAll) > 0) {
+    int64_t step = common->progress.step;
+    // A plan that only some clouds have taken up has the same step as the one before it.
+    std::erase_if(passedOver, [prefix = fmt::format("step {}:", step)](const std::string &why) {
+      return why.starts_with(prefix);
+    });
+    noteUnreadable(step + 1, lastStep, passedOver);
+    common->passedOver = std::move(passedOver);
+    return common;
   }
 
   noteUnreadable(query.step.value_or(0), lastStep, passedOver);
@@ -191,20 +181,22 @@ tl::unexpected<Error> SavedRun::explainAbsence(const CheckpointQuery &query) con
   if (saved.empty())
     return badInput("{}: has no checkpoint; name the folders that the run had as --out",
                     folders.empty() ? "the run" : folders[0].path.string());
-  std::set<int64_t> steps;
-  for (const SavedCheckpoint &held : saved)
-    steps.insert(held.progress.step);
   return badInput("step {} is not saved; the run has {}", query.step.value_or(0),
-                  fmt::join(steps, ", "));
+                  fmt::join(steps.saved.rbegin(), steps.saved.rend(), ", "));
 }
 
 std::string SavedRun::describeAsJson(const CheckpointQuery &query) const {
   Result<CommonCheckpoint> chosen = choose(query);
   CommonCheckpoint common = chosen.value_or(CommonCheckpoint());
   Json checkpoints = Json::array();
-  for (const SavedCheckpoint &held : common.checkpoints)
-    checkpoints.push_back(
-        {{"cloud", held.cloud}, {"step", held.progress.step}, {"path", held.path.string()}});
+  for (const SavedCheckpoint &held : common.checkpoints) {
+    std::vector<int64_t> later = stepsIn(held.path.parent_path());
+    std::erase_if(later, [&](int64_t step) { return step <= held.progress.step; });
+    checkpoints.push_back({{"cloud", held.cloud},
+                           {"step", held.progress.step},
+                           {"path", held.path.string()},
+                           {"later_steps", later}});
+  }
   std::set<std::string> plans;
   for (const Folder &folder : folders)
     if (folder.run)

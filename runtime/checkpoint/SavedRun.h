@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/checkpoint/CheckpointStore.h"
-#include "runtime/checkpoint/RunFile.h"
+#include "runtime/checkpoint/CommonStep.h"
 
 #include <set>
 #include <span>
@@ -44,7 +44,7 @@ public:
   /// See `proto::Member::run`.
   uint64_t id() const;
   /// The newest step that any cloud has known all to hold.
-  int64_t furthestStep() const;
+  int64_t furthestStep() const { return steps.furthest; }
 
 private:
   struct Folder {
@@ -53,8 +53,6 @@ private:
   };
 
   Status checkIsOneRun() const;
-  /// The last step that counts.
-  int64_t limit() const;
   std::vector<std::string> neededClouds(const SavedCheckpoint &like,
                                         const CheckpointQuery &query) const;
   Result<SavedCheckpoint> findCopy(const std::string &cloud, const SavedCheckpoint &like,
@@ -64,6 +62,7 @@ private:
   tl::unexpected<Error> explainAbsence(const CheckpointQuery &query) const;
 
   std::vector<Folder> folders;
+  CommonStep steps;
   /// The newest first. Of one step, those that a cloud would itself load come first.
   std::vector<SavedCheckpoint> saved;
   std::map<int64_t, std::filesystem::path> unreadable; ///< Steps, and the folder that has each.

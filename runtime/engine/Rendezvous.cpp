@@ -1,5 +1,7 @@
 #include "runtime/engine/Rendezvous.h"
 
+#include "runtime/checkpoint/CommonStep.h"
+
 #include <algorithm>
 #include <cassert>
 
@@ -54,14 +56,15 @@ Start Rendezvous::decide() const {
   // For each point in training: the clouds whose state exists, and whether they have it themselves.
   std::map<Progress, std::map<CloudId, bool>> states;
   Start start{current.attempt()};
+  CommonStep common;
   size_t needed = 0;
   uint64_t newRun = 0;
   for (const auto &[holder, member] : current.clouds()) {
     start.run = std::max(start.run, member.run());
     newRun = std::max(newRun, member.process());
-    start.furthestStep = std::max(start.furthestStep, member.common_step());
-    start.healthyStep = std::max(start.healthyStep, member.healthy_step());
-    start.hasDiverged |= member.has_diverged();
+    common.add({.commonStep = member.common_step(),
+                .healthyStep = member.healthy_step(),
+                .hasDiverged = member.has_diverged()});
     if (member.is_away())
       start.away.insert(holder);
     if (member.is_away() || member.may_be_away())
@@ -74,15 +77,20 @@ Start Rendezvous::decide() const {
 
   if (start.run == 0)
     start.run = newRun;
-  if (start.hasDiverged)
-    start.furthestStep = start.healthyStep;
+  start.healthyStep = common.healthy;
+  start.hasDiverged = common.hasDiverged;
+  start.furthestStep = common.hasDiverged ? common.healthy : common.furthest;
+  std::map<int64_t, Progress> heldByAll;
   for (const auto &[progress, clouds] : states) {
-    // A cloud that came back from its mirror may have nothing as old as the healthy checkpoint.
-    bool isOnlyWayBack = start.healthyStep > 0 && start.progress.step == 0;
-    if (clouds.size() == needed &&
-        (!start.hasDiverged || progress.step <= start.healthyStep || isOnlyWayBack))
-      start.progress = progress;
+    common.saved.insert(progress.step);
+    if (clouds.size() == needed)
+      heldByAll[progress.step] = progress;
   }
+  if (int64_t step = common.choose([&](int64_t saved) { return heldByAll.contains(saved); }))
+    start.progress = heldByAll[step];
+  // A cloud that came back from its mirror may have nothing as old as the healthy checkpoint.
+  else if (common.healthy > 0 && !heldByAll.empty())
+    start.progress = heldByAll.begin()->second;
   for (auto [cloud, isOwn] : states[start.progress])
     if (!isOwn)
       start.lacking.insert(cloud);

@@ -24,6 +24,7 @@ class Share:
     cloud: str
     step: int
     folder: Path
+    later_steps: frozenset[int] = frozenset()  # those that lie beside it, sound or not
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ def find(job: Job, runs: Sequence[Path], step: int | None) -> Checkpoint:
         empty = [run for run in runs if not (run / "checkpoints").is_dir()]
         hint = f" ({empty[0]} has no checkpoint)" if empty and found["has_work"] else ""
         raise InputError(found["problem"] + hint)
-    shares = [Share(it["cloud"], it["step"], Path(it["path"])) for it in found["checkpoints"]]
+    shares = [
+        Share(it["cloud"], it["step"], Path(it["path"]), frozenset(it["later_steps"]))
+        for it in found["checkpoints"]
+    ]
     # Each data-parallel cloud has the whole model.
     shares = shares[:1] if job.is_data_parallel else shares
     checkpoint = Checkpoint(found["step"], found["plan_hash"], shares)
@@ -72,23 +76,19 @@ def _ask(runs: Sequence[Path], *options: str) -> dict[str, Any]:
 
 def _check_is_newest(checkpoint: Checkpoint, passed_over: Sequence[str]) -> None:
     """Resuming may pass over a step that all clouds saved, but who exports has asked for it."""
-    stores = [share.folder.parent for share in checkpoint.shares if share.step == checkpoint.step]
-    later = {store: {s for s in _steps_in(store) if s > checkpoint.step} for store in stores}
-    if step := max(set.intersection(*later.values()), default=0):
+    current = [share for share in checkpoint.shares if share.step == checkpoint.step]
+    later = {share.folder.parent: share.later_steps for share in current}
+    stores = list(later)
+    if step := max(frozenset.intersection(*later.values()), default=0):
         faults = (_ask([it.parent], "--any-cloud", f"--step={step}")["problem"] for it in stores)
         cause = next(filter(None, [*faults, *passed_over]), f"{stores[0]}/step-{step}: is damaged")
         raise InputError(f"{cause}; to export the last sound step, give --step {checkpoint.step}")
-    if step := max(set.union(*later.values()), default=0):
+    if step := max(frozenset.union(*later.values()), default=0):
         behind = next(store for store in stores if step not in later[store])
         console.warn(
             f"the run has reached step {step}, which {behind} lacks, so this is the model after "
             f"step {checkpoint.step}; if that is a mirror or a copy, fetch its cloud's own folder"
         )
-
-
-def _steps_in(store: Path) -> list[int]:
-    names = (folder.name.removeprefix("step-") for folder in store.glob("step-*"))
-    return [int(name) for name in names if name.isdecimal()]
 
 
 class _Weights(Mapping[str, Array]):
