@@ -1,9 +1,16 @@
+// The rules are those of runtime/engine/Scheduler.cpp and RoundPlanner.cpp. Three things are left
+// out, as flows do not show them: the bytes that may wait in a stream's queue, the order between
+// two data sets' stages that add to one gradient, and the link time of credit and announcements.
 #include "passes/plan/Simulation.h"
 
-#include <cmath>
-#include <queue>
+#include "support/FlowControl.h"
 
-using namespace mlir;
+#include <cassert>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <queue>
+#include <utility>
 
 namespace neb::plan {
 namespace {
@@ -11,210 +18,517 @@ namespace {
 template <typename T>
 using LeastFirst = std::priority_queue<T, std::vector<T>, std::greater<>>;
 
+constexpr int kNone = -1;
+constexpr int64_t kCopyPriority = -1;
+
+/// An activity, with what follows from its neighbours. A copy has become a stage.
+struct Node {
+  int device = kNone, lane = kNone;
+  double seconds = 0, latency = 0;
+  int64_t priority = 0;
+  bool yields = false;
+  int prerequisites = 0;
+  int receiver = kNone; ///< The cloud whose credit a message needs.
+  int firstEdge = 0, endEdge = 0;
+};
+
 /// What all runs of a flow have in common.
 struct Wiring {
-  Wiring(const Flow &flow, size_t clouds) : successors(flow.size()), stages(clouds) {
-    for (auto [index, activity] : llvm::enumerate(flow)) {
-      for (int need : activity.needs)
-        successors[need].push_back(index);
-      if (activity.cloud)
-        stages[*activity.cloud].push_back(index);
-      // A stage also waits to be admitted.
-      prerequisites.push_back(activity.needs.size() + activity.cloud.has_value());
-    }
+  std::span<const int> successors(int node) const {
+    return {edges.data() + nodes[node].firstEdge, edges.data() + nodes[node].endEdge};
   }
 
-  std::vector<SmallVector<int, 4>> successors;
-  std::vector<SmallVector<int, 4>> stages; ///< By cloud.
-  std::vector<int> prerequisites;
+  std::vector<Node> nodes;
+  std::vector<int> edges;
+  std::vector<int> stagesOn, stagesIn; ///< Counts by device, and by cloud.
 };
 
-/// One run of a flow, as the runtime's scheduler calls it.
-struct Task {
-  const Flow *flow;
-  const Wiring *wiring;
-  int64_t microBatch;          ///< Its number in its step, or -1 for an update.
-  std::vector<int> waiting;    ///< By activity.
-  std::vector<int> stagesLeft; ///< By cloud.
+/// From one cloud to another.
+struct Route {
+  double latency = INFINITY; ///< The least, over any number of links.
+  bool hasMessages = false;
+  bool needsCredit = false;
+  int lane = kNone;
 };
 
-/// A task's number, and one of its activities.
-using Job = std::pair<int, int>;
-
-/// A replica of a cloud, or a lane.
-struct Resource {
-  LeastFirst<std::pair<int64_t, Job>> ready;
-  bool isBusy = false;
-};
-
-struct Cloud {
-  int64_t replicas = 1, window = 1;
-  int firstResource = 0;
-  /// It has admitted the tasks before `admitted`, and finished those before `oldest`.
-  int oldest = 0, admitted = 0;
-  /// Of its admitted stages, those that do not yield and have not run.
-  int pressing = 0;
-};
-
-class Simulation {
-public:
-  Simulation(const Step &step, const Topology &topology, int steps)
-      : lanes(topology.clouds.size() * topology.clouds.size()), stepEnds(steps),
-        tasksPerStep(step.microBatches.size() + 1) {
-    for (auto [op, inFlight] : llvm::zip(topology.clouds, step.inFlight)) {
-      int64_t replicas = CloudOp(op).getReplicas();
-      clouds.push_back({replicas, replicas * inFlight, static_cast<int>(resources.size())});
-      resources.resize(resources.size() + replicas);
+/// A step, arranged once for any number of plays. Clouds go by their first devices' indices.
+struct Model {
+  explicit Model(const Step &step)
+      : devices(step.devices), count(int(devices.size())), routes(size_t(count) * count) {
+    for (const std::vector<const Flow *> &flows : step.microBatches) {
+      for (int first = int(tasks.size()); const Flow *flow : flows)
+        tasks.push_back({&wire(*flow), first});
+      if (!flows.empty())
+        addOwner(*flows[0]);
     }
-    for (int index = 0; index < steps; ++index) {
-      for (auto [number, flow] : llvm::enumerate(step.microBatches))
-        addTask(*flow, number);
-      addTask(*step.update, -1);
-    }
+    for (const Flow *flow : step.updates)
+      tasks.push_back({&wire(*flow), kNone});
+    for (int cloud = 0; cloud < count; ++cloud)
+      if (std::ranges::any_of(wirings, [&](auto &entry) { return entry.second.stagesIn[cloud]; }))
+        clouds.push_back(cloud);
+    findLatencies();
   }
 
-  /// Returns the time at which each step has ended in every cloud.
-  std::vector<double> play() {
-    for (int cloud : llvm::seq<int>(clouds.size()))
-      admit(cloud);
-    for (dispatch(); !events.empty(); dispatch()) {
-      Event event = events.top();
-      events.pop();
-      now = event.time;
-      if (event.frees) {
-        resources[*event.frees].isBusy = false;
-        stirred.push_back(*event.frees);
-      }
-      if (event.delivers)
-        finish(*event.delivers);
-    }
-    return stepEnds;
+  const Route &route(int from, int to) const { return routes[from * count + to]; }
+
+  /// Whether some cloud sends to this one, and is never answered.
+  bool receivesStream(int cloud) const {
+    return std::ranges::any_of(clouds, [&](int other) {
+      return route(other, cloud).hasMessages && !route(cloud, other).hasMessages;
+    });
   }
 
-private:
-  struct Event {
-    double time;
-    std::optional<int> frees;
-    std::optional<Job> delivers;
-
-    bool operator>(const Event &other) const { return time > other.time; }
+  struct Task {
+    const Wiring *wiring;
+    int firstOfDataSet; ///< Or `kNone` for an update.
   };
 
-  const Activity &activityOf(Job job) const { return (*tasks[job.first].flow)[job.second]; }
+  const std::vector<Device> &devices;
+  int count;
+  std::vector<Route> routes;
+  std::vector<Task> tasks; ///< Of one step.
+  std::vector<int> owners; ///< By data set.
+  std::vector<int> clouds; ///< Those that have stages.
 
-  void addTask(const Flow &flow, int64_t microBatch) {
-    const Wiring &wiring = wirings.try_emplace(&flow, flow, clouds.size()).first->second;
-    Task &task = tasks.emplace_back(Task{&flow, &wiring, microBatch, wiring.prerequisites});
-    for (const auto &stages : wiring.stages)
-      task.stagesLeft.push_back(stages.size());
+private:
+  void addOwner(const Flow &flow) {
+    auto first =
+        std::ranges::find_if(flow, [](const Activity &one) { return one.device.has_value(); });
+    if (first != flow.end())
+      owners.push_back(devices[*first->device].cloud);
   }
 
-  /// A cloud admits tasks in order, a window at a time, and an update alone.
-  void admit(int index) {
-    for (Cloud &cloud = clouds[index]; cloud.admitted < std::ssize(tasks); ++cloud.admitted) {
-      while (cloud.oldest < cloud.admitted && tasks[cloud.oldest].stagesLeft[index] == 0)
-        ++cloud.oldest;
-      const Task &next = tasks[cloud.admitted];
-      if (cloud.admitted - cloud.oldest >= (next.microBatch <= 0 ? 1 : cloud.window))
-        return;
-      for (int stage : next.wiring->stages[index]) {
-        cloud.pressing += !(*next.flow)[stage].yields;
-        satisfy({cloud.admitted, stage});
+  const Wiring &wire(const Flow &flow) {
+    auto [entry, isNew] = wirings.try_emplace(&flow);
+    Wiring &wiring = entry->second;
+    if (!isNew)
+      return wiring;
+    wiring.nodes.reserve(flow.size());
+    for (const Activity &one : flow) {
+      wiring.nodes.push_back({one.device.value_or(kNone), one.lane.value_or(kNone), one.seconds,
+                              one.latency, one.priority, one.yields, int(one.needs.size())});
+      for (int need : one.needs)
+        ++wiring.nodes[need].endEdge;
+    }
+    int edges = 0;
+    for (Node &node : wiring.nodes) {
+      node.firstEdge = edges;
+      edges += std::exchange(node.endEdge, edges);
+    }
+    wiring.edges.resize(edges);
+    for (int index = 0; index < std::ssize(flow); ++index)
+      for (int need : flow[index].needs)
+        wiring.edges[wiring.nodes[need].endEdge++] = index;
+
+    wiring.stagesOn.resize(count);
+    wiring.stagesIn.resize(count);
+    for (int index = 0; index < std::ssize(flow); ++index) {
+      Node &node = wiring.nodes[index];
+      if (!flow[index].device)
+        for (int need : flow[index].needs)
+          for (int successor : wiring.successors(index))
+            connect(node, flow[need], flow[successor]);
+      if (node.device == kNone)
+        continue;
+      ++wiring.stagesOn[node.device];
+      ++wiring.stagesIn[devices[node.device].cloud];
+      ++node.prerequisites; // Its device must admit it.
+    }
+    return wiring;
+  }
+
+  void connect(Node &message, const Activity &source, const Activity &target) {
+    if (!source.device || !target.device)
+      return;
+    int from = devices[*source.device].cloud, to = devices[*target.device].cloud;
+    if (from == to && message.lane != kNone) {
+      message.device = *target.device;
+      message.lane = kNone;
+      message.seconds += message.latency;
+      message.priority = kCopyPriority;
+      message.yields = source.yields;
+    }
+    if (from == to)
+      return;
+    Route &there = routes[from * count + to], &back = routes[to * count + from];
+    there.hasMessages = true;
+    there.latency = back.latency = std::min(there.latency, message.latency);
+    if (message.lane != kNone) {
+      there.needsCredit = true;
+      there.lane = message.lane;
+      message.receiver = to;
+    }
+  }
+
+  void findLatencies() {
+    for (int via : clouds)
+      for (int from : clouds)
+        for (int to : clouds)
+          routes[from * count + to].latency =
+              std::min(route(from, to).latency, route(from, via).latency + route(via, to).latency);
+    // Of clouds that no message joins, nothing is known.
+    for (int from : clouds)
+      for (int to : clouds)
+        if (from == to || std::isinf(route(from, to).latency))
+          routes[from * count + to].latency = 0;
+  }
+
+  std::map<const Flow *, Wiring> wirings;
+};
+
+/// Plays so many steps. Tasks are numbered through all of them, as the engine's are.
+class Player {
+public:
+  Player(const Model &model, int steps)
+      : model(model), steps(steps), perStep(int(model.tasks.size())), clouds(model.count),
+        firstRanks(model.count), lanes(model.routes.size()), limits(model.routes.size()) {
+    for (int index = 0; const Device &device : model.devices) {
+      firstRanks[index] = int(ranks.size());
+      for (int replica = 0; replica < device.replicas; ++replica)
+        ranks.push_back({index});
+      clouds[device.cloud].window += device.replicas * device.inFlight;
+      ++index;
+    }
+    tasks.reserve(size_t(steps) * perStep);
+    for (int number = 0; number < steps * perStep; ++number) {
+      const Wiring &wiring = *model.tasks[number % perStep].wiring;
+      tasks.push_back({&wiring, number % perStep, int(waiting.size())});
+      for (const Node &node : wiring.nodes)
+        waiting.push_back(node.prerequisites);
+      unfired.insert(unfired.end(), wiring.stagesOn.begin(), wiring.stagesOn.end());
+      unfinished.insert(unfinished.end(), wiring.stagesIn.begin(), wiring.stagesIn.end());
+    }
+    for (int index : model.clouds) {
+      Cloud &cloud = clouds[index];
+      cloud.announcements.resize(steps);
+      cloud.credit.emplace(cloud.window,
+                           model.receivesStream(index) ? std::optional(UINT64_MAX) : std::nullopt);
+      cloud.credit->extend(0, perStep);
+      for (int sender : model.clouds)
+        limits[sender * model.count + index] = int(cloud.credit->limit());
+    }
+    play();
+  }
+
+  /// When the cloud ended each step.
+  const std::vector<double> &stepEnds(int cloud) const { return clouds[cloud].stepEnds; }
+  /// The most that any lane carries in a step.
+  double laneSeconds() const { return std::ranges::max(lanes, {}, &Lane::used).used / steps; }
+  bool hasLackedCredit() const { return lackedCredit; }
+
+private:
+  struct Task {
+    const Wiring *wiring;
+    int position; ///< In its step.
+    int firstWaiting;
+  };
+
+  /// One activity of one task.
+  struct Run {
+    int task, node;
+    auto operator<=>(const Run &) const = default;
+  };
+
+  /// A device of one replica.
+  struct Rank {
+    int device;
+    int nextTask = 0; ///< It has admitted its stages of the tasks before this one.
+    int alive = 0;    ///< The admitted tasks that have unfired stages here,
+    int pressing = 0; ///< and those stages that do not yield.
+    bool isBusy = false;
+    LeastFirst<std::pair<int64_t, Run>> ready;
+  };
+
+  struct Cloud {
+    int64_t window = 0;
+    int oldest = 0, admitted = 0;   ///< The first unfinished task, and the first that waits.
+    std::vector<int> announcements; ///< By step: how many data sets' have arrived.
+    std::optional<Credit> credit;
+    std::vector<Run> uncredited; ///< Its stages that lack only credit.
+    std::vector<double> stepEnds;
+  };
+
+  struct Lane {
+    double busyUntil = 0, used = 0;
+  };
+
+  struct Event {
+    enum class Kind { End, Credit, Announcement };
+    bool operator>(const Event &other) const { return time > other.time; }
+
+    double time;
+    Kind kind;
+    int subject; ///< The task; the route's index; the cloud.
+    int detail;  ///< The node; the limit; the step.
+  };
+
+  static constexpr int kFired = -1;
+
+  const Node &nodeOf(Run run) const { return tasks[run.task].wiring->nodes[run.node]; }
+  int &waitingOf(Run run) { return waiting[tasks[run.task].firstWaiting + run.node]; }
+  int firstOfDataSet(int task) const { return model.tasks[tasks[task].position].firstOfDataSet; }
+  bool isUpdate(int task) const { return firstOfDataSet(task) == kNone; }
+  int replicasOf(int device) const { return int(model.devices[device].replicas); }
+
+  /// The first replica stands for all in an update.
+  int rankOf(int task, int device) const {
+    int replicas = replicasOf(device);
+    return firstRanks[device] +
+           (replicas == 1 || isUpdate(task) ? 0 : tasks[task].position % replicas);
+  }
+
+  void play() {
+    for (size_t data = 0; data < model.owners.size(); ++data)
+      for (int step = 0; step < lead(data); ++step)
+        announce(model.owners[data], step);
+    for (int cloud : model.clouds)
+      admit(cloud);
+    for (dispatch(); !events.empty(); dispatch()) {
+      auto [time, kind, subject, detail] = events.top();
+      events.pop();
+      now = time;
+      if (kind == Event::Kind::End) {
+        finish({subject, detail});
+      } else if (kind == Event::Kind::Credit) {
+        limits[subject] = std::max(limits[subject], detail);
+        for (Run run : std::exchange(clouds[subject / model.count].uncredited, {}))
+          enqueue(run);
+      } else {
+        ++clouds[subject].announcements[detail];
+        admit(subject);
       }
     }
   }
 
-  void satisfy(Job job) {
-    Task &task = tasks[job.first];
-    if (--task.waiting[job.second] > 0)
-      return;
-    const Activity &activity = activityOf(job);
-    if (!activity.cloud && !activity.lane)
-      return events.push({now + activity.seconds + activity.latency, {}, job});
-    if (activity.lane && !lanes[*activity.lane]) {
-      lanes[*activity.lane] = resources.size();
-      resources.emplace_back();
+  /// The first data set's owner announces a step once it has ended the one before.
+  static int lead(size_t data) { return data == 0 ? 1 : int(kRoundsAhead); }
+
+  void announce(int owner, int step) {
+    if (step < steps)
+      for (int cloud : model.clouds)
+        events.push(
+            {now + model.route(owner, cloud).latency, Event::Kind::Announcement, cloud, step});
+  }
+
+  /// A cloud admits the tasks of an announced step in order, a window at a time, an update alone.
+  void admit(int index) {
+    Cloud &cloud = clouds[index];
+    for (;; ++cloud.admitted) {
+      while (cloud.oldest < cloud.admitted && unfinished[cloud.oldest * model.count + index] == 0)
+        if (tasks[cloud.oldest++].position == perStep - 1)
+          endStep(index);
+      int next = cloud.admitted;
+      if (next == std::ssize(tasks) ||
+          cloud.announcements[next / perStep] < std::ssize(model.owners) ||
+          next - cloud.oldest >= (tasks[next].position == 0 || isUpdate(next) ? 1 : cloud.window))
+        break;
     }
-    int resource = activity.lane ? *lanes[*activity.lane]
-                                 : clouds[*activity.cloud].firstResource +
-                                       std::max<int64_t>(0, task.microBatch) %
-                                           clouds[*activity.cloud].replicas;
-    resources[resource].ready.emplace(activity.priority, job);
-    stirred.push_back(resource);
+    for (int rank = firstRanks[index]; rank < std::ssize(ranks); ++rank)
+      if (model.devices[ranks[rank].device].cloud == index)
+        admitOnRank(rank);
+    if (cloud.credit->extend(cloud.oldest, perStep))
+      grantCredit(index);
   }
 
-  void finish(Job job) {
-    Task &task = tasks[job.first];
-    for (int successor : task.wiring->successors[job.second])
-      satisfy({job.first, successor});
-    stepEnds[job.first / tasksPerStep] = now;
-    const Activity &activity = activityOf(job);
-    if (!activity.cloud)
+  void endStep(int index) {
+    int step = int(clouds[index].stepEnds.size());
+    clouds[index].stepEnds.push_back(now);
+    for (size_t data = 0; data < model.owners.size(); ++data)
+      if (model.owners[data] == index)
+        announce(index, step + lead(data));
+  }
+
+  /// Credit waits behind the tensors that are on its lane.
+  void grantCredit(int receiver) {
+    for (int sender : model.clouds) {
+      const Route &back = model.route(receiver, sender);
+      if (model.route(sender, receiver).needsCredit)
+        events.push(
+            {std::max(now, back.lane == kNone ? 0 : lanes[back.lane].busyUntil) + back.latency,
+             Event::Kind::Credit, sender * model.count + receiver,
+             int(clouds[receiver].credit->limit())});
+    }
+  }
+
+  /// A rank works on the oldest `inFlight` of its tasks that have stages left on it.
+  void admitOnRank(int index) {
+    Rank &rank = ranks[index];
+    const Device &device = model.devices[rank.device];
+    while (rank.alive < device.inFlight && rank.nextTask < clouds[device.cloud].admitted) {
+      int task = rank.nextTask++;
+      const Wiring &wiring = *tasks[task].wiring;
+      if (wiring.stagesOn[rank.device] == 0 || rankOf(task, rank.device) != index)
+        continue;
+      ++rank.alive;
+      for (Run run{task, 0}; run.node < std::ssize(wiring.nodes); ++run.node) {
+        if (wiring.nodes[run.node].device != rank.device)
+          continue;
+        rank.pressing += !wiring.nodes[run.node].yields;
+        if (std::optional<Run> before = predecessor(run); !before || waitingOf(*before) == kFired)
+          satisfy(run);
+      }
+    }
+  }
+
+  /// Stages of one name fire in the order of their replica's micro-batches.
+  std::optional<Run> predecessor(Run run) const {
+    int device = nodeOf(run).device, replicas = replicasOf(device);
+    if (isUpdate(run.task) || tasks[run.task].position - replicas < firstOfDataSet(run.task))
+      return std::nullopt;
+    Run before{run.task - replicas, run.node};
+    bool isAlike =
+        run.node < std::ssize(tasks[before.task].wiring->nodes) && nodeOf(before).device == device;
+    return isAlike ? std::optional(before) : std::nullopt;
+  }
+
+  void satisfy(Run run) {
+    if (--waitingOf(run) > 0)
       return;
-    Cloud &cloud = clouds[*activity.cloud];
-    if (!activity.yields && --cloud.pressing == 0)
-      llvm::append_range(stirred,
-                         llvm::seq<int>(cloud.firstResource, cloud.firstResource + cloud.replicas));
-    if (--task.stagesLeft[*activity.cloud] == 0)
-      admit(*activity.cloud);
+    const Node &node = nodeOf(run);
+    if (node.device != kNone)
+      return enqueue(run);
+    double sent = now + node.seconds;
+    if (node.lane != kNone) {
+      Lane &lane = lanes[node.lane];
+      sent = lane.busyUntil = std::max(lane.busyUntil, now) + node.seconds;
+      lane.used += node.seconds;
+    }
+    events.push({sent + node.latency, Event::Kind::End, run.task, run.node});
   }
 
-  /// A free resource takes the most urgent of its ready activities, and of those the oldest.
+  void enqueue(Run run) {
+    const Wiring &wiring = *tasks[run.task].wiring;
+    const Node &node = wiring.nodes[run.node];
+    int cloud = model.devices[node.device].cloud;
+    for (int successor : wiring.successors(run.node)) {
+      int receiver = wiring.nodes[successor].receiver;
+      if (receiver != kNone && run.task >= limits[cloud * model.count + receiver]) {
+        lackedCredit = true;
+        return clouds[cloud].uncredited.push_back(run);
+      }
+    }
+    int rank = rankOf(run.task, node.device);
+    ranks[rank].ready.emplace(node.priority, run);
+    stirred.push_back(rank);
+  }
+
+  void finish(Run run) {
+    for (int successor : tasks[run.task].wiring->successors(run.node))
+      satisfy({run.task, successor});
+    int device = nodeOf(run).device;
+    if (device == kNone)
+      return;
+    int rank = rankOf(run.task, device), cloud = model.devices[device].cloud;
+    ranks[rank].isBusy = false;
+    stirred.push_back(rank);
+    if (--unfinished[run.task * model.count + cloud] == 0)
+      admit(cloud);
+  }
+
+  /// A free rank takes the most urgent of its ready stages, and of those the oldest.
   void dispatch() {
-    for (int index : stirred) {
-      Resource &resource = resources[index];
-      if (resource.isBusy || resource.ready.empty())
+    while (!stirred.empty()) {
+      int index = stirred.back();
+      stirred.pop_back();
+      Rank &rank = ranks[index];
+      if (rank.isBusy || rank.ready.empty())
         continue;
-      Job job = resource.ready.top().second;
-      const Activity &activity = activityOf(job);
-      if (activity.yields && clouds[*activity.cloud].pressing > 0)
+      Run run = rank.ready.top().second;
+      const Node &node = nodeOf(run);
+      if (node.yields && rank.pressing > 0)
         continue;
-      resource.ready.pop();
-      resource.isBusy = true;
-      double end = now + activity.seconds;
-      if (activity.latency > 0)
-        events.push({end + activity.latency, {}, job});
-      events.push({end, index, activity.latency > 0 ? std::nullopt : std::optional(job)});
+      rank.ready.pop();
+      rank.isBusy = true;
+      rank.pressing -= !node.yields;
+      waitingOf(run) = kFired;
+      events.push({now + node.seconds, Event::Kind::End, run.task, run.node});
+      if (Run after{run.task + replicasOf(rank.device), run.node};
+          after.task < rank.nextTask && run.node < std::ssize(tasks[after.task].wiring->nodes) &&
+          nodeOf(after).device == rank.device && predecessor(after))
+        satisfy(after);
+      if (--unfired[run.task * model.count + rank.device] == 0) {
+        --rank.alive;
+        admitOnRank(index);
+      }
     }
-    stirred.clear();
   }
 
-  std::vector<Cloud> clouds;
-  std::vector<Resource> resources;
-  std::vector<std::optional<int>> lanes;
-  std::map<const Flow *, Wiring> wirings;
+  const Model &model;
+  int steps, perStep;
   std::vector<Task> tasks;
+  std::vector<int> waiting;    ///< For each task's nodes: the prerequisites left, or `kFired`.
+  std::vector<int> unfired;    ///< Counts of stages, by task and device,
+  std::vector<int> unfinished; ///< and by task and cloud.
+  std::vector<Cloud> clouds;
+  std::vector<Rank> ranks;
+  std::vector<int> firstRanks; ///< By device.
+  std::vector<Lane> lanes;
+  std::vector<int> limits; ///< By route: the credit that its sender knows of.
 
   double now = 0;
   LeastFirst<Event> events;
-  /// The resources that may have something to start.
-  SmallVector<int> stirred;
-  std::vector<double> stepEnds;
-  size_t tasksPerStep;
+  std::vector<int> stirred; ///< The ranks that may have something to start.
+  bool lackedCredit = false;
 };
+
+/// Credit comes in portions, so steps may differ. This is the slope through the later half.
+double meanPeriod(std::span<const double> ends) {
+  auto quarter = std::ssize(ends) / 4;
+  double last = std::reduce(ends.end() - quarter, ends.end());
+  return (last - std::reduce(ends.end() - 2 * quarter, ends.end() - quarter)) /
+         double(quarter * quarter);
+}
 
 } // namespace
 
 size_t Step::size() const {
-  size_t activities = update->size();
-  for (const Flow *flow : microBatches)
+  size_t activities = 0;
+  for (const std::vector<const Flow *> &flows : microBatches)
+    for (const Flow *flow : flows)
+      activities += flow->size();
+  for (const Flow *flow : updates)
     activities += flow->size();
   return activities;
 }
 
-double simulate(const Step &step, const Topology &topology) {
-  // A cloud starts a step while others still end the one before, so the second step is typical.
-  std::vector<double> ends = Simulation(step, topology, 2).play();
-  return ends[1] - ends[0];
+double simulate(const Step &step) {
+  Model model(step);
+  if (model.clouds.empty())
+    return 0;
+  // A cloud starts a step while others still end the one before, so the first is not typical.
+  Player brief(model, 2);
+  double slowest = brief.laneSeconds(), fastest = INFINITY, roundTrip = 0;
+  bool hasStream = false;
+  for (int cloud : model.clouds) {
+    const std::vector<double> &ends = brief.stepEnds(cloud);
+    assert(ends.size() == 2 && "the scheduler's rules allow no deadlock");
+    slowest = std::max(slowest, ends[1] - ends[0]);
+    fastest = std::min(fastest, ends[1] - ends[0]);
+    hasStream |= model.receivesStream(cloud);
+    for (int other : model.clouds)
+      roundTrip = std::max(roundTrip, 2 * model.route(cloud, other).latency);
+  }
+  // The second is, if all clouds took as long for it. A stream's ends need not, as its queue holds
+  // several steps; the slowest then sets the pace, unless a round trip outlasts a step.
+  if (!brief.hasLackedCredit() && (hasStream ? roundTrip < slowest : fastest > 0.99 * slowest))
+    return slowest;
+
+  // Long enough to fill a stream's queue, and then for many portions of credit.
+  int steps = std::clamp(512 / int(model.tasks.size()), hasStream ? 24 : 4, 64);
+  Player lengthy(model, steps);
+  slowest = lengthy.laneSeconds();
+  for (int cloud : model.clouds)
+    slowest = std::max(slowest, meanPeriod(lengthy.stepEnds(cloud)));
+  return slowest;
 }
 
-SmallVector<int64_t> apportion(ArrayRef<double> shares, int64_t count) {
-  SmallVector<int64_t> counts;
+std::vector<int64_t> apportion(std::span<const double> shares, int64_t count) {
+  std::vector<int64_t> counts;
   double covered = 0;
   int64_t given = 0;
   for (double share : shares) {
     covered += share;
-    counts.push_back(std::llround(covered * count) - given);
+    counts.push_back(std::llround(covered * double(count)) - given);
     given += counts.back();
   }
   return counts;

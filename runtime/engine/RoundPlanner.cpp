@@ -1,6 +1,7 @@
 #include "runtime/engine/RoundPlanner.h"
 
 #include "runtime/data/RowOrder.h"
+#include "support/FlowControl.h"
 
 #include <algorithm>
 #include <bit>
@@ -12,10 +13,6 @@ namespace {
 /// An evaluation goes in rounds, so that a stop need not wait for its end. The pipeline drains
 /// between rounds, which so many batches make up for.
 constexpr uint64_t kEvalBatchesPerRound = 64;
-
-/// The owners of further data sets announce this many rounds ahead, so that no step waits for the
-/// link. It also bounds how far such a cloud can lag, and so how long a pause takes.
-constexpr size_t kRoundsAhead = 4;
 
 /// Folds a setting into a history. The multiplier is FNV's prime.
 uint64_t digest(uint64_t history, double setting) {

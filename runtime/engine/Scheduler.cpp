@@ -6,10 +6,6 @@
 namespace neb {
 namespace {
 
-/// A cloud that only sends may be so many steps ahead, if what waits stays within these bytes.
-constexpr size_t kStreamSteps = 3;
-constexpr size_t kStreamBytes = size_t{256} << 20;
-
 bool isUpdate(const GraphPlan &plan) { return plan.graph->kind() == proto::Graph::UPDATE; }
 
 std::optional<size_t> streamCapacityOf(const Program &program) {
@@ -34,7 +30,7 @@ std::optional<size_t> streamCapacityOf(const Program &program) {
 
 Scheduler::Scheduler(const Program &program, std::span<Device *const> devices)
     : program(program), inFlight(program.layout.replicas * program.inFlightInCloud()),
-      streamCapacity(streamCapacityOf(program)) {
+      granted(inFlight, streamCapacityOf(program)) {
   for (size_t rank = 0; rank < devices.size(); rank += program.layout.devices)
     pools.emplace_back(devices.subspan(rank, program.layout.devices), program);
   for (const GraphPlan &plan : program.graphs) {
@@ -88,9 +84,9 @@ std::ranges::subrange<std::deque<Scheduler::Task>::iterator> Scheduler::tasksOf(
 
 Status Scheduler::deliver(CloudId peer, proto::Tensors message) {
   uint64_t number = message.task();
-  if (number < oldest() || number >= granted)
+  if (number < oldest() || number >= granted.limit())
     return systemFailure("tensors came for task {}, outside the credit for {} to {}", number,
-                         oldest(), granted);
+                         oldest(), granted.limit());
   for (proto::Tensor &tensor : *message.mutable_tensors()) {
     Arrival arrival{peer, std::move(tensor)};
     if (number < admitted)
@@ -225,17 +221,7 @@ Status Scheduler::finish(const Firing &firing) {
 }
 
 std::optional<uint64_t> Scheduler::grantCredit() {
-  // Senders always know of half of this room or more, so credit's own journey delays nothing. What
-  // waits for admission is small beside a task's saved activations.
-  uint64_t room = std::max<uint64_t>(4 * inFlight, 32), portion = room / 2;
-  if (streamCapacity) {
-    // Only credit paces such a sender, so it comes in small portions.
-    room = std::max<uint64_t>(room, std::min(kStreamSteps * tasksInStep, *streamCapacity));
-    portion = room / 8;
-  }
-  if (granted + portion >= oldest() + room)
-    return std::nullopt;
-  return granted = oldest() + room;
+  return granted.extend(oldest(), tasksInStep) ? std::optional(granted.limit()) : std::nullopt;
 }
 
 std::set<CloudId> Scheduler::awaited() const {

@@ -11,6 +11,7 @@
 #include "runtime/engine/BlockPools.h"
 #include "runtime/engine/Program.h"
 #include "runtime/format/Wire.pb.h"
+#include "support/FlowControl.h"
 
 #include <deque>
 #include <map>
@@ -102,8 +103,6 @@ private:
   size_t inFlight;               ///< Over all ranks.
   size_t mostReceives = 0;
   std::set<CloudId> sendingPeers;
-  /// If a peer sends and is never answered: the most tasks whose tensors may wait here.
-  std::optional<size_t> streamCapacity;
 
   std::vector<uint32_t> opened;
   size_t tasksInStep = 0; ///< In the last round that was one.
@@ -113,7 +112,7 @@ private:
   std::map<uint64_t, std::vector<Arrival>> early; ///< By task. Credit bounds it.
 
   std::map<CloudId, uint64_t> credit;
-  uint64_t granted = 0;
+  Credit granted;
 };
 
 } // namespace neb
