@@ -6,9 +6,11 @@ import unicodedata
 from collections.abc import Sequence, Set
 
 from nebula.data.records import Cell, NamedClass, parse_number, quote, quote_all
+from nebula.data.writer import IGNORED
 
 # What data sets and their tools write where a row has no label.
-USUAL_MARKS = frozenset({"-1", "-99", "-100", "-999", "-", "?", "nan", "unlabeled", "unlabelled"})
+NUMERIC_MARKS = (-1, -99, IGNORED, -999)
+USUAL_MARKS = frozenset({*map(str, NUMERIC_MARKS), "-", "?", "nan", "unlabeled", "unlabelled"})
 _WHOLE = re.compile(r"(-?\d+)\.0*", re.ASCII)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from nebula.data.classes import USUAL_MARKS, Classes, class_key, spelling, tidy, whole_key
 from nebula.data.records import Cell, NamedClass, parse_number, quote, quote_all
 from nebula.data.tally import Tally
+from nebula.data.writer import IGNORED
 from nebula.job import Job
 from nebula.models import hub
 
@@ -16,7 +17,6 @@ _MAX_CLASSES = 50_000
 # Statistical offices commonly publish no count below this, as it could single someone out.
 _FEWEST_ROWS_TO_NAME = 5
 _TELLS_NOTHING = re.compile(r"-?\d{1,3}|true|false|yes|no")
-_PYTORCH_MARK = "-100"
 _LIST = re.compile(r"""[\[({]\s*(['"].*['"]|[\d\s,]+),?\s*[\])}]|\[\]""", re.DOTALL)
 _SEPARATOR = re.compile(r"\s*[,;|]\s*")
 _HALF = re.compile(r"-?\d+,[05]")
@@ -118,7 +118,7 @@ def _marks(labels: _Labels, declared: Classes, are_tags: bool) -> list[str]:
 def _is_no_class(mark: str, labels: _Labels, declared: Classes, tally: Tally) -> bool:
     """A mark is taken for one only if it is much rarer than any class, and fits no scale."""
     label, classes = labels[mark], labels.keys() - USUAL_MARKS
-    if mark == _PYTORCH_MARK:
+    if mark == str(IGNORED):
         return True
     is_rare = all(3 * label.count <= labels[key].count for key in classes)
     fits_scale = mark == "-1" and classes == {"0", "1"} and len(declared.names) != 2

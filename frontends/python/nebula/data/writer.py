@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
-IGNORED = -100  # the label of a position that has none
+IGNORED = -100  # the label of a position that has none, as in PyTorch
 _INTEGER_TYPES = {"U8": "<u1", "I8": "<i1", "I16": "<i2", "I32": "<i4"}
 _CHUNK_ROWS = 512
 

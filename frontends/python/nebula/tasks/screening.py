@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from nebula.chat import formats
-from nebula.data.classes import Classes
+from nebula.data.classes import NUMERIC_MARKS, Classes
 from nebula.data.columns import INPUT_COLUMNS, Row
 from nebula.data.labels import find_classes
 from nebula.data.records import Cell, NamedClass, column_key, parse_number, quote, texts_in
@@ -138,7 +138,7 @@ def _check_scores(cells: Iterable[Cell]) -> None:
             negative.setdefault(score, cell)
     if len(negative) == 1:
         ((score, cell),) = negative.items()
-        if score in (-1, -99, -100, -999) and highest != -score:
+        if score in NUMERIC_MARKS and highest != -score:
             raise cell.error(
                 f"holds {quote(cell.value)}, the only negative score, which may mean that there "
                 f"is none; under [data], set unlabelled = [{score:.0f}] to leave it out, or "
