@@ -1,5 +1,8 @@
 #include "frontends/job/IdleKeys.h"
 
+#include "frontends/job/Tasks.h"
+#include "support/Names.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -56,9 +59,10 @@ private:
   }
 
   void checkModel(const Model &model) {
-    note(!model.hasAdapters, model.keyOf("adapter_width"),
-         "only the tasks abnet-encoder and abnet-decoder have such adapters; LoRA's width is "
-         "model.lora.rank");
+    for (const auto &[name, key] : taskKeys("model"))
+      note(!key.isFor(model), model.keyOf(name),
+           fmt::format("it is for {}{}{}", listInWords(key.tasks),
+                       key.form.contains("hint") ? "; " : "", key.form.value("hint", "")));
     note(model.onnxFile.empty(), model.keyOf("shared_initializers"),
          "a Hugging Face model says itself which weights are tied");
     note(std::ranges::all_of(job.dataSets, &Data::isTensors), model.keyOf("tokenizer"),

@@ -74,6 +74,8 @@ struct Model {
   std::optional<Member> member;
   /// Empty when the source is a Hugging Face model, which Python exports first.
   std::filesystem::path onnxFile;
+  /// Empty if the job gives a loss in its place.
+  std::string task;
   Loss loss = Loss::CrossEntropy;
   /// The output that holds the loss, for `Loss::GraphOutput`.
   std::string lossOutput;
@@ -83,8 +85,6 @@ struct Model {
   bool shiftsLabels = false;
   /// The task's scores need the logits themselves, not only the likeliest class.
   bool keepsLogits = false;
-  /// The task adds adapters of its own, whose size is `adapter_width`.
-  bool hasAdapters = false;
   std::vector<std::string> freeze;
   std::optional<Lora> lora;
   std::optional<LowRankSplit> lowRankSplit;

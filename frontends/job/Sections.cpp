@@ -1,6 +1,10 @@
 // The [model], [data] and [train] tables.
 #include "frontends/job/Sections.h"
 
+#include "frontends/job/Tasks.h"
+#include "support/Names.h"
+
+#include <fmt/format.h>
 #include <glob.h>
 
 #include <cstdlib>
@@ -10,21 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// In the order of the values of `model.task`.
-enum class Task {
-  Classification,
-  Regression,
-  TokenClassification,
-  QuestionAnswering,
-  MaskedLm,
-  CausalLm,
-  Seq2Seq,
-  // From here on, the graph computes its own loss or has none.
-  ElectraGenerator,
-  ElectraDiscriminator,
-  AbnetDecoder,
-  AbnetEncoder
-};
+constexpr std::string_view kOutputPrefix = "output:";
 
 bool exists(const fs::path &path) {
   std::error_code error;
@@ -44,51 +34,55 @@ fs::path readSource(Table &table, std::string_view name, const fs::path &folder)
   return path;
 }
 
-void adoptTask(Task task, Model &model) {
-  if (task == Task::AbnetEncoder) {
-    model.loss = Loss::None;
-  } else if (task > Task::Seq2Seq) {
+/// `loss` is a value of `model.loss`, or empty for none.
+void adoptLoss(const std::string &loss, Model &model) {
+  if (loss.starts_with(kOutputPrefix)) {
     model.loss = Loss::GraphOutput;
-    model.lossOutput = "loss";
-    model.targetsOutput = "targets";
-  } else if (task == Task::Regression) {
-    model.loss = Loss::MeanSquaredError;
+    model.lossOutput = loss.substr(kOutputPrefix.size());
+  } else if (loss != "cross_entropy") {
+    model.loss = loss == "mse" ? Loss::MeanSquaredError : Loss::None;
   }
-  model.shiftsLabels = task == Task::CausalLm;
-  model.keepsLogits = task == Task::QuestionAnswering;
-  model.hasAdapters = task == Task::AbnetEncoder || task == Task::AbnetDecoder;
+}
+
+void adoptTask(const Json &declaration, Model &model) {
+  adoptLoss(declaration.value("loss", ""), model);
+  model.targetsOutput = declaration.value("targets", "");
+  model.shiftsLabels = declaration.value("shifts_labels", false);
+  model.keepsLogits = declaration.value("keeps_logits", false);
 }
 
 void readObjective(Table &table, Model &model) {
-  std::optional<size_t> task = table.choice(
-      "task", {"classification", "regression", "token-classification", "question-answering",
-               "masked-lm", "causal-lm", "seq2seq", "electra-generator", "electra-discriminator",
-               "abnet-decoder", "abnet-encoder"});
+  std::vector<std::string> tasks;
+  for (const auto &[name, declaration] : declaredTasks().items())
+    tasks.push_back(name);
+  std::string anyTask = fmt::format("one of {}", fmt::join(tasks, ", "));
+  model.task = table.text("task").value_or("");
+  bool hasTask = declaredTasks().contains(model.task);
+  if (!hasTask && !model.task.empty())
+    table.reject("task", anyTask, suggestNearest(model.task, tasks));
   std::optional<std::string> loss = table.text("loss");
   model.targetsOutput = table.text("targets").value_or("");
-  constexpr std::string_view kOutputPrefix = "output:";
   if (!model.targetsOutput.empty() && !loss.value_or("").starts_with(kOutputPrefix))
     table.fail("targets", "model.targets counts the targets of loss = \"output:NAME\"; remove it");
-  if (task && loss) {
+  if (hasTask && loss) {
     table.fail("loss", "model.task already sets the loss; give either task or loss");
-  } else if (task) {
-    adoptTask(Task(*task), model);
+  } else if (hasTask) {
+    adoptTask(declaredTasks()[model.task], model);
     if (model.loss == Loss::None && !model.member)
       table.fail("task", "this task has no loss; add a [[model]] that takes its outputs");
   } else if (model.onnxFile.empty()) {
-    table.fail(loss ? "loss" : "task",
-               "a Hugging Face model needs model.task, such as task = \"classification\"; "
-               "model.loss is for .onnx files");
+    table.fail(
+        loss ? "loss" : "task",
+        fmt::format("a Hugging Face model needs model.task, {}; model.loss is for .onnx files",
+                    anyTask));
   } else if (!loss && model.member) {
     model.loss = Loss::None;
   } else if (!loss) {
     table.fail("loss", "say what to minimise: model.loss is \"cross_entropy\", \"mse\" or "
                        "\"output:NAME\"");
-  } else if (loss->starts_with(kOutputPrefix) && *loss != kOutputPrefix) {
-    model.loss = Loss::GraphOutput;
-    model.lossOutput = loss->substr(kOutputPrefix.size());
-  } else if (table.choice("loss", {"cross_entropy", "mse", "output:NAME"}) == 1U) {
-    model.loss = Loss::MeanSquaredError;
+  } else if ((loss->starts_with(kOutputPrefix) && *loss != kOutputPrefix) ||
+             table.choice("loss", {"cross_entropy", "mse", "output:NAME"})) {
+    adoptLoss(*loss, model);
   }
 }
 
@@ -161,7 +155,7 @@ void checkTextKeys(Table &table, const Data &data) {
   table.texts("label_names");
   table.integer("max_length", 2);
   table.integer("max_target_length", 2);
-  table.integer("stride", 0);
+  table.raw("stride"); // A task's key, but every stored job's hash has it in this place.
   table.text("prefix");
   table.number("mask_probability", kFraction);
   table.text("encoding");
@@ -174,9 +168,20 @@ void checkTextKeys(Table &table, const Data &data) {
       table.record(name, nullptr);
   if (!data.isTensors())
     return;
-  for (std::string_view name :
-       {"text", "label", "max_length", "max_target_length", "stride", "prefix", "mask_probability",
-        "encoding", "source_language", "target_language", "skip_broken_rows", "unlabelled"})
+  std::vector<std::string> names{"text",
+                                 "label",
+                                 "max_length",
+                                 "max_target_length",
+                                 "prefix",
+                                 "mask_probability",
+                                 "encoding",
+                                 "source_language",
+                                 "target_language",
+                                 "skip_broken_rows",
+                                 "unlabelled"};
+  for (const auto &[name, key] : taskKeys("data"))
+    names.push_back(name);
+  for (const std::string &name : names)
     if (table.has(name))
       table.fail(name, fmt::format("{} is for text, but data.train holds tensors; remove it",
                                    table.keyOf(name)));
@@ -303,7 +308,8 @@ void readModel(Table &table, const fs::path &folder, Model &model) {
     model.onnxFile = path;
   readObjective(table, model);
   readSource(table, "tokenizer", folder);
-  table.integer("adapter_width", 1, 1 << 16);
+  table.raw("adapter_width"); // A task's key, but every stored job's hash has it in this place.
+  readTaskKeys(table, "model", {&model, 1});
 
   if (table.text("revision") && !model.onnxFile.empty())
     table.fail("revision", "model.revision is for hub models, not .onnx files; remove it");
@@ -340,6 +346,7 @@ Data readData(Table table, const fs::path &folder, const Job &job) {
   }
   checkFiles(table, data);
   checkTextKeys(table, data);
+  readTaskKeys(table, "data", job.models);
   readBuckets(table, data);
 
   // A model's data lies in that model's cloud.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nebula import tools
+from nebula.declarations import DECLARATIONS
 from nebula.errors import InputError
 
 
@@ -22,7 +23,7 @@ class Model:
     tokenizer: str | None = None
     init: str | None = None
     lora: Mapping[str, Any] | None = None
-    adapter_width: int | None = None
+    task_keys: Mapping[str, Any] = field(default_factory=dict)  # see `Job.task_key`
     # For one of several models:
     name: str | None = None
     cloud: str | None = None
@@ -41,7 +42,6 @@ class Data:
     label_names: Sequence[str] | None = None
     max_length: int | None = None
     max_target_length: int | None = None
-    stride: int | None = None
     prefix: str | None = None
     mask_probability: float | None = None
     encoding: str | None = None
@@ -49,6 +49,7 @@ class Data:
     target_language: str | None = None
     skip_broken_rows: bool | None = None
     unlabelled: Sequence[str] | None = None
+    task_keys: Mapping[str, Any] = field(default_factory=dict)  # see `Job.task_key`
     cloud: str | None = None
     name: str | None = None
 
@@ -105,6 +106,12 @@ class Job:
     def may_be_away(self) -> list[str]:
         """The clouds that the others can go on without."""
         return [cloud.name for cloud in self.clouds if cloud.away_after]
+
+    def task_key(self, key: str) -> Any:
+        """The value or the default of a key that the task declares, such as "data.stride"."""
+        section, name = key.split(".")
+        form = getattr(DECLARATIONS[self.model.task or ""], section)[name]
+        return getattr(self, section).task_keys.get(name, form.get("default"))
 
     def error(self, key: str, message: str) -> InputError:
         """An error placed at the line that sets `key`, such as "data.label"."""
@@ -178,13 +185,21 @@ def _tables(value: Any) -> list[Mapping[str, Any]]:
 
 
 def _model(table: Mapping[str, Any]) -> Model:
-    return _section(Model, {**table, "takes_from": table.get("from") or ()})
+    keys = _task_keys(table, "model")
+    return _section(Model, {**table, "takes_from": table.get("from") or (), "task_keys": keys})
 
 
 def _data(table: Mapping[str, Any]) -> Data:
     files = {split: [Path(file) for file in table[split] or ()] for split in ("train", "eval")}
     prepared = Path(table["prepared"]) if table["prepared"] else None
-    return _section(Data, {**table, **files, "prepared": prepared})
+    keys = _task_keys(table, "data")
+    return _section(Data, {**table, **files, "prepared": prepared, "task_keys": keys})
+
+
+def _task_keys(table: Mapping[str, Any], section: str) -> dict[str, Any]:
+    """Those that the job gives, whichever task they belong to."""
+    declared = (name for task in DECLARATIONS.values() for name in getattr(task, section))
+    return {name: table[name] for name in declared if table.get(name) is not None}
 
 
 def _locating(locations: Mapping[str, str], table: str, index: int) -> dict[str, str]:

@@ -1,4 +1,5 @@
 #include "frontends/job/IdleKeys.h"
+#include "frontends/job/Tasks.h"
 #include "test/unit/job/Fixture.h"
 
 #include <random>
@@ -57,6 +58,67 @@ TEST_F(JobTest, RunTimeValuesDoNotChangeWhatIsCompiled) {
   EXPECT_NE(readTwoClouds({listening, "train.seed=1"})->compiledJson, plain);
 }
 
+// A stored job is known by the hash of this text, so the order counts too.
+TEST_F(JobTest, TasksAddNoKeyToWhatIsCompiled) {
+  auto keysOf = [](const Json &table) {
+    std::string keys;
+    for (const auto &[key, value] : table.items())
+      keys += key + " ";
+    return keys;
+  };
+  for (const char *task : {"classification", "question-answering", "electra-generator"}) {
+    Job job = read(kOneCloud, {"model.loss=", fmt::format("model.task={}", task)}).value();
+    Json compiled = Json::parse(job.compiledJson);
+    EXPECT_EQ(keysOf(compiled["model"]),
+              "name source task loss targets tokenizer adapter_width revision init freeze lora "
+              "shared_initializers low_rank_split ");
+    EXPECT_THAT(keysOf(compiled["data"]),
+                testing::StartsWith("name weight train eval eval_fraction prepared text label "
+                                    "label_names max_length max_target_length stride prefix "
+                                    "mask_probability encoding "));
+  }
+}
+
+TEST_F(JobTest, TakesWhatATaskDeclares) {
+  auto jobFor = [&](std::string_view task) {
+    return read(kOneCloud, {"model.loss=", fmt::format("model.task={}", task)});
+  };
+  EXPECT_EQ(jobFor("classification")->model().loss, Loss::CrossEntropy);
+  EXPECT_EQ(jobFor("regression")->model().loss, Loss::MeanSquaredError);
+  EXPECT_TRUE(jobFor("causal-lm")->model().shiftsLabels);
+  EXPECT_TRUE(jobFor("question-answering")->model().keepsLogits);
+  Model generator = jobFor("electra-generator")->model();
+  EXPECT_EQ(generator.loss, Loss::GraphOutput);
+  EXPECT_EQ(generator.lossOutput, "loss");
+  EXPECT_EQ(generator.targetsOutput, "targets");
+  EXPECT_THAT(faultOf(jobFor("abnet-encoder")), HasSubstr("this task has no loss"));
+
+  Job decoder =
+      read(kOneCloud, {"model.loss=", "model.task=abnet-decoder", "model.adapter_width=8"}).value();
+  EXPECT_THAT(describeIdleKeys(decoder, /*steps=*/10), testing::IsEmpty());
+}
+
+TEST_F(JobTest, ChecksATasksKeyByItsDeclaredType) {
+  auto faultWith = [](std::string_view form, const Json &value) {
+    Document document{.root = {{"key", value}}, .locations = {{"", "job.toml"}}};
+    Reading reading{document};
+    Table table(reading);
+    TaskKey{.form = Json::parse(form)}.check(table, "key");
+    return reading.firstError ? reading.firstError->message : "";
+  };
+  const std::tuple<std::string_view, Json, Json, std::string> cases[] = {
+      {R"({"type": "integer", "most": 3})", 0, 4, "at most 3"},
+      {R"({"type": "number", "above": 0})", 0.5, 0, "a number above 0"},
+      {R"({"type": "number", "least": -1, "most": 1})", -1, 1.5, "at least -1 and at most 1"},
+      {R"({"type": "text"})", "mean", 1, "text in quotes"},
+      {R"({"type": "flag"})", true, "yes", "true or false"}};
+  for (const auto &[form, right, wrong, phrase] : cases) {
+    EXPECT_EQ(faultWith(form, right), "") << form;
+    EXPECT_THAT(faultWith(form, wrong), HasSubstr(phrase));
+  }
+  EXPECT_EQ(faultWith(R"({"type": "any"})", Json::array({1, 2.5})), "");
+}
+
 TEST_F(JobTest, ExpandsGlobsInOrderInAFolderWithSpecialCharacters) {
   std::filesystem::path inner = folder / "run [1]";
   ASSERT_TRUE(createFolder(inner));
@@ -98,6 +160,10 @@ TEST_F(JobTest, RefusesWrongValuesAndAbsentFeatures) {
       {"train.dropout=yes", "true or false"},
       {"model.loss=crossentropy", R"(did you mean "cross_entropy"?)"},
       {"model.task=regression", "either task or loss"},
+      {"model.task=regresion", R"(did you mean "regression"?)"},
+      {"model.adapter_width=0", "must be a whole number of at least 1"},
+      {"model.adapter_widht=8", R"(did you mean "adapter_width"?)"},
+      {"data.stride=8", "is for text"},
       {"model.init=random", "does not say how to draw"},
       {"model.low_rank_split.rank=8", "say where to split"},
       {"model.lora.ranks=8", R"(unknown key "ranks" in model.lora)"},
@@ -123,7 +189,7 @@ TEST_F(JobTest, RefusesWrongValuesAndAbsentFeatures) {
   for (const auto &[override, phrase] : cases) {
     std::string fault = faultOf(readTwoClouds({override}));
     EXPECT_THAT(fault, HasSubstr(phrase)) << override;
-    if (!override.starts_with("model.task"))
+    if (override != "model.task=regression")
       EXPECT_THAT(fault, testing::StartsWith("--set " + override + ": "));
   }
 }

@@ -100,7 +100,7 @@ def _check_flags(job: Job, flags: Iterable[str]) -> None:
 def _rows(job: Job, arguments: argparse.Namespace) -> Iterable["Row"]:
     from nebula.data.columns import Row, RowReader
     from nebula.data.records import Cell, Place
-    from nebula.tasks import featurizer_of
+    from nebula.tasks import TASKS, featurizer_of
 
     usual = featurizer_of(job).usual_columns
     if arguments.input:
@@ -108,10 +108,11 @@ def _rows(job: Job, arguments: argparse.Namespace) -> Iterable["Row"]:
             if not path.is_file():
                 raise InputError(f"{path}: there is no such file")
         return RowReader(job, usual, labelled=False).rows(arguments.input)
+    chatting = [name for name, task in TASKS.items() if task.takes_chat]
     if arguments.text:
         values, place = arguments.text, Place(Path("--text"), 1)
-    elif job.model.task != "causal-lm":
-        raise InputError("--chat applies only to the task causal-lm; use --text")
+    elif job.model.task not in chatting:
+        raise InputError(f"--chat applies only to the task {' or '.join(chatting)}; use --text")
     elif len(arguments.chat) > 1:
         raise InputError(
             "--chat takes one message; for several turns or rows, write them to a file as "

@@ -20,8 +20,6 @@ from nebula.networks.network import (
     token_losses,
 )
 
-_ENCODER_ADAPTER_WIDTH = 512
-_DECODER_ADAPTER_WIDTH = 2048
 _LABEL_SMOOTHING = 0.1
 _LENGTH_LOSS_WEIGHT = 0.1
 _TARGET_TOKENS = ("batch", "target_sequence")
@@ -33,7 +31,7 @@ class Encoder(Network):
 
     def __init__(self, model: Any, tokenizer: Tokenizer, job: Job) -> None:
         super().__init__(model, tokenizer, job)
-        inner = job.model.adapter_width or _ENCODER_ADAPTER_WIDTH
+        inner = job.task_key("model.adapter_width")
         self._layers = _find_layers(self)
         model.adapters = nn.ModuleList(_EncoderAdapter(self.width, inner) for _ in self._layers)
 
@@ -54,7 +52,7 @@ class Decoder(Network):
         super().__init__(model, tokenizer, job)
         (encoder,) = job.producers
         self._source_width = Tokenizer(encoder, tokenizer_folder(encoder)).config.hidden_size
-        inner = job.model.adapter_width or _DECODER_ADAPTER_WIDTH
+        inner = job.task_key("model.adapter_width")
         self._layers = _find_layers(self)
         model.adapters = nn.ModuleList(
             _DecoderAdapter(model.config, self._source_width, inner) for _ in self._layers

@@ -1,34 +1,20 @@
-"""The tasks that a job can name. Each is one subclass of `Task` or `Part` and one entry here."""
+"""The tasks that a job can name. Each is a subclass of `Task` or `Part` and its declaration."""
 
+from importlib import import_module
+
+from nebula.declarations import DECLARATIONS
 from nebula.errors import InputError
 from nebula.job import Job
 from nebula.models import hub
-from nebula.tasks.abnet import AbnetDecoder, AbnetEncoder
-from nebula.tasks.causal_lm import CausalLm
-from nebula.tasks.electra import ElectraDiscriminator, ElectraGenerator
-from nebula.tasks.masked_lm import MaskedLm
 from nebula.tasks.part import LastPart, Part
-from nebula.tasks.question_answering import QuestionAnswering
-from nebula.tasks.sentences import Classification, Regression
-from nebula.tasks.seq2seq import Seq2Seq
 from nebula.tasks.task import Featurizer, Task
-from nebula.tasks.token_classification import TokenClassification
 
-TASKS: dict[str, Task] = {
-    "classification": Classification(),
-    "regression": Regression(),
-    "token-classification": TokenClassification(),
-    "question-answering": QuestionAnswering(),
-    "masked-lm": MaskedLm(),
-    "causal-lm": CausalLm(),
-    "seq2seq": Seq2Seq(),
+_ALL = {
+    name: getattr(import_module(declared.module), declared.class_name)(declared)
+    for name, declared in DECLARATIONS.items()
 }
-PARTS: dict[str, Part] = {
-    "electra-generator": ElectraGenerator(),
-    "electra-discriminator": ElectraDiscriminator(),
-    "abnet-encoder": AbnetEncoder(),
-    "abnet-decoder": AbnetDecoder(),
-}
+TASKS: dict[str, Task] = {name: task for name, task in _ALL.items() if isinstance(task, Task)}
+PARTS: dict[str, Part] = {name: part for name, part in _ALL.items() if isinstance(part, Part)}
 FEATURIZERS: dict[str, Featurizer] = {
     **TASKS,
     **{name: part.featurizer for name, part in PARTS.items() if part.featurizer},
@@ -71,10 +57,8 @@ def check_parts(job: Job) -> None:
             )
         if part and not part.featurizer and own.model.data:
             raise own.error("model.data", f"{own.model.task} takes no data of its own")
-        if isinstance(part, AbnetDecoder) and [p.model.task for p in own.producers] != [
-            part.takes_from
-        ]:
-            raise own.error("model.from", f"{own.model.task} takes from one {part.takes_from}")
+        if part:
+            part.check(own)
 
 
 def _alone(job: Job) -> InputError:
@@ -86,9 +70,14 @@ def last_part_of(job: Job) -> LastPart:
     *producers, last = job.models
     part = PARTS.get(last.task or "")
     if not isinstance(part, LastPart) or any(model.task != part.takes_from for model in producers):
+        recipes = " or ".join(
+            f"{other.takes_from} with {name}"
+            for name, other in PARTS.items()
+            if isinstance(other, LastPart)
+        )
         raise job.error(
             "model",
-            "of the jobs with several models, only those of the electra and abnet tasks can be "
-            "run here; summary.json has the loss of any",
+            f"of the jobs with several models, only {recipes} can be run here; "
+            "summary.json has the loss of any",
         )
     return part

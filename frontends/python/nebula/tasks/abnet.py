@@ -58,7 +58,7 @@ class AbnetEncoder(Part):
         return Encoder
 
     def graph_key(self, job: Job) -> list[Any]:
-        return [job.model.adapter_width]
+        return [job.task_key("model.adapter_width")]
 
 
 class AbnetDecoder(LastPart):
@@ -67,6 +67,10 @@ class AbnetDecoder(LastPart):
     generates = True
     decoding_flags = frozenset({"beams", "rounds"})
 
+    def check(self, job: Job) -> None:
+        if [producer.model.task for producer in job.producers] != [self.takes_from]:
+            raise job.error("model.from", f"{job.model.task} takes from one {self.takes_from}")
+
     def network(self) -> type["Network"]:
         from nebula.networks.abnet import Decoder
 
@@ -74,7 +78,7 @@ class AbnetDecoder(LastPart):
 
     def graph_key(self, job: Job) -> list[Any]:
         sources = [hub.description_digest(tokenizer_folder(other)) for other in job.producers]
-        return [job.model.adapter_width, sources]
+        return [job.task_key("model.adapter_width"), sources]
 
     def generation_scores(self, parts: Sequence[TrainedPart]) -> Scores:
         source, target = (part.data for part in parts)

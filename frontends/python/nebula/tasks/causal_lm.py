@@ -51,8 +51,8 @@ class CausalLm(Task):
     )
     usual_columns = tuple(replace(columns, in_pieces=True, mixes=True) for columns in usual_columns)
     options = frozenset({"label"})
-    shifts_labels = True
     generates = True
+    takes_chat = True
 
     def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
         layouts = super().layouts(tokenizer)

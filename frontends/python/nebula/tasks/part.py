@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nebula.data.columns import Row
 from nebula.data.manifest import Manifest
+from nebula.declarations import Declaration
 from nebula.job import Job
 from nebula.tasks.task import Decoding, Featurizer, Scores, Setup
 
@@ -18,6 +19,12 @@ class Part(ABC):
     featurizer: Featurizer | None = None  # None if the model has no data of its own
     generates = False
     decoding_flags: frozenset[str] = frozenset()  # the fields of `Decoding` that it heeds
+
+    def __init__(self, declared: Declaration) -> None:
+        self.declared = declared
+
+    def check(self, job: Job) -> None:  # noqa: B027
+        """Refuses a job in which this part's graph could not be built."""
 
     @abstractmethod
     def network(self) -> type["Network"]:

@@ -17,8 +17,9 @@ from nebula.data.records import quote, quote_all
 from nebula.data.tally import Event, Tally
 from nebula.data.tokenizer import Tokenizer, tokenizer_folder
 from nebula.data.writer import Tensors, write_split
+from nebula.declarations import DECLARATIONS
 from nebula.errors import InputError
-from nebula.job import Job
+from nebula.job import Data, Job
 from nebula.models import hub
 from nebula.tasks import FEATURIZERS, featurizer_of, screening
 from nebula.tasks.causal_lm import CausalLm
@@ -35,7 +36,6 @@ _ALWAYS_IN_KEY = frozenset(
     | {"max_length", "max_target_length", "stride", "prefix", "mask_probability", "encoding"}
 )
 _FEW_ROWS = 10  # too few to tell that max_length does not suit the data
-_TASK_OPTIONS = sorted({option for task in FEATURIZERS.values() for option in task.options})
 
 
 def is_text(job: Job) -> bool:
@@ -51,10 +51,8 @@ def sources_key(job: Job) -> str:
     if not job.data.train:
         raise job.error("data.prepared", "there is nothing to prepare; name the train files")
     _check_files(job, "train", "eval")
-    settings = dataclasses.asdict(replace(job.data, prepared=None, cloud=None))
-    options = {
-        key: value for key, value in settings.items() if key in _ALWAYS_IN_KEY or value is not None
-    }
+    options: dict[str, Any] = dict.fromkeys(_ALWAYS_IN_KEY)
+    options |= _given_keys(replace(job.data, prepared=None, cloud=None))
     for split in ("train", "eval"):
         options[split] = [(path.name, cache.file_digest(path)) for path in options[split]]
     tokenizer = hub.description_digest(tokenizer_folder(job)) if is_text(job) else None
@@ -113,12 +111,14 @@ def make_setup(job: Job, tokenizer: Tokenizer) -> Setup:
     task, data, limit = featurizer_of(job), job.data, tokenizer.position_limit
     if data.unlabelled is not None and not screening.has_labels(task):
         raise job.error("data.unlabelled", "unlabelled applies only to classes and scores")
-    for option in _TASK_OPTIONS:
-        if getattr(data, option) is not None and option not in task.options:
-            users = ", ".join(
-                name for name, other in FEATURIZERS.items() if option in other.options
-            )
-            raise job.error(f"data.{option}", f"{option} applies only to the tasks {users}")
+    for key in _given_keys(data):
+        users = {
+            name: other
+            for name, other in FEATURIZERS.items()
+            if key in other.options or key in DECLARATIONS[name].data
+        }
+        if users and task not in users.values():
+            raise job.error(f"data.{key}", f"{key} applies only to the tasks {', '.join(users)}")
     try:
         "a".encode(data.encoding or "utf-8")
     except LookupError:
@@ -139,6 +139,12 @@ def make_setup(job: Job, tokenizer: Tokenizer) -> Setup:
             raise job.error(f"data.{key}", f"{key} is {length}; the task needs at least {least}")
     max_length = data.max_length or min(task.default_length, limit or task.default_length)
     return Setup(job, tokenizer, max_length, tally=_new_tally(job))
+
+
+def _given_keys(data: Data) -> dict[str, Any]:
+    keys = dataclasses.asdict(data)
+    keys |= keys.pop("task_keys")
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 def _new_tally(job: Job) -> Tally:

@@ -45,9 +45,8 @@ class QuestionAnswering(Task):
         for label in ("answers", "answer", "answer_text")
         for passage in ("context", "passage", "paragraph", "text")
     )
-    options = frozenset({"label", "stride"})
+    options = frozenset({"label"})
     default_length = 384
-    keeps_logits = True
 
     def _logits(self, outputs: Any, inputs: Mapping[str, Any]) -> Any:
         """[batch, 2, sequence]: the classes of this softmax are positions.
@@ -115,7 +114,8 @@ def _examples(row: Row, windows: Iterable[Tokens], setup: Setup) -> Iterator[Exa
 
 def _windows(rows: Sequence[Row], setup: Setup) -> Iterator[Iterator[Tokens]]:
     length = setup.max_length
-    stride = length // 3 if setup.job.data.stride is None else setup.job.data.stride
+    if (stride := setup.job.task_key("data.stride")) is None:
+        stride = length // 3
     if stride >= length:
         raise setup.job.error(
             "data.stride",

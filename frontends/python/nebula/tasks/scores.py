@@ -42,11 +42,12 @@ def generation_scores(job: Job, data_sets: Sequence[Manifest], model_folder: Pat
         from nebula.tasks import trained_parts
 
         return trained_parts.generation_scores(job, data_sets, model_folder)
-    if job.model.task != "seq2seq":
+    task = TASKS.get(job.model.task or "")
+    if not (task and task.scores_generated_text):
         return {}
     from nebula.tasks.trained import load_trained
 
-    return task_of(job).generation_scores(data_sets[0], *load_trained(job, model_folder))
+    return task.generation_scores(data_sets[0], *load_trained(job, model_folder))
 
 
 def _is_tokenized(data: Manifest) -> bool:

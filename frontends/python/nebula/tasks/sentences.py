@@ -124,7 +124,6 @@ class Classification(_SentenceTask):
 class Regression(_SentenceTask):
     usual_columns = _usual_columns("label", "labels", "score", "target", "rating", "value")
     options = frozenset({"label", "prefix"})
-    keeps_logits = True
 
     def model_config(self, manifest: Manifest) -> dict[str, Any]:
         return {**super().model_config(manifest), "num_labels": 1, "problem_type": "regression"}

@@ -44,6 +44,7 @@ class Seq2Seq(Task):
         {"label", "max_target_length", "prefix", "source_language", "target_language"}
     )
     generates = True
+    scores_generated_text = True
 
     def graph_inputs(self, manifest: Manifest) -> dict[str, tuple[str, str]]:
         # The decoder needs no mask: it looks only to the left, and padding is on the right.

@@ -53,7 +53,7 @@ class Splits:
                 count += 1
                 yield row
             self._counts[path] = count
-            if row.prose and isinstance(self._task, Task) and self._task.shifts_labels:
+            if row.prose and isinstance(self._task, Task) and self._task.declared.shifts_labels:
                 self._running_texts.add(path)
 
     def count(self, split: str) -> int:

@@ -16,6 +16,7 @@ from nebula.data.records import Cell
 from nebula.data.tally import Tally
 from nebula.data.tokenizer import Inputs, Tokenizer
 from nebula.data.writer import IGNORED, TensorLayout, Tensors
+from nebula.declarations import Declaration
 from nebula.job import Job
 
 TEXT_COLUMNS = ("text", "sentence", "content", "review", "document", "body", "tweet", "comment")
@@ -70,7 +71,7 @@ class Featurizer(ABC):
     """A way from rows to tensors."""
 
     usual_columns: Sequence[Columns]  # tried in order where the job names none
-    options: frozenset[str] = frozenset()  # the keys of [data] that only some tasks have
+    options: frozenset[str] = frozenset()  # the compiler's keys of [data] that not all tasks have
     default_length = 512
     is_paired = False  # each row belongs to the row of the same number in another data set
 
@@ -92,9 +93,12 @@ class Featurizer(ABC):
 
 class Task(Featurizer):
     auto_class: str  # the class in transformers that puts this task's head on a model
-    shifts_labels = False  # position i predicts the label of position i + 1
-    keeps_logits = False  # predictions are the logits, not their argmax
     generates = False
+    scores_generated_text = False  # it has `generation_scores`
+    takes_chat = False  # `nebula predict --chat`
+
+    def __init__(self, declared: Declaration) -> None:
+        self.declared = declared
 
     @property
     def decoding_flags(self) -> frozenset[str]:

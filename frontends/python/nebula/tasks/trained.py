@@ -182,13 +182,14 @@ class _Totals:
 
     @classmethod
     def of(cls, job: Job) -> "_Totals":
-        squared_error = job.model.task == "regression" or job.model.loss == "mse"
-        task = TASKS.get(job.model.task or "")
-        keeps_logits = squared_error or bool(task and task.keeps_logits)
-        return cls(squared_error, bool(task and task.shifts_labels), keeps_logits, [])
+        if not (task := TASKS.get(job.model.task or "")):
+            return cls(job.model.loss == "mse", False, False, [])
+        declared = task.declared
+        return cls(declared.loss == "mse", declared.shifts_labels, declared.keeps_logits, [])
 
     def add(self, logits: NDArray[Any], labels: NDArray[Any]) -> None:
-        self.outputs.append(logits if self.keeps_logits else np.asarray(logits.argmax(-1)))
+        is_kept = self.keeps_logits or self.squared_error
+        self.outputs.append(logits if is_kept else np.asarray(logits.argmax(-1)))
         if self.squared_error:
             self.loss += float(np.sum((logits.ravel().astype(float) - labels.ravel()) ** 2))
             self.targets += labels.size

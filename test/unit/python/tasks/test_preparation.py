@@ -100,7 +100,7 @@ def test_answer_labels_follow_the_windows(prepared, tokenizer):
     passage = "anna was in the city . the film was bad . anna is in paris"
     answers = {"text": ["anna is"], "answer_start": [passage.index("anna is")]}
     records = [{"question": "who", "context": passage, "answers": answers}]
-    data = prepared("question-answering", records, max_length=12, stride=3)
+    data = prepared("question-answering", records, max_length=12, task_keys={"stride": 3})
     bert = tokenizer("bert")
     assert bert.batch_decode(unpadded(data, "input_ids")) == [
         "[CLS] who [SEP] anna was in the city. the film [SEP]",
@@ -142,7 +142,12 @@ def test_the_decoder_reads_the_target_shifted(prepared, tokenizer):
         ("classification", labelled("a", ["a", "b"]), {}, ":2: .* only one class"),
         ("classification", labelled(0, 1), {"max_length": 65}, "takes at most 64"),
         ("classification", labelled(0, 1), {"max_length": 3}, "needs at least"),
-        ("classification", labelled(0, 1), {"stride": 3}, "only to the tasks question-answering"),
+        (
+            "classification",
+            labelled(0, 1),
+            {"task_keys": {"stride": 3}},
+            "only to the tasks question-answering",
+        ),
         ("classification", labelled(0, 1), {"encoding": "ansi1"}, "no known encoding"),
         ("masked-lm", [{"text": "\ud83d"}], {}, ":1: .* half of a Unicode surrogate"),
         ("masked-lm", [{"a": "x", "b": "y"}], {"text": ["a", "b"]}, "takes 1 text column"),
