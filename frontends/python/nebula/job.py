@@ -64,7 +64,7 @@ class Train:
 @dataclass(frozen=True)
 class Cloud:
     name: str
-    device: str = "cpu"
+    has_own_memory: bool = False  # its device is a card
     threads: int | None = None
     devices: int = 1
     replicas: int = 1
@@ -157,7 +157,7 @@ class Job:
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Job:
     settings = json.loads(tools.run("neb-compile", *_arguments(path, overrides), "--print-job"))
-    locations = settings.pop("locations")
+    locations, traits = settings.pop("locations"), settings.pop("traits")
     data_sets = [_data(table) for table in _tables(settings["data"])]
     models = [_model(table) for table in _tables(settings["model"])]
     return Job(
@@ -165,7 +165,7 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Job:
         model=models[-1],
         data=data_sets[0],
         train=_section(Train, settings["train"]),
-        clouds=[_section(Cloud, cloud) for cloud in settings["cloud"]],
+        clouds=[_section(Cloud, cloud | traits[cloud["name"]]) for cloud in settings["cloud"]],
         links=[_section(Link, link) for link in settings["link"]],
         overrides=tuple(overrides),
         locations=locations,

@@ -30,7 +30,7 @@ def tables(tmp_path_factory):
         link=[{"between": ["a", "b"]}],
     )
     job = json.loads(tools.run("neb-compile", file, "--print-job"))
-    del job["locations"]
+    del job["locations"], job["traits"]
     tables = {name: table[0] if isinstance(table, list) else table for name, table in job.items()}
     return tables | {"model.lora": job["model"]["lora"]}
 

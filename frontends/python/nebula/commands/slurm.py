@@ -99,7 +99,7 @@ def _as_operand(path: Path) -> str:
 def _script(cloud: Cloud, neb_run: list[str], notice: int) -> str:
     cores = [f"--cpus-per-task={cloud.threads}"] if cloud.threads else []
     options = [f"--job-name=nebula-{cloud.name}", f"--ntasks={cloud.ranks}", *cores]
-    if cloud.device == "cuda":
+    if cloud.has_own_memory:
         options += ["--gpus-per-task=1", "--gpu-bind=none"]
     options += [f"--signal=USR1@{notice}", "--requeue", "--open-mode=append"]
     mpi = _MPI_OPTIONS if cloud.ranks > 1 else []

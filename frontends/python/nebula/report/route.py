@@ -103,7 +103,7 @@ def _of_models(run: Run, clouds: list[Cloud]) -> Route:
 def _cloud(cloud: Record) -> Cloud:
     hardware = [cloud["device"]]
     counts = {
-        "thread": cloud["threads"] if cloud["device"] == "cpu" else None,
+        "thread": cloud["threads"],
         "device": len(cloud["devices"]) if len(cloud["devices"]) > 1 else None,
         "replica": cloud["replicas"] if cloud["replicas"] > 1 else None,
     }

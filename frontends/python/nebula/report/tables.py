@@ -149,10 +149,12 @@ def predictions(run: Run) -> Table:
         if run.timeline and (share := run.timeline.busy_share(name)):
             busy = share * run.timeline.seconds / len(run.timeline.steps)
         add(f"Compute in {name}", cloud["busy_seconds_per_step"], busy, format_duration)
+    # What is measured is the host's memory, which says nothing of a card's. The plans of every
+    # release give a card an `arch`.
+    cards = {cloud["name"] for cloud in plan.get("job", {}).get("cloud", ()) if cloud.get("arch")}
     for cloud in plan.get("clouds", ()):
         name = cloud["name"]
-        # What is measured is the host's memory, which says nothing of a GPU's.
-        is_known = name in run.clouds and cloud["device"] != "cuda"
+        is_known = name in run.clouds and name not in cards
         peak = run.clouds[name].peak_memory_bytes if is_known else None
         add(f"Memory in {name}", cloud["memory_bytes"], peak, format_bytes)
     return Table(["", "Predicted", "Measured", "Difference"], rows)

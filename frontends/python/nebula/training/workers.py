@@ -111,7 +111,7 @@ def on_loopback(job: Job, folder: TrainingFolder) -> Iterator[list[Worker]]:
             environment = {"NEBULA_FIRST_CARD": str(cards), "NCCL_SOCKET_IFNAME": "lo"}
             workers.append(Worker(cloud, command, environment, folder.log(cloud.name)))
             cleanup.callback(workers[-1].close)
-            cards += cloud.ranks if cloud.device == "cuda" else 0
+            cards += cloud.ranks if cloud.has_own_memory else 0
         yield workers
 
 
