@@ -1,17 +1,18 @@
-#include "backends/cpu/runtime/CpuDevice.h"
-#include "backends/cuda/runtime/CudaDevice.h"
-#include "backends/npu/runtime/NpuDevice.h"
 #include "runtime/device/Device.h"
+
+#define NEB_BACKEND(name)                                                                          \
+  namespace neb::name {                                                                            \
+  Result<std::unique_ptr<Device>> openDevice(const DeviceOptions &);                               \
+  }
+#include "backends/Backends.def"
 
 namespace neb {
 
 Result<std::unique_ptr<Device>> openDevice(std::string_view kind, const DeviceOptions &options) {
-  if (kind == "cpu")
-    return cpu::openDevice(options);
-  if (kind == "cuda")
-    return cuda::openDevice(options);
-  if (kind == "npu")
-    return npu::openDevice(options, cpu::openDevice);
+#define NEB_BACKEND(name)                                                                          \
+  if (kind == #name)                                                                               \
+    return name::openDevice(options);
+#include "backends/Backends.def"
   return badInput("this build of Nebula does not run the device \"{}\"", kind);
 }
 

@@ -1,7 +1,6 @@
 #include "bundle/Bundle.h"
 
-#include "bundle/CloudProgram.h"
-#include "passes/replicate/Passes.h"
+#include "runtime/format/BundleFile.h"
 #include "runtime/format/Layout.h"
 #include "support/Files.h"
 #include "support/Sha256.h"
@@ -10,18 +9,6 @@ using namespace mlir;
 
 namespace neb::bundle {
 namespace {
-
-void hashProgram(ModuleOp module, Sha256 &digest) {
-  for (Operation &op : *module.getBody()) {
-    // The codecs of links and the cuts of the route show in the graphs.
-    if (!isa<GraphOp, VariableOp>(op))
-      continue;
-    std::string text;
-    llvm::raw_string_ostream stream(text);
-    op.print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
-    digest.update(text);
-  }
-}
 
 void describeSplit(const job::Split &split, proto::Split &result) {
   result.set_file(split.file);
@@ -38,7 +25,7 @@ void describeData(const job::Job &job, std::span<const DataSet> sets, proto::Bun
     else
       first = index;
     data.set_name(set.name);
-    data.set_owner(*job.findCloud(set.owner));
+    data.set_owner(set.owner);
     data.set_batch_size(set.batchSize);
     data.set_shuffle(job.train.shuffle);
     // Or else all data sets would draw the same dropout masks.
@@ -47,15 +34,6 @@ void describeData(const job::Job &job, std::span<const DataSet> sets, proto::Bun
     if (set.manifest.eval)
       describeSplit(*set.manifest.eval, *data.mutable_eval());
   }
-}
-
-Result<OwningOpRef<ModuleOp>> fitToReplicas(ModuleOp module) {
-  OwningOpRef<ModuleOp> copy = module.clone();
-  PassManager passes(module.getContext());
-  buildReplicaPipeline(passes);
-  if (failed(passes.run(*copy)))
-    return systemFailure("the stages cannot be shared out among replicas; set replicas = 1");
-  return copy;
 }
 
 Status writeStages(const CloudProgram &program, const std::filesystem::path &file) {
@@ -81,7 +59,7 @@ Result<std::string> hashPlan(const Compilation &compilation) {
       digest.update(fmt::format("data {} {} {}\n", split->rows, split->sha256, set.batchSize));
 
   ModuleOp module = *compilation.module;
-  hashProgram(module, digest);
+  digest.update(module->getAttrOfType<StringAttr>(kDigestAttr).str());
   for (VariableOp variable : module.getOps<VariableOp>()) {
     if (!InitialWeights::isStored(variable))
       continue;
@@ -112,12 +90,16 @@ void setRunTimeValues(const job::Job &job, std::span<const std::string> publicKe
   }
 }
 
-proto::Bundle describeJob(const Compilation &compilation, const std::string &planHash,
-                          double predictedSeconds) {
+proto::Bundle describeCloud(const Compilation &compilation, job::CloudId id) {
   const job::Job &job = compilation.job;
+  const job::Cloud &own = job.clouds[id];
   proto::Bundle bundle;
-  bundle.set_plan_hash(planHash);
-  bundle.set_predicted_seconds_per_step(predictedSeconds);
+  bundle.set_plan_hash(compilation.plan.planHash.value_or(""));
+  bundle.set_predicted_seconds_per_step(compilation.plan.secondsPerStep);
+  bundle.set_is_confined(!compilation.plan.missingTrust.empty());
+  bundle.set_cloud(id);
+  bundle.set_device(own.device);
+  bundle.set_threads(own.threads.value_or(0));
   for (const job::Cloud &cloud : job.clouds)
     bundle.add_clouds()->set_name(cloud.name);
   for (const job::Link &link : job.links) {
@@ -129,37 +111,16 @@ proto::Bundle describeJob(const Compilation &compilation, const std::string &pla
   }
 
   describeData(job, compilation.data, bundle);
+  setRunTimeValues(job, std::vector<std::string>(job.clouds.size()), bundle);
+  CloudProgram(*compilation.module, own.name).describe(bundle);
   return bundle;
 }
 
-DeviceTarget targetOf(const job::Job &job, job::CloudId cloud) {
-  const job::Cloud &spec = job.clouds[cloud];
-  return {spec.device, spec.target, spec.arch, spec.npuTarget, job.train.precision};
-}
-
-Status writeCloud(const Compilation &compilation, proto::Bundle common, job::CloudId cloud,
+Status writeCloud(const Compilation &compilation, proto::Bundle bundle,
                   const std::filesystem::path &folder) {
-  const job::Cloud &spec = compilation.job.clouds[cloud];
-  OwningOpRef<ModuleOp> replicated;
-  if (spec.replicas > 1) {
-    NEB_ASSIGN(replicated, fitToReplicas(*compilation.module));
-  }
-  ModuleOp module = replicated ? *replicated : *compilation.module;
-  CloudProgram program(module, devicesOf(module, spec.name));
-  proto::Bundle bundle = std::move(common);
-  program.describe(bundle);
-  for (auto [device, stages] : llvm::enumerate(program.stages())) {
-    std::filesystem::path programFolder = folder / Layout(bundle).programFolder(device);
-    NEB_TRY(createFolder(programFolder));
-    NEB_TRY(compileStages(targetOf(compilation.job, cloud), stages, programFolder));
-  }
+  CloudProgram program(*compilation.module, compilation.job.clouds[bundle.cloud()].name);
   NEB_TRY(compilation.weights.write(program.variables(), folder / kBundleWeightsFile));
   NEB_TRY(writeStages(program, folder / kStagesFile));
-
-  bundle.set_cloud(cloud);
-  bundle.set_device(spec.device);
-  bundle.set_threads(spec.threads.value_or(0));
-  bundle.set_speed(module.lookupSymbol<CloudOp>(spec.name).getSpeed());
   return writeBundle(folder, std::move(bundle));
 }
 

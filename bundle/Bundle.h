@@ -1,7 +1,7 @@
 // Writes one cloud's bundle. docs/reference/formats.md describes the folder.
 #pragma once
 
-#include "backends/Backends.h"
+#include "bundle/CloudProgram.h"
 #include "bundle/Compilation.h"
 #include "runtime/format/Bundle.pb.h"
 
@@ -18,14 +18,11 @@ Result<std::string> hashPlan(const Compilation &compilation);
 void setRunTimeValues(const job::Job &job, std::span<const std::string> publicKeys,
                       proto::Bundle &bundle);
 
-/// What all bundles of a job have in common, but for the run-time values.
-proto::Bundle describeJob(const Compilation &compilation, const std::string &planHash,
-                          double predictedSeconds);
+/// The bundle.pb of a cloud, but for its keys and checksums.
+proto::Bundle describeCloud(const Compilation &compilation, job::CloudId cloud);
 
-/// Compiles the stages of `cloud` and fills the empty `folder` with all but the data.
-Status writeCloud(const Compilation &compilation, proto::Bundle common, job::CloudId cloud,
+/// Completes `folder`, which has the cloud's code, with all but the data.
+Status writeCloud(const Compilation &compilation, proto::Bundle bundle,
                   const std::filesystem::path &folder);
-
-DeviceTarget targetOf(const job::Job &job, job::CloudId cloud);
 
 } // namespace neb::bundle

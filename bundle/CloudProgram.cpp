@@ -1,8 +1,5 @@
 #include "bundle/CloudProgram.h"
 
-#include "passes/Cost.h"
-#include "passes/precision/Attributes.h"
-#include "passes/replicate/Attributes.h"
 #include "runtime/format/BundleFile.h"
 
 using namespace mlir;
@@ -12,11 +9,11 @@ namespace {
 
 /// Whether one of `devices` has a part in `op`, which is directly inside a graph.
 bool involves(Operation *op, ArrayRef<StringRef> devices) {
-  auto isOwn = [&](StringRef cloud) { return llvm::is_contained(devices, cloud); };
+  auto isOwn = [&](StringRef device) { return llvm::is_contained(devices, device); };
   return llvm::TypeSwitch<Operation *, bool>(op)
-      .Case([&](StageOp stage) { return isOwn(stage.getCloud()); })
+      .Case([&](StageOp stage) { return isOwn(stage.getDevice()); })
       .Case([&](TransferOp move) { return isOwn(move.getSource()) || isOwn(move.getTarget()); })
-      .Case([&](OutputOp output) { return isOwn(cloudOf(output.getValue())); })
+      .Case([&](OutputOp output) { return isOwn(deviceOf(output.getValue())); })
       .Case([&](InputOp input) {
         return llvm::any_of(input->getUsers(), [&](Operation *user) {
           return isa<StageOp>(user) && involves(user, devices);
@@ -28,7 +25,7 @@ bool involves(Operation *op, ArrayRef<StringRef> devices) {
 /// The variable that holds the memory: a slice has none of its own.
 VariableOp wholeOf(const SymbolTable &symbols, FlatSymbolRefAttr name) {
   auto variable = symbols.lookup<VariableOp>(name.getAttr());
-  auto whole = variable->getAttrOfType<FlatSymbolRefAttr>(kSliceOfAttr);
+  auto whole = variable.getSliceOfAttr();
   return whole ? symbols.lookup<VariableOp>(whole.getAttr()) : variable;
 }
 
@@ -37,8 +34,8 @@ proto::Variable::Kind kindOf(VariableOp variable) {
   case VariableKind::Weight:
     return proto::Variable::WEIGHT;
   case VariableKind::State:
-    return variable->hasAttr(kRoundedAttr) ? proto::Variable::ROUNDED_WEIGHT
-                                           : proto::Variable::OPTIMIZER_STATE;
+    return variable.holdsParameter() ? proto::Variable::ROUNDED_WEIGHT
+                                     : proto::Variable::OPTIMIZER_STATE;
   case VariableKind::Accumulator:
     return proto::Variable::ACCUMULATOR;
   case VariableKind::Frozen:
@@ -55,17 +52,22 @@ proto::Graph::Kind kindOf(GraphOp graph) {
 }
 
 void describeVariable(VariableOp op, size_t device, proto::Variable &variable) {
-  variable.set_name(storedNameOf(op).str());
+  variable.set_name(op.getKey().str());
   variable.set_kind(kindOf(op));
   variable.set_device(device);
-  if (variable.kind() == proto::Variable::ROUNDED_WEIGHT)
-    variable.set_of(op.getOfAttr().str());
+  variable.set_model(op.getScope().str());
+  if (op.getKind() == VariableKind::State)
+    variable.set_of(op.getOf().value_or("").str());
+  if (FactorAttr factor = op.getFactorAttr()) {
+    variable.set_role(stringifyEnum(factor.getRole()).str());
+    variable.set_of(factor.getOf().str());
+  }
   *variable.mutable_type() = toProto(specOf(op.getType()));
 }
 
 /// The positions by which a bundle refers to things.
 struct Indices {
-  uint32_t deviceOf(StringRef cloud) const { return llvm::find(devices, cloud) - devices.begin(); }
+  uint32_t deviceOf(StringRef name) const { return llvm::find(devices, name) - devices.begin(); }
 
   const SymbolTable &symbols;
   ArrayRef<StringRef> devices;
@@ -82,10 +84,11 @@ public:
     result.set_kind(kindOf(graph));
     result.set_rows(graph.getRows());
     result.set_first_step(graph.getFirstStep());
-    if (auto data = graph->getAttrOfType<IntegerAttr>(kDataAttr))
-      result.set_data(data.getInt());
-    if (auto period = graph->getAttrOfType<IntegerAttr>(kPeriodAttr))
-      result.set_period(period.getInt());
+    // Without a last step, a bundle's update would run in its first step alone.
+    bool isOpen = graph.getMode() == GraphMode::Update && graph.getFirstStep() > 0;
+    result.set_last_step(graph.getLastStep().value_or(isOpen ? INT64_MAX : 0));
+    result.set_data(graph.getData());
+    result.set_period(graph.getPeriod());
     if (DictionaryAttr lengths = graph.getLengthsAttr())
       for (NamedAttribute axis : lengths)
         (*result.mutable_axis_sizes())[axis.getName().str()] =
@@ -126,10 +129,10 @@ private:
     stage.set_name(op.getName().str());
     stage.set_phase(stringifyEnum(op.getPhase()).str());
     stage.set_priority(static_cast<int32_t>(op.getPriority()));
-    stage.set_predicted_seconds(estimateSeconds(op));
+    stage.set_predicted_seconds(op.getSeconds());
     stage.set_yields(op.getYields());
-    stage.set_device(indices.deviceOf(op.getCloud()));
-    stage.set_sliced(op->hasAttr(kSlicedAttr));
+    stage.set_device(indices.deviceOf(op.getDevice()));
+    stage.set_sliced(op.getSliced());
     stage.set_entry(indices.entries.at(op));
     for (Value operand : op.getInputs())
       stage.add_operands(indexOf(operand));
@@ -191,26 +194,14 @@ void cloneOwnPart(GraphOp graph, ArrayRef<StringRef> devices, OpBuilder &ops) {
 
 } // namespace
 
-StringRef cloudOf(Value value) {
-  if (auto stage = value.getDefiningOp<StageOp>())
-    return stage.getCloud();
-  auto transfer = value.getDefiningOp<TransferOp>();
-  return transfer ? transfer.getTarget() : StringRef();
-}
-
-SmallVector<StringRef> devicesOf(ModuleOp module, StringRef cloud) {
-  SmallVector<StringRef> devices{cloud};
-  for (CloudOp device : module.getOps<CloudOp>())
-    if (device.getSite() == cloud)
+CloudProgram::CloudProgram(ModuleOp module, StringRef cloud) : module(module), symbols(module) {
+  for (DeviceOp device : module.getOps<DeviceOp>())
+    if (device.getCloudName() == cloud)
       devices.push_back(device.getName());
-  return devices;
-}
-
-CloudProgram::CloudProgram(ModuleOp module, ArrayRef<StringRef> devices)
-    : module(module), symbols(module), ownStages(devices.size()), devices(devices) {
+  ownStages.resize(devices.size());
   for (GraphOp graph : module.getOps<GraphOp>())
     for (StageOp stage : graph.getOps<StageOp>())
-      if (const StringRef *device = llvm::find(devices, stage.getCloud()); device != devices.end())
+      if (const StringRef *device = llvm::find(devices, stage.getDevice()); device != devices.end())
         ownStages[device - devices.begin()].push_back(stage);
 }
 
@@ -227,9 +218,9 @@ SmallVector<VariableOp> CloudProgram::variablesOf(ArrayRef<SmallVector<StageOp>>
 void CloudProgram::describe(proto::Bundle &bundle) const {
   ModuleOp whole = module;
   Indices indices{symbols, devices};
-  for (CloudOp cloud : whole.getOps<CloudOp>())
-    indices.clouds[cloud.getName()] =
-        std::ranges::find(bundle.clouds(), cloud.getSiteName(), &proto::Cloud::name) -
+  for (DeviceOp device : whole.getOps<DeviceOp>())
+    indices.clouds[device.getName()] =
+        std::ranges::find(bundle.clouds(), device.getCloudName(), &proto::Cloud::name) -
         bundle.clouds().begin();
   for (auto [device, stages] : llvm::enumerate(ownStages)) {
     for (auto [index, stage] : llvm::enumerate(stages))
@@ -242,12 +233,13 @@ void CloudProgram::describe(proto::Bundle &bundle) const {
   for (GraphOp graph : whole.getOps<GraphOp>())
     GraphDescriber(indices, *bundle.add_graphs()).describe(graph);
 
-  auto first = symbols.lookup<CloudOp>(devices[0]);
+  auto first = symbols.lookup<DeviceOp>(devices[0]);
+  bundle.set_speed(first.getSpeed());
   bundle.set_replicas(first.getReplicas());
   bundle.set_in_flight(*first.getInFlight());
   if (devices.size() > 1)
     for (StringRef device : devices)
-      bundle.add_in_flight_by_device(*symbols.lookup<CloudOp>(device).getInFlight());
+      bundle.add_in_flight_by_device(*symbols.lookup<DeviceOp>(device).getInFlight());
 }
 
 void CloudProgram::print(raw_ostream &stream) const {
@@ -255,12 +247,12 @@ void CloudProgram::print(raw_ostream &stream) const {
   OwningOpRef<ModuleOp> part = ModuleOp::create(whole.getLoc());
   auto ops = OpBuilder::atBlockEnd(part->getBody());
   DenseSet<VariableOp> own(llvm::from_range, variables());
-  // The route and the schedule are left out, as their cuts name other clouds' weights.
+  // What only the compiler needs is left out. It names other clouds' weights, and the data's trust.
   for (Operation &op : *whole.getBody()) {
     if (auto graph = dyn_cast<GraphOp>(op))
       cloneOwnPart(graph, devices, ops);
     else if (isa<VariableOp>(op) ? own.contains(wholeOf(symbols, FlatSymbolRefAttr::get(&op)))
-                                 : !isa<RouteOp, ScheduleOp>(op))
+                                 : isa<DeviceOp, LinkOp, LossOp, OptimizerOp>(op))
       ops.clone(op);
   }
   part->print(stream, OpPrintingFlags().assumeVerified());

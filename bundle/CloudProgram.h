@@ -6,16 +6,9 @@
 
 namespace neb::bundle {
 
-/// The cloud that holds a stage's or a transfer's result, or empty for a graph's input.
-llvm::StringRef cloudOf(mlir::Value value);
-
-/// The names of the `neb.cloud` ops of a job's cloud, the first of which is its own.
-llvm::SmallVector<llvm::StringRef> devicesOf(mlir::ModuleOp module, llvm::StringRef cloud);
-
 class CloudProgram {
 public:
-  /// Takes all devices of a cloud, or one of them.
-  CloudProgram(mlir::ModuleOp module, llvm::ArrayRef<llvm::StringRef> devices);
+  CloudProgram(mlir::ModuleOp module, llvm::StringRef cloud);
 
   /// For each device, its stages of all graphs. A stage's position is its entry in that device's
   /// program.

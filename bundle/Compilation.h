@@ -1,15 +1,14 @@
-// What the plan and the bundles are made from.
+// What bundles are written from.
 #pragma once
 
+#include "bundle/Plan.h"
 #include "bundle/Weights.h"
-#include "frontends/job/Batching.h"
 
 namespace neb::bundle {
 
 struct DataSet {
   std::string name;
-  /// The name of the cloud.
-  std::string owner;
+  job::CloudId owner = 0;
   job::Manifest manifest;
   /// The prepared folder, which may hold only the manifest. Empty if nothing is prepared.
   std::filesystem::path folder;
@@ -20,16 +19,12 @@ struct DataSet {
 
 struct Compilation {
   job::Job job;
-  /// In the order of the bundles. Empty for a part that takes streams.
+  /// In the order in which graphs number them.
   std::vector<DataSet> data;
-  job::Batching batching;
   InitialWeights weights;
   /// The pipeline's output.
   mlir::OwningOpRef<mlir::ModuleOp> module;
-  /// What the user was told about the model and should know when reading the plan.
-  std::vector<std::string> notes;
-  /// What `module` was linked from, if it was: a part for each data-parallel cloud or each loss.
-  std::vector<Compilation> parts;
+  Plan plan;
 };
 
 } // namespace neb::bundle

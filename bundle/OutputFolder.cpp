@@ -10,6 +10,7 @@
 
 #include <google/protobuf/util/message_differencer.h>
 #include <llvm/TargetParser/Host.h>
+#include <nlohmann/json.hpp>
 #include <sys/stat.h>
 
 #include <set>
@@ -18,6 +19,7 @@ namespace neb::bundle {
 namespace {
 
 namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
 
 constexpr const char *kPlanFile = "plan.json";
 /// In prepared data: what may quote the rows, and so stays with them.
@@ -51,7 +53,7 @@ std::string describeTrust(const job::Job &job) {
   return trust.dump();
 }
 
-/// Null if the folder holds no plan that `neb-compile` wrote.
+/// The plan that any release of `neb-compile` wrote in the folder, or null.
 Json readPlan(const fs::path &folder) {
   Json plan = Json::parse(readFile(folder / kPlanFile).value_or(""), nullptr, false);
   return plan.contains("plan_hash") && plan.contains("job_hash") ? plan : Json();
@@ -175,14 +177,15 @@ fs::path OutputFolder::scratch() const { return path / kStagingFolder / kScratch
 
 Result<bool> OutputFolder::refresh(const job::Job &job,
                                    std::span<const job::CloudId> clouds) const {
-  Json plan = readPlan(path);
+  std::string text = readFile(path / kPlanFile).value_or("");
+  std::optional<Plan> plan = parsePlan(text);
   std::vector<std::pair<fs::path, proto::Bundle>> bundles;
   for (job::CloudId cloud : clouds) {
     fs::path folder = path / job.clouds[cloud].name;
-    if (plan.is_null() || readFile(folder / kStampFile) != stampOf(fingerprint, folder))
+    if (!plan || readFile(folder / kStampFile) != stampOf(fingerprint, folder))
       return false;
     Result<proto::Bundle> bundle = readBundle(folder);
-    if (!bundle || plan["plan_hash"] != bundle->plan_hash() ||
+    if (!bundle || plan->planHash != bundle->plan_hash() ||
         (isPresent(folder / kBundleDataFolder) && !hasItsData(*bundle, folder)))
       return false;
     bundles.emplace_back(folder, std::move(*bundle));
@@ -197,10 +200,9 @@ Result<bool> OutputFolder::refresh(const job::Job &job,
     NEB_TRY(removeAll(folder / kStartFolder));
   }
   NEB_TRY(deliverKeys(job, path));
-  Json before = plan;
-  updatePlan(job, plan);
-  if (plan != before)
-    NEB_TRY(writeFile(path / kPlanFile, printJson(plan)));
+  plan->update(job);
+  if (std::string updated = printJson(*plan); updated != text)
+    NEB_TRY(writeFile(path / kPlanFile, updated));
   return true;
 }
 
@@ -227,32 +229,29 @@ Status OutputFolder::checkOwnership(const job::Job &job, const std::string &plan
   return {};
 }
 
-Status OutputFolder::write(const Compilation &compilation, std::span<const job::CloudId> clouds,
+Status OutputFolder::write(Compilation &compilation, std::span<const job::CloudId> clouds,
                            const Additions &additions) const {
   const job::Job &job = compilation.job;
-  NEB_ASSIGN(Json plan, makePlan(compilation));
-  NEB_ASSIGN(std::string planHash, hashPlan(compilation));
-  NEB_TRY(checkOwnership(job, planHash));
-  plan["plan_hash"] = planHash;
-  plan["job_hash"] = fingerprint.job;
-  plan["job"] = Json::parse(job.compiledJson);
-
-  proto::Bundle common = describeJob(compilation, planHash, plan["predicted_seconds_per_step"]);
+  Plan &plan = compilation.plan;
+  NEB_ASSIGN(plan.planHash, hashPlan(compilation));
+  NEB_TRY(checkOwnership(job, *plan.planHash));
+  plan.jobHash = fingerprint.job;
+  plan.job = job.compiledJson;
   NEB_ASSIGN(std::vector<std::string> keys, issueKeys(job, path));
-  setRunTimeValues(job, keys, common);
-  common.set_is_confined(!plan["missing_trust"].empty());
-  common.mutable_model()->insert(additions.model.begin(), additions.model.end());
   for (job::CloudId cloud : clouds) {
     fs::path staged = path / kStagingFolder / job.clouds[cloud].name;
-    proto::Bundle own = common;
+    proto::Bundle own = describeCloud(compilation, cloud);
+    setRunTimeValues(job, keys, own);
+    own.mutable_model()->insert(additions.model.begin(), additions.model.end());
     if (auto added = additions.ownModel.find(cloud); added != additions.ownModel.end())
       own.mutable_model()->insert(added->second.begin(), added->second.end());
-    NEB_TRY(writeCloud(compilation, own, cloud, staged));
+    NEB_TRY(additions.addCode(own, staged));
+    NEB_TRY(writeCloud(compilation, own, staged));
     NEB_TRY(writeFile(staged / kGitIgnoreFile, fmt::format("/{}\n/{}/\n/{}/\n", kBundleKeyFile,
                                                            kBundleDataFolder, kStartFolder)));
-    for (size_t index : dataSetsOwnedBy(common, cloud))
+    for (size_t index : dataSetsOwnedBy(own, cloud))
       NEB_TRY(placeData(compilation.data[index].manifest, compilation.data[index].folder,
-                        dataSetFolder(common, index, staged / kBundleDataFolder)));
+                        dataSetFolder(own, index, staged / kBundleDataFolder)));
     if (additions.addStart)
       NEB_TRY(additions.addStart(staged));
     NEB_TRY(writeFile(staged / kStampFile, stampOf(fingerprint, staged)));

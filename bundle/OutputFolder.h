@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bundle/Compilation.h"
+#include "runtime/format/Bundle.pb.h"
 #include "support/FileLock.h"
 
 namespace neb::bundle {
@@ -22,6 +23,8 @@ Fingerprint takeFingerprint(const job::Job &job, std::span<const std::filesystem
 
 /// What the bundles get beside the compiled job.
 struct Additions {
+  /// Writes a cloud's code into its new folder. It may revise the bundle and the plan.
+  std::function<Status(proto::Bundle &, const std::filesystem::path &)> addCode;
   /// See `proto::Bundle::model`.
   std::map<std::string, std::string> model;
   /// What only one cloud's bundle adds to `model`.
@@ -49,7 +52,7 @@ public:
   std::filesystem::path scratch() const;
 
   /// Writes the plan and the bundles of `clouds`, unless the folder holds another job's.
-  Status write(const Compilation &compilation, std::span<const job::CloudId> clouds,
+  Status write(Compilation &compilation, std::span<const job::CloudId> clouds,
                const Additions &additions) const;
 
 private:

@@ -1,31 +1,140 @@
-// What the compiler decided and what that is predicted to cost. docs/reference/formats.md lists the fields.
+// What the compiler decided and what that is predicted to cost. docs/reference/formats.md lists the
+// fields of plan.json.
 #pragma once
 
-#include "bundle/Compilation.h"
+#include "frontends/job/Batching.h"
 
-#include <nlohmann/json.hpp>
+#include <array>
 
 namespace neb::bundle {
 
-using Json = nlohmann::ordered_json;
+struct Plan {
+  /// How a step's rows are cut.
+  struct Rows {
+    int64_t batchSize = 0, microBatches = 0;
+    std::vector<job::Bucket> buckets;
+  };
 
-/// Fails if a cloud needs more than the `memory` that the job gives it.
-Result<Json> makePlan(const Compilation &compilation);
+  struct Segment {
+    std::string device;
+    std::optional<std::string> firstWeight;
+  };
 
-Json describeBuckets(const job::Batching &batching);
+  /// For each replica.
+  struct Device {
+    /// Of the finished stages.
+    int64_t memoryBytes = 0;
+    /// What the search took it to be, and what the generated code allocates at most.
+    int64_t searchedMemoryBytes = 0;
+    std::optional<int64_t> compiledMemoryBytes;
+    double busySeconds = 0;
+    int64_t inFlight = 0;
+    bool recomputes = false;
+  };
 
-/// Sets the links, the total bytes and what each cloud receives. The graphs of `step` run once in
-/// `period` steps, and the tensors of `shown` are listed.
-void describeTraffic(mlir::ModuleOp module, llvm::ArrayRef<GraphOp> step,
-                     llvm::ArrayRef<GraphOp> shown, int64_t period, Json &plan);
+  struct Variables {
+    int64_t values = 0;
+    std::vector<std::string> names;
+  };
 
-/// Sets the fields that may change without compiling again: the steps, mirrors and summary.
-void updatePlan(const job::Job &job, Json &plan);
+  struct Received {
+    std::string from, phase, type;
+    int64_t bytes = 0;
+    /// The inputs that it shows, as they have passed through no weight.
+    std::vector<std::string> reveals;
+    /// What people are told that it is. Empty for evaluation's, which repeat the forward pass's.
+    std::string what;
+  };
 
-std::string printJson(const Json &plan);
+  /// What a cloud gets of a data set that it does not own.
+  struct Exposure {
+    std::optional<std::string> data;
+    std::vector<std::string> forms;
+    bool isShared = false, isTrusted = false;
+  };
+
+  enum class Access { None, Shared, Owner };
+
+  struct Cloud {
+    std::string name, backend;
+    bool isHost = false;
+    std::optional<int64_t> threads;
+    int64_t replicas = 1;
+    double speed = 1;
+    Access access = Access::None;
+    std::vector<Device> devices;
+    std::vector<std::string> hostWork;
+    Variables trained, frozen, buffers;
+    std::vector<Received> receives;
+    std::vector<Exposure> learns;
+    std::optional<std::string> mirrorTo;
+    /// Of a data-parallel cloud.
+    std::optional<int64_t> trainRows;
+    Rows rows;
+
+    /// Of each figure, the greatest among its devices.
+    Device utmost() const;
+  };
+
+  struct Codecs {
+    int64_t fromStep = 0;
+    std::string forward, backward;
+  };
+
+  struct Link {
+    std::array<std::string, 2> between;
+    std::optional<double> bandwidth, rtt;
+    Codecs codecs;
+    std::vector<Codecs> phases;
+    /// To the second cloud, and to the first.
+    std::array<int64_t, 2> bytesPerStep{};
+  };
+
+  struct Model {
+    std::string name, cloud;
+    std::optional<std::string> data;
+    std::vector<std::string> from;
+    bool hasLoss = false, getsGradient = false;
+    Rows rows;
+  };
+
+  struct Alternative {
+    std::string changes, to;
+    double secondsPerStep = 0;
+    int64_t missingMemoryBytes = 0;
+    /// Why it was not chosen, if it is faster.
+    std::string drawback;
+    bool dropsClouds = false;
+    std::optional<int64_t> wireBytesPerStep;
+  };
+
+  int64_t steps = 0, trainRows = 0, evalRows = 0;
+  Rows rows;
+  std::string schedule;
+  /// Set if the clouds are data-parallel.
+  std::optional<int64_t> syncEvery;
+  std::vector<Segment> route;
+  /// Empty for a job of one model.
+  std::vector<Model> models;
+  std::vector<Cloud> clouds;
+  std::vector<Link> links;
+  double secondsPerStep = 0;
+  std::vector<Alternative> alternatives;
+  std::vector<std::string> missingTrust, notes;
+  /// Set once it is compiled. `job` is `Job::compiledJson`.
+  std::optional<std::string> planHash, jobHash, job;
+
+  int64_t wireBytesPerStep() const;
+  /// Takes from the job what may change without compiling again: the steps and the mirrors.
+  void update(const job::Job &current);
+};
+
+std::string printJson(const Plan &plan);
+/// Empty unless `text` is what this release's `printJson` gives.
+std::optional<Plan> parsePlan(const std::string &text);
 
 /// For people: a page, and a few lines on who holds and sees what.
-std::string printText(const Json &plan);
-std::string printSummary(const Json &plan);
+std::string printText(const Plan &plan);
+std::string printSummary(const Plan &plan);
 
 } // namespace neb::bundle

@@ -8,11 +8,11 @@ add_library(NebMlir INTERFACE)
 target_include_directories(NebMlir SYSTEM INTERFACE ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS})
 target_link_libraries(NebMlir INTERFACE MLIR LLVM)
 
-# MLIR's headers dominate compile time, so every target that uses them shares one precompiled
+# MLIR's headers and the dialect's dominate compile time, so every target that uses them shares one precompiled
 # header. The compiler's own speed rests on MLIR's library, so -O1 costs it little.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/MlirHeaders.cpp CONTENT "")
 add_library(NebMlirHeaders OBJECT ${PROJECT_BINARY_DIR}/MlirHeaders.cpp)
-target_link_libraries(NebMlirHeaders PRIVATE NebMlir)
+target_link_libraries(NebMlirHeaders PRIVATE NebIncludes NebMlir)
 target_compile_options(NebMlirHeaders PRIVATE -O1)
 target_precompile_headers(NebMlirHeaders PRIVATE
   <mlir/Bytecode/BytecodeOpInterface.h> <mlir/IR/Builders.h> <mlir/IR/BuiltinOps.h>
@@ -20,7 +20,7 @@ target_precompile_headers(NebMlirHeaders PRIVATE
   <mlir/IR/PatternMatch.h> <mlir/Interfaces/InferTypeOpInterface.h>
   <mlir/Interfaces/SideEffectInterfaces.h> <mlir/Pass/Pass.h> <mlir/Pass/PassManager.h>
   <mlir/Transforms/GreedyPatternRewriteDriver.h> <llvm/ADT/MapVector.h> <llvm/ADT/TypeSwitch.h>
-  <filesystem> <map> <numeric> <span>)
+  <fmt/format.h> <filesystem> <map> <numeric> <set> <span> [["ir/Ops.h"]])
 
 function(neb_configure target)
   cmake_parse_arguments(ARG "MLIR" "" "SOURCES;LINK" ${ARGN})

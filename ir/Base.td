@@ -17,11 +17,12 @@ def Neb_Dialect : Dialect {
     `f16` and `bf16` are for storage: they can be moved and converted, not computed with. `f64`
     serves constant folding and gradient checks.
 
-    Between placement and outlining, each op of a graph carries `neb.segment`, its position on the
-    route, and a gradient op also carries `neb.phase`.
+    What an op always has is an argument of that op. The few notes that passes leave on any op are
+    listed, with their types, in `ir/Notes.h`. Any other `neb.*` attribute is an error.
   }];
   let hasConstantMaterializer = 1;
   let hasOperationAttrVerify = 1;
+  let useDefaultAttributePrinterParser = 1;
 }
 
 class Neb_Op<string mnemonic, list<Trait> traits = []> : Op<Neb_Dialect, mnemonic, traits>;
@@ -60,6 +61,17 @@ def Neb_VariableKind : Neb_Enum<"VariableKind", "kind of variable", [
   ["Weight", "weight"], ["Frozen", "frozen"], ["Buffer", "buffer"], ["State", "state"],
   ["Accumulator", "accumulator"]]>;
 
+def Neb_Storage : Neb_Enum<"Storage", "way to hold a variable's values", [
+  ["Exact", "exact"], ["Rounded", "rounded"], ["WithRoundedCopy", "with_rounded_copy"]]>;
+
+def Neb_Sharding : Neb_Enum<"Sharding", "way to share a variable among replicas", [
+  ["Replicated", "replicated"], ["Sliced", "sliced"]]>;
+
+def Neb_FactorRole : Neb_Enum<"FactorRole", "part that a rewrite gives a weight", [
+  ["LoraA", "lora_A"], ["LoraB", "lora_B"], ["LoraATransposed", "lora_A_T"],
+  ["LoraBTransposed", "lora_B_T"], ["SvdLeft", "svd_left"], ["SvdMiddle", "svd_middle"],
+  ["SvdRight", "svd_right"]]>;
+
 def Neb_GraphMode : Neb_Enum<"GraphMode", "purpose of a graph", [
   ["Forward", "forward"], ["Train", "train"], ["Eval", "eval"], ["Update", "update"]]>;
 
@@ -89,10 +101,12 @@ def Neb_IndexTensor : StaticShapeTensorOf<[I32, I64]>;
 def Neb_BoolTensor : StaticShapeTensorOf<[I1]>;
 def Neb_KeyTensor : StaticShapeTensorOf<[I32]>;
 
-def Neb_AxisAttr : ConfinedAttr<I64Attr, [IntNonNegative]> {
+def Neb_NaturalAttr : ConfinedAttr<I64Attr, [IntNonNegative]> {
   let returnType = "int64_t";
   let convertFromStorage = "$_self.getInt()";
 }
+
+defvar Neb_AxisAttr = Neb_NaturalAttr;
 
 def Neb_CountAttr : ConfinedAttr<I64Attr, [IntPositive]> {
   let returnType = "int64_t";

@@ -197,10 +197,9 @@ Value getBatchInput(GraphOp graph, StringRef name) {
   if (InputOp input = graph.findInput(name))
     return input;
   auto ops = OpBuilder::atBlockBegin(graph.getBody());
-  Type element = name == kRowKeysInput ? Type(ops.getI32Type()) : ops.getF32Type();
+  Type element = name == StringRef(kRowKeysInput) ? Type(ops.getI32Type()) : ops.getF32Type();
   auto type = RankedTensorType::get({static_cast<int64_t>(graph.getRows())}, element);
-  return InputOp::create(ops, graph.getLoc(), type, InputRole::Batch, name, FlatSymbolRefAttr(),
-                         IntegerAttr());
+  return InputOp::create(ops, graph.getLoc(), type, InputRole::Batch, name);
 }
 
 } // namespace neb

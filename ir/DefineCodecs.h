@@ -10,10 +10,6 @@ namespace neb {
 /// Builds the results of `op`. Gives none if `op` is not defined here.
 llvm::SmallVector<mlir::Value, 4> defineCodec(Builder &b, mlir::Operation *op);
 
-/// A unit attribute on each op that serves a codec. A backend must compute those in f32, so that
-/// both ends of a link agree.
-constexpr llvm::StringLiteral kCodecAttr = "neb.codec";
-
 // Parts that the definitions share with the reference kernels.
 
 /// Whether `rotate` negates the element at this position first.

@@ -5,18 +5,11 @@
 
 namespace neb {
 
-/// On a `reshape` that changes nothing: the `IndexBounds` that its elements must keep.
-constexpr llvm::StringLiteral kBoundsAttr = "neb.bounds";
-
-/// An output with this prefix is an index that is out of bounds, or zero if there is none. The rest
-/// of its name says whose bounds those are. It stays in the cloud that computes the index.
-constexpr llvm::StringLiteral kBadIndexPrefix = "bad_index/";
-/// On such an output of a forward graph: the mode of the graph that is to keep it.
-constexpr llvm::StringLiteral kModeAttr = "neb.mode";
-
-inline bool isIndexCheck(mlir::Operation *op) {
+/// Whether `op` is an output with `kBadIndexPrefix`. It stays on the device that computes the
+/// index.
+inline bool checksIndex(mlir::Operation *op) {
   auto output = llvm::dyn_cast<OutputOp>(op);
-  return output && output.getName().starts_with(kBadIndexPrefix);
+  return output && isIndexCheck(output.getName());
 }
 
 struct IndexBounds {
@@ -35,25 +28,16 @@ struct IndexBounds {
   }
 
   void noteOn(ReshapeOp op) const {
-    mlir::Builder attributes(op);
-    mlir::NamedAttrList fields;
-    fields.set("least", attributes.getI64IntegerAttr(least));
-    fields.set("most", attributes.getI64IntegerAttr(most));
-    fields.set("subject", attributes.getStringAttr(subject));
-    if (ignored)
-      fields.set("ignored", attributes.getI64IntegerAttr(*ignored));
-    op->setDiscardableAttr(kBoundsAttr, fields.getDictionary(op.getContext()));
+    op->setDiscardableAttr(kBoundsAttr,
+                           BoundsAttr::get(op.getContext(), least, most, subject, ignored));
   }
 
   static std::optional<IndexBounds> notedOn(ReshapeOp op) {
-    auto fields = op->getAttrOfType<mlir::DictionaryAttr>(kBoundsAttr);
-    if (!fields)
+    auto noted = op->getAttrOfType<BoundsAttr>(kBoundsAttr);
+    if (!noted)
       return std::nullopt;
-    auto ignored = fields.getAs<mlir::IntegerAttr>("ignored");
-    return IndexBounds{fields.getAs<mlir::IntegerAttr>("least").getInt(),
-                       fields.getAs<mlir::IntegerAttr>("most").getInt(),
-                       fields.getAs<mlir::StringAttr>("subject").str(),
-                       ignored ? std::optional(ignored.getInt()) : std::nullopt};
+    return IndexBounds{noted.getLeast(), noted.getMost(), noted.getSubject().str(),
+                       noted.getIgnored()};
   }
 };
 

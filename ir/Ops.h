@@ -1,8 +1,11 @@
 // The `neb` dialect. The .td files beside this one describe each op.
 #pragma once
 
+#include "ir/Notes.h"
 #include "ir/Types.h"
 #include "support/Codec.h"
+#include "support/Precision.h"
+#include "support/TensorNames.h"
 
 #include <mlir/Bytecode/BytecodeOpInterface.h>
 #include <mlir/IR/Builders.h>
@@ -13,6 +16,9 @@
 #include "ir/Dialect.h.inc"
 #include "ir/Enums.h.inc"
 
+#define GET_ATTRDEF_CLASSES
+#include "ir/Attributes.h.inc"
+
 #define GET_OP_FWD_DEFINES
 #include "ir/Ops.h.inc"
 #define GET_OP_CLASSES
@@ -20,24 +26,18 @@
 
 namespace neb {
 
-/// The names by which graphs and the runtime exchange tensors.
-constexpr llvm::StringLiteral kLabelsInput = "labels";
-constexpr llvm::StringLiteral kRowWeightsInput = "row_weights";
-constexpr llvm::StringLiteral kRowKeysInput = "row_keys";
-
-/// The attributes that place an op until stages are outlined; see `Placement.h`.
-constexpr llvm::StringLiteral kSegmentAttr = "neb.segment";
-constexpr llvm::StringLiteral kPhaseAttr = "neb.phase";
-
-/// On the module: "tf32" or "bf16", unless the job trains in fp32.
-constexpr llvm::StringLiteral kPrecisionAttr = "neb.precision";
-
 /// The module's first op of a kind that it holds once, or null.
 template <typename Op>
 Op findOp(mlir::ModuleOp module) {
   auto ops = module.getOps<Op>();
   return ops.empty() ? Op() : *ops.begin();
 }
+
+/// The graphs of one mode, smallest bucket first.
+llvm::SmallVector<GraphOp> graphsOf(mlir::ModuleOp module, GraphMode mode);
+
+/// The device that holds a stage's or a transfer's result, or empty for a graph's input.
+llvm::StringRef deviceOf(mlir::Value value);
 
 /// The variable that a `read`, `write` or `accumulate` names, or null for another op.
 mlir::FlatSymbolRefAttr accessedVariable(mlir::Operation *op);

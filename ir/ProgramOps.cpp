@@ -1,4 +1,5 @@
 #include "ir/Ops.h"
+#include "ir/Verify.h"
 
 #include <llvm/ADT/TypeSwitch.h>
 
@@ -6,14 +7,6 @@ using namespace mlir;
 
 namespace neb {
 namespace {
-
-LogicalResult verifyClouds(Operation *op, SymbolTableCollection &symbols,
-                           ArrayRef<Attribute> clouds) {
-  for (Attribute cloud : clouds)
-    if (cloud && !symbols.lookupNearestSymbolFrom<CloudOp>(op, cast<SymbolRefAttr>(cloud)))
-      return op->emitOpError() << "names " << cloud << ", which is not a cloud";
-  return success();
-}
 
 /// Checks an access to a variable, which must be of one of `kinds` if any are given.
 LogicalResult verifyAccess(Operation *op, SymbolTableCollection &symbols, Value value,
@@ -47,75 +40,65 @@ FlatSymbolRefAttr accessedVariable(Operation *op) {
       .Default(FlatSymbolRefAttr());
 }
 
-LinkOp findLink(ModuleOp module, StringRef first, StringRef second) {
-  if (first == second)
-    return {};
-  auto siteOf = [&](StringRef name) {
-    for (CloudOp cloud : module.getOps<CloudOp>())
-      if (cloud.getName() == name)
-        return cloud.getSiteName();
-    return name;
-  };
-  first = siteOf(first);
-  second = siteOf(second);
-  for (LinkOp link : module.getOps<LinkOp>())
-    if ((link.getFirst() == first && link.getSecond() == second) ||
-        (link.getFirst() == second && link.getSecond() == first))
-      return link;
-  return {};
+SmallVector<GraphOp> graphsOf(ModuleOp module, GraphMode mode) {
+  return llvm::filter_to_vector(module.getOps<GraphOp>(),
+                                [&](GraphOp graph) { return graph.getMode() == mode; });
 }
 
-LogicalResult NebDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
-  if (attribute.getName() == kSegmentAttr) {
-    auto segment = dyn_cast<IntegerAttr>(attribute.getValue());
-    if (!segment || segment.getValue().isNegative())
-      return op->emitOpError() << kSegmentAttr << " must be an integer from zero";
-  } else if (attribute.getName() == kPhaseAttr) {
-    auto phase = dyn_cast<StringAttr>(attribute.getValue());
-    if (!phase || !symbolizePhase(phase))
-      return op->emitOpError() << kPhaseAttr << " must name a phase";
-  }
-  return success();
+StringRef deviceOf(Value value) {
+  if (auto stage = value.getDefiningOp<StageOp>())
+    return stage.getDevice();
+  auto transfer = value.getDefiningOp<TransferOp>();
+  return transfer ? transfer.getTarget() : StringRef();
 }
 
-void CloudOp::build(OpBuilder &builder, OperationState &state, StringRef name, DataAccess access) {
+LogicalResult NebDialect::verifyOperationAttribute(Operation *op, NamedAttribute note) {
+  Attribute value = note.getValue();
+  std::optional<bool> fits = llvm::StringSwitch<std::optional<bool>>(note.getName())
+                                 .Case(kPlaceAttr, isa<PlaceAttr>(value))
+                                 .Case(kStartsInAttr, isa<StringAttr>(value))
+                                 .Case(kBoundsAttr, isa<BoundsAttr>(value) && isa<ReshapeOp>(op))
+                                 .Case(kZeroTailAttr, isa<UnitAttr>(value) && isa<MatmulOp>(op))
+                                 .Case(kChunkAttr, isa<IntegerAttr>(value))
+                                 .Case(kSeedAttr, isa<UnitAttr>(value) && isa<ConstantOp>(op))
+                                 .Case(kCodecAttr, isa<UnitAttr>(value))
+                                 .Case(kDigestAttr, isa<StringAttr>(value) && isa<ModuleOp>(op))
+                                 .Default(std::nullopt);
+  if (!fits)
+    return op->emitOpError() << "has the unknown attribute " << note.getName();
+  return *fits ? success()
+               : op->emitOpError() << "cannot have " << note.getName() << " = " << value;
+}
+
+void VariableOp::build(OpBuilder &builder, OperationState &state, VariableKind kind, StringRef name,
+                       Type type, FlatSymbolRefAttr device, StringAttr of) {
   Properties &properties = state.getOrAddProperties<Properties>();
+  properties.kind = VariableKindAttr::get(builder.getContext(), kind);
   properties.sym_name = builder.getStringAttr(name);
-  properties.access = DataAccessAttr::get(builder.getContext(), access);
-}
-
-LogicalResult LinkOp::verify() {
-  auto isSecondDevice = [&](CloudOp cloud) { return cloud.getSite() == getFirst(); };
-  if (getFirst() == getSecond() && llvm::none_of(getParentOp().getOps<CloudOp>(), isSecondDevice))
-    return emitOpError() << "joins a cloud to itself";
-  for (StringRef text : {getForward(), getBackward()})
-    if (Result<Codec> codec = Codec::parse(text); !codec)
-      return emitOpError() << codec.error().message;
-  return success();
-}
-
-LogicalResult LinkOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyClouds(*this, symbols, {getFirstAttr(), getSecondAttr()});
-}
-
-LogicalResult RouteOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return getClouds() ? verifyClouds(*this, symbols, getCloudsAttr().getValue()) : success();
-}
-
-LogicalResult LossOp::verify() {
-  if (getOutput().has_value() == (getKind() == LossKind::Output))
-    return success();
-  return emitOpError() << "names an output if, and only if, its kind is output";
+  properties.type = TypeAttr::get(type);
+  properties.device = device;
+  properties.of = of;
 }
 
 LogicalResult VariableOp::verify() {
   if (getKind() == VariableKind::Weight && !getTensorType().getElementType().isFloat())
     return emitOpError() << "cannot train " << getTensorType().getElementType();
+  if (getStorage() == Storage::WithRoundedCopy && getKind() != VariableKind::Weight)
+    return emitOpError() << "has a rounded copy, but does not train";
+  if (getStorage() == Storage::Rounded && getKind() != VariableKind::Frozen &&
+      (getKind() != VariableKind::State || !getOf()))
+    return emitOpError() << "is rounded, but is neither frozen nor a weight's copy";
+  if (getSharding() == Sharding::Sliced && getKind() != VariableKind::State)
+    return emitOpError() << "is sliced, but is not an optimizer's state";
+  if (getTotal() && getKind() != VariableKind::Accumulator)
+    return emitOpError() << "is a total, but not an accumulator";
+  if (!getScope().empty() && !getKey().starts_with((getScope() + "/").str()))
+    return emitOpError() << "has a name that does not start with its scope, " << getScopeAttr();
   return success();
 }
 
 LogicalResult VariableOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyClouds(*this, symbols, {getCloudAttr()});
+  return verifyDevices(*this, symbols, {getDeviceAttr()});
 }
 
 LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {
@@ -145,16 +128,36 @@ InputOp GraphOp::findInput(StringRef name) { return findNamed<InputOp>(*this, na
 
 OutputOp GraphOp::findOutput(StringRef name) { return findNamed<OutputOp>(*this, name); }
 
+void InputOp::build(OpBuilder &builder, OperationState &state, Type type, InputRole role,
+                    StringRef name, FlatSymbolRefAttr device) {
+  Properties &properties = state.getOrAddProperties<Properties>();
+  properties.role = InputRoleAttr::get(builder.getContext(), role);
+  properties.name = builder.getStringAttr(name);
+  properties.device = device;
+  state.addTypes(type);
+}
+
+std::optional<StringRef> InputOp::getOwnerName() {
+  ArrayAttr holders = getHoldersAttr();
+  if (!holders || holders.empty())
+    return std::nullopt;
+  return cast<StringAttr>(holders[0]).getValue();
+}
+
+bool InputOp::mayBeOn(DeviceOp device) {
+  return getHolders() ? lists(getHoldersAttr(), device.getCloudName()) : device.mayHoldData();
+}
+
 LogicalResult InputOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyClouds(*this, symbols, {getCloudAttr()});
+  return verifyDevices(*this, symbols, {getDeviceAttr()});
 }
 
 LogicalResult TransferOp::verify() {
-  return getSource() == getTarget() ? emitOpError() << "stays in one cloud" : success();
+  return getSource() == getTarget() ? emitOpError() << "stays on one device" : success();
 }
 
 LogicalResult TransferOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyClouds(*this, symbols, {getSourceAttr(), getTargetAttr()});
+  return verifyDevices(*this, symbols, {getSourceAttr(), getTargetAttr()});
 }
 
 SmallVector<FlatSymbolRefAttr> StageOp::getVariables() {
@@ -183,7 +186,7 @@ LogicalResult StageOp::verifyRegions() {
 }
 
 LogicalResult StageOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyClouds(*this, symbols, {getCloudAttr()});
+  return verifyDevices(*this, symbols, {getDeviceAttr()});
 }
 
 } // namespace neb

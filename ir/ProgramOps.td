@@ -1,128 +1,67 @@
-// What surrounds the arithmetic: the job, variables, graphs, stages and transfers.
+// What surrounds the arithmetic: variables, graphs, stages and transfers.
 
 #ifndef NEB_PROGRAM_OPS_TD
 #define NEB_PROGRAM_OPS_TD
 
-include "ir/Base.td"
+include "ir/Attributes.td"
 include "mlir/IR/OpAsmInterface.td"
 include "mlir/IR/SymbolInterfaces.td"
 
 defvar Neb_InModule = HasParent<"::mlir::ModuleOp">;
+defvar Neb_TextAttr = DefaultValuedStrAttr<StrAttr, "">;
+defvar Neb_ZeroOrMoreAttr = DefaultValuedAttr<Neb_NaturalAttr, "0">;
 defvar Neb_UsesSymbols = DeclareOpInterfaceMethods<SymbolUserOpInterface>;
-
-def Neb_CloudOp : Neb_Op<"cloud", [Neb_InModule, Symbol]> {
-  let summary = "A cluster that takes a share of the work";
-  let description = [{
-    With `threads` at zero it uses every core. `memory` is in bytes, for each device. `speed` is a
-    multiple of the nominal speed of such a device. A cloud of several `devices` becomes an op for
-    each, and all but the first name the first as their `site`.
-
-    The planner sets how many micro-batches may be alive here, `in_flight`, and whether the cloud
-    drops its activations and `recompute`s them.
-  }];
-  let arguments = (ins SymbolNameAttr:$sym_name, Neb_DataAccess:$access,
-                       DefaultValuedStrAttr<StrAttr, "cpu">:$device,
-                       DefaultValuedAttr<I64Attr, "0">:$threads, OptionalAttr<StrAttr>:$target,
-                       OptionalAttr<I64Attr>:$memory, OptionalAttr<StrAttr>:$arch,
-                       DefaultValuedAttr<Neb_RealAttr, "1.0">:$speed,
-                       DefaultValuedAttr<Neb_CountAttr, "1">:$devices,
-                       DefaultValuedAttr<Neb_CountAttr, "1">:$replicas,
-                       OptionalAttr<FlatSymbolRefAttr>:$site, OptionalAttr<Neb_CountAttr>:$in_flight,
-                       UnitAttr:$recompute);
-  let assemblyFormat = "$sym_name `data` `=` $access attr-dict";
-  let skipDefaultBuilders = 1;
-  let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "DataAccess":$access)>];
-  let extraClassDeclaration = [{
-    bool mayHoldData() { return getAccess() != DataAccess::None; }
-    /// The job's name for the cloud that this device is in.
-    ::llvm::StringRef getSiteName() { return getSite().value_or(getName()); }
-  }];
-}
-
-def Neb_LinkOp : Neb_Op<"link", [Neb_InModule, Neb_UsesSymbols]> {
-  let summary = "A connection between two clouds";
-  let description = [{
-    `bandwidth` is in bits a second each way and `rtt` in seconds. Activations take the `forward`
-    codec and gradients the `backward` one, whichever way they travel. Each of `phases` gives
-    another `forward` and `backward` from its `from_step` on. A link from a cloud to itself joins
-    that cloud's devices.
-  }];
-  let arguments = (ins FlatSymbolRefAttr:$first, FlatSymbolRefAttr:$second,
-                       OptionalAttr<Neb_RealAttr>:$bandwidth, OptionalAttr<Neb_RealAttr>:$rtt,
-                       DefaultValuedStrAttr<StrAttr, "auto">:$forward,
-                       DefaultValuedStrAttr<StrAttr, "auto">:$backward,
-                       OptionalAttr<TypedArrayAttrBase<DictionaryAttr, "phases">>:$phases);
-  let assemblyFormat = "$first `,` $second attr-dict";
-  let hasVerifier = 1;
-  let extraClassDeclaration = [{
-    Codec getForwardCodec() { return *Codec::parse(getForward()); }
-    Codec getBackwardCodec() { return *Codec::parse(getBackward()); }
-  }];
-}
-
-def Neb_RouteOp : Neb_Op<"route", [Neb_InModule, Neb_UsesSymbols]> {
-  let summary = "The clouds that the forward pass visits, and where the model is cut between them";
-  let description = [{
-    Each visit is a segment. Cut `i` is a pattern, and segment `i + 1` starts at the first weight
-    that it selects; an empty pattern gives that segment no weight of its own. A job may pin either
-    list, and the partitioner fills in the rest.
-  }];
-  let arguments = (ins OptionalAttr<FlatSymbolRefArrayAttr>:$clouds,
-                       OptionalAttr<StrArrayAttr>:$cuts);
-  let assemblyFormat = "(`through` $clouds^)? (`cuts` $cuts^)? attr-dict";
-}
-
-def Neb_LossOp : Neb_Op<"loss", [Neb_InModule]> {
-  let summary = "What training minimises";
-  let description = [{
-    `cross_entropy` and `mse` set each forward graph's first output against its input `labels`.
-    `output` takes the graph's output of that name as the loss. With `shift_labels`, each position
-    predicts the next one's label. With `keep_logits`, evaluation predicts logits, not classes.
-    Without `dropout`, training runs the model as evaluation does.
-  }];
-  let arguments = (ins Neb_LossKind:$kind, OptionalAttr<StrAttr>:$output, UnitAttr:$shift_labels,
-                       UnitAttr:$keep_logits, DefaultValuedAttr<BoolAttr, "true">:$dropout);
-  let assemblyFormat = "$kind ($output^)? attr-dict";
-  let hasVerifier = 1;
-}
-
-def Neb_OptimizerOp : Neb_Op<"optimizer", [Neb_InModule]> {
-  let summary = "How weights are updated, with the arithmetic of `torch.optim`";
-  let arguments = (ins Neb_OptimizerKind:$kind,
-                       DefaultValuedAttr<Neb_RealAttr, "0.0">:$weight_decay,
-                       DefaultValuedAttr<Neb_RealAttr, "0.0">:$momentum,
-                       DefaultValuedAttr<Neb_RealAttr, "0.9">:$beta1,
-                       DefaultValuedAttr<Neb_RealAttr, "0.999">:$beta2,
-                       DefaultValuedAttr<Neb_RealAttr, "1e-8">:$epsilon);
-  let assemblyFormat = "$kind attr-dict";
-}
-
-def Neb_ScheduleOp : Neb_Op<"schedule", [Neb_InModule]> {
-  let summary = "How many micro-batches make a full batch, and the order of their stages";
-  let description = "`in_flight` and `recompute` pin those of every cloud.";
-  let arguments = (ins Neb_CountAttr:$micro_batches,
-                       DefaultValuedAttr<Neb_ScheduleKind, "ScheduleKind::Auto">:$kind,
-                       OptionalAttr<Neb_CountAttr>:$in_flight, OptionalAttr<BoolAttr>:$recompute);
-  let assemblyFormat = "($kind^)? attr-dict";
-}
 
 def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]> {
   let summary = "A tensor that outlives a step, stored outside the IR";
   let description = [{
-    A `weight` trains and a `frozen` one does not; each lives in one cloud. A `buffer` is a large
-    constant, copied to each cloud that reads it. The optimizer's `state` is saved with the weights.
+    A `weight` trains and a `frozen` one does not; each lives on one device. A `buffer` is a large
+    constant, copied to each device that reads it. The optimizer's `state` is saved with the weights.
     An `accumulator` sums over a step's micro-batches, and the update clears it. The last two start
-    at zero, and name in `of` the weight that they serve, if any.
+    at zero, and name in `of` the weight that they serve, if any. An accumulator that is a `total`
+    holds one of the loss's two sums.
+
+    `storage` says how the values are held: as they are, `rounded` to `bf16`, or as they are
+    `with_rounded_copy` beside them. With `sharding` `sliced`, each replica keeps only its own slice,
+    and a variable that is a `slice_of` another stands for that slice. In a job of several models,
+    `scope` names the model, and the symbol starts with `<scope>/`. Where several clouds have a copy,
+    each has a symbol of its own, and all have one `stored_name`.
+
+    A weight that a rewrite added is a `factor` of one of the model's. It starts `uniform` between
+    that bound and its negative, if it has one. A `fresh` weight was drawn at random or is the task's
+    head, so it trains in full beside LoRA. `cut_here` marks the first weight after a narrow point
+    that was made for a cut.
   }];
   let arguments = (ins Neb_VariableKind:$kind, SymbolNameAttr:$sym_name,
-                       TypeAttrOf<Neb_Tensor>:$type, OptionalAttr<FlatSymbolRefAttr>:$cloud,
-                       OptionalAttr<StrAttr>:$of);
-  let assemblyFormat = "$kind $sym_name (`in` $cloud^)? attr-dict `:` $type";
+                       TypeAttrOf<Neb_Tensor>:$type, OptionalAttr<FlatSymbolRefAttr>:$device,
+                       OptionalAttr<StrAttr>:$of,
+                       DefaultValuedAttr<Neb_Storage, "Storage::Exact">:$storage,
+                       DefaultValuedAttr<Neb_Sharding, "Sharding::Replicated">:$sharding,
+                       OptionalAttr<FlatSymbolRefAttr>:$slice_of, Neb_TextAttr:$scope,
+                       OptionalAttr<StrAttr>:$stored_name, OptionalAttr<Neb_FactorAttr>:$factor,
+                       OptionalAttr<Neb_RealAttr>:$uniform, UnitAttr:$fresh, UnitAttr:$cut_here,
+                       UnitAttr:$total);
+  let assemblyFormat = [{
+    $kind $sym_name (`in` $device^)? (`storage` $storage^)? (`sharding` $sharding^)? attr-dict
+    `:` $type
+  }];
+  let skipDefaultBuilders = 1;
+  let builders = [OpBuilder<(ins "VariableKind":$kind, "::llvm::StringRef":$name, "::mlir::Type":$type,
+                                 CArg<"::mlir::FlatSymbolRefAttr", "{}">:$device,
+                                 CArg<"::mlir::StringAttr", "{}">:$of)>];
   let hasVerifier = 1;
   let extraClassDeclaration = [{
     /// Whether this is one of the model's parameters, trained or not.
     bool isParameter() {
       return getKind() == VariableKind::Weight || getKind() == VariableKind::Frozen;
+    }
+    /// Whether it holds a parameter's values: as that parameter, or as its rounded copy.
+    bool holdsParameter() { return isParameter() || getStorage() == Storage::Rounded; }
+    /// Its name in files.
+    ::llvm::StringRef getKey() { return getStoredName().value_or(getName()); }
+    /// A name in files, as the variable's own model has it.
+    ::llvm::StringRef withoutScope(::llvm::StringRef key) {
+      return key.drop_front(getScope().empty() ? 0 : getScope().size() + 1);
     }
     ::mlir::RankedTensorType getTensorType() {
       return ::llvm::cast<::mlir::RankedTensorType>(getType());
@@ -156,15 +95,19 @@ def Neb_GraphOp : Neb_Op<"graph",
   let description = [{
     A `forward` graph is the model as imported, for one bucket: `rows` rows, and a size for each
     symbolic axis in `lengths`. It becomes a `train` and an `eval` graph, which run once for each
-    micro-batch of that bucket. The `update` graph runs once a step. A step takes the `train` graphs
+    micro-batch of that bucket, on rows of data set number `data`. A step takes the `train` graphs
     with the greatest `first_step` that it has reached. `share` is the part of all micro-batches
     that this bucket is expected to run.
+
+    An `update` graph runs once in each step from `first_step` to `last_step`. With a `period` it
+    runs only in the steps that this divides, and in the run's last.
   }];
   let arguments = (ins Neb_GraphMode:$mode, SymbolNameAttr:$sym_name,
                        DefaultValuedAttr<I64Attr, "0">:$rows,
                        OptionalAttr<DictionaryAttr>:$lengths,
                        DefaultValuedAttr<I64Attr, "0">:$first_step,
-                       OptionalAttr<Neb_RealAttr>:$share);
+                       OptionalAttr<Neb_CountAttr>:$last_step, Neb_ZeroOrMoreAttr:$period,
+                       Neb_ZeroOrMoreAttr:$data, OptionalAttr<Neb_RealAttr>:$share);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$mode $sym_name attr-dict-with-keyword $region";
   let skipDefaultBuilders = 1;
@@ -185,25 +128,50 @@ def Neb_InputOp : Neb_Op<"input", [HasParent<"GraphOp">, Neb_UsesSymbols]> {
     the data. `batch` is `row_weights` or `row_keys`, which the data's owner makes. A `setting` is a
     run-time scalar that every cloud knows. An integer input's values must be below `limit`.
     An input stays when nothing uses it, until stages are outlined.
+
+    A graph that takes several data sets side by side counts them in `paired`, from zero. The devices'
+    own access speaks of only one data set, so there each input names the clouds that are its
+    `holders`, the owner first. `in_train` and `in_eval` say what the data's manifest says of it.
+    An input with a `mask_rule` tells which tokens a masked language model may be asked for.
   }];
-  let arguments = (ins Neb_InputRole:$role, StrAttr:$name, OptionalAttr<FlatSymbolRefAttr>:$cloud,
-                       OptionalAttr<I64Attr>:$limit);
+  let arguments = (ins Neb_InputRole:$role, StrAttr:$name, OptionalAttr<FlatSymbolRefAttr>:$device,
+                       OptionalAttr<I64Attr>:$limit, Neb_ZeroOrMoreAttr:$paired,
+                       OptionalAttr<StrArrayAttr>:$holders, OptionalAttr<Neb_StoredAttr>:$in_train,
+                       OptionalAttr<Neb_StoredAttr>:$in_eval, OptionalAttr<Neb_MaskRuleAttr>:$mask_rule);
+  let skipDefaultBuilders = 1;
+  let builders = [OpBuilder<(ins "::mlir::Type":$type, "InputRole":$role, "::llvm::StringRef":$name,
+                                 CArg<"::mlir::FlatSymbolRefAttr", "{}">:$device)>];
+  let extraClassDeclaration = [{
+    /// The cloud that owns it, if it names its holders.
+    std::optional<::llvm::StringRef> getOwnerName();
+    bool mayBeOn(DeviceOp device);
+    StoredAttr getStored(GraphMode mode) {
+      return mode == GraphMode::Train ? getInTrainAttr() : getInEvalAttr();
+    }
+  }];
   let results = (outs Neb_Tensor:$result);
-  let assemblyFormat = "$role $name (`in` $cloud^)? attr-dict `:` type($result)";
+  let assemblyFormat = "$role $name (`in` $device^)? attr-dict `:` type($result)";
 }
 
 def Neb_OutputOp : Neb_Op<"output", [HasParent<"GraphOp">]> {
-  let summary = "Hands a tensor to the runtime, in the cloud that holds it";
-  let arguments = (ins StrAttr:$name, Neb_Tensor:$value);
-  let assemblyFormat = "$name $value attr-dict `:` type($value)";
+  let summary = "Hands a tensor to the runtime, on the device that holds it";
+  let description = "In a `forward` graph, it may be meant `for` only the `train` or the `eval` graph.";
+  let arguments = (ins StrAttr:$name, Neb_Tensor:$value,
+                       DefaultValuedAttr<Neb_GraphMode, "GraphMode::Forward">:$mode);
+  let assemblyFormat = "$name $value (`for` $mode^)? attr-dict `:` type($value)";
 }
 
 def Neb_TransferOp : Neb_Op<"transfer",
     [Pure, HasParent<"GraphOp">, SameOperandsAndResultType, Neb_UsesSymbols]> {
-  let summary = "Sends a tensor over a link; the only op that changes cloud";
-  let description = "An `exact` transfer takes no codec.";
+  let summary = "Sends a tensor over a link; the only op that changes device";
+  let description = [{
+    An `exact` transfer takes no codec. Any other knows its `row_stride`, if it has rows; see
+    `ir/RowAxes.h`. A transfer of a stream `carries` the consumer's input of that name, and has its
+    `limit`.
+  }];
   let arguments = (ins Neb_Tensor:$input, FlatSymbolRefAttr:$source, FlatSymbolRefAttr:$target,
-                       UnitAttr:$exact);
+                       UnitAttr:$exact, Neb_ZeroOrMoreAttr:$row_stride, Neb_TextAttr:$carries,
+                       Neb_ZeroOrMoreAttr:$limit);
   let results = (outs Neb_Tensor:$result);
   let assemblyFormat = "$input `from` $source `to` $target attr-dict `:` type($result)";
   let hasVerifier = 1;
@@ -212,19 +180,21 @@ def Neb_TransferOp : Neb_Op<"transfer",
 def Neb_StageOp : Neb_Op<"stage",
     [HasParent<"GraphOp">, IsolatedFromAbove, SingleBlockImplicitTerminator<"YieldOp">,
      Neb_UsesSymbols]> {
-  let summary = "The work that one cloud does at once, when its operands have arrived";
+  let summary = "The work that one device does at once, when its operands have arrived";
   let description = [{
     A stage has the same name in every bucket. Of the stages that are ready, the one with the
     lowest `priority` runs first. One that `yields` also waits until no other kind is left in its
-    cloud. A stage stores to a variable only after all its reads of it.
+    cloud. A stage stores to a variable only after all its reads of it. Each replica runs a `sliced`
+    stage on its own slices. `seconds` is the predicted time of one run.
   }];
-  let arguments = (ins Neb_Phase:$phase, StrAttr:$name, FlatSymbolRefAttr:$cloud,
+  let arguments = (ins Neb_Phase:$phase, StrAttr:$name, FlatSymbolRefAttr:$device,
                        Variadic<Neb_Tensor>:$inputs, DefaultValuedAttr<I64Attr, "0">:$priority,
-                       UnitAttr:$yields);
+                       UnitAttr:$yields, UnitAttr:$sliced,
+                       DefaultValuedAttr<Neb_RealAttr, "0.0">:$seconds);
   let results = (outs Variadic<Neb_Tensor>:$results);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
-    $phase $name `in` $cloud ` ` `(` $inputs `)` attr-dict `:` functional-type($inputs, $results)
+    $phase $name `in` $device ` ` `(` $inputs `)` attr-dict `:` functional-type($inputs, $results)
     $region
   }];
   let hasRegionVerifier = 1;

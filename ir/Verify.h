@@ -19,6 +19,19 @@ inline mlir::LogicalResult verifyShape(mlir::Operation *op, llvm::StringRef what
                            << ", but must have " << formatShape(expected);
 }
 
+/// Those of `devices` that are not null must name one.
+inline mlir::LogicalResult verifyDevices(mlir::Operation *op, mlir::SymbolTableCollection &symbols,
+                                         llvm::ArrayRef<mlir::Attribute> devices) {
+  for (mlir::Attribute name : devices)
+    if (name && !symbols.lookupNearestSymbolFrom<DeviceOp>(op, cast<mlir::SymbolRefAttr>(name)))
+      return op->emitOpError() << "names " << name << ", which is not a device";
+  return mlir::success();
+}
+
+inline bool lists(mlir::ArrayAttr texts, llvm::StringRef text) {
+  return llvm::is_contained(texts.getAsValueRange<mlir::StringAttr>(), text);
+}
+
 inline mlir::LogicalResult verifyAxis(mlir::Operation *op, mlir::Value value, int64_t axis) {
   if (axis >= 0 && axis < rankOf(value))
     return mlir::success();

@@ -13,14 +13,10 @@ add_subdirectory(simplify)
 
 file(GLOB sources CONFIGURE_DEPENDS
   *.cpp analysis/*.cpp autodiff/*.cpp compress/*.cpp link/*.cpp loss/*.cpp partition/*.cpp precision/*.cpp
-  plan/*.cpp schedule/*.cpp training/*.cpp)
+  plan/*.cpp replicate/*.cpp schedule/*.cpp training/*.cpp)
 # The runtime's simulator links this one too, so it stands without MLIR.
 list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/plan/Simulation.cpp)
 neb_library(NebSimulation SOURCES plan/Simulation.cpp)
 neb_library(NebPasses MLIR SOURCES ${sources}
-  LINK NebInputs NebIR NebRewrite NebSemantics NebSimplify NebSimulation)
+  LINK NebInputs NebIR NebRewrite NebSemantics NebSimplify NebSimulation NebTraits)
 add_dependencies(NebPasses NebPassesGenerated)
-
-# These work on the others' finished stages.
-unset(TABLEGEN_OUTPUT)
-add_subdirectory(replicate)

@@ -1,6 +1,7 @@
 // What ops cost, and how fast devices and links work that off.
 #pragma once
 
+#include "backends/Traits.h"
 #include "ir/Ops.h"
 
 namespace neb {
@@ -15,38 +16,30 @@ struct Work {
   double kernels = 0;
 
   Work &operator+=(const Work &other);
+  Work times(double count) const {
+    return {flops * count, bytes * count, weightBytes * count, kernels * count};
+  }
   /// The same ops on `scale` times as many tokens.
   Work scaled(double scale) const { return {flops * scale, bytes * scale, weightBytes, kernels}; }
 };
 
 Work workOf(mlir::Operation *op);
 
-/// The rates of one of a cloud's devices: the nominal ones of its kind, times the cloud's `speed`.
-struct Rates {
-  double flops = 0, bytes = 0;
-  double kernelSeconds = 0;
+DeviceTarget targetOf(DeviceOp device);
+/// What its backend says of it, with the rates multiplied by its `speed`.
+Traits traitsOf(DeviceOp device);
 
-  static Rates of(CloudOp cloud);
-  double secondsFor(const Work &work) const;
-};
+double secondsFor(const Rates &rates, const Work &work);
 
-/// What one thread of a CPU with `speed = 1` reaches in a large matrix product.
-constexpr double kNominalThreadFlops = 90e9;
-/// What a CPU cloud that names no thread count is taken to have.
-constexpr int64_t kUsualThreads = 2;
-
-/// How many times as fast as one thread this many are.
-double speedUpOf(int64_t threads);
-
-/// The time that a stage takes in its cloud.
+/// The time that one run of a stage takes on its device.
 double estimateSeconds(StageOp stage);
 
 /// A message's time on `link`, and from leaving it until its arrival.
 double sendingSeconds(LinkOp link, double bytes);
 double latencyOf(LinkOp link);
 
-/// The time in which a cloud's replicas sum or share this many bytes.
-double exchangeSeconds(CloudOp cloud, double bytes);
+/// The time in which a device's replicas sum or share this many bytes.
+double exchangeSeconds(DeviceOp device, double bytes);
 
 /// The value that `value` is a view of, or itself.
 mlir::Value viewedValue(mlir::Value value);

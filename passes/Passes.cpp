@@ -4,11 +4,6 @@ using namespace mlir;
 
 namespace neb {
 
-SmallVector<GraphOp> graphsOf(ModuleOp module, GraphMode mode) {
-  return llvm::filter_to_vector(module.getOps<GraphOp>(),
-                                [&](GraphOp graph) { return graph.getMode() == mode; });
-}
-
 SmallVector<double> sharesOf(ArrayRef<GraphOp> graphs) {
   return llvm::map_to_vector(graphs, [&](GraphOp graph) {
     return graph.getShare().value_or(graph == graphs.back() ? 1 : 0);

@@ -25,32 +25,34 @@ def BoundInputsPass : Neb_Pass<"neb-bound-inputs"> {
   let summary = "Sets the `limit` of inputs that index a table or name a class";
 }
 
-def SplitDevicesPass : Neb_Pass<"neb-split-devices"> {
-  let summary = "Makes a cloud of each device, so that the planner cuts among them too";
-  let description = "A link without codecs, from the cloud to itself, joins its devices.";
+def ChooseStoragePass : Neb_Pass<"neb-choose-storage"> {
+  let summary = "Sets the `storage` of the weights that bf16 products take";
+  let description = [{
+    A trained one gets a rounded copy. A frozen one is itself held rounded, unless something other
+    than a product or a lookup reads it.
+  }];
 }
 
 def ChooseMicroBatchesPass : Neb_Pass<"neb-choose-micro-batches"> {
   let summary = "Picks the number of micro-batches whose best plan is fastest";
   let description = [{
-    It chooses among the schedule's `neb.batchings`, and scales one graph's costs to each. Shapes are
+    It chooses among the `neb.batching` ops, and scales one graph's costs to each. Shapes are
     static, so the model must then be imported again for the rows that the choice implies.
   }];
 }
 
 def PlanPass : Neb_Pass<"neb-plan"> {
-  let summary = "Fills in the route, its cuts, `auto` codecs, and what each cloud keeps in memory";
+  let summary = "Fills in the route, its cuts, `auto` codecs, and what each device keeps in memory";
   let description = [{
-    The route starts with the data's owner and visits every cloud. It comes home again if the labels
-    or a tied weight need that. Of the plans that fit each cloud's memory and give each a share of
-    the work, it takes the one with the least predicted step time, and then the mildest codecs that
-    cost almost none of that. The plans that it turned down go into the schedule's
-    `neb.alternatives`.
+    The route starts with the data's owner and visits every device. It comes home again if the labels
+    or a tied weight need that. Of the plans that fit each device's memory and give each some weights,
+    it takes the one with the least predicted step time, and then the mildest codecs that cost
+    almost none of that. The plans that it turned down become `neb.alternative` ops.
   }];
 }
 
 def PlacePass : Neb_Pass<"neb-place"> {
-  let summary = "Gives each op a segment of the route, and each weight a cloud";
+  let summary = "Gives each op a segment of the route, and each weight a device";
   let description = [{
     An op goes to the first segment that has its operands, holds its weights and may see its data.
     What does not depend on the data, such as an attention mask's arithmetic, is repeated in each
@@ -59,7 +61,7 @@ def PlacePass : Neb_Pass<"neb-place"> {
 }
 
 def InsertTransfersPass : Neb_Pass<"neb-insert-transfers"> {
-  let summary = "Sends each tensor to the other clouds that use it";
+  let summary = "Sends each tensor to the other devices that use it";
   let description = "A tensor takes the direct link if there is one, and else follows the route.";
 }
 
@@ -67,8 +69,8 @@ def ChunkLogitsPass : Neb_Pass<"neb-chunk-logits"> {
   let summary = "Computes a wide head and its cross-entropy a few positions at a time";
   let description = [{
     In training, `neb-differentiate` then moves each chunk next to its gradient, so logits are
-    neither kept nor computed twice. On a CPU, the positions with a label come first and the others
-    are zeros, which its matrix products skip.
+    neither kept nor computed twice. Where the backend's products skip rows of zeros, the
+    positions with a label come first and the others are zeros.
   }];
 }
 
@@ -82,7 +84,7 @@ def DifferentiatePass : Neb_Pass<"neb-differentiate"> {
 }
 
 def RecomputePass : Neb_Pass<"neb-recompute"> {
-  let summary = "Computes activations again in the backward pass, in the clouds that `recompute`";
+  let summary = "Computes activations again in the backward pass, in the devices that `recompute`";
   let description = [{
     A segment keeps only what is alive at a few narrow points, spaced so that those and one stretch
     between them take least memory. The gradients stay the same.
@@ -92,13 +94,13 @@ def RecomputePass : Neb_Pass<"neb-recompute"> {
 def AddUpdatePass : Neb_Pass<"neb-add-update"> {
   let summary = "Adds the graph that clips gradients and updates weights once a step";
   let description = [{
-    Each cloud sends its gradients' squared norm to all the others and none waits for a reply, so
+    Each device sends its gradients' squared norm to all the others and none waits for a reply, so
     clipping costs no round trip.
   }];
 }
 
 def LowerPrecisionPass : Neb_Pass<"neb-lower-precision"> {
-  let summary = "Rounds the factors of matrix products to bf16, if `neb.precision` asks for it";
+  let summary = "Rounds the factors of matrix products to bf16, on the devices whose `precision` is that";
   let description = [{
     A tensor is rounded where it is made, so the backward pass keeps it at half its size, as it does
     the inputs of activation functions. Weights are rounded once a step, by the update. Sums, norms,
@@ -125,9 +127,66 @@ def OutlineStagesPass : Neb_Pass<"neb-outline-stages"> {
 }
 
 def SchedulePass : Neb_Pass<"neb-schedule"> {
-  let summary = "Orders each cloud's ready stages as the kind of schedule asks";
+  let summary = "Orders each device's ready stages as the kind of schedule asks";
+}
+
+def LowerPartsPass : Neb_Pass<"neb-lower-parts"> {
+  let summary = "Runs the passes from `neb-bound-inputs` to `neb-schedule` on each part of a job";
+  let description = [{
+    A part has one loss and one route. A job has one for each data-parallel cloud, or for each model
+    with a loss. Several parts are nested modules, and a single one is the module itself.
+  }];
+}
+
+def LinkPartsPass : Neb_Pass<"neb-link-parts"> {
+  let summary = "Joins the lowered parts into one program";
+  let description = [{
+    With a `neb.exchange` op, each part is one cloud's copy of the whole model. Otherwise all parts
+    stream to the last, and each of their graphs goes on with a copy of its stages.
+  }];
+}
+
+def ExchangeUpdatesPass : Neb_Pass<"neb-exchange-updates"> {
+  let summary = "Keeps clouds that each train the whole model in step";
+  let description = [{
+    Carries out the `neb.exchange` op.
+    Each cloud has its own copy of every variable, with the same `stored_name`, and its own update
+    graph. The links' `backward` codec compresses what crosses, and each of their phases has a graph.
+
+    To sync every step, a graph before the updates replaces each accumulator by its sum over the
+    clouds. To sync less often, a graph after them, with a `period`, averages how far each
+    cloud's weights have moved from their *anchor*, the weights of the last sync. The anchor takes a
+    step of SGD with Nesterov momentum along that, and all clouds go on from there, as in DiLoCo.
+  }];
+}
+
+def DigestPass : Neb_Pass<"neb-digest"> {
+  let summary = "Notes a digest of the variables and graphs, which goes into the plan's hash";
+}
+
+def SplitBackwardPass : Neb_Pass<"neb-split-backward"> {
+  let summary = "Cuts the weight gradients of a cloud with replicas into several stages";
+  let description = [{
+    The runtime sums an accumulator over the replicas once the stage that adds to it has run. In
+    parts, the first gradients travel while the rest are computed. A part takes about an eighth of
+    the bytes, and the same accumulators in every bucket.
+  }];
+}
+
+def SliceUpdatePass : Neb_Pass<"neb-slice-update"> {
+  let summary = "Has each replica update one slice of every weight";
+  let description = [{
+    An optimizer treats all elements alike, so its stage is rewritten for flat slices, and marked
+    `sliced`. Each slice is a new variable whose `slice_of` names the whole. The runtime
+    binds it to the replica's own part, and keeps no more of the optimizer's state than that. The
+    accumulators are cleared whole, in a stage that follows.
+  }];
+}
+
+def FitToDevicesPass : Neb_Pass<"neb-fit-to-devices"> {
+  let summary = "Predicts each stage's time, and keeps no more micro-batches in flight than fit";
 }
 
 def VerifyPlacementPass : Neb_Pass<"neb-verify-placement"> {
-  let summary = "Checks that only transfers change cloud, and that data stays where it may";
+  let summary = "Checks that only transfers change device, and that data stays where it may";
 }

@@ -5,48 +5,41 @@ using namespace mlir;
 namespace neb {
 namespace {
 
-/// The transfer of `value` that reaches `cloud` no later than `segment`, made if there is none.
-Value transferTo(Value value, CloudOp source, CloudOp cloud, int64_t segment, bool exact) {
+/// The transfer of `value` that reaches `device` no later than `segment`, made if there is none.
+Value transferTo(Value value, DeviceOp source, DeviceOp device, int64_t segment, bool exact) {
   for (Operation *user : value.getUsers())
     if (auto transfer = dyn_cast<TransferOp>(user);
-        transfer && transfer.getTarget() == cloud.getName() && placeOf(user).segment <= segment)
+        transfer && transfer.getTarget() == device.getName() && placeOf(user).segment <= segment)
       return transfer;
   PlacingBuilder ops(value.getContext());
   ops.place = {segment};
   ops.setInsertionPointAfterValue(value);
-  return TransferOp::create(ops, value.getLoc(), value, source.getName(), cloud.getName(), exact);
+  return TransferOp::create(ops, value.getLoc(), value, source.getName(), device.getName(), exact);
 }
 
 } // namespace
 
 Place placeOf(Operation *op) {
-  Place place;
-  if (auto segment = op->getAttrOfType<IntegerAttr>(kSegmentAttr))
-    place.segment = segment.getInt();
-  if (auto phase = op->getAttrOfType<StringAttr>(kPhaseAttr))
-    place.phase = *symbolizePhase(phase);
-  return place;
+  auto place = op->getAttrOfType<PlaceAttr>(kPlaceAttr);
+  return place ? Place{place.getSegment(), place.getPhase()} : Place();
 }
 
 void setPlace(Operation *op, Place place) {
-  Builder attributes(op);
-  op->setDiscardableAttr(kSegmentAttr, attributes.getI64IntegerAttr(place.segment));
-  if (place.phase != Phase::Forward)
-    op->setDiscardableAttr(kPhaseAttr, attributes.getStringAttr(stringifyEnum(place.phase)));
+  op->setDiscardableAttr(kPlaceAttr, PlaceAttr::get(op->getContext(), place.segment, place.phase));
 }
 
 FailureOr<Route> readRoute(ModuleOp module) {
   auto op = findOp<RouteOp>(module);
-  if (!op || !op.getClouds() || op.getCloudsAttr().empty())
+  if (!op || !op.getDevices() || op.getDevicesAttr().empty())
     return emitError(module.getLoc(), "the module has no route; run neb-plan first");
   Route route;
-  for (auto name : op.getCloudsAttr().getAsRange<FlatSymbolRefAttr>()) {
-    auto cloud = module.lookupSymbol<CloudOp>(name);
-    if (!route.empty() && !findLink(route.back(), cloud))
+  for (auto name : op.getDevicesAttr().getAsRange<FlatSymbolRefAttr>()) {
+    auto device = module.lookupSymbol<DeviceOp>(name);
+    if (!route.empty() && route.back() != device && !findLink(route.back(), device))
       return emitError(op.getLoc())
-             << "the route goes from \"" << route.back().getName() << "\" to \"" << cloud.getName()
+             << "the route goes from \"" << route.back().getName() << "\" to \"" << device.getName()
              << "\", but no link joins them; add one, or pass through another cloud";
-    route.push_back(cloud);
+    route.push_back(device);
   }
   for (GraphOp graph : module.getOps<GraphOp>())
     for (Operation &placed : *graph.getBody())
@@ -55,10 +48,10 @@ FailureOr<Route> readRoute(ModuleOp module) {
   return route;
 }
 
-Route findPath(CloudOp source, CloudOp target) {
+Route findPath(DeviceOp source, DeviceOp target) {
   Topology topology(source->getParentOfType<ModuleOp>());
   return llvm::map_to_vector(topology.findPath(topology.indexOf(source), topology.indexOf(target)),
-                             [&](int cloud) { return topology.clouds[cloud]; });
+                             [&](int device) { return topology.devices[device]; });
 }
 
 int64_t nextHop(const Topology &topology, const Route &route, int64_t from, int64_t to) {

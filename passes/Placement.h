@@ -13,7 +13,7 @@ struct Place {
   bool operator==(const Place &) const = default;
 };
 
-/// An op without the attributes, such as an input, counts as forward work of the first segment.
+/// An op without a place, such as an input, counts as forward work of the first segment.
 /// A transfer stands where it arrives.
 Place placeOf(mlir::Operation *op);
 inline Place placeOf(mlir::Value value) { return placeOf(value.getDefiningOp()); }
@@ -31,24 +31,24 @@ private:
   void notifyOperationInserted(mlir::Operation *op, InsertPoint) override { setPlace(op, place); }
 };
 
-/// The cloud of each segment.
-using Route = llvm::SmallVector<CloudOp>;
+/// The device of each segment.
+using Route = llvm::SmallVector<DeviceOp>;
 
 /// The module's route. It is an error if there is none, or if an op stands beyond its end.
 mlir::FailureOr<Route> readRoute(mlir::ModuleOp module);
 
-/// The clouds on a shortest chain of links from `source` to `target`, both included; empty if no
+/// The devices on a shortest chain of links from `source` to `target`, both included; empty if no
 /// chain joins them.
-Route findPath(CloudOp source, CloudOp target);
+Route findPath(DeviceOp source, DeviceOp target);
 
-inline LinkOp findLink(CloudOp first, CloudOp second) {
+inline LinkOp findLink(DeviceOp first, DeviceOp second) {
   return findLink(first->getParentOfType<mlir::ModuleOp>(), first.getName(), second.getName());
 }
 
-/// Where a tensor goes next on its way to a later segment in another cloud: as far as a link goes.
+/// Where a tensor goes next on its way to a later segment on another device: as far as a link goes.
 int64_t nextHop(const Topology &topology, const Route &route, int64_t from, int64_t to);
 
-/// Brings `value` to the cloud of `segment`, by the transfers that exist and by new ones.
+/// Brings `value` to the device of `segment`, by the transfers that exist and by new ones.
 mlir::Value bringTo(mlir::Value value, int64_t segment, const Route &route, bool exact);
 
 } // namespace neb

@@ -9,8 +9,8 @@ neb_library(NebNpuProgram SOURCES Target.cpp ${stem}.cc ${stem}.h
 target_compile_options(NebNpuProgram PRIVATE -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS compiler/*.cpp)
-neb_library(NebNpuCompiler MLIR SOURCES ${sources} LINK NebNpuProgram NebOnnxExport)
+neb_library(NebNpuCompiler MLIR SOURCES ${sources} LINK NebCpuCompiler NebNpuProgram NebOnnxExport)
 
 # OpenVINO is loaded at run time, so the build needs nothing of it.
 file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
-neb_library(NebNpuRuntime SOURCES ${sources} LINK NebNpuProgram ${CMAKE_DL_LIBS})
+neb_library(NebNpuRuntime SOURCES ${sources} LINK NebCpuRuntime NebNpuProgram ${CMAKE_DL_LIBS})

@@ -13,7 +13,7 @@ namespace neb::onnx_export {
 ///
 /// Its inputs are the operands that it uses, and then the variables that it reads or adds to. Its
 /// outputs are the results, and then the new value of each variable that it stores to.
-/// docs/guides/npu.md gives their names.
+/// docs/reference/formats.md gives their names.
 ///
 /// ONNX has no SVD, so a stage with one gives two models. The first ends at the SVD's operand, and
 /// the second starts from its results.

@@ -10,11 +10,10 @@
 namespace neb::job {
 namespace {
 
-/// Beyond these, a micro-batch on a CPU runs no faster for each token and only takes more memory.
+/// Beyond these, a micro-batch on one processor runs no faster for each token and only takes more
+/// memory.
 constexpr double kMostMeanTokens = 512;
 constexpr double kMostPeakTokens = 2048;
-/// An accelerator's may be this many times larger.
-constexpr double kAcceleratorFactor = 32;
 /// More micro-batches than this fill no pipeline better.
 constexpr int64_t kMostMicroBatches = 256;
 /// Each number of rows to try is at least this many times the one before.
@@ -132,8 +131,9 @@ RowTokens countTokens(std::span<const ModelInput> inputs, std::span<const DataAx
 /// Those that waste fewest rows for their number of micro-batches, up to a size worth having.
 std::vector<int64_t> rowsWorthTrying(const Job &job, std::span<const ModelInput> inputs,
                                      std::span<const DataAxis> axes, int64_t batchSize) {
-  bool hasCpu = std::ranges::count(job.clouds, "cpu", &Cloud::device) > 0;
-  double factor = hasCpu ? 1 : kAcceleratorFactor;
+  double factor = HUGE_VAL;
+  for (const Cloud &cloud : job.clouds)
+    factor = std::min(factor, traitsOf(job.targetOf(cloud)).microBatchFactor);
   int64_t replicas = std::ranges::max(job.clouds, {}, &Cloud::replicas).replicas;
   std::vector<int64_t> found{1};
   for (int64_t rows = 2; rows <= divideUp(batchSize, replicas); ++rows) {

@@ -157,7 +157,7 @@ Status checkLimit(const Manifest &data, std::string_view name, int64_t limit) {
     int64_t max = found->second.max.value_or(0);
     if (min >= 0 && max < limit)
       continue;
-    if (name.substr(name.rfind('/') + 1) == kLabels)
+    if (name.substr(name.rfind('/') + 1) == kLabelsInput)
       return badInput("{}: tensor \"labels\" holds {}, but the model has {} classes, so a label is "
                       "from 0 to {}, or {} to be ignored",
                       split->origin, min < 0 ? min : max, limit, limit - 1, kIgnoredLabel);

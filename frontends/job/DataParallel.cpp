@@ -38,17 +38,17 @@ void checkOwners(Table &root, const Job &job, const std::vector<Data> &sets) {
                                               sets.size()));
 }
 
+/// All clouds must add the same numbers, so an update is compressed once for all links.
 void checkLinks(Table &root, const Job &job) {
+  auto isAlike = [](const CodecPhase &a, const CodecPhase &b) {
+    return a.fromStep == b.fromStep && a.backward == b.backward;
+  };
   for (size_t index = 0; const Link &link : job.links) {
-    auto key = [&](std::string_view name) { return fmt::format("link.{}.{}", index, name); };
-    if (link.backward != job.links[0].backward)
-      root.fail(key("backward"), "with strategy = \"data\" an update is compressed once for all "
-                                 "links; give each the same backward codec");
-    if (link.backward.reduction == Reduction::Svd)
-      root.fail(key("backward"), "svd is for activations and their gradients; with strategy = "
-                                 "\"data\" use a number format or topk");
-    if (!link.phases.empty())
-      root.fail(key("phases"), "with strategy = \"data\" a link keeps one codec; remove phases");
+    bool startsAlike = link.backward == job.links[0].backward;
+    if (!startsAlike || !std::ranges::equal(link.phases, job.links[0].phases, isAlike))
+      root.fail(fmt::format("link.{}.{}", index, startsAlike ? "phases" : "backward"),
+                "with strategy = \"data\" an update is compressed once for all links; give each "
+                "the same backward codec and phases");
     ++index;
   }
 }

@@ -52,9 +52,9 @@ Member readMember(Table &table, const Job &job) {
 Model readOneOfSeveral(Table table, const fs::path &folder, const Job &job) {
   Model model{.member = readMember(table, job)};
   readModel(table, folder, model);
-  for (std::string_view name : {"lora", "low_rank_split"})
-    if (table.has(name))
-      table.fail(name, fmt::format("model.{} is for a job of one model; remove it", name));
+  if (table.has("low_rank_split"))
+    table.fail("low_rank_split", "model.low_rank_split narrows a cut between clouds, and each of "
+                                 "several models lies in one cloud; remove it");
   Table train = table.table("train");
   model.optimizer = readOptimizer(train, job.train.optimizer);
   model.optimizer.rateFactor = train.numberOr("learning_rate_factor", 1, kNonNegative);

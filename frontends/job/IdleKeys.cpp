@@ -17,8 +17,8 @@ public:
     for (const Model &model : job.models)
       checkModel(model);
     for (size_t index = 0; index < job.clouds.size(); ++index)
-      note(job.clouds[index].device == "cuda", fmt::format("cloud.{}.target", index),
-           "a GPU's code is built for its arch");
+      note(traitsOf(job.targetOf(job.clouds[index])).hasOwnMemory,
+           fmt::format("cloud.{}.target", index), "a GPU's code is built for its arch");
     for (size_t index = 0; index < job.links.size(); ++index)
       checkLink(job.links[index], fmt::format("link.{}", index));
   }
@@ -33,12 +33,12 @@ private:
 
   void checkTraining() {
     const Training &train = job.train;
-    bool hasGpu = std::ranges::count(job.clouds, "cuda", &Cloud::device) > 0;
-    note(train.precision == Precision::Tf32 && !hasGpu, "train.precision",
-         "only a GPU has tf32, so this job runs in fp32");
-    note(train.precision == Precision::Bf16 &&
-             std::ranges::count(job.clouds, "npu", &Cloud::device) == std::ssize(job.clouds),
-         "train.precision", "an NPU chooses its own precision");
+    auto follows = [&](const Cloud &cloud) {
+      return traitsOf(job.targetOf(cloud)).precision == train.precision;
+    };
+    note(std::ranges::none_of(job.clouds, follows), "train.precision",
+         train.precision == Precision::Tf32 ? "only a GPU has tf32, so this job runs in fp32"
+                                            : "an NPU chooses its own precision");
     note(std::ranges::none_of(job.clouds, [](const Cloud &cloud) { return bool(cloud.mirror); }),
          "train.mirror_every", "no cloud has mirror_to");
     note(job.clouds.size() == 1, "train.peer_timeout", "the job has one cloud");

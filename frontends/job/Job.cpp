@@ -115,6 +115,11 @@ Result<Job> readJob(const std::filesystem::path &file, std::span<const std::stri
   }
   job.compiledJson = print(withoutRunTimeValues(reading.resolved));
   reading.resolved["locations"] = job.locations;
+  for (const Cloud &cloud : job.clouds) {
+    Traits traits = traitsOf(job.targetOf(cloud));
+    reading.resolved["traits"][cloud.name] = {{"is_host", traits.isHost},
+                                              {"has_own_memory", traits.hasOwnMemory}};
+  }
   job.json = print(reading.resolved);
   return job;
 }

@@ -4,6 +4,7 @@
 // here too, and reach the `nebula` command through `Job::json`.
 #pragma once
 
+#include "backends/Traits.h"
 #include "runtime/format/Settings.h"
 #include "support/Codec.h"
 #include "support/Error.h"
@@ -95,6 +96,8 @@ struct Model {
   std::string keyOf(std::string_view name) const;
   /// A graph that sums its own loss cannot leave filler rows out of it.
   bool needsExactRows() const { return loss == Loss::GraphOutput && targetsOutput.empty(); }
+  /// Its name, if it is one of several.
+  std::string scope() const { return member ? member->name : ""; }
   /// What the names of its variables start with.
   std::string prefix() const { return member ? member->name + "/" : ""; }
 };
@@ -179,10 +182,8 @@ struct Cloud {
   std::optional<int64_t> memoryBytes;
   /// Empty for the best that the machine that compiles runs.
   std::string target;
-  /// Of a GPU. Empty for another device.
-  std::string arch;
-  /// The OpenVINO device that stands for an NPU. Empty for another device.
-  std::string npuTarget;
+  /// The value of its backend's own key, such as a GPU's `arch`.
+  std::string variant;
   int64_t devices = 1;
   int64_t replicas = 1;
   /// A multiple of the nominal speed of such a device.
@@ -219,7 +220,7 @@ struct Job {
   bool isRehearsal = false;
 
   std::map<std::string, std::string, std::less<>> locations;
-  /// Every key with its default filled in, and `locations`.
+  /// Every key with its default filled in, `locations`, and the `traits` of each cloud's device.
   std::string json;
   /// The same without what may change after compiling: settings, addresses, keys and the like.
   std::string compiledJson;
@@ -229,6 +230,11 @@ struct Job {
   const Data &data() const { return dataSets.front(); }
   /// Whether it is a job of several models, or a part of one.
   bool isEnsemble() const { return model().member.has_value(); }
+
+  /// What the job says of each device of a cloud.
+  DeviceTarget targetOf(const Cloud &cloud) const {
+    return {cloud.device, cloud.target, cloud.variant, train.precision, cloud.threads.value_or(0)};
+  }
 
   /// The place to blame for `key`, such as `job.toml:12` for `train.steps`.
   std::string where(std::string_view key) const;

@@ -1,8 +1,8 @@
 #include "frontends/job/JobModule.h"
 
 #include "frontends/job/DataChecks.h"
-#include "ir/DataInputs.h"
-#include "ir/Ensemble.h"
+#include "frontends/job/JobBuilder.h"
+#include "ir/Locations.h"
 #include "support/Names.h"
 #include "support/Patterns.h"
 
@@ -13,26 +13,30 @@ using namespace mlir;
 namespace neb::job {
 namespace {
 
-class ModuleBuilder {
+/// Above the streams that one model's adapters take.
+constexpr int64_t kLoraStreamsPerModel = int64_t{1} << 21;
+
+class ModuleBuilder : JobBuilder {
 public:
   ModuleBuilder(ModuleOp module, const Job &job, const ModelSource &model, const Manifest *data)
-      : module(module), ops(OpBuilder::atBlockEnd(module.getBody())), job(job), model(model),
-        data(data) {}
+      : JobBuilder(module, job), module(module), model(model), data(data) {}
 
   Status build(const Batching &batching) {
-    addClouds();
-    addLinks();
+    for (CloudId id = 0; id < job.clouds.size(); ++id)
+      addCloud(id, accessOf(id), job.clouds[id].devices);
+    for (auto [index, link] : llvm::enumerate(job.links))
+      addLink(index, link);
     addRoute();
     addLoss();
-    for (const Model &spec : job.models)
+    for (const Model &spec : job.models) {
       addOptimizer(spec);
-    addPrecision();
-    addLora();
-    addLowRankSplit();
+      addRewrites(spec);
+    }
     addSchedule(batching);
     model.declareVariables(module);
     NEB_TRY(freeze());
     NEB_ASSIGN(std::vector<std::string> outputs, chooseOutputs());
+
     // The largest goes first, so that an error speaks of the lengths that the user knows.
     GraphOp next;
     for (const Bucket &bucket : llvm::reverse(batching.buckets)) {
@@ -45,66 +49,11 @@ public:
   }
 
 private:
-  Location at(std::string_view key) { return locationOf(ops.getContext(), job.where(key)); }
-
-  static Location locationOf(MLIRContext *context, StringRef place) {
-    auto [file, lineText] = place.rsplit(':');
-    unsigned line = 0;
-    if (place.starts_with("--set ") || lineText.getAsInteger(10, line))
-      return FileLineColLoc::get(context, place, 0, 0);
-    return FileLineColLoc::get(context, file, line, 0);
-  }
-
-  FlatSymbolRefAttr symbolOf(CloudId cloud) {
-    return FlatSymbolRefAttr::get(ops.getContext(), job.clouds[cloud].name);
-  }
-
-  ArrayAttr textsAttr(const std::vector<std::string> &texts) {
-    return ops.getStrArrayAttr(SmallVector<StringRef>(texts.begin(), texts.end()));
-  }
-
   /// A stream counts as the data of the cloud that takes it.
   DataAccess accessOf(CloudId cloud) const {
     if (job.dataSets.empty() || cloud == job.data().owner)
       return DataAccess::Owner;
     return llvm::is_contained(job.data().sharedWith, cloud) ? DataAccess::Shared : DataAccess::None;
-  }
-
-  void addClouds() {
-    for (auto [id, cloud] : llvm::enumerate(job.clouds)) {
-      auto op = CloudOp::create(ops, at(fmt::format("cloud.{}", id)), cloud.name, accessOf(id));
-      op.setDevice(cloud.device);
-      op.setThreads(cloud.threads.value_or(0));
-      op.setMemory(cloud.memoryBytes);
-      op.setSpeedAttr(ops.getF64FloatAttr(cloud.speed.value_or(1)));
-      op.setDevices(cloud.devices);
-      op.setReplicas(cloud.replicas);
-      if (!cloud.target.empty())
-        op.setTarget(cloud.target);
-      if (!cloud.arch.empty())
-        op.setArch(cloud.arch);
-    }
-  }
-
-  ArrayAttr phasesAttr(const Link &link) {
-    SmallVector<Attribute> phases;
-    for (const CodecPhase &phase : link.phases)
-      phases.push_back(ops.getDictionaryAttr({
-          {"from_step", ops.getI64IntegerAttr(phase.fromStep)},
-          {"forward", ops.getStringAttr(phase.forward.str())},
-          {"backward", ops.getStringAttr(phase.backward.str())},
-      }));
-    return phases.empty() ? ArrayAttr() : ops.getArrayAttr(phases);
-  }
-
-  void addLinks() {
-    for (auto [index, link] : llvm::enumerate(job.links))
-      LinkOp::create(
-          ops, at(fmt::format("link.{}", index)), symbolOf(link.first), symbolOf(link.second),
-          link.bandwidth ? ops.getF64FloatAttr(link.bandwidth->bitsPerSecond) : FloatAttr(),
-          link.roundTrip ? ops.getF64FloatAttr(link.roundTrip->count()) : FloatAttr(),
-          ops.getStringAttr(link.forward.str()), ops.getStringAttr(link.backward.str()),
-          phasesAttr(link));
   }
 
   void addSchedule(const Batching &batching) {
@@ -131,56 +80,29 @@ private:
     const Model &spec = job.model();
     bool isOutput = spec.loss == Loss::GraphOutput;
     LossKind kind = spec.loss == Loss::CrossEntropy ? LossKind::CrossEntropy : LossKind::Mse;
-    auto loss = LossOp::create(ops, at(lossKey()), isOutput ? LossKind::Output : kind,
-                               isOutput ? ops.getStringAttr(spec.lossOutput) : StringAttr(),
-                               spec.shiftsLabels, spec.keepsLogits, job.train.dropout);
-    if (!spec.targetsOutput.empty())
-      loss->setDiscardableAttr(kTargetsAttr, ops.getStringAttr(spec.targetsOutput));
-    if (!isOutput && labelsName() != kLabels)
-      loss->setDiscardableAttr(kLabelsAttr, ops.getStringAttr(labelsName()));
+    LossOp::create(ops, at(lossKey()), isOutput ? LossKind::Output : kind,
+                   isOutput ? ops.getStringAttr(spec.lossOutput) : StringAttr(), spec.shiftsLabels,
+                   spec.keepsLogits, job.train.dropout, labelsName(), spec.targetsOutput,
+                   spec.scope(),
+                   /*train_only=*/data && !data->eval);
   }
 
   void addOptimizer(const Model &spec) {
     const Optimizer &rule = spec.optimizer;
-    auto op = OptimizerOp::create(
-        ops, at("train.optimizer"),
-        rule.kind == Optimizer::Kind::Sgd ? OptimizerKind::Sgd : OptimizerKind::AdamW,
-        rule.weightDecay, rule.momentum, rule.beta1, rule.beta2, rule.epsilon);
-    if (spec.member)
-      op->setDiscardableAttr(kScopeAttr, ops.getStringAttr(spec.prefix()));
-    if (rule.rateFactor != 1)
-      op->setDiscardableAttr(kRateFactorAttr, ops.getF64FloatAttr(rule.rateFactor));
+    OptimizerOp::create(ops, at("train.optimizer"),
+                        rule.kind == Optimizer::Kind::Sgd ? OptimizerKind::Sgd
+                                                          : OptimizerKind::AdamW,
+                        rule.weightDecay, rule.momentum, rule.beta1, rule.beta2, rule.epsilon,
+                        rule.rateFactor, spec.scope());
   }
 
-  void addPrecision() {
-    const Training &train = job.train;
-    if (train.precision != Precision::Fp32)
-      module->setAttr(kPrecisionAttr,
-                      ops.getStringAttr(train.precision == Precision::Bf16 ? "bf16" : "tf32"));
-  }
-
-  void addLora() {
-    const std::optional<Lora> &lora = job.model().lora;
-    if (!lora)
-      return;
-    module->setAttr("neb.lora", ops.getDictionaryAttr({
-                                    {"rank", ops.getI64IntegerAttr(lora->rank)},
-                                    {"alpha", ops.getF64FloatAttr(lora->alpha)},
-                                    {"dropout", ops.getF64FloatAttr(lora->dropout)},
-                                    {"targets", textsAttr(lora->targets)},
-                                    {"also_train", textsAttr(lora->alsoTrain)},
-                                    {"location", LocationAttr(at("model.lora"))},
-                                }));
-  }
-
-  void addLowRankSplit() {
-    if (const std::optional<LowRankSplit> &split = job.model().lowRankSplit)
-      module->setAttr("neb.low_rank_split",
-                      ops.getDictionaryAttr({
-                          {"block", ops.getI64IntegerAttr(split->block)},
-                          {"rank", ops.getI64IntegerAttr(split->rank)},
-                          {"location", LocationAttr(at("model.low_rank_split"))},
-                      }));
+  void addRewrites(const Model &spec) {
+    if (const std::optional<Lora> &lora = spec.lora)
+      LoraOp::create(ops, at(spec.keyOf("lora")), lora->rank, lora->alpha, lora->dropout,
+                     textsAttr(lora->targets), textsAttr(lora->alsoTrain), spec.scope(),
+                     spec.member ? spec.member->position * kLoraStreamsPerModel : 0);
+    if (const std::optional<LowRankSplit> &split = spec.lowRankSplit)
+      LowRankSplitOp::create(ops, at(spec.keyOf("low_rank_split")), split->block, split->rank);
   }
 
   std::string lossKey() const {
@@ -190,15 +112,16 @@ private:
 
   /// The labels are in the last data set.
   std::string labelsName() const {
-    return job.dataSets.size() > 1 ? fmt::format("{}/{}", job.dataSets.back().name, kLabels)
-                                   : std::string(kLabels);
+    return job.dataSets.size() > 1 ? fmt::format("{}/{}", job.dataSets.back().name, kLabelsInput)
+                                   : std::string(kLabelsInput);
   }
 
   Status freeze() {
     for (const Model &spec : job.models)
       NEB_TRY(freeze(spec));
     auto trains = [](VariableOp weight) { return weight.getKind() == VariableKind::Weight; };
-    if (!job.model().lora && llvm::none_of(module.getOps<VariableOp>(), trains))
+    if (llvm::none_of(job.models, [](const Model &spec) { return spec.lora.has_value(); }) &&
+        llvm::none_of(module.getOps<VariableOp>(), trains))
       return badInput("{}: model.freeze selects every weight, so nothing would train{}",
                       job.where(job.model().keyOf("freeze")),
                       job.isEnsemble() ? "; to stream from a model that stays as it is, write "
@@ -211,10 +134,9 @@ private:
     SmallVector<VariableOp> weights;
     std::vector<std::string> names;
     for (VariableOp variable : module.getOps<VariableOp>()) {
-      if (StringRef name = variable.getName();
-          variable.isParameter() && name.consume_front(spec.prefix())) {
+      if (variable.isParameter() && variable.getScope() == spec.scope()) {
         weights.push_back(variable);
-        names.push_back(name.str());
+        names.push_back(variable.withoutScope(variable.getName()).str());
       }
     }
     if (weights.empty() && spec.loss == Loss::None)
@@ -254,15 +176,6 @@ private:
     return outputs;
   }
 
-  /// Among several data sets, a cloud's access no longer says which inputs it may hold.
-  void markHolders(InputOp input) {
-    const Data *set = &job.data();
-    for (const Data &paired : llvm::drop_begin(job.dataSets))
-      if (input.getName().starts_with(paired.name + "/"))
-        set = &paired;
-    input->setDiscardableAttr(kHoldersAttr, textsAttr(set->holders));
-  }
-
   Result<GraphOp> addGraph(const Bucket &bucket, ArrayRef<std::string> outputs) {
     std::map<std::string, int64_t> sizes = bucket.axes;
     for (const ModelInput &input : model.inputs)
@@ -279,9 +192,6 @@ private:
     graph.setRows(bucket.rows);
     graph.setShareAttr(ops.getF64FloatAttr(bucket.share));
     graph.setLengthsAttr(lengths.getDictionary(ops.getContext()));
-    for (InputOp input : graph.getOps<InputOp>())
-      if (input.getRole() == InputRole::Data && input.getName().ends_with("attention_mask"))
-        input.setRole(InputRole::Mask);
     if (data && job.model().loss != Loss::GraphOutput)
       NEB_TRY(addLabels(graph, bucket, graph.findOutput(outputs.front())));
     if (!data)
@@ -290,30 +200,28 @@ private:
     for (InputOp input : graph.getOps<InputOp>()) {
       if (input.getRole() == InputRole::Batch)
         continue;
-      noteStored(input, GraphMode::Train, data->train);
+      input.setInTrainAttr(describeStored(input, data->train));
       if (data->eval)
-        noteStored(input, GraphMode::Eval, *data->eval);
+        input.setInEvalAttr(describeStored(input, *data->eval));
       if (job.isEnsemble())
-        markHolders(input);
+        input.setHoldersAttr(textsAttr(job.dataSets[input.getPaired()].holders));
     }
     return graph;
   }
 
-  static void noteStored(InputOp input, GraphMode mode, const Split &split) {
+  StoredAttr describeStored(InputOp input, const Split &split) {
     auto found = split.tensors.find(std::string_view(input.getName()));
     if (found == split.tensors.end() || std::ssize(found->second.spec.shape) != rankOf(input))
-      return;
+      return {};
     const TensorSummary &tensor = found->second;
-    StoredInput stored{split.origin, Shape(llvm::ArrayRef(tensor.spec.shape))};
-    if (tensor.min && tensor.max)
-      stored.extremes = {*tensor.min, *tensor.max};
-    stored.noteOn(input, mode);
+    return StoredAttr::get(ops.getContext(), split.origin,
+                           ops.getDenseI64ArrayAttr(tensor.spec.shape), tensor.min, tensor.max);
   }
 
   /// Data for a masked language model says how training is to mask it anew.
   Status addMaskable(GraphOp graph) {
     std::string labelsInput = labelsName();
-    std::string prefix = labelsInput.substr(0, labelsInput.size() - kLabels.size());
+    std::string prefix = labelsInput.substr(0, labelsInput.size() - kLabelsInput.size());
     auto found = data->train.tensors.find(prefix + std::string(kMaskable));
     if (found == data->train.tensors.end() || !found->second.masking)
       return {};
@@ -324,13 +232,13 @@ private:
                       "each; prepare the data for this model's task",
                       data->train.origin, kTokenIds);
     auto atStart = OpBuilder::atBlockBegin(graph.getBody());
-    auto maskable =
-        InputOp::create(atStart, at(lossKey()), typeOf(ids).clone(ops.getI1Type()), InputRole::Data,
-                        found->first, FlatSymbolRefAttr(), IntegerAttr());
+    auto maskable = InputOp::create(atStart, at(lossKey()), typeOf(ids).clone(ops.getI1Type()),
+                                    InputRole::Data, found->first);
+    maskable.setPaired(job.dataSets.size() - 1);
     const Masking &masking = *found->second.masking;
-    MaskRule{ids.getName(), labels.getName(), masking.probability, masking.maskId,
-             masking.vocabulary}
-        .noteOn(maskable);
+    maskable.setMaskRuleAttr(MaskRuleAttr::get(ops.getContext(), ids.getName(), labels.getName(),
+                                               ops.getF64FloatAttr(masking.probability),
+                                               masking.maskId, masking.vocabulary));
     return {};
   }
 
@@ -350,13 +258,12 @@ private:
     Type element = isClasses ? Type(ops.getI32Type()) : Type(ops.getF32Type());
     auto atStart = OpBuilder::atBlockBegin(graph.getBody());
     InputOp::create(atStart, at(lossKey()), RankedTensorType::get(labels, element), InputRole::Data,
-                    labelsName(), FlatSymbolRefAttr(), IntegerAttr());
+                    labelsName())
+        .setPaired(job.dataSets.size() - 1);
     return {};
   }
 
   ModuleOp module;
-  OpBuilder ops;
-  const Job &job;
   const ModelSource &model;
   const Manifest *data;
 };
@@ -367,19 +274,18 @@ Result<OwningOpRef<ModuleOp>> buildModule(MLIRContext &context, const Job &job,
                                           const ModelSource &model, const Manifest *data,
                                           const Batching &batching) {
   context.loadDialect<NebDialect>();
-  OwningOpRef<ModuleOp> module =
-      ModuleOp::create(FileLineColLoc::get(&context, job.where(""), 0, 0));
+  OwningOpRef<ModuleOp> module = ModuleOp::create(locationOf(&context, job.where("")));
   NEB_TRY(ModuleBuilder(*module, job, model, data).build(batching));
   return module;
 }
 
-Status checkLimits(ModuleOp module, const Manifest &data) {
+Status checkLimits(ModuleOp module, int64_t dataSet, const Manifest &data) {
   // Labels may index a symbolic axis, as an answer's position does. Then the limit grows with the
   // bucket, and only the largest holds for all rows.
   llvm::MapVector<StringRef, int64_t> limits;
   for (GraphOp graph : module.getOps<GraphOp>())
     for (InputOp input : graph.getOps<InputOp>())
-      if (std::optional<int64_t> limit = input.getLimit())
+      if (std::optional<int64_t> limit = input.getLimit(); limit && graph.getData() == dataSet)
         limits[input.getName()] = std::max(limits[input.getName()], *limit);
   for (auto [name, limit] : limits)
     NEB_TRY(checkLimit(data, name, limit));

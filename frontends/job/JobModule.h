@@ -20,7 +20,7 @@ struct ModelSource {
       importGraph;
 };
 
-/// Clouds, links, pins, loss and optimizer, each located at its line of the job; the model's
+/// Devices, links, pins, loss and optimizer, each located at its line of the job; the model's
 /// variables, some of them frozen; and a forward graph for each bucket. `data` is null for a model
 /// that takes streams, which bring its labels too.
 Result<mlir::OwningOpRef<mlir::ModuleOp>> buildModule(mlir::MLIRContext &context, const Job &job,
@@ -28,7 +28,8 @@ Result<mlir::OwningOpRef<mlir::ModuleOp>> buildModule(mlir::MLIRContext &context
                                                       const Manifest *data,
                                                       const Batching &batching);
 
-/// Checks the data against the limits that the passes found for the graphs' inputs.
-Status checkLimits(mlir::ModuleOp module, const Manifest &data);
+/// Checks the data against the limits that the passes found for the inputs of the graphs that take
+/// it.
+Status checkLimits(mlir::ModuleOp module, int64_t dataSet, const Manifest &data);
 
 } // namespace neb::job

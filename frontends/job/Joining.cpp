@@ -1,7 +1,6 @@
 #include "frontends/job/Joining.h"
 
 #include "ir/Builder.h"
-#include "ir/Ensemble.h"
 #include "support/Names.h"
 #include "support/Safetensors.h"
 
@@ -75,6 +74,7 @@ struct Piece {
   /// Its inputs are fed by the piece before it, or else come from the data under this prefix.
   std::vector<ModelInput> fed, fromData;
   std::string dataPrefix;
+  int64_t paired = 0; ///< The number of its data set within the part.
 
   OwningOpRef<ModuleOp> declareApart(ModuleOp module) const {
     OwningOpRef<ModuleOp> scratch = ModuleOp::create(module.getLoc());
@@ -123,6 +123,7 @@ Status splice(const Piece &piece, StringRef cloud, GraphOp graph, GraphOp whole)
         user->setDiscardableAttr(kStartsInAttr, StringAttr::get(user->getContext(), cloud));
     } else {
       input.setName(piece.dataPrefix + name);
+      input.setPaired(piece.paired);
       continue;
     }
     NEB_TRY(checkType(input, value));
@@ -191,6 +192,8 @@ Result<ModelSource> joinModels(const Job &job, std::vector<ModelSource> models) 
     Piece piece{spec, std::move(source)};
     NEB_TRY(blameModel(job, spec, sortInputs(piece, pieces.empty() ? nullptr : &pieces.back())));
     piece.dataPrefix = pieces.empty() ? "" : spec.member->data + "/";
+    if (const Data *own = job.findData(spec.member->data))
+      piece.paired = own - job.dataSets.data();
     for (ModelInput input : piece.fromData) {
       input.name.insert(0, piece.dataPrefix);
       for (ModelInput::Axis &axis : input.shape)
@@ -207,6 +210,7 @@ Result<ModelSource> joinModels(const Job &job, std::vector<ModelSource> models) 
       OwningOpRef<ModuleOp> scratch = piece.declareApart(module);
       for (VariableOp variable : llvm::make_early_inc_range(scratch->getOps<VariableOp>())) {
         variable.setSymName(piece.spec.prefix() + variable.getName().str());
+        variable.setScope(piece.spec.scope());
         variable->moveBefore(module.getBody(), module.getBody()->end());
       }
     }
@@ -233,8 +237,8 @@ Result<Manifest> joinManifests(const Job &job, std::span<const Manifest> sets) {
 
 std::vector<std::string> streamedInputs(const Model &consumer, const ModelSource &source) {
   std::vector<std::string> names = namesOf(source.inputs);
-  if (consumer.loss != Loss::GraphOutput && !llvm::is_contained(names, kLabels))
-    names.emplace_back(kLabels);
+  if (consumer.loss != Loss::GraphOutput && !llvm::is_contained(names, kLabelsInput))
+    names.emplace_back(kLabelsInput);
   return names;
 }
 
@@ -259,7 +263,7 @@ Result<ModelSource> withStream(const Job &job, ModelSource producer, const Model
     auto ops = OpBuilder::atBlockEnd(graph.getBody());
     for (const std::string &input : inputs) {
       OutputOp output = graph.findOutput(member.outputFor(input));
-      OutputOp::create(ops, output.getLoc(), (kStreamPrefix + input).str(), output.getValue());
+      OutputOp::create(ops, output.getLoc(), std::string(kStreamPrefix) + input, output.getValue());
     }
     for (const std::string &extra : llvm::drop_begin(all, outputs.size()))
       graph.findOutput(extra).erase();
@@ -284,8 +288,7 @@ Result<StreamedModel> fitToStreams(const Job &job, ModelSource consumer,
   for (ModuleOp producer : producers) {
     double part = double(findOp<ScheduleOp>(producer).getMicroBatches()) / batching.microBatches;
     for (GraphOp graph : producer.getOps<GraphOp>()) {
-      if (graph.getMode() != GraphMode::Train || graph.getFirstStep() != 0)
-        continue;
+
       auto rows = static_cast<int64_t>(graph.getRows());
       AxisSizes sizes;
       for (const ModelInput &input : consumer.inputs)
@@ -322,7 +325,7 @@ Result<StreamedModel> fitToStreams(const Job &job, ModelSource consumer,
     if (auto ops = OpBuilder::atBlockBegin(graph.getBody());
         takesLabels && !graph.findInput(kLabelsInput))
       InputOp::create(ops, graph.getLoc(), streamed(graphs[0], kLabelsInput).getType(),
-                      InputRole::Data, kLabelsInput, FlatSymbolRefAttr(), IntegerAttr());
+                      InputRole::Data, kLabelsInput);
     for (GraphOp feeding : graphs)
       for (InputOp input : graph.getOps<InputOp>())
         if (input.getRole() != InputRole::Batch)

@@ -25,7 +25,7 @@ struct StreamedModel {
   Batching batching;
 };
 
-/// `job` is the consumer's part. It gets a bucket for each shape that the `train` graphs of the
+/// `job` is the consumer's part. It gets a bucket for each shape that the graphs of the
 /// `producers` put out.
 Result<StreamedModel> fitToStreams(const Job &job, ModelSource consumer,
                                    llvm::ArrayRef<mlir::ModuleOp> producers);

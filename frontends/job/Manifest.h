@@ -3,6 +3,7 @@
 #pragma once
 
 #include "support/Error.h"
+#include "support/TensorNames.h"
 #include "support/TensorSpec.h"
 
 #include <filesystem>
@@ -14,10 +15,8 @@
 namespace neb::job {
 
 constexpr std::string_view kManifestFile = "manifest.json";
-constexpr std::string_view kLabels = "labels";
 /// The tensor `lengths.sequence` holds each row's length along the axis `sequence`.
 constexpr std::string_view kLengthsPrefix = "lengths.";
-constexpr int64_t kIgnoredLabel = -100;
 /// Of a masked language model: the tokens, and the flags of those that may be masked.
 constexpr std::string_view kTokenIds = "input_ids";
 constexpr std::string_view kMaskable = "maskable";

@@ -131,6 +131,18 @@ std::vector<Job> splitByLoss(const Job &job) {
   return parts;
 }
 
+std::vector<Job> splitIntoParts(const Job &job) {
+  if (job.isEnsemble())
+    return splitByLoss(job);
+  if (!job.train.dataParallel)
+    return {job};
+  std::vector<Job> parts;
+  parts.reserve(job.dataSets.size());
+  for (size_t index = 0; index < job.dataSets.size(); ++index)
+    parts.push_back(jobOfOneCloud(job, index));
+  return parts;
+}
+
 std::vector<int64_t> shareBatch(int64_t batchSize, std::span<const int64_t> rows,
                                 std::span<const double> weights) {
   std::vector<int64_t> shares(rows.size(), 1);

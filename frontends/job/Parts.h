@@ -23,6 +23,9 @@ Job asPipeline(const Job &job);
 /// with that. If there are several parts, all stream to the last, which has no data set.
 std::vector<Job> splitByLoss(const Job &job);
 
+/// The jobs that are compiled apart: one for each loss or each data-parallel cloud, or else `job`.
+std::vector<Job> splitIntoParts(const Job &job);
+
 /// Deals out a batch in proportion to `weights`. Each data set gets at least one row, which
 /// `batchSize` allows, and at most its `rows`.
 std::vector<int64_t> shareBatch(int64_t batchSize, std::span<const int64_t> rows,

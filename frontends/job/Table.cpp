@@ -199,11 +199,11 @@ std::optional<double> Table::number(std::string_view name, Interval range) {
 }
 
 std::optional<size_t> Table::choice(std::string_view name,
-                                    std::initializer_list<std::string_view> options) {
+                                    const std::vector<std::string_view> &options) {
   std::optional<std::string> value = text(name);
   if (!value)
     return std::nullopt;
-  if (const auto *found = std::ranges::find(options, *value); found != options.end())
+  if (auto found = std::ranges::find(options, *value); found != options.end())
     return found - options.begin();
   std::vector<std::string> candidates(options.begin(), options.end());
   reject(name, fmt::format("one of {}", fmt::join(options, ", ")),

@@ -67,8 +67,7 @@ public:
   std::vector<int64_t> integers(std::string_view name, int64_t least);
   std::optional<double> number(std::string_view name, Interval range);
   /// The position of the value among `options`.
-  std::optional<size_t> choice(std::string_view name,
-                               std::initializer_list<std::string_view> options);
+  std::optional<size_t> choice(std::string_view name, const std::vector<std::string_view> &options);
   /// As `choice`, for an enumeration in the order of `options`. The first is the default.
   template <typename Enum>
   Enum choiceOrFirst(std::string_view name, std::initializer_list<std::string_view> options) {

@@ -197,7 +197,7 @@ Status summarizeIntegers(const RowSet &set, const std::string &name, Split &spli
   Histogram *lengths = name.starts_with(kLengthsPrefix)
                            ? &split.lengths[name.substr(kLengthsPrefix.size())]
                            : nullptr;
-  bool isLabels = name == kLabels;
+  bool isLabels = name == kLabelsInput;
   NEB_TRY(set.forEachRun(name, [&](std::span<const std::byte> bytes) -> Status {
     forEachInteger(tensor.spec.dtype, bytes, [&](int64_t value) {
       if (isLabels && value == kIgnoredLabel)

@@ -19,15 +19,21 @@ std::optional<T> readQuantity(Table &table, std::string_view name,
   return quantity;
 }
 
-/// Reads a key that only clouds with this `device` take.
-std::string readDeviceKey(Table &table, std::string_view name, const Cloud &cloud,
-                          std::string_view device, std::string_view fallback) {
-  if (cloud.device == device)
-    return table.textOr(name, fallback);
-  if (table.raw(name))
-    table.fail(name,
-               fmt::format("{} is for device = \"{}\"; remove it", table.keyOf(name), device));
-  return {};
+/// Reads the device, and the key that only its backend takes.
+void readDevice(Table &table, Cloud &cloud) {
+  std::vector<std::string_view> names;
+  for (const Backend *backend : listBackends())
+    names.push_back(backend->name);
+  cloud.device = table.textOr("device", names.front());
+  table.choice("device", names);
+  for (const Backend *backend : listBackends()) {
+    std::string_view key = backend->variantKey;
+    if (!key.empty() && backend->name == cloud.device)
+      cloud.variant = table.textOr(key, backend->usualVariant);
+    else if (!key.empty() && table.raw(key))
+      table.fail(key, fmt::format("{} is for device = \"{}\"; remove it", table.keyOf(key),
+                                  backend->name));
+  }
 }
 
 /// A mirror may be a cloud that is listed later, so its name waits in `mirrorName`.
@@ -42,10 +48,7 @@ Cloud readCloud(Table table, const Job &job, std::string_view usualTarget,
   else if (job.findCloud(cloud.name))
     table.fail("name", fmt::format("two clouds are named \"{}\"; rename one", cloud.name));
 
-  cloud.device = table.textOr("device", "cpu");
-  table.choice("device", {"cpu", "cuda", "npu"});
-  cloud.arch = readDeviceKey(table, "arch", cloud, "cuda", "sm_90");
-  cloud.npuTarget = readDeviceKey(table, "npu_target", cloud, "npu", "NPU");
+  readDevice(table, cloud);
   cloud.speed = table.number("speed", {.least = 1e-6, .most = 1e6});
   cloud.threads = table.integer("threads", 1, 4096);
   if (std::string target = table.textOr("target", usualTarget); target != "native")

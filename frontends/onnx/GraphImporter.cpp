@@ -3,6 +3,7 @@
 #include "frontends/onnx/Limits.h"
 #include "frontends/onnx/Operators.h"
 #include "ir/Decompose.h"
+#include "ir/RowAxes.h"
 #include "support/Random.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -80,9 +81,8 @@ Status GraphImporter::importInput(const OnnxPort &port) {
   Builder b(ops, locate(port.name));
   NEB_ASSIGN(Shape shape, resolveShape(port, options));
   auto type = RankedTensorType::get(shape, importElementType(port.dtype, context()));
-  InputRole role = port.name.ends_with("attention_mask") ? InputRole::Mask : InputRole::Data;
-  modelScope.names[port.name] = {
-      b.create<InputOp>(type, role, port.name, FlatSymbolRefAttr(), IntegerAttr())};
+  InputRole role = port.isMask() ? InputRole::Mask : InputRole::Data;
+  modelScope.names[port.name] = {b.create<InputOp>(type, role, port.name)};
   return {};
 }
 
@@ -247,41 +247,35 @@ Result<DenseElementsAttr> GraphImporter::load(const onnx::TensorProto &proto) co
   return tensor.load(context());
 }
 
-GraphImporter::KeyedShape GraphImporter::keyByRow(Builder &b, Sizes sizes) {
-  // Where the rows were merged with a later axis, they are split off again. A tensor without rows
-  // takes the first row's key.
+static KeyedRows keyByRow(GraphOp graph, Sizes sizes, Value like) {
   int64_t rows = graph.getRows();
-  Value keys = getBatchInput(graph, kRowKeysInput);
-  Shape shape(sizes);
-  if (shape.empty() || shape.front() % rows != 0) {
-    keys = b.sliceAxis(keys, 0, 0, 1);
-    shape.insert(shape.begin(), 1);
-  } else if (shape.front() != rows) {
-    shape.front() /= rows;
-    shape.insert(shape.begin(), rows);
-  }
-  return {shape, keys};
+  std::optional<RowAxis> axis = RowAxis::find(shapeOf(like), RowAxes(graph)[like], rows);
+  if (axis && sizes[axis->index] != shapeOf(like)[axis->index])
+    axis.reset();
+  return {sizes, axis, rows};
 }
 
-Value GraphImporter::dropout(Builder &b, Value input, double rate) {
+Value GraphImporter::dropout(Builder &b, Value input, double rate, Value like) {
   if (!options.dropout || rate == 0 || graph.getRows() == 0 || sizeOf(input) == 0)
     return input;
-  auto [shape, keys] = keyByRow(b, shapeOf(input));
-  Value byRow = b.reshape(input, shape);
+  KeyedRows keyed = keyByRow(graph, shapeOf(input), like);
+  Value keys = keyed.selectKeys(b, getBatchInput(graph, kRowKeysInput));
+  Value byRow = keyed.arrange(b, input);
   Value dropped =
       b.create<DropoutOp>(byRow.getType(), byRow, keys, rate, options.firstStream + nodeIndex);
-  return b.reshape(dropped, shapeOf(input));
+  return keyed.restore(b, dropped);
 }
 
-Value GraphImporter::drawUniform(Builder &b, Sizes sizes, std::optional<float> seed) {
+Value GraphImporter::drawUniform(Builder &b, Sizes sizes, std::optional<float> seed, Value like) {
   if (graph.getRows() == 0 || product(sizes) == 0)
     return b.splat(sizes, b.ops.getF32Type(), 0.5);
   int64_t stream = seed ? deriveKey(options.firstStream, std::bit_cast<uint32_t>(*seed))
                         : options.firstStream + nodeIndex;
-  auto [shape, keys] = keyByRow(b, sizes);
+  KeyedRows keyed = keyByRow(graph, sizes, like);
+  Value keys = keyed.selectKeys(b, getBatchInput(graph, kRowKeysInput));
   // With 23 bits, the middle of each interval is an f32.
-  Value bits = b.binary(BinaryKind::Shr, buildElementKeys(b, keys, stream, shape), 9);
-  return b.reshape(b.mul(b.add(b.convert(bits, b.ops.getF32Type()), 0.5), 0x1p-23), sizes);
+  Value bits = b.binary(BinaryKind::Shr, buildElementKeys(b, keys, stream, keyed.shape()), 9);
+  return keyed.restore(b, b.mul(b.add(b.convert(bits, b.ops.getF32Type()), 0.5), 0x1p-23));
 }
 
 std::optional<int64_t> GraphImporter::paddingRow(Value table) const {

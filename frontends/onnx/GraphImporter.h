@@ -23,8 +23,9 @@ public:
   const Tensor *evaluate(mlir::Value value);
   Result<mlir::DenseElementsAttr> load(const onnx::TensorProto &proto) const;
   Result<Outputs> inlineSubgraph(const onnx::GraphProto &subgraph);
-  mlir::Value dropout(Builder &b, mlir::Value input, double rate);
-  mlir::Value drawUniform(Builder &b, Sizes shape, std::optional<float> seed);
+  /// These draw for each row of `like`, whose leading axes they share.
+  mlir::Value dropout(Builder &b, mlir::Value input, double rate, mlir::Value like);
+  mlir::Value drawUniform(Builder &b, Sizes shape, std::optional<float> seed, mlir::Value like);
   std::optional<int64_t> paddingRow(mlir::Value table) const;
 
 private:
@@ -40,14 +41,6 @@ private:
     std::string path;
     int depth = 0;
   };
-
-  /// A shape of as many elements as a tensor has, with a key for each index of its first axis.
-  struct KeyedShape {
-    Shape shape;
-    mlir::Value keys;
-  };
-
-  KeyedShape keyByRow(Builder &b, Sizes shape);
 
   Status importInput(const OnnxPort &port);
   Result<Binding> importInitializer(llvm::StringRef name);

@@ -130,12 +130,12 @@ Result<Outputs> Node::inlineGraph(StringRef name) {
   return importer.inlineSubgraph(attribute->g());
 }
 
-Value Node::dropout(Builder &b, Value input, double rate) const {
-  return importer.dropout(b, input, rate);
+Value Node::dropout(Builder &b, Value tensor, double rate) const {
+  return importer.dropout(b, tensor, rate, input(0));
 }
 
 Value Node::drawUniform(Builder &b, Sizes shape) {
-  return importer.drawUniform(b, shape, floatAttribute("seed"));
+  return importer.drawUniform(b, shape, floatAttribute("seed"), input(0));
 }
 
 std::optional<int64_t> Node::paddingRow(Value table) const { return importer.paddingRow(table); }

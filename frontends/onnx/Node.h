@@ -93,7 +93,7 @@ public:
   /// Imports the graph that the attribute `name` holds, in place.
   Result<Outputs> inlineGraph(llvm::StringRef name);
   /// `input` with training's dropout applied, if this graph has any.
-  mlir::Value dropout(Builder &b, mlir::Value input, double rate) const;
+  mlir::Value dropout(Builder &b, mlir::Value tensor, double rate) const;
   /// Uniform draws between 0 and 1, both excluded, from the stream of the attribute `seed` or else
   /// from this node's own.
   mlir::Value drawUniform(Builder &b, Sizes shape);

@@ -170,7 +170,8 @@ void OnnxModel::declareVariables(ModuleOp module) const {
     auto type = RankedTensorType::get(variable.spec.shape,
                                       importElementType(variable.spec.dtype, ops.getContext()));
     VariableOp::create(ops, NameLoc::get(ops.getStringAttr(variable.name)), kindOf(variable),
-                       variable.name, type, FlatSymbolRefAttr(), StringAttr());
+                       variable.name, type)
+        .setFresh(variable.isFresh || variable.isHead);
   }
 }
 

@@ -30,6 +30,10 @@ struct OnnxPort {
   std::vector<OnnxAxis> shape;
   /// What the values mean, such as the vocabulary of token ids; empty if the file does not say.
   std::string denotation;
+
+  /// Whether it only says which positions are padding. A file declares that by the denotation
+  /// MASK, or by the name that Hugging Face's models use.
+  bool isMask() const { return denotation == "MASK" || name.ends_with("attention_mask"); }
 };
 
 /// An initializer that is stored outside the IR, as a `neb.variable` of the same name.

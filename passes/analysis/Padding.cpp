@@ -1,7 +1,6 @@
 #include "passes/analysis/Padding.h"
 
-#include "ir/Ensemble.h"
-#include "ir/Hints.h"
+#include "ir/RowAxes.h"
 #include "passes/Placement.h"
 #include "passes/analysis/MaskProbe.h"
 
@@ -14,10 +13,6 @@ namespace {
 
 /// Trying a larger mask would take more of the compiler's memory than it is worth.
 constexpr int64_t kLargestProbe = 1 << 22;
-
-int64_t strideOf(ArrayRef<int64_t> shape, int64_t axis) {
-  return ShapedType::getNumElements(shape.drop_front(axis + 1));
-}
 
 /// Follows an activation's padding forward, until the mask or the loss has stopped all of it.
 class PaddingTracer {
@@ -171,9 +166,9 @@ private:
 /// The input that gives each position of `mask` its class, or null if the loss is of another kind.
 Value findLabels(GraphOp graph, InputOp mask) {
   auto loss = findOp<LossOp>(graph.getParentOp());
-  InputOp labels = loss ? graph.findInput(labelsNameOf(loss)) : InputOp();
+  InputOp labels = loss ? graph.findInput(loss.getLabels()) : InputOp();
   bool fits = labels && loss.getKind() == LossKind::CrossEntropy &&
-              shapeOf(labels) == shapeOf(mask) && areOfOneDataSet(labels, mask);
+              shapeOf(labels) == shapeOf(mask) && labels.getPaired() == mask.getPaired();
   return fits ? labels : Value();
 }
 

@@ -1,8 +1,5 @@
 #include "passes/analysis/Provenance.h"
 
-#include "ir/Ensemble.h"
-#include "passes/precision/Attributes.h"
-
 using namespace mlir;
 
 namespace neb {
@@ -18,11 +15,9 @@ bool passesThrough(OpOperand &operand) {
 
 } // namespace
 
-void addRawInputs(RawInputs &inputs, ArrayRef<InputOp> more) {
+void addInputs(Inputs &inputs, ArrayRef<InputOp> more) {
   for (InputOp input : more) {
-    llvm::erase_if(inputs, [&](InputOp known) {
-      return known->getDiscardableAttr(kHoldersAttr) == input->getDiscardableAttr(kHoldersAttr);
-    });
+    llvm::erase(inputs, input);
     inputs.push_back(input);
   }
 }
@@ -44,12 +39,10 @@ void Provenance::visit(Block &block, const SymbolTable &symbols) {
       continue;
     }
     Origin origin = combine(&op);
-    if (auto input = dyn_cast<InputOp>(op); input && input.getRole() == InputRole::Data)
-      origin = {.data = true, .rawInputs = {input}};
-    if (auto read = dyn_cast<ReadOp>(op)) {
-      auto variable = symbols.lookup<VariableOp>(read.getVariable());
-      origin.learned = variable.isParameter() || variable->hasAttr(kRoundedAttr);
-    }
+    if (auto input = dyn_cast<InputOp>(op); input && input.getRole() != InputRole::Setting)
+      origin = {.data = input.getRole() == InputRole::Data, .shown = {input}};
+    if (auto read = dyn_cast<ReadOp>(op))
+      origin.learned = symbols.lookup<VariableOp>(read.getVariable()).holdsParameter();
     for (Value result : op.getResults())
       origins[result] = origin;
   }
@@ -68,7 +61,7 @@ Origin Provenance::combine(Operation *op) const {
     result.data |= origin.data;
     result.learned |= origin.learned;
     if (!mixes || passesThrough(operand))
-      addRawInputs(result.rawInputs, origin.rawInputs);
+      addInputs(result.shown, origin.shown);
   }
   return result;
 }

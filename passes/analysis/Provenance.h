@@ -5,17 +5,23 @@
 
 namespace neb {
 
-/// Some inputs of a graph, of which one stands for all that the same clouds may hold.
-using RawInputs = llvm::SmallVector<InputOp, 1>;
-void addRawInputs(RawInputs &inputs, llvm::ArrayRef<InputOp> more);
+using Inputs = llvm::SmallVector<InputOp, 2>;
+
+/// Each input stands once, and the latest last.
+void addInputs(Inputs &inputs, llvm::ArrayRef<InputOp> more);
 
 struct Origin {
   bool data = false;    ///< It depends on the data's inputs or labels; masks do not count.
   bool learned = false; ///< It depends on a parameter.
-  /// It holds data of these that has not passed through a parameter.
-  RawInputs rawInputs;
+  /// The inputs that it shows: those that have not passed through a parameter on their way to it.
+  Inputs shown;
 
-  bool isRaw() const { return !rawInputs.empty(); }
+  /// Those of them that are data, and so may go only where the data may be.
+  Inputs rawInputs() const {
+    return llvm::filter_to_vector<2>(
+        shown, [](InputOp input) { return input.getRole() == InputRole::Data; });
+  }
+  bool isRaw() const { return !rawInputs().empty(); }
 };
 
 /// Follows values through stages and transfers. It knows only the values that existed when it was

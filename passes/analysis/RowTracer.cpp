@@ -11,10 +11,6 @@ namespace {
 /// A larger constant is followed op by op, which takes no memory.
 constexpr int64_t kLargestEvaluated = 1 << 16;
 
-int64_t strideOf(ArrayRef<int64_t> shape, int64_t axis) {
-  return ShapedType::getNumElements(shape.drop_front(axis + 1));
-}
-
 bool isBinary(Operation *op, BinaryKind kind) {
   auto binary = dyn_cast<BinaryOp>(op);
   return binary && binary.getKind() == kind;
@@ -69,7 +65,7 @@ std::vector<int64_t> RowTracer::listSizesOfOneRow() const {
     if (!usesData(value) || sizeOf(value) == 0 || isa<ReshapeOp, DropoutOp>(value.getDefiningOp()))
       continue;
     Shape shape(shapeOf(value));
-    if (std::optional<RowAxis> axis = findAxis(shape, stride))
+    if (std::optional<RowAxis> axis = RowAxis::find(shape, stride, rows))
       shape[axis->index] /= rows;
     llvm::append_range(sizes, shape);
     sizes.push_back(stride);
@@ -101,7 +97,7 @@ bool RowTracer::follow(Goal goal) {
       goals.insert({operand, stride, role});
     return true;
   }
-  std::optional<RowAxis> axis = findAxis(shapeOf(value), stride);
+  std::optional<RowAxis> axis = RowAxis::find(shapeOf(value), stride, rows);
   return axis && followAxis(op, *axis, role);
 }
 
@@ -186,17 +182,8 @@ bool RowTracer::followScatter(ScatterOp op, RowAxis axis) {
 bool RowTracer::require(Value value, RowAxis axis, Role role) {
   if (shapeOf(value)[axis.index] % (axis.step * rows) != 0)
     return false;
-  goals.insert({value, strideOf(shapeOf(value), axis.index) * axis.step, role});
+  goals.insert({value, axis.strideIn(shapeOf(value)), role});
   return true;
-}
-
-std::optional<RowTracer::RowAxis> RowTracer::findAxis(ArrayRef<int64_t> shape,
-                                                      int64_t stride) const {
-  for (int64_t axis : llvm::seq<int64_t>(shape.size()))
-    if (int64_t unit = strideOf(shape, axis);
-        stride % unit == 0 && shape[axis] % (stride / unit * rows) == 0)
-      return RowAxis{axis, stride / unit};
-  return std::nullopt;
 }
 
 std::optional<double> RowTracer::findGrowth(const Tensor &tensor, int64_t stride) const {
@@ -216,7 +203,7 @@ std::optional<double> RowTracer::findGrowth(const Tensor &tensor, int64_t stride
 // tensor.
 std::optional<int64_t> RowTracer::findOwnShare(Value indices, RowAxis axis, int64_t size) {
   std::optional<Tensor> starts = evaluateAtZero(indices, /*mayAdd=*/true);
-  int64_t stride = strideOf(shapeOf(indices), axis.index) * axis.step;
+  int64_t stride = axis.strideIn(shapeOf(indices));
   auto step = static_cast<int64_t>(starts ? findGrowth(*starts, stride).value_or(0) : 0);
   if (step < (usesData(indices) && size == rows ? 2 : 1) || size % (step * rows) != 0)
     return std::nullopt;

@@ -1,11 +1,8 @@
 // Follows a tensor's rows back to the inputs, to show that each depends on its own inputs alone.
-//
-// Reshapes merge the rows with other axes, so rows are known by their stride: element `i`, in
-// row-major order, belongs to row `i / stride % rows`. Row `r` of `[rows, length, width]` has the
-// stride `length * width`, and keeps it in `[rows * length, width]`.
+// `ir/RowAxes.h` says what a row's stride is.
 #pragma once
 
-#include "ir/Ops.h"
+#include "ir/RowAxes.h"
 #include "ir/semantics/Evaluate.h"
 
 namespace neb {
@@ -33,11 +30,6 @@ private:
   /// A value that is yet to be followed, with its rows' stride.
   using Goal = std::tuple<mlir::Value, int64_t, Role>;
 
-  /// The axis that holds the rows, and how many of its indices lie between one row and the next.
-  struct RowAxis {
-    int64_t index, step;
-  };
-
   /// These add the goals for an op's operands, or return false.
   bool follow(Goal goal);
   bool followAxis(mlir::Operation *op, RowAxis axis, Role role);
@@ -46,7 +38,6 @@ private:
   bool followScatter(ScatterOp op, RowAxis axis);
   bool require(mlir::Value value, RowAxis axis, Role role = Role::Operand);
 
-  std::optional<RowAxis> findAxis(llvm::ArrayRef<int64_t> shape, int64_t stride) const;
   /// By how much `tensor` grows from each row to the next, if that is the same everywhere.
   std::optional<double> findGrowth(const Tensor &tensor, int64_t stride) const;
   /// If `indices` lead each row into its own share of an axis of `size`: the step of that axis.

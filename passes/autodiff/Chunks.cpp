@@ -1,6 +1,5 @@
 #include "passes/autodiff/Chunks.h"
 
-#include "ir/Hints.h"
 #include "passes/Placement.h"
 
 #include <map>

@@ -1,4 +1,3 @@
-#include "ir/Hints.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "passes/autodiff/Chunks.h"
@@ -27,7 +26,7 @@ public:
       accumulator =
           VariableOp::create(ops, weight.getLoc(), VariableKind::Accumulator,
                              (weight.getName() + ".gradient." + Twine(segment)).str(),
-                             weight.getType(), weight.getCloudAttr(), weight.getNameAttr());
+                             weight.getType(), weight.getDeviceAttr(), weight.getNameAttr());
       symbols.insert(accumulator, std::next(Block::iterator(weight)));
     }
     return accumulator;
@@ -113,8 +112,9 @@ private:
       create<AccumulateOp>(gradient, accumulators.get(variableOf(read), place.segment).getName());
     } else if (auto transfer = dyn_cast<TransferOp>(op)) {
       place.segment = placeOf(transfer.getInput()).segment;
-      give(transfer.getInput(), create<TransferOp>(gradient, transfer.getTarget(),
-                                                   transfer.getSource(), transfer.getExact()));
+      give(transfer.getInput(),
+           create<TransferOp>(gradient, transfer.getTarget(), transfer.getSource(),
+                              transfer.getExact(), transfer.getRowStride()));
     } else {
       cast<Differentiable>(op).pullBack(*this);
     }

@@ -1,4 +1,3 @@
-#include "ir/Hints.h"
 #include "passes/autodiff/Rules.h"
 
 using namespace mlir;

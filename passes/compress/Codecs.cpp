@@ -83,20 +83,28 @@ ArrayRef<CodecPair> safeCodecs() {
   return kLadder;
 }
 
-SmallVector<DictionaryAttr> phasesOf(LinkOp link) {
-  ArrayAttr phases = link.getPhasesAttr();
-  return phases ? llvm::to_vector(phases.getAsRange<DictionaryAttr>())
-                : SmallVector<DictionaryAttr>();
+std::set<int64_t> phaseStepsOf(ModuleOp module) {
+  std::set<int64_t> steps;
+  for (LinkOp link : module.getOps<LinkOp>())
+    for (CodecsAttr codecs : link.getAllCodecs())
+      steps.insert(codecs.getFromStep());
+  steps.erase(0);
+  return steps;
 }
 
-int64_t firstStepOf(DictionaryAttr phase) { return phase.getAs<IntegerAttr>("from_step").getInt(); }
+void settleCodecs(LinkOp link, function_ref<Codec(Phase, int64_t)> choose) {
+  link.setAllCodecs(llvm::map_to_vector(link.getAllCodecs(), [&](CodecsAttr open) {
+    int64_t step = open.getFromStep();
+    return CodecsAttr::get(link.getContext(), choose(Phase::Forward, step),
+                           choose(Phase::InputGradient, step), step);
+  }));
+}
 
 Codec codecOf(LinkOp link, Phase phase, int64_t step) {
-  Codec codec = phase == Phase::Forward ? link.getForwardCodec() : link.getBackwardCodec();
-  for (DictionaryAttr later : phasesOf(link))
-    if (auto text = later.getAs<StringAttr>(phase == Phase::Forward ? "forward" : "backward");
-        text && firstStepOf(later) <= step)
-      codec = Codec::parse(text.getValue()).value_or(codec);
+  Codec codec;
+  for (CodecsAttr codecs : link.getAllCodecs())
+    if (codecs.getFromStep() <= step)
+      codec = phase == Phase::Forward ? codecs.getForward() : codecs.getBackward();
   if (!codec.automatic)
     return codec;
   return {.format = link.getBandwidth() ? NumberFormat::Int8 : NumberFormat::Fp32};
@@ -136,17 +144,22 @@ double estimateBytes(const Codec &codec, Value tensor) {
 }
 
 double estimateBytes(TransferOp transfer) {
-  auto part = cast<OpResult>(transfer.getInput());
-  if (auto stage = dyn_cast<StageOp>(part.getOwner()))
-    part = dyn_cast<OpResult>(stage.getBody()->getTerminator()->getOperand(part.getResultNumber()));
-  Operation *source = part ? part.getOwner() : nullptr;
-  double bits = 0;
-  if (auto quantize = dyn_cast_if_present<QuantizeOp>(source))
+  auto stage = transfer.getInput().getDefiningOp<StageOp>();
+  Value part =
+      stage.getBody()->back().getOperand(cast<OpResult>(transfer.getInput()).getResultNumber());
+  InputOp input;
+  if (auto passed = dyn_cast<BlockArgument>(part))
+    input = stage.getInputs()[passed.getArgNumber()].getDefiningOp<InputOp>();
+  double bits = 8.0 * byteWidth(specOf(part.getType()).dtype);
+  if (transfer.getLimit() > 0)
+    bits = llvm::Log2_64_Ceil(transfer.getLimit());
+  else if ((input && input.getRole() == InputRole::Mask) ||
+           (!transfer.getCarries().empty() && elementTypeOf(part).isInteger(1)))
+    bits = 1;
+  else if (auto quantize = part.getDefiningOp<QuantizeOp>())
     bits = part == quantize.getCodes() ? quantize.getBits() - kBitsSavedByPacking : kScaleBits;
-  else if (auto topK = dyn_cast_if_present<TopKOp>(source); topK && part == topK.getKept())
+  else if (auto topK = part.getDefiningOp<TopKOp>(); topK && part == topK.getKept())
     bits = bitsPerFlag(static_cast<double>(sizeOf(topK.getValues())) / sizeOf(part));
-  else
-    return bytesOf(transfer.getResult());
   return sizeOf(part) * bits / 8;
 }
 

@@ -3,23 +3,27 @@
 
 #include "ir/Ops.h"
 
+#include <set>
+
 namespace neb {
 
 struct CodecPair {
   Codec forward, backward;
 };
 
-/// What `auto` chooses from, mildest first, starting with none at all. `docs/guides/codecs.md` has the
-/// convergence runs that show the last to be safe.
+/// What `auto` chooses from, mildest first, starting with none at all. `docs/reference/benchmarks.md` has
+/// the convergence runs that show the last to be safe.
 llvm::ArrayRef<CodecPair> safeCodecs();
 
 /// The codec of a link for activations (`Phase::Forward`) or gradients at a step. An `auto` that
 /// the planner has not settled is `int8` if the link states a bandwidth.
 Codec codecOf(LinkOp link, Phase phase, int64_t step = 0);
 
-/// The later phases of training for which a link lists codecs, in order.
-llvm::SmallVector<mlir::DictionaryAttr> phasesOf(LinkOp link);
-int64_t firstStepOf(mlir::DictionaryAttr phase);
+/// The steps from which some link has other codecs, in order.
+std::set<int64_t> phaseStepsOf(mlir::ModuleOp module);
+
+/// Writes each link's codecs as `choose` gives them for a direction and a step.
+void settleCodecs(LinkOp link, llvm::function_ref<Codec(Phase, int64_t step)> choose);
 
 /// What `tensor`, an activation or its gradient, takes on a link with this codec: the same, a
 /// milder one, or none. An activation and its gradient are treated alike, so the first may stand
@@ -32,8 +36,8 @@ double estimateRatio(const Codec &codec);
 /// About how many bytes `tensor` sends on a link with this codec. It applies `codecFor`.
 double estimateBytes(const Codec &codec, mlir::Value tensor);
 
-/// About how many bytes a transfer sends once codecs are ops. Packed codes take less than their
-/// type says.
+/// About how many bytes a transfer between stages sends. The runtime packs integers by their range,
+/// so codes, masks and token ids take less than their type says.
 double estimateBytes(TransferOp transfer);
 
 // The shapes of what crosses.

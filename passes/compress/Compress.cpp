@@ -1,12 +1,10 @@
-#include "ir/DefineCodecs.h"
+#include "ir/RowAxes.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Causality.h"
 #include "passes/analysis/Padding.h"
 #include "passes/compress/Channel.h"
 #include "passes/compress/Codecs.h"
 #include "passes/compress/ErrorMeter.h"
-
-#include <set>
 
 using namespace mlir;
 
@@ -74,7 +72,7 @@ public:
       Padding padding;
       if (factors)
         padding.mask = findOnlyMask(graph, transfer);
-      else if (phase == Phase::Forward && link.getFirst() != link.getSecond())
+      else if (phase == Phase::Forward && !link.isInner())
         padding = findPadding(transfer, provenance);
       // Labels are not sent out for this.
       if (padding.labels &&
@@ -112,7 +110,7 @@ private:
 
   Value fetchKeys(int64_t segment) {
     auto keys = getBatchInput(graph, kRowKeysInput).getDefiningOp<InputOp>();
-    keys.setCloudAttr(FlatSymbolRefAttr::get(CloudOp(route.front())));
+    keys.setDeviceAttr(FlatSymbolRefAttr::get(DeviceOp(route.front())));
     return fetch(keys, segment);
   }
 
@@ -143,23 +141,26 @@ private:
       return receiver.create<TransferOp>(part, transfer.getSource(), transfer.getTarget(), true);
     };
     Channel channel{{sender}, {receiver}, send, crossing.stream};
-    // Draws are keyed by row, so rows that an export has merged with positions come apart again.
-    auto rows = static_cast<int64_t>(graph.getRows());
-    if (ArrayRef<int64_t> shape = shapeOf(tensor);
-        shape.size() == 2 && rows > 0 && shape[0] > rows && shape[0] % rows == 0)
-      tensor = sender.reshape(tensor, {rows, shape[0] / rows, shape[1]});
-    if (isQuantized(crossing.codec.format) && shapeOf(tensor)[0] == rows) {
+    // A codec works along the last axis, and an SVD on the matrices that the first one counts.
+    int64_t rows = graph.getRows();
+    std::optional<RowAxis> axis = RowAxis::find(shapeOf(tensor), transfer.getRowStride(), rows);
+    KeyedRows keyed(shapeOf(tensor), axis, rows);
+    bool draws =
+        isQuantized(crossing.codec.format) && axis && axis->index + 1 < rankOf(tensor) &&
+        (crossing.codec.reduction != Reduction::Svd || ArrayRef(keyed.shape()) == shapeOf(tensor));
+    if (draws) {
+      tensor = keyed.arrange(sender, tensor);
       channel.sender.keys = fetchKeys(sending.place.segment);
       channel.receiver.keys = fetchKeys(receiving.place.segment);
     }
-
     Operation *before = transfer->getPrevNode();
     Delivery delivery = buildCodec(crossing.codec, tensor, channel);
     meter.record(sender, transfer, tensor, delivery.squaredError);
     for (Operation *op = before->getNextNode(); op != transfer; op = op->getNextNode())
       if (!isa<TransferOp>(op))
         op->setDiscardableAttr(kCodecAttr, sending.getUnitAttr());
-    transfer.replaceAllUsesWith(receiver.reshape(delivery.restored, shapeOf(transfer)));
+    transfer.replaceAllUsesWith(draws ? keyed.restore(receiver, delivery.restored)
+                                      : delivery.restored);
     transfer.erase();
   }
 
@@ -172,16 +173,12 @@ private:
 
 /// Copies the training graphs for each step at which some link changes its codecs.
 void copyGraphsForPhases(ModuleOp module) {
-  std::set<int64_t> firstSteps;
-  for (LinkOp link : module.getOps<LinkOp>())
-    for (DictionaryAttr phase : phasesOf(link))
-      firstSteps.insert(firstStepOf(phase));
   SmallVector<GraphOp> graphs = graphsOf(module, GraphMode::Train);
   if (graphs.empty())
     return;
   SymbolTable symbols(module);
   auto next = std::next(Block::iterator(graphs.back()));
-  for (int64_t step : firstSteps)
+  for (int64_t step : phaseStepsOf(module))
     for (GraphOp graph : graphs) {
       GraphOp copy = graph.clone();
       copy.setName((graph.getName() + ".from_step_" + Twine(step)).str());
@@ -196,10 +193,8 @@ struct Compress : impl::CompressPassBase<Compress> {
     FailureOr<Route> route = readRoute(module);
     if (failed(route))
       return signalPassFailure();
-    for (LinkOp link : module.getOps<LinkOp>()) {
-      link.setForward(codecOf(link, Phase::Forward).str());
-      link.setBackward(codecOf(link, Phase::InputGradient).str());
-    }
+    for (LinkOp link : module.getOps<LinkOp>())
+      settleCodecs(link, std::bind_front(codecOf, link));
     copyGraphsForPhases(module);
     ErrorMeter meter(module);
     for (GraphOp graph : graphsOf(module, GraphMode::Train))

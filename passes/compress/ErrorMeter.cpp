@@ -23,14 +23,14 @@ ValueRange appendResults(StageOp stage, ValueRange more) {
   return longer.getResults().take_back(more.size());
 }
 
-/// The one that reads the step's other sums. A cloud that trains nothing gets one for this.
-StageOp firstStageOf(GraphOp update, StringRef cloud) {
+/// The one that reads the step's other sums. A device that trains nothing gets one for this.
+StageOp firstStageOf(GraphOp update, StringRef device) {
   for (StageOp stage : update.getOps<StageOp>())
-    if (stage.getCloud() == cloud)
+    if (stage.getDevice() == device)
       return stage;
   auto ops = OpBuilder::atBlockEnd(update.getBody());
   auto stage = StageOp::create(ops, update.getLoc(), TypeRange(), Phase::Norm,
-                               ("norm." + cloud).str(), cloud, ValueRange());
+                               ("norm." + device).str(), device, ValueRange());
   ops.createBlock(&stage.getRegion());
   YieldOp::create(ops, update.getLoc());
   return stage;
@@ -40,9 +40,9 @@ StageOp firstStageOf(GraphOp update, StringRef cloud) {
 
 void ErrorMeter::record(Builder &sender, TransferOp transfer, Value tensor, Value squaredError) {
   Place place = placeOf(transfer.getInput());
-  std::string name =
-      fmt::format("codec_error.{}.{}.{}", place.phase == Phase::Forward ? "forward" : "backward",
-                  transfer.getSource().str(), transfer.getTarget().str());
+  std::string name = fmt::format("{}{}.{}.{}", kCodecErrorPrefix,
+                                 place.phase == Phase::Forward ? "forward" : "backward",
+                                 transfer.getSource().str(), transfer.getTarget().str());
   std::string stage = fmt::format("{}.{}", stringifyEnum(place.phase).str(), place.segment);
   Sums &sums = gauges[transfer.getSource()][name][stage];
   if (!sums.error) {
@@ -78,8 +78,8 @@ Value ErrorMeter::readRelativeError(Builder &b, const Gauge &gauge) {
 
 void ErrorMeter::report() {
   for (GraphOp update : graphsOf(module, GraphMode::Update)) {
-    for (const auto &[cloud, outputs] : gauges) {
-      StageOp stage = firstStageOf(update, cloud);
+    for (const auto &[device, outputs] : gauges) {
+      StageOp stage = firstStageOf(update, device);
       OpBuilder ops(stage.getBody()->getTerminator());
       Builder b(ops, stage.getLoc());
       SmallVector<Value> errors;

@@ -32,7 +32,7 @@ private:
 
   mlir::ModuleOp module;
   mlir::SymbolTable symbols;
-  /// By the sending cloud, and then by the name of the output.
+  /// By the sending device, and then by the name of the output.
   std::map<llvm::StringRef, std::map<std::string, Gauge>> gauges;
 };
 

@@ -1,7 +1,5 @@
 #include "passes/inputs/AddedPadding.h"
 
-#include "ir/DataInputs.h"
-
 using namespace mlir;
 
 namespace neb {
@@ -36,11 +34,11 @@ Value AddedPadding::in(Value value) {
 }
 
 Value AddedPadding::inInput(Builder &b, InputOp input) const {
-  std::optional<StoredInput> stored = StoredInput::notedOn(input, mode);
+  StoredAttr stored = input.getStored(mode);
   ArrayRef<int64_t> shape = shapeOf(input);
   Value flags;
   for (size_t axis = 1; stored && axis < shape.size(); ++axis)
-    if (int64_t size = stored->shape[axis]; size < shape[axis])
+    if (int64_t size = stored.getShape()[axis]; size < shape[axis])
       flags = anyOf(b, flags,
                     b.compare(Predicate::Ge, b.iota(shape, b.ops.getI32Type(), axis),
                               static_cast<double>(size)));

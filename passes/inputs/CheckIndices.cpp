@@ -3,8 +3,6 @@
 // After:   %rows = neb.gather %table, %indices
 // and, unless the indices are proven to keep their bounds:
 //          neb.output "bad_index/the table ..." %anIndexOutOfBoundsOrZero
-#include "ir/DataInputs.h"
-#include "ir/Ensemble.h"
 #include "ir/Indices.h"
 #include "passes/inputs/AddedPadding.h"
 #include "passes/inputs/Passes.h"
@@ -20,8 +18,8 @@ namespace neb {
 
 namespace {
 
-/// As far as the simplifier evaluates indices too.
-constexpr int64_t kMostEvaluatedElements = int64_t{1} << 24;
+/// Larger constants grow with the square of the length. They are reasoned about, or checked as they run.
+constexpr int64_t kMostEvaluatedElements = int64_t{1} << 16;
 
 /// The indices of one ONNX node.
 struct Lookup {
@@ -43,7 +41,7 @@ SmallVector<Lookup> findLookups(GraphOp graph) {
 /// A model that takes a stream has no data of its own, and is checked in both modes.
 bool hasRows(GraphOp graph, GraphMode mode) {
   return llvm::all_of(graph.getOps<InputOp>(), [&](InputOp input) {
-    return !input->hasAttr(kStoredAttr) || StoredInput::notedOn(input, mode);
+    return (!input.getInTrain() && !input.getInEval()) || input.getStored(mode);
   });
 }
 
@@ -52,15 +50,15 @@ bool isInside(const Range &range, const IndexBounds &bounds) {
   if (bounds.ignored)
     values = values.difference(between(*bounds.ignored, *bounds.ignored));
   return between(bounds.least, bounds.most).contains(values) &&
-         (!range.hasNoLabel || bounds.allow(kNoLabel));
+         (!range.hasNoLabel || bounds.allow(kIgnoredLabel));
 }
 
 /// The message for an index that an extreme of the data is sure to give, if that is out of bounds.
 std::optional<std::string> findFaultOfData(const Lookup &lookup, Range range, GraphMode mode) {
   if (!range.witness)
     return std::nullopt;
-  StoredInput stored = *StoredInput::notedOn(range.witness, mode);
-  auto [least, most] = *stored.extremes;
+  StoredAttr stored = InputOp(range.witness).getStored(mode);
+  int64_t least = *stored.getLeast(), most = *stored.getMost();
   // An id in the data never counts from the end: PyTorch's embeddings refuse it too.
   IndexBounds bounds = lookup.bounds;
   if (range.witness.getLimit() && range.values == between(least, most))
@@ -69,7 +67,8 @@ std::optional<std::string> findFaultOfData(const Lookup &lookup, Range range, Gr
     if (!bounds.allow(index))
       return llvm::formatv("index {0} is outside {1} ({2}: tensor \"{3}\" holds {4}); was the data "
                            "made for another model or tokenizer?",
-                           index, bounds.subject, stored.origin, range.witness.getName(), held);
+                           index, bounds.subject, stored.getOrigin(), range.witness.getName(),
+                           held);
   return std::nullopt;
 }
 
@@ -109,11 +108,10 @@ Value buildBadIndex(Builder &b, const Lookup &lookup, Value padding) {
 void addRunTimeCheck(const Lookup &lookup, GraphMode mode, Value padding) {
   OpBuilder ops(lookup.marker);
   Builder b(ops, lookup.loc());
-  std::string name = kBadIndexPrefix.str() + lookup.bounds.subject;
+  std::string name = std::string(kBadIndexPrefix) + lookup.bounds.subject;
   if (auto node = lookup.loc()->findInstanceOf<NameLoc>())
     name += " at node \"" + node.getName().str() + "\"";
-  b.create<OutputOp>(name, buildBadIndex(b, lookup, padding))
-      ->setDiscardableAttr(kModeAttr, GraphModeAttr::get(ops.getContext(), mode));
+  b.create<OutputOp>(name, buildBadIndex(b, lookup, padding), mode);
 }
 
 LogicalResult checkLookups(GraphOp graph, GraphMode mode, ConstantEvaluator &constants) {
@@ -145,8 +143,10 @@ void eraseNotes(GraphOp graph) {
     lookup.marker.replaceAllUsesWith(lookup.indices());
     lookup.marker.erase();
   }
-  for (InputOp input : graph.getOps<InputOp>())
-    input->removeDiscardableAttr(kStoredAttr);
+  for (InputOp input : graph.getOps<InputOp>()) {
+    input.removeInTrainAttr();
+    input.removeInEvalAttr();
+  }
 }
 
 struct CheckIndices : impl::CheckIndicesPassBase<CheckIndices> {

@@ -1,4 +1,3 @@
-#include "ir/DataInputs.h"
 #include "ir/Decompose.h"
 #include "passes/inputs/Passes.h"
 
@@ -22,15 +21,15 @@ constexpr double kRandomShare = 0.1;
 /// A draw has so many bits, which leaves it positive and lets a probability of one fit an `i32`.
 constexpr int kDrawBits = 30;
 
-LogicalResult drawMasks(GraphOp graph, InputOp maskable, const MaskRule &rule) {
-  InputOp ids = graph.findInput(rule.ids), labels = graph.findInput(rule.labels);
+LogicalResult drawMasks(GraphOp graph, InputOp maskable, MaskRuleAttr rule) {
+  InputOp ids = graph.findInput(rule.getIds()), labels = graph.findInput(rule.getLabels());
   // Any id may now become a label. And what is drawn here meets no other check of its bounds.
   int64_t limit =
       std::min(ids.getLimit().value_or(INT64_MAX), labels.getLimit().value_or(INT64_MAX));
-  if (rule.maskId >= limit)
+  if (rule.getMaskId() >= limit)
     return emitError(maskable.getLoc())
-           << "the mask token has the id " << rule.maskId << ", but the model knows only " << limit
-           << " tokens; was the data made for another model or tokenizer?";
+           << "the mask token has the id " << rule.getMaskId() << ", but the model knows only "
+           << limit << " tokens; was the data made for another model or tokenizer?";
   if (limit < INT64_MAX)
     ids.setLimit(limit);
 
@@ -52,18 +51,18 @@ LogicalResult drawMasks(GraphOp graph, InputOp maskable, const MaskRule &rule) {
 
   Type id = elementTypeOf(ids);
   Value original = b.select(b.compare(Predicate::Ge, labels, 0), b.convert(labels, id), ids);
-  Value isChosen =
-      b.binary(BinaryKind::And, maskable, isBelow(draw(kChoiceStream), rule.probability));
+  Value isChosen = b.binary(BinaryKind::And, maskable,
+                            isBelow(draw(kChoiceStream), rule.getProbability().getValueAsDouble()));
   Value fate = draw(kFateStream);
   Value random = b.binary(BinaryKind::Rem, draw(kTokenStream),
-                          static_cast<double>(std::min(rule.vocabulary, limit)));
+                          static_cast<double>(std::min(rule.getVocabulary(), limit)));
   Value shown =
       b.select(isBelow(fate, kMaskedShare + kRandomShare), b.convert(random, id), original);
-  shown = b.select(isBelow(fate, kMaskedShare), static_cast<double>(rule.maskId), shown);
+  shown = b.select(isBelow(fate, kMaskedShare), static_cast<double>(rule.getMaskId()), shown);
 
   Value newIds = b.select(isChosen, shown, original);
-  Value newLabels =
-      b.select(isChosen, b.convert(original, elementTypeOf(labels)), static_cast<double>(kNoLabel));
+  Value newLabels = b.select(isChosen, b.convert(original, elementTypeOf(labels)),
+                             static_cast<double>(kIgnoredLabel));
   for (OpOperand *use : idUses)
     use->set(newIds);
   for (OpOperand *use : labelUses)
@@ -75,9 +74,9 @@ struct DrawMasks : impl::DrawMasksPassBase<DrawMasks> {
   void runOnOperation() override {
     for (GraphOp graph : getOperation().getOps<GraphOp>()) {
       for (InputOp input : llvm::to_vector(graph.getOps<InputOp>())) {
-        std::optional<MaskRule> rule = MaskRule::notedOn(input);
-        input->removeDiscardableAttr(kMaskRuleAttr);
-        if (rule && graph.getMode() == GraphMode::Train && failed(drawMasks(graph, input, *rule)))
+        MaskRuleAttr rule = input.getMaskRuleAttr();
+        input.removeMaskRuleAttr();
+        if (rule && graph.getMode() == GraphMode::Train && failed(drawMasks(graph, input, rule)))
           return signalPassFailure();
       }
     }

@@ -1,7 +1,5 @@
 #include "passes/inputs/Ranges.h"
 
-#include "ir/DataInputs.h"
-
 #include <llvm/IR/InstrTypes.h>
 
 using namespace mlir;
@@ -28,7 +26,7 @@ ConstantRange hull(const ConstantRange &first, const ConstantRange &second) {
 Range either(const Range &first, const Range &second) {
   Range result{ConstantRange::getEmpty(64), first.hasNoLabel || second.hasNoLabel};
   for (const ConstantRange &values : {first.values, second.values}) {
-    if (values == only(kNoLabel))
+    if (values == only(kIgnoredLabel))
       result.hasNoLabel = true;
     else
       result.values = hull(result.values, values);
@@ -100,7 +98,9 @@ ConstantRange between(int64_t least, int64_t most) {
                                     APInt(64, most, /*isSigned=*/true) + 1);
 }
 
-ConstantRange Range::whole() const { return hasNoLabel ? hull(values, only(kNoLabel)) : values; }
+ConstantRange Range::whole() const {
+  return hasNoLabel ? hull(values, only(kIgnoredLabel)) : values;
+}
 
 Range Ranges::of(Value value) {
   if (auto found = known.find(value); found != known.end())
@@ -153,13 +153,13 @@ Range Ranges::compute(Value value) {
 }
 
 Range Ranges::ofInput(InputOp input) const {
-  std::optional<StoredInput> stored = StoredInput::notedOn(input, mode);
+  StoredAttr stored = input.getStored(mode);
   if (!stored)
     return {};
   StringRef name = input.getName();
-  Range range{.hasNoLabel = name.substr(name.rfind('/') + 1) == kLabelsInput};
-  if (stored->extremes) {
-    range.values = between(stored->extremes->first, stored->extremes->second);
+  Range range{.hasNoLabel = name.substr(name.rfind('/') + 1) == StringRef(kLabelsInput)};
+  if (stored.getLeast() && stored.getMost()) {
+    range.values = between(*stored.getLeast(), *stored.getMost());
     range.witness = input;
   }
   if (!trustsLimits || !input.getLimit())
@@ -228,7 +228,7 @@ Range Ranges::ofBranch(Value branch, Value condition, bool holds) {
   ConstantRange chosen = ConstantRange::makeAllowedICmpRegion(
       holds ? predicate : CmpInst::getInversePredicate(predicate), of(test.getRhs()).whole());
   return {range.values.intersectWith(chosen, ConstantRange::Signed),
-          range.hasNoLabel && chosen.contains(only(kNoLabel))};
+          range.hasNoLabel && chosen.contains(only(kIgnoredLabel))};
 }
 
 } // namespace neb

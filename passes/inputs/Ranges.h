@@ -11,14 +11,15 @@ namespace neb {
 struct Range {
   /// In 64 bits whatever the tensor's type, with true as one.
   llvm::ConstantRange values = llvm::ConstantRange::getFull(64);
-  /// Whether it may also hold `kNoLabel`, which would make `values` too wide to prove anything.
+  /// Whether it may also hold `kIgnoredLabel`, which would make `values` too wide to prove
+  /// anything.
   bool hasNoLabel = false;
   /// If set, both ends of `values` do occur: where this input has its least and greatest value.
   InputOp witness;
 
   int64_t least() const { return values.getSignedMin().getSExtValue(); }
   int64_t most() const { return values.getSignedMax().getSExtValue(); }
-  /// With `kNoLabel`, if it may hold that.
+  /// With `kIgnoredLabel`, if it may hold that.
   llvm::ConstantRange whole() const;
 };
 

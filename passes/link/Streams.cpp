@@ -1,40 +1,12 @@
 #include "passes/link/Streams.h"
 
-#include "ir/Ensemble.h"
 #include "ir/Indices.h"
 #include "passes/Passes.h"
-#include "passes/replicate/Attributes.h"
 
 using namespace mlir;
 
 namespace neb {
 namespace {
-
-/// A copy in which no graph, stage, total or figure of the update is named as another program's.
-/// The model's own variables are so already.
-OwningOpRef<ModuleOp> qualify(const NamedProgram &program, bool isLast) {
-  OwningOpRef<ModuleOp> copy = ModuleOp(program.module).clone();
-  auto variableName = [&](StringRef name) {
-    return name.starts_with("neb.") ? (program.name + "/" + name).str() : name.str();
-  };
-  copy->walk([&](Operation *op) {
-    llvm::TypeSwitch<Operation *>(op)
-        .Case([&](VariableOp variable) { variable.setSymName(variableName(variable.getName())); })
-        .Case<ReadOp, WriteOp, AccumulateOp>(
-            [&](auto access) { access.setVariable(variableName(access.getVariable())); })
-        .Case([&](GraphOp graph) { graph.setSymName(linkedNameOf(program.name, graph.getName())); })
-        .Case([&](StageOp stage) { stage.setName(linkedNameOf(program.name, stage.getName())); });
-  });
-  for (OutputOp output :
-       llvm::to_vector(graphsOf(*copy, GraphMode::Update)[0].getOps<OutputOp>())) {
-    if (output.getName() != "loss" && output.getName() != "gradient_norm")
-      continue;
-    if (isLast)
-      OpBuilder(output).clone(*output);
-    output.setName((output.getName() + "." + program.name).str());
-  }
-  return copy;
-}
 
 /// Drops the results that nobody reads any more, and what only served them.
 void prune(GraphOp graph) {
@@ -101,9 +73,9 @@ InputOp findUnchanged(Value value) {
 }
 
 /// The producer's own scores go: only the consumer is scored.
-void appendConsumer(GraphOp graph, GraphOp consumer) {
+void appendGraph(GraphOp graph, GraphOp consumer) {
   SmallVector<OutputOp> own(graph.getOps<OutputOp>());
-  llvm::erase_if(own, isIndexCheck);
+  llvm::erase_if(own, checksIndex);
   auto ops = OpBuilder::atBlockEnd(graph.getBody());
   IRMapping mapping;
   for (Operation &op : *consumer.getBody()) {
@@ -115,14 +87,12 @@ void appendConsumer(GraphOp graph, GraphOp consumer) {
       continue;
     }
     Value value = findStreamed(graph, input).getValue();
-    if (StringRef source = value.getDefiningOp<StageOp>().getCloud(); source != input.getCloud()) {
-      auto transfer =
-          TransferOp::create(ops, input.getLoc(), value, source, *input.getCloud(), /*exact=*/true);
-      transfer->setDiscardableAttr(kCarriesAttr, input.getNameAttr());
-      if (input.getLimit())
-        transfer->setDiscardableAttr(kLimitAttr, input.getLimitAttr());
-      value = transfer;
-    }
+    if (InputOp given = findUnchanged(value); given && input.getLimit())
+      given.setLimit(std::min(*input.getLimit(), given.getLimit().value_or(*input.getLimit())));
+    if (StringRef source = deviceOf(value); source != input.getDevice())
+      value =
+          TransferOp::create(ops, input.getLoc(), value, source, *input.getDevice(), /*exact=*/true,
+                             /*row_stride=*/0, input.getName(), input.getLimit().value_or(0));
     mapping.map(input.getResult(), value);
   }
   for (OutputOp output : own)
@@ -130,71 +100,39 @@ void appendConsumer(GraphOp graph, GraphOp consumer) {
   prune(graph);
 }
 
-class Linker {
-public:
-  explicit Linker(ModuleOp whole) : whole(whole) {}
-
-  /// The first program to use a cloud or a link describes it.
-  void take(ModuleOp part, bool hasData) {
-    for (Operation &op : llvm::make_early_inc_range(*part.getBody())) {
-      auto graph = dyn_cast<GraphOp>(op);
-      auto link = dyn_cast<LinkOp>(op);
-      if (auto cloud = dyn_cast<CloudOp>(op))
-        takeCloud(cloud, hasData);
-      else if (isa<VariableOp>(op) ||
-               (graph && (hasData || graph.getMode() == GraphMode::Update)) ||
-               (link && !findLink(whole, link.getFirst(), link.getSecond())))
-        append(&op);
-    }
-  }
-
-private:
-  void append(Operation *op) { op->moveBefore(whole.getBody(), whole.getBody()->end()); }
-
-  void takeCloud(CloudOp cloud, bool hasData) {
-    if (!hasData)
-      cloud.setAccess(DataAccess::Shared);
-    auto known = whole.lookupSymbol<CloudOp>(cloud.getName());
-    if (!known)
-      return append(cloud);
-    if (cloud.getAccess() == DataAccess::Owner || !known.mayHoldData())
-      known.setAccess(cloud.getAccess());
-    known.setInFlight(std::max(*known.getInFlight(), *cloud.getInFlight()));
-  }
-
-  ModuleOp whole;
-};
-
 } // namespace
 
-void boundStreamedInputs(ModuleOp producer, ModuleOp consumer) {
-  for (GraphOp graph : producer.getOps<GraphOp>()) {
-    if (graph.getMode() == GraphMode::Update)
+void qualifyByModel(ModuleOp program, bool isLast) {
+  StringRef model = findOp<LossOp>(program).getScope();
+  // Whatever serves a weight has the model's name already.
+  llvm::StringMap<std::string> sums;
+  for (VariableOp variable : program.getOps<VariableOp>())
+    if (variable.getKind() == VariableKind::Accumulator && !variable.getOf())
+      variable.setSymName(sums[variable.getName()] = (model + "/" + variable.getName()).str());
+  program.walk([&](Operation *op) {
+    llvm::TypeSwitch<Operation *>(op)
+        .Case<ReadOp, WriteOp, AccumulateOp>([&](auto access) {
+          if (auto sum = sums.find(access.getVariable()); sum != sums.end())
+            access.setVariable(sum->second);
+        })
+        .Case([&](GraphOp graph) { graph.setSymName((model + "." + graph.getName()).str()); })
+        .Case([&](StageOp stage) { stage.setName((model + "." + stage.getName()).str()); });
+  });
+  for (OutputOp output :
+       llvm::to_vector(graphsOf(program, GraphMode::Update)[0].getOps<OutputOp>())) {
+    if (output.getName() != StringRef(kLossOutput) &&
+        output.getName() != StringRef(kGradientNormOutput))
       continue;
-    for (InputOp taken : findBucketFor(graph, consumer).getOps<InputOp>())
-      if (InputOp given = findUnchanged(findStreamed(graph, taken).getValue());
-          given && taken.getLimit())
-        given.setLimit(std::min(*taken.getLimit(), given.getLimit().value_or(*taken.getLimit())));
+    if (isLast)
+      OpBuilder(output).clone(*output);
+    output.setName((output.getName() + "." + model).str());
   }
 }
 
-OwningOpRef<ModuleOp> linkStreams(ArrayRef<NamedProgram> producers, const NamedProgram &consumer) {
-  OwningOpRef<ModuleOp> whole = ModuleOp::create(consumer.module->getLoc());
-  whole->getOperation()->setAttrs(consumer.module->getAttrs());
-  Linker linker(*whole);
-  OwningOpRef<ModuleOp> last = qualify(consumer, /*isLast=*/true);
-  for (const NamedProgram &producer : producers) {
-    OwningOpRef<ModuleOp> part = qualify(producer, /*isLast=*/false);
-    for (GraphOp graph : part->getOps<GraphOp>()) {
-      if (graph.getMode() == GraphMode::Update)
-        continue;
-      appendConsumer(graph, findBucketFor(graph, *last));
-      graph->setDiscardableAttr(kDataAttr, mlir::Builder(graph).getI64IntegerAttr(producer.data));
-    }
-    linker.take(*part, /*hasData=*/true);
-  }
-  linker.take(*last, /*hasData=*/false);
-  return whole;
+void appendConsumer(ModuleOp producer, ModuleOp consumer) {
+  for (GraphOp graph : producer.getOps<GraphOp>())
+    if (graph.getMode() != GraphMode::Update)
+      appendGraph(graph, findBucketFor(graph, consumer));
 }
 
 } // namespace neb

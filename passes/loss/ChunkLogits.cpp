@@ -1,5 +1,5 @@
 #include "ir/Builder.h"
-#include "ir/Hints.h"
+#include "passes/Cost.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 
@@ -16,20 +16,17 @@ constexpr int64_t kLeastClasses = 1024;
 /// Each chunk adds steps to the program.
 constexpr int64_t kMostChunks = 16;
 
-/// Each chunk reads the whole weight again, which this many positions repay.
-int64_t leastPositions(CloudOp cloud) { return cloud.getDevice() == "cpu" ? 256 : 2048; }
-
 /// `cross_entropy(states x weight + bias, labels)`, where nothing needs the logits whole.
 struct Head {
   CrossEntropyOp loss;
   MatmulOp product;
   Value bias;       ///< Null if there is none.
   ArgmaxOp classes; ///< Only in evaluation.
-  CloudOp cloud;
+  Traits traits;    ///< Of its device.
 
   int64_t positions() const { return sizeOf(CrossEntropyOp(loss).getLabels()); }
   int64_t chunks() const {
-    return std::clamp<int64_t>(positions() / leastPositions(cloud), 1, kMostChunks);
+    return std::clamp<int64_t>(positions() / traits.leastChunkPositions, 1, kMostChunks);
   }
 };
 
@@ -42,11 +39,10 @@ Value repeatedVector(Value value) {
 }
 
 std::optional<Head> matchHead(CrossEntropyOp loss, const Route &route) {
-  Head head = {.loss = loss, .cloud = route[placeOf(loss.getOperation()).segment]};
+  Head head = {.loss = loss, .traits = traitsOf(route[placeOf(loss.getOperation()).segment])};
   Value value = loss.getLogits();
   int64_t classes = shapeOf(value).back();
-  // An NPU's compiler plans its own memory.
-  if (head.positions() == 0 || head.cloud.getDevice() == "npu")
+  if (head.positions() == 0 || head.traits.leastChunkPositions == 0)
     return std::nullopt;
   for (Operation *user : value.getUsers()) {
     auto argmax = dyn_cast<ArgmaxOp>(user);
@@ -100,7 +96,7 @@ void chunk(Head head, bool isTraining, bool followsGradient) {
 
   // Shapes are static, so ignored positions cannot be dropped. They become zeros at the end.
   Value places;
-  if (isTraining && head.cloud.getDevice() == "cpu") {
+  if (isTraining && head.traits.skipsZeroTails) {
     Value indices = b.iota({positions}, ops.getI32Type(), 0);
     places = buildLabelledFirst(b, labels, indices);
     Value order = b.scatter(ScatterKind::Replace, indices, places, indices, 0);

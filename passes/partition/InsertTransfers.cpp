@@ -1,3 +1,4 @@
+#include "ir/RowAxes.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "passes/partition/Placer.h"
@@ -19,7 +20,8 @@ struct InsertTransfers : impl::InsertTransfersPassBase<InsertTransfers> {
     SymbolTable symbols(module);
     for (GraphOp graph : module.getOps<GraphOp>()) {
       Provenance provenance(graph, symbols);
-      // Earlier segments first, so that a cloud's later segments find what it has received.
+      RowAxes rowAxes(graph);
+      // Earlier segments first, so that a device's later segments find what it has received.
       auto users = llvm::to_vector(llvm::make_pointer_range(*graph.getBody()));
       llvm::erase_if(users, llvm::IsaPred<TransferOp>);
       llvm::sort(users, [](Operation *a, Operation *b) {
@@ -33,8 +35,13 @@ struct InsertTransfers : impl::InsertTransfersPassBase<InsertTransfers> {
             user->emitOpError("uses a value of a later segment");
             return signalPassFailure();
           }
-          operand.set(
-              bringTo(value, placeOf(user).segment, *route, !bearsCompression(value, provenance)));
+          bool isExact = !bearsCompression(value, provenance);
+          operand.set(bringTo(value, placeOf(user).segment, *route, isExact));
+          for (Value hop = operand.get(); hop != value && !isExact;) {
+            auto transfer = hop.getDefiningOp<TransferOp>();
+            transfer.setRowStride(rowAxes[value]);
+            hop = transfer.getInput();
+          }
         }
     }
   }

@@ -1,4 +1,3 @@
-#include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/partition/Placer.h"
 
@@ -44,9 +43,9 @@ public:
 private:
   Value repeat(OpResult value, int segment, Operation *user) {
     Operation *op = value.getOwner();
-    if (isa<InputOp>(op) || op->hasAttr(kSegmentAttr))
+    if (isa<InputOp>(op) || op->hasAttr(kPlaceAttr))
       return value;
-    // A weight of another cloud is read there, and sent.
+    // A weight of another device is read there, and sent.
     if (auto home = weightSegments.find(accessedVariable(op));
         home != weightSegments.end() && route[home->second] != route[segment])
       segment = home->second;
@@ -99,7 +98,7 @@ struct PlaceOps : impl::PlacePassBase<PlaceOps> {
       for (auto [node, segment] : llvm::zip(skeleton.nodes, segments)) {
         auto input = dyn_cast<InputOp>(node.op);
         if (input)
-          input.setCloud((*route)[segment].getName());
+          input.setDevice((*route)[segment].getName());
         if (!input || segment > 0)
           setPlace(node.op, {segment});
       }
@@ -108,7 +107,7 @@ struct PlaceOps : impl::PlacePassBase<PlaceOps> {
     DenseMap<Attribute, int> weightSegments;
     for (auto [i, weight] : llvm::enumerate(order)) {
       weightSegments[FlatSymbolRefAttr::get(weight)] = placer.segmentOfWeight(i);
-      VariableOp(weight).setCloud((*route)[placer.segmentOfWeight(i)].getName());
+      VariableOp(weight).setDevice((*route)[placer.segmentOfWeight(i)].getName());
     }
     for (auto [graph, skeleton] : llvm::zip(graphs, skeletons)) {
       Repeater repeater(*route, weightSegments);
@@ -118,7 +117,7 @@ struct PlaceOps : impl::PlacePassBase<PlaceOps> {
       for (Operation &op : *graph.getBody())
         op.removeDiscardableAttr(kStartsInAttr);
     }
-    // The loss does not depend on these, so no cloud holds them.
+    // The loss does not depend on these, so no device holds them.
     for (VariableOp variable : llvm::make_early_inc_range(module.getOps<VariableOp>()))
       if (variable.isParameter() && !order.contains(variable))
         variable.erase();

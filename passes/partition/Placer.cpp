@@ -1,6 +1,5 @@
 #include "passes/partition/Placer.h"
 
-#include "ir/Ensemble.h"
 #include "ir/Indices.h"
 #include "passes/Passes.h"
 #include "support/Names.h"
@@ -16,9 +15,10 @@ struct Needs {
   llvm::SmallSetVector<Operation *, 2> weights;
 };
 
-/// A cloud that passes the data on sees it too.
+/// A device that passes the data on sees it too.
 bool dataMayReach(const Topology &topology, const Route &route, int64_t segment) {
-  for (int64_t at = 0; CloudOp(route[at]).mayHoldData(); at = nextHop(topology, route, at, segment))
+  for (int64_t at = 0; DeviceOp(route[at]).mayHoldData();
+       at = nextHop(topology, route, at, segment))
     if (route[at] == route[segment])
       return true;
   return false;
@@ -59,12 +59,12 @@ Skeleton::Skeleton(GraphOp graph, const SymbolTable &symbols, WeightOrder &order
 
   for (Operation &op : *graph.getBody()) {
     Needs needs;
-    RawInputs rawInputs;
+    Inputs rawInputs;
     for (Value operand : op.getOperands()) {
       const Needs &inherited = needsOf[operand.getDefiningOp()];
       needs.sources.insert_range(inherited.sources);
       needs.weights.insert_range(inherited.weights);
-      addRawInputs(rawInputs, provenance[operand].rawInputs);
+      addInputs(rawInputs, provenance[operand].rawInputs());
     }
     Origin origin = op.getNumResults() ? provenance[op.getResult(0)] : Origin();
     bool isNode = isa<InputOp, OutputOp>(op) || (origin.data && origin.learned) ||
@@ -85,8 +85,8 @@ Skeleton::Skeleton(GraphOp graph, const SymbolTable &symbols, WeightOrder &order
   }
 }
 
-Placer::Placer(Route clouds, size_t weightCount)
-    : route(std::move(clouds)), weightSegments(weightCount), settled(weightCount) {
+Placer::Placer(Route devices, size_t weightCount)
+    : route(std::move(devices)), weightSegments(weightCount), settled(weightCount) {
   Topology topology(route.front()->getParentOfType<ModuleOp>());
   for (int64_t segment : llvm::seq<int64_t>(route.size()))
     mayHoldData.push_back(dataMayReach(topology, route, segment));
@@ -101,7 +101,7 @@ void Placer::cutAt(const Cuts &cuts) {
 std::vector<int> Placer::place(const Skeleton &skeleton) {
   std::vector<int> segments;
   for (const Skeleton::Node &node : skeleton.nodes) {
-    int earliest = isa<OutputOp>(node.op) && !isIndexCheck(node.op) ? route.size() - 1 : 0;
+    int earliest = isa<OutputOp>(node.op) && !checksIndex(node.op) ? route.size() - 1 : 0;
     if (auto input = dyn_cast<InputOp>(node.op))
       earliest = segmentOf(input);
     for (int source : node.sources)
@@ -109,8 +109,8 @@ std::vector<int> Placer::place(const Skeleton &skeleton) {
     for (int weight : node.weights)
       earliest = std::max(earliest, weightSegments[weight]);
     if (auto cloud = node.op->getAttrOfType<StringAttr>(kStartsInAttr)) {
-      auto isThere = [&](CloudOp stop) { return stop.getSiteName() == cloud; };
-      if (const CloudOp *own = std::find_if(route.begin() + earliest, route.end(), isThere);
+      auto isThere = [&](DeviceOp stop) { return stop.getCloudName() == cloud; };
+      if (const DeviceOp *own = std::find_if(route.begin() + earliest, route.end(), isThere);
           own != route.end())
         earliest = own - route.begin();
     }
@@ -129,23 +129,23 @@ std::vector<int> Placer::place(const Skeleton &skeleton) {
 }
 
 int Placer::segmentOf(InputOp input) const {
-  SmallVector<StringRef> holders = holdersOf(input);
-  auto isOwner = [&](CloudOp cloud) { return holders.empty() || cloud.getName() == holders[0]; };
+  std::optional<StringRef> owner = input.getOwnerName();
+  auto isOwner = [&](DeviceOp device) { return !owner || device.getName() == owner; };
   return llvm::find_if(route, isOwner) - route.begin();
 }
 
 bool Placer::mayReach(InputOp input, int segment) const {
-  if (!input->hasAttr(kHoldersAttr))
+  if (!input.getHolders())
     return mayHoldData[segment];
-  // It stays in a cloud that the route comes back to, and else is passed along the route.
+  // It stays on a device that the route comes back to, and else is passed along the route.
   int start = segmentOf(input);
   return route[start] == route[segment] ||
          llvm::all_of(llvm::seq_inclusive(start, std::max(start, segment)),
-                      [&](int at) { return mayHold(route[at], input); });
+                      [&](int at) { return input.mayBeOn(route[at]); });
 }
 
 std::optional<int> Placer::findSegment(const Skeleton::Node &node, int earliest) const {
-  // A tied weight is sent only if no later segment is in its cloud.
+  // A tied weight is sent only if no later segment is on its device.
   std::optional<int> apart;
   for (int segment = earliest; segment < std::ssize(route); ++segment) {
     if (!llvm::all_of(node.rawInputs, [&](InputOp input) { return mayReach(input, segment); }))
@@ -160,11 +160,11 @@ std::optional<int> Placer::findSegment(const Skeleton::Node &node, int earliest)
 }
 
 LogicalResult reportStrandedData(const Skeleton::Node &node, const Route &route, Location loc) {
-  CloudOp first = route.front(), last = route.back();
+  DeviceOp first = route.front(), last = route.back();
   const InputOp *barred =
-      llvm::find_if(node.rawInputs, [&](InputOp input) { return !mayHold(last, input); });
+      llvm::find_if(node.rawInputs, [&](InputOp input) { return !input.mayBeOn(last); });
   InputOp input = barred == node.rawInputs.end() ? node.rawInputs.back() : *barred;
-  if (input->hasAttr(kHoldersAttr))
+  if (input.getHolders())
     return emitError(loc) << "cloud \"" << last.getName() << "\" needs \"" << input.getName()
                           << "\", or what follows from it without a weight, but that data may not "
                           << "go there; add the clouds on the way to its share_with";

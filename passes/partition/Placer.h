@@ -26,7 +26,7 @@ public:
     mlir::Operation *op;
     llvm::SmallVector<int> sources; ///< The earlier nodes whose results it needs.
     llvm::SmallVector<int> weights; ///< The positions of the weights that it reads.
-    RawInputs rawInputs;            ///< What it sees raw.
+    Inputs rawInputs;               ///< What it sees raw.
   };
 
   /// Adds to `order` the weights that it meets and `order` lacks.
@@ -62,7 +62,7 @@ private:
   std::vector<bool> settled;
 };
 
-/// Reports that `node` sees raw data after the route has left the last cloud that may hold it.
+/// Reports that `node` sees raw data after the route has left the last device that may hold it.
 mlir::LogicalResult reportStrandedData(const Skeleton::Node &node, const Route &route,
                                        mlir::Location loc);
 

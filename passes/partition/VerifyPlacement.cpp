@@ -1,8 +1,6 @@
-#include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Provenance.h"
 #include "passes/analysis/Trust.h"
-#include "passes/precision/Attributes.h"
 
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/TypeSwitch.h>
@@ -35,33 +33,32 @@ public:
 
 private:
   LogicalResult verify(InputOp input) {
-    if (!input.getCloud())
-      return input.emitOpError("is in no cloud");
-    SmallVector<StringRef> named = holdersOf(input);
-    bool isOwned = named.empty() ? cloud(*input.getCloud()).getAccess() == DataAccess::Owner
-                                 : named[0] == *input.getCloud();
+    if (!input.getDevice())
+      return input.emitOpError("is on no device");
+    std::optional<StringRef> owner = input.getOwnerName();
+    bool isOwned = owner ? owner == input.getDevice()
+                         : device(*input.getDevice()).getAccess() == DataAccess::Owner;
     if (input.getRole() != InputRole::Setting && !isOwned)
-      return input.emitOpError() << "is in " << input.getCloudAttr()
+      return input.emitOpError() << "is in " << input.getDeviceAttr()
                                  << ", which does not own the data";
-    holders[input] = *input.getCloud();
+    holders[input] = *input.getDevice();
     return success();
   }
 
   LogicalResult verify(StageOp stage) {
-    if (failed(verifyHolders(stage, stage.getCloud())))
+    if (failed(verifyHolders(stage, stage.getDevice())))
       return failure();
     for (Value result : stage.getResults())
-      holders[result] = stage.getCloud();
+      holders[result] = stage.getDevice();
 
     for (Operation &op : *stage.getBody()) {
       FlatSymbolRefAttr name = accessedVariable(&op);
       if (!name)
         continue;
       auto variable = symbols.lookup<VariableOp>(name.getValue());
-      if (variable.getKind() != VariableKind::Buffer && variable.getCloud() != stage.getCloud())
-        return op.emitOpError() << "is in @" << stage.getCloud() << ", but " << name << " is not";
-      bool isStored = variable.isParameter() || variable.getKind() == VariableKind::Buffer ||
-                      variable->hasAttr(kRoundedAttr);
+      if (variable.getKind() != VariableKind::Buffer && variable.getDevice() != stage.getDevice())
+        return op.emitOpError() << "is in @" << stage.getDevice() << ", but " << name << " is not";
+      bool isStored = variable.holdsParameter() || variable.getKind() == VariableKind::Buffer;
       if (graph.getMode() != GraphMode::Update &&
           (isa<WriteOp>(op) || (isa<ReadOp>(op) && !isStored)))
         return op.emitOpError() << "of " << name << " belongs in the update";
@@ -85,8 +82,8 @@ private:
       return transfer.emitOpError() << "has no link from " << transfer.getSourceAttr() << " to "
                                     << transfer.getTargetAttr();
 
-    for (InputOp input : provenance[transfer].rawInputs)
-      if (!mayHold(cloud(transfer.getTarget()), input))
+    for (InputOp input : provenance[transfer].rawInputs())
+      if (!input.mayBeOn(device(transfer.getTarget())))
         return emitError(transfer.getLoc())
                << "data from \"" << input.getName() << "\" would reach cloud \""
                << transfer.getTarget()
@@ -94,7 +91,7 @@ private:
     // Data may be summed into a variable, which this analysis does not follow. So from the update,
     // where such sums are read, only a step's totals may leave.
     if (graph.getMode() == GraphMode::Update && sizeOf(transfer) != 1 &&
-        !cloud(transfer.getTarget()).mayHoldData())
+        !device(transfer.getTarget()).mayHoldData())
       return transfer.emitOpError("in an update may send only single numbers");
     return success();
   }
@@ -103,11 +100,11 @@ private:
     for (Value operand : op->getOperands())
       if (holders[operand] != expected)
         return op->emitOpError() << "is in @" << expected << ", but its operand is in @"
-                                 << holders[operand] << "; only a transfer changes cloud";
+                                 << holders[operand] << "; only a transfer changes device";
     return success();
   }
 
-  CloudOp cloud(StringRef name) { return symbols.lookup<CloudOp>(name); }
+  DeviceOp device(StringRef name) { return symbols.lookup<DeviceOp>(name); }
 
   GraphOp graph;
   const SymbolTable &symbols;
@@ -117,10 +114,9 @@ private:
 };
 
 LogicalResult verifyTrust(ModuleOp module) {
-  TrustPolicy policy = TrustPolicy::of(module);
-  if (policy.isRehearsal)
+  if (auto data = findOp<DataSetOp>(module); !data || data.getRehearsal())
     return success();
-  std::vector<std::string> missing = describeMissingTrust(findExposures(module, policy), policy);
+  std::vector<std::string> missing = describeMissingTrust(module, findExposures(module));
   // Each message names its own place in the job.
   return missing.empty()
              ? success()

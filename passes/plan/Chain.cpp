@@ -1,7 +1,5 @@
 #include "passes/plan/Chain.h"
 
-#include "passes/rewrite/Attributes.h"
-
 using namespace mlir;
 
 namespace neb::plan {
@@ -16,7 +14,7 @@ constexpr double kTrafficCharge = 2;
 using Score = std::pair<double, double>;
 constexpr Score kImpossible{HUGE_VAL, 0};
 
-/// The busiest cloud or link sets the pace. A sum of high powers stands in for that maximum.
+/// The busiest device or link sets the pace. A sum of high powers stands in for that maximum.
 double pace(double time) {
   time *= time;
   time *= time;
@@ -30,19 +28,17 @@ class Chain::Balancer {
 public:
   Balancer(const Chain &chain, const Candidate &candidate)
       : chain(chain), estimator(chain.estimator), workload(estimator.workload),
-        candidate(candidate), tour(*candidate.tour), weightCount(workload.weights.size()),
-        loadsBefore(weightCount + 1), holdingsBefore(weightCount + 1) {
+        candidate(candidate), route(*candidate.route), weightCount(workload.order.size()),
+        loadsBefore(weightCount + 1) {
     std::vector<bool> isAnchored = findAnchoredNodes();
-    for (auto [node, load] : llvm::enumerate(workload.loads))
+    for (auto [node, load] : llvm::enumerate(workload.on(0).loads))
       (isAnchored[node] ? anchored : loadsBefore[std::max(1, chain.levels[node])]) += load;
-    for (int position = 1; position <= weightCount; ++position) {
+    for (int position = 1; position <= weightCount; ++position)
       loadsBefore[position] += loadsBefore[position - 1];
-      (holdingsBefore[position] = holdingsBefore[position - 1]) += workload.weights[position - 1];
-    }
     if (endsWithHead())
       lastCut = workload.head && !isAnchored[*workload.head] ? cutBeforeHead() : weightCount;
-    for (int cloud : llvm::SmallSetVector<int, 8>(llvm::from_range, tour.clouds))
-      capacity += estimator.capacityOf(cloud);
+    for (int device : llvm::SmallSetVector<int, 8>(llvm::from_range, route.devices))
+      capacity += estimator.capacityOf(device);
   }
 
   Cuts run() {
@@ -51,12 +47,12 @@ public:
       Score score = kImpossible;
       int start = 0;
     };
-    std::vector ways(tour.size() + 1, std::vector<Way>(weightCount + 1));
+    std::vector ways(route.size() + 1, std::vector<Way>(weightCount + 1));
     ways[0][0].score = {0, 0};
-    for (int segment : llvm::seq<int>(tour.size())) {
+    for (int segment : llvm::seq<int>(route.size())) {
       Totals totals = totalsOf(segment);
       SmallVector<int> ends = endsOf(segment);
-      bool isRelay = segment > 0 && tour.choices[segment - 1].relay;
+      bool isRelay = segment > 0 && route.choices[segment - 1].relay;
       for (int start = 0; start <= weightCount; ++start) {
         const Way &before = ways[segment][start];
         if (before.score == kImpossible)
@@ -74,60 +70,60 @@ public:
         }
       }
     }
-    Cuts cuts(tour.size() - 1);
-    for (int segment = tour.size(), end = weightCount; segment-- > 1;)
+    Cuts cuts(route.size() - 1);
+    for (int segment = route.size(), end = weightCount; segment-- > 1;)
       end = cuts[segment - 1] = ways[segment + 1][end].start;
     return cuts;
   }
 
 private:
-  /// Running totals for one segment's cloud, by position.
+  /// Running totals for one segment's device, by position.
   struct Totals {
-    /// Its time on a step, and on the workload's graph, as multiples of an even share.
-    std::vector<double> time, share;
+    /// Its time on a step, as a multiple of an even share.
+    std::vector<double> time;
     std::vector<double> bytes;
     std::optional<uint64_t> memory;
-    /// The segments among which the cloud's work is taken to be spread evenly.
+    /// The segments among which the device's work is taken to be spread evenly.
     double visits = 1;
   };
 
   /// Whether the route comes home only for the last layer and the loss.
-  bool endsWithHead() const { return tour.comesHome() && tour.choices.back().isOpen(); }
+  bool endsWithHead() const { return route.comesHome() && route.choices.back().isOpen(); }
 
   /// What must run in the last segment wherever the cuts are, such as a tied head and the loss.
   std::vector<bool> findAnchoredNodes() const {
-    std::vector<bool> isAnchored(workload.loads.size());
-    if (!tour.comesHome())
+    std::vector<bool> isAnchored(workload.skeleton.nodes.size());
+    if (!route.comesHome())
       return isAnchored;
-    Cuts cuts(tour.size() - 1, 1);
+    Cuts cuts(route.size() - 1, 1);
     cuts.back() = weightCount;
-    Placer placer = tour.placer;
+    Placer placer = route.placer;
     placer.cutAt(cuts);
     std::vector<int> segments = placer.place(workload.skeleton);
     for (auto [node, segment] : llvm::enumerate(segments))
-      isAnchored[node] = segment + 1 == std::ssize(tour);
+      isAnchored[node] = segment + 1 == std::ssize(route);
     return isAnchored;
   }
 
   int cutBeforeHead() const {
     int position = llvm::min_element(workload.skeleton.nodes[*workload.head].weights)[0];
-    for (const CutChoice &choice : tour.choices)
+    for (const CutChoice &choice : route.choices)
       position = std::max(position, choice.pinned.value_or(-1) + 1);
     return position;
   }
 
   SmallVector<int> endsOf(size_t segment) const {
-    while (segment + 1 < tour.size() && tour.choices[segment].relay)
+    while (segment + 1 < route.size() && route.choices[segment].relay)
       ++segment;
-    if (segment + 1 == tour.size())
+    if (segment + 1 == route.size())
       return {weightCount};
-    if (std::optional<int> pinned = tour.choices[segment].pinned)
+    if (std::optional<int> pinned = route.choices[segment].pinned)
       return {*pinned};
-    if (lastCut && segment + 2 == tour.size())
+    if (lastCut && segment + 2 == route.size())
       return {*lastCut};
     SmallVector<int> ends = chain.points;
-    // Where the model is too small for its clouds, a segment may stay empty.
-    for (const CutChoice &choice : tour.choices)
+    // Where the model is too small for its devices, a segment may stay empty.
+    for (const CutChoice &choice : route.choices)
       ends.push_back(choice.pinned.value_or(lastCut.value_or(weightCount)));
     llvm::sort(ends);
     ends.erase(llvm::unique(ends), ends.end());
@@ -140,46 +136,48 @@ private:
   }
 
   Totals totalsOf(int segment) const {
-    int cloud = tour.clouds[segment];
-    const Rates &rates = estimator.rates[cloud];
-    double replicas = CloudOp(tour.route[segment]).getReplicas();
+    int device = route.devices[segment];
+    const Rates &rates = estimator.rates[device];
+    double replicas = DeviceOp(route.stops[segment]).getReplicas();
     const Batching &batching = *candidate.batching;
-    Totals totals{.memory = CloudOp(tour.route[segment]).getMemory()};
-    if (!(lastCut && cloud == tour.clouds.front()) &&
-        llvm::none_of(tour.choices, [](CutChoice choice) { return choice.relay; }))
-      totals.visits = llvm::count(tour.clouds, cloud);
+    Totals totals{.memory = DeviceOp(route.stops[segment]).getMemory()};
+    if (!(lastCut && device == route.devices.front()) &&
+        llvm::none_of(route.choices, [](CutChoice choice) { return choice.relay; }))
+      totals.visits = llvm::count(route.devices, device);
+    const Profile &profile = workload.on(device);
     auto add = [&](const Load &load, const Holdings &holdings) {
-      totals.time.push_back(
-          (batching.microBatches * rates.secondsFor(load.total(batching.meanScale())) +
-           rates.secondsFor(Workload::normWork(holdings) += workload.updateWork(holdings))) /
-          replicas / evenSeconds());
-      totals.share.push_back(rates.secondsFor(load.total(1)) * capacity / replicas);
-      totals.bytes.push_back(workload.storedBytes(holdings, replicas));
+      Work work = load.total(batching.meanScale()).times(batching.microBatches / replicas);
+      work += profile.norm.times(holdings.trained);
+      work += profile.update.times(holdings.trained / replicas);
+      totals.time.push_back(secondsFor(rates, work) / evenSeconds());
+      totals.bytes.push_back(holdings.residentBytes(replicas));
     };
-    for (auto [load, holdings] : llvm::zip(loadsBefore, holdingsBefore))
-      add(load, holdings);
+    Holdings held;
+    add(loadsBefore[0], held);
+    for (auto [load, weight] : llvm::zip(llvm::drop_begin(loadsBefore), profile.weights))
+      add(load, held += weight);
     add(anchored, {});
     return totals;
   }
 
   Score scoreOf(int segment, const Totals &totals, int start, int end) const {
-    if (lastCut && segment + 1 == std::ssize(tour))
+    if (lastCut && segment + 1 == std::ssize(route))
       return {};
-    // The home cloud's two segments count together.
+    // The home device's two segments count together.
     bool isHome = segment == 0 && lastCut;
     auto within = [&](const std::vector<double> &before) {
       return totals.visits * (before[end] - before[start]) +
              (isHome ? before[weightCount] - before[*lastCut] + before.back() : 0);
     };
     return {overflowFault(totals.memory, within(totals.bytes) * kRoomForActivations) +
-                idlenessFault(within(totals.share), end > start),
+                (end > start ? 0 : kIdleFault),
             pace(within(totals.time))};
   }
 
   /// The time of the link into `segment`, as a multiple of an even share.
   double trafficAt(int segment, int position) const {
     const Topology &topology = estimator.topology;
-    int link = *topology.linkBetween(tour.clouds[segment - 1], tour.clouds[segment]);
+    int link = *topology.linkBetween(route.devices[segment - 1], route.devices[segment]);
     double bytes = 0;
     for (int node : chain.crossing[position])
       bytes += workload.wireBytes(node, candidate.codecs[link].forward);
@@ -194,10 +192,10 @@ private:
   const Estimator &estimator;
   const Workload &workload;
   const Candidate &candidate;
-  const Tour &tour;
+  const CandidateRoute &route;
   int weightCount;
   std::vector<Load> loadsBefore;
-  std::vector<Holdings> holdingsBefore;
+
   Load anchored;
   std::optional<int> lastCut;
   double capacity = 0;
@@ -205,8 +203,8 @@ private:
 
 Chain::Chain(const Estimator &estimator) : estimator(estimator) {
   const Workload &workload = estimator.workload;
-  int weightCount = workload.weights.size();
-  std::vector<int> lastUse(workload.loads.size());
+  int weightCount = workload.order.size();
+  std::vector<int> lastUse(workload.skeleton.nodes.size());
   std::vector<double> workBefore(weightCount + 1);
   for (auto [index, node] : llvm::enumerate(workload.skeleton.nodes)) {
     int level = 0;
@@ -217,7 +215,7 @@ Chain::Chain(const Estimator &estimator) : estimator(estimator) {
     for (int source : node.sources)
       lastUse[source] = std::max(lastUse[source], level);
     levels.push_back(level);
-    workBefore[level] += workload.loads[index].total(1).flops;
+    workBefore[level] += workload.on(0).loads[index].total(1).flops;
   }
   std::partial_sum(workBefore.begin(), workBefore.end(), workBefore.begin());
 
@@ -229,10 +227,10 @@ Chain::Chain(const Estimator &estimator) : estimator(estimator) {
       crossingBytes[position] += workload.wireBytes(node, Codec());
     }
 
-  // A model with few weights for its clouds needs every position.
-  bool isSmall = weightCount < 16 * std::ssize(estimator.topology.clouds) && weightCount < 64;
+  // A model with few weights for its devices needs every position.
+  bool isSmall = weightCount < 16 * std::ssize(estimator.topology.devices) && weightCount < 64;
   for (int position = 1, first = 0; position < weightCount; ++position) {
-    if (workload.order[position]->hasAttr(kCutHereAttr))
+    if (VariableOp(workload.order[position]).getCutHere())
       marked = position;
     if (points.empty() || isSmall ||
         workBefore[position] - workBefore[first] > kSameWork * workBefore.back())
@@ -261,20 +259,21 @@ void Chain::dropWidePoints() {
 
 Cuts Chain::balance(const Candidate &candidate) const { return Balancer(*this, candidate).run(); }
 
-void Chain::pinMarkedCut(Tour &tour, Candidate candidate) const {
-  if (!marked || llvm::any_of(tour.choices, [](CutChoice choice) { return choice.pinned; }))
+void Chain::pinMarkedCut(CandidateRoute &route, Candidate candidate) const {
+  if (!marked || llvm::any_of(route.choices, [](CutChoice choice) { return choice.pinned; }))
     return;
-  candidate.tour = &tour;
+  candidate.route = &route;
   Cuts cuts = balance(candidate);
   std::optional<size_t> nearest;
-  for (auto [index, choice] : llvm::enumerate(tour.choices)) {
-    bool goesOut = !tour.route[index + 1].getSite() && tour.clouds[index + 1] != tour.clouds[0];
+  for (auto [index, choice] : llvm::enumerate(route.choices)) {
+    bool goesOut =
+        !route.stops[index + 1].getCloud() && route.devices[index + 1] != route.devices[0];
     if (choice.isOpen() && goesOut &&
         (!nearest || std::abs(cuts[index] - *marked) < std::abs(cuts[*nearest] - *marked)))
       nearest = index;
   }
   if (nearest)
-    tour.choices[*nearest].pinned = marked;
+    route.choices[*nearest].pinned = marked;
 }
 
 } // namespace neb::plan

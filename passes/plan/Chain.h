@@ -1,7 +1,7 @@
 // The model as a chain of weights, which is near enough to the truth to find good cuts at once.
 #pragma once
 
-#include "passes/plan/Candidate.h"
+#include "passes/plan/Estimator.h"
 
 namespace neb::plan {
 
@@ -13,11 +13,11 @@ public:
   /// one that least crosses.
   llvm::ArrayRef<int> narrowPoints() const { return points; }
 
-  /// Cuts that even out the clouds' and links' times, within the clouds' memory.
+  /// Cuts that even out the devices' and links' times, within the devices' memory.
   Cuts balance(const Candidate &candidate) const;
 
   /// If a rewrite has made a place to cut at, pins the nearest open cut of `candidate` to it.
-  void pinMarkedCut(Tour &tour, Candidate candidate) const;
+  void pinMarkedCut(CandidateRoute &route, Candidate candidate) const;
 
 private:
   class Balancer;

@@ -38,25 +38,6 @@ Batching batchingOfGraphs(ScheduleOp schedule, ArrayRef<GraphOp> graphs) {
                       sharesOf(graphs), graphs.back());
 }
 
-FailureOr<std::vector<Batching>> readBatchings(ScheduleOp schedule, GraphOp measured) {
-  std::vector<Batching> batchings;
-  auto list = schedule->getAttrOfType<ArrayAttr>(kBatchingsAttr);
-  for (Attribute attribute : list ? list.getValue() : ArrayRef<Attribute>()) {
-    auto entry = dyn_cast<DictionaryAttr>(attribute);
-    auto count = entry ? entry.getAs<IntegerAttr>("micro_batches") : IntegerAttr();
-    if (!count || count.getInt() < 1)
-      break;
-    auto tokens = entry.getAs<DenseF64ArrayAttr>("tokens");
-    auto shares = entry.getAs<DenseF64ArrayAttr>("shares");
-    if (tokens && shares && !tokens.empty() && tokens.size() == shares.size())
-      batchings.push_back(makeBatching(count.getInt(), tokens, shares, measured));
-  }
-  if (batchings.empty() || batchings.size() != list.size())
-    return schedule.emitOpError() << "needs " << kBatchingsAttr << ", a list of dictionaries of "
-                                  << "micro_batches, tokens and shares";
-  return batchings;
-}
-
 /// A module's planning problem. It adds the route and the schedule if there are none.
 class Problem {
 public:
@@ -65,78 +46,86 @@ public:
 
   LogicalResult read() {
     auto owners = llvm::filter_to_vector(
-        topology.clouds, [](CloudOp cloud) { return cloud.getAccess() == DataAccess::Owner; });
+        topology.devices, [](DeviceOp device) { return device.getAccess() == DataAccess::Owner; });
     if (owners.size() != 1 || graphs.empty())
       return emitError(module.getLoc(),
                        "a plan needs a training graph, and one cloud that owns the data");
     OpBuilder ops(owners.front());
-    if (route = findOp<RouteOp>(module); !route)
-      route = RouteOp::create(ops, owners.front().getLoc(), ArrayAttr(), ArrayAttr());
+    if (pinnedRoute = findOp<RouteOp>(module); !pinnedRoute)
+      pinnedRoute = RouteOp::create(ops, owners.front().getLoc(), ArrayAttr(), ArrayAttr());
     if (schedule = findOp<ScheduleOp>(module); !schedule)
-      schedule = ScheduleOp::create(ops, module.getLoc(), 1, ScheduleKind::Auto, nullptr, nullptr);
+      schedule =
+          ScheduleOp::create(ops, module.getLoc(), 1, ScheduleKind::Auto, nullptr, nullptr, 0);
 
-    FailureOr<std::unique_ptr<Workload>> measured = Workload::of(graphs.back());
+    FailureOr<std::unique_ptr<Workload>> measured = Workload::of(graphs.back(), topology);
     if (failed(measured))
       return failure();
     workload = std::move(*measured);
-    FailureOr<std::vector<Tour>> proposed = proposeTours(route, topology, *workload);
+    FailureOr<std::vector<CandidateRoute>> proposed =
+        proposeRoutes(pinnedRoute, topology, *workload);
     if (failed(proposed))
       return failure();
-    tours = std::move(*proposed);
+    routes = std::move(*proposed);
     estimator.emplace(topology, *workload, schedule);
     return success();
   }
 
   void record(const Planner::Plan &plan) {
     const auto &[candidate, outcome] = plan;
-    recordRoute(*candidate.tour, candidate.cuts);
+    recordRoute(*candidate.route, candidate.cuts);
     for (auto [link, codecs] : llvm::zip(topology.links, candidate.codecs))
       recordCodecs(link, codecs);
-    for (auto [cloud, inFlight, recomputes] :
-         llvm::zip(topology.clouds, outcome.inFlight, outcome.recomputes)) {
-      cloud.setInFlight(inFlight);
-      cloud.setRecompute(recomputes);
+    schedule.setKind(candidate.schedule);
+    for (auto [index, device] : llvm::enumerate(topology.devices)) {
+      device.setInFlight(outcome.inFlight[index]);
+      device.setRecompute(outcome.recomputes[index]);
+      device.setSearchedMemory(std::llround(outcome.bytes[index]));
     }
+  }
+
+  void record(ArrayRef<Alternative> alternatives) {
+    auto ops = OpBuilder::atBlockEnd(module.getBody());
+    for (const auto &[topic, choice, slowdown, missingBytes, drawback] : alternatives)
+      if (std::isfinite(slowdown))
+        AlternativeOp::create(ops, module.getLoc(), topic, choice, slowdown,
+                              std::llround(missingBytes), drawback);
   }
 
   ModuleOp module;
   Topology topology;
   SmallVector<GraphOp> graphs;
-  RouteOp route;
+  RouteOp pinnedRoute;
   ScheduleOp schedule;
   std::unique_ptr<Workload> workload;
-  std::vector<Tour> tours;
+  std::vector<CandidateRoute> routes;
   std::optional<Estimator> estimator;
 
 private:
-  void recordRoute(const Tour &tour, const Cuts &cuts) {
+  void recordRoute(const CandidateRoute &route, const Cuts &cuts) {
     SmallVector<StringRef> names;
     for (auto [i, cut] : llvm::enumerate(cuts)) {
       bool empty = cut == (i + 1 < cuts.size() ? cuts[i + 1] : std::ssize(workload->order));
       names.push_back(empty ? "" : VariableOp(workload->order[cut]).getName());
     }
-    mlir::Builder attributes(route);
-    route.setCutsAttr(attributes.getStrArrayAttr(names));
-    route.setCloudsAttr(attributes.getArrayAttr(llvm::map_to_vector(
-        tour.route, [](CloudOp cloud) -> Attribute { return FlatSymbolRefAttr::get(cloud); })));
+    mlir::Builder attributes(pinnedRoute);
+    pinnedRoute.setCutsAttr(attributes.getStrArrayAttr(names));
+    pinnedRoute.setDevicesAttr(attributes.getArrayAttr(llvm::map_to_vector(
+        route.stops, [](DeviceOp device) -> Attribute { return FlatSymbolRefAttr::get(device); })));
   }
 
   /// A later phase's `auto` follows the link's. After a pinned codec it is left for `neb-compress`.
   static void recordCodecs(LinkOp link, const CodecPair &codecs) {
-    mlir::Builder attributes(link);
-    auto settle = [&](Attribute phase) -> Attribute {
-      NamedAttrList entries(cast<DictionaryAttr>(phase));
-      for (auto [name, codec] :
-           {std::pair("forward", codecs.forward), {"backward", codecs.backward}})
-        if (Attribute open = attributes.getStringAttr("auto");
-            entries.get(name) == open && *link->getInherentAttr(name) == open)
-          entries.set(name, attributes.getStringAttr(codec.str()));
-      return entries.getDictionary(link.getContext());
-    };
-    if (ArrayAttr phases = link.getPhasesAttr())
-      link.setPhasesAttr(attributes.getArrayAttr(llvm::map_to_vector(phases, settle)));
-    link.setForward(codecs.forward.str());
-    link.setBackward(codecs.backward.str());
+    SmallVector<CodecsAttr> all = link.getAllCodecs();
+    CodecsAttr first = all.front();
+    for (CodecsAttr &phase : all) {
+      auto settle = [&](Codec own, Codec links, Codec chosen) {
+        return own.automatic && links.automatic ? chosen : own;
+      };
+      phase = CodecsAttr::get(
+          link.getContext(), settle(phase.getForward(), first.getForward(), codecs.forward),
+          settle(phase.getBackward(), first.getBackward(), codecs.backward), phase.getFromStep());
+    }
+    link.setAllCodecs(all);
   }
 };
 
@@ -150,14 +139,18 @@ struct ChooseMicroBatches : impl::ChooseMicroBatchesPassBase<ChooseMicroBatches>
     if (failed(problem.read()))
       return signalPassFailure();
     ScheduleOp schedule = problem.schedule;
-    FailureOr<std::vector<Batching>> batchings = readBatchings(schedule, problem.graphs.back());
-    if (failed(batchings))
-      return signalPassFailure();
-    Planner planner(*problem.estimator, problem.tours, *batchings, schedule);
+    std::vector<Batching> batchings;
+    for (BatchingOp offer : llvm::make_early_inc_range(problem.module.getOps<BatchingOp>())) {
+      batchings.push_back(makeBatching(offer.getMicroBatches(), offer.getTokens(),
+                                       offer.getShares(), problem.graphs.back()));
+      offer.erase();
+    }
+    if (batchings.empty())
+      return;
+    Planner planner(*problem.estimator, problem.routes, batchings, schedule);
     Planner::Plan plan = planner.choose();
     schedule.setMicroBatches(plan.candidate.batching->microBatches);
-    schedule->removeAttr(kBatchingsAttr);
-    addAlternatives(schedule, planner.compareBatchings(plan));
+    problem.record(planner.compareBatchings(plan));
   }
 };
 
@@ -171,12 +164,12 @@ struct MakePlan : impl::PlanPassBase<MakePlan> {
     if (failed(problem.read()))
       return signalPassFailure();
     Batching batching = batchingOfGraphs(problem.schedule, problem.graphs);
-    Planner planner(*problem.estimator, problem.tours, batching, problem.schedule);
+    Planner planner(*problem.estimator, problem.routes, batching, problem.schedule);
     Planner::Plan plan = planner.choose();
-    if (failed(
-            checkCuts(problem.route, *plan.candidate.tour, plan.candidate.cuts, *problem.workload)))
+    if (failed(checkCuts(problem.pinnedRoute, *plan.candidate.route, plan.candidate.cuts,
+                         *problem.workload)))
       return signalPassFailure();
-    addAlternatives(problem.schedule, planner.compareOthers(plan));
+    problem.record(planner.compareOthers(plan));
     problem.record(plan);
   }
 };

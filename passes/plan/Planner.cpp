@@ -25,23 +25,30 @@ using Plan = Planner::Plan;
 
 bool isBetter(const Plan &a, const Plan &b) { return a.outcome.beats(b.outcome, 0); }
 
-Alternative compare(StringRef topic, std::string choice, const Plan &other, const Plan &chosen) {
-  return {topic.str(), std::move(choice), other.outcome.seconds / chosen.outcome.seconds,
-          other.outcome.missingBytes};
+/// `otherwise` is why an alternative of this topic can be faster without a fault of its own.
+Alternative compare(StringRef topic, std::string choice, const Plan &other, const Plan &chosen,
+                    StringRef otherwise = "it is a near tie") {
+  const Outcome &outcome = other.outcome;
+  double slowdown = outcome.seconds / chosen.outcome.seconds;
+  StringRef drawback = outcome.missingBytes > 0                 ? "it does not fit"
+                       : outcome.faults > chosen.outcome.faults ? outcome.fault
+                                                                : otherwise;
+  return {topic.str(), std::move(choice), slowdown, outcome.missingBytes,
+          slowdown < 1 ? drawback : ""};
 }
 
 } // namespace
 
-Planner::Planner(Estimator &estimator, std::vector<Tour> &tours, ArrayRef<Batching> batchings,
-                 ScheduleOp pins)
-    : estimator(estimator), chain(estimator), tours(tours), batchings(batchings), pins(pins) {
-  for (Tour &tour : tours)
-    chain.pinMarkedCut(tour, firstCandidate());
+Planner::Planner(Estimator &estimator, std::vector<CandidateRoute> &routes,
+                 ArrayRef<Batching> batchings, ScheduleOp pins)
+    : estimator(estimator), chain(estimator), routes(routes), batchings(batchings), pins(pins) {
+  for (CandidateRoute &route : routes)
+    chain.pinMarkedCut(route, firstCandidate());
 }
 
 SmallVector<CodecPair> Planner::codecsFor(int link) const {
   LinkOp op = estimator.topology.links[link];
-  Codec forward = op.getForwardCodec(), backward = op.getBackwardCodec();
+  Codec forward = op.getAllCodecs()[0].getForward(), backward = op.getAllCodecs()[0].getBackward();
   SmallVector<CodecPair> pairs;
   for (const CodecPair &safe : safeCodecs()) {
     pairs.push_back({forward.automatic ? safe.forward : forward,
@@ -53,7 +60,7 @@ SmallVector<CodecPair> Planner::codecsFor(int link) const {
 }
 
 Candidate Planner::firstCandidate() const {
-  Candidate candidate{.tour = &tours.front(),
+  Candidate candidate{.route = &routes.front(),
                       .batching = &batchings[batchings.size() / 2],
                       .schedule = ScheduleOp(pins).getKind()};
   for (int link : llvm::seq<int>(estimator.topology.links.size()))
@@ -73,7 +80,7 @@ Plan Planner::balance(Candidate candidate) {
 
 SmallVector<Cuts> Planner::nearbyCuts(const Candidate &candidate, size_t cut) const {
   SmallVector<Cuts> found;
-  if (!candidate.tour->choices[cut].isOpen())
+  if (!candidate.route->choices[cut].isOpen())
     return found;
   ArrayRef<int> points = chain.narrowPoints();
   int at = llvm::lower_bound(points, candidate.cuts[cut]) - points.begin();
@@ -81,7 +88,7 @@ SmallVector<Cuts> Planner::nearbyCuts(const Candidate &candidate, size_t cut) co
        ++index) {
     Cuts cuts = candidate.cuts;
     cuts[cut] = points[index];
-    closeRelays(cuts, *candidate.tour, estimator.workload.weights.size());
+    closeRelays(cuts, *candidate.route, estimator.workload.order.size());
     if (cuts != candidate.cuts && llvm::is_sorted(cuts))
       found.push_back(cuts);
   }
@@ -165,16 +172,31 @@ Plan Planner::narrowWindow(Plan plan) {
   return plan;
 }
 
+/// `auto` lets weight gradients wait, which takes memory. Where that is short, another order may
+/// win.
+Plan Planner::tryOtherSchedules(Plan plan) {
+  if (!pins.choosesWindows() || plan.candidate.route->size() == 1)
+    return plan;
+  for (ScheduleKind kind :
+       {ScheduleKind::OneForwardOneBackward, ScheduleKind::GPipe, ScheduleKind::Blocking}) {
+    Candidate trial = plan.candidate;
+    trial.schedule = kind;
+    if (Plan other = estimate(trial); other.outcome.beats(plan.outcome, kHiddenShare))
+      plan = refine(other);
+  }
+  return plan;
+}
+
 Plan Planner::choose() {
   Candidate start = firstCandidate();
   std::optional<Plan> best;
-  for (const Tour &tour : tours) {
-    start.tour = &tour;
-    otherTours.push_back(tours.size() > 1 ? refine(balance(start)) : Plan{start});
-    if (!best || otherTours.back().outcome.beats(best->outcome, kNoise))
-      best = otherTours.back();
+  for (const CandidateRoute &route : routes) {
+    start.route = &route;
+    otherRoutes.push_back(routes.size() > 1 ? refine(balance(start)) : Plan{start});
+    if (!best || otherRoutes.back().outcome.beats(best->outcome, kNoise))
+      best = otherRoutes.back();
   }
-  return narrowWindow(relaxCodecs(rankBatchings(best->candidate)));
+  return tryOtherSchedules(narrowWindow(relaxCodecs(rankBatchings(best->candidate))));
 }
 
 std::vector<Alternative> Planner::compareBatchings(const Plan &chosen) {
@@ -191,7 +213,7 @@ std::vector<Alternative> Planner::compareBatchings(const Plan &chosen) {
   return alternatives;
 }
 
-/// The best move of each cut between two of the job's clouds, to either side.
+/// The best move of each cut, to either side.
 void Planner::compareCuts(const Plan &chosen, std::vector<Alternative> &alternatives) {
   const Candidate &taken = chosen.candidate;
   for (size_t cut = 0; cut < taken.cuts.size() && estimator.effort() < kMostEffort; ++cut) {
@@ -209,7 +231,7 @@ void Planner::compareCuts(const Plan &chosen, std::vector<Alternative> &alternat
         alternatives.push_back(
             compare("cut",
                     llvm::formatv(
-                        "{0} from {1}", CloudOp(taken.tour->route[cut + 1]).getName(),
+                        "{0} from {1}", DeviceOp(taken.route->stops[cut + 1]).getName(),
                         VariableOp(estimator.workload.order[side->candidate.cuts[cut]]).getName()),
                     *side, chosen));
   }
@@ -217,7 +239,7 @@ void Planner::compareCuts(const Plan &chosen, std::vector<Alternative> &alternat
 
 std::vector<Alternative> Planner::compareOthers(const Plan &chosen) {
   std::vector<Alternative> alternatives;
-  if (chosen.candidate.tour->size() == 1)
+  if (chosen.candidate.route->size() == 1)
     return alternatives;
   compareCuts(chosen, alternatives);
   Candidate open = chosen.candidate;
@@ -229,11 +251,11 @@ std::vector<Alternative> Planner::compareOthers(const Plan &chosen) {
       trial.codecs[index] = codecs;
       if (estimator.effort() < 3 * kMostEffort && (codecs.forward != open.codecs[index].forward ||
                                                    codecs.backward != open.codecs[index].backward))
-        alternatives.push_back(compare("codecs",
-                                       llvm::formatv("{0} / {1} on {2} - {3}", codecs.forward.str(),
-                                                     codecs.backward.str(), LinkOp(op).getFirst(),
-                                                     LinkOp(op).getSecond()),
-                                       estimate(trial), chosen));
+        alternatives.push_back(compare(
+            "codecs",
+            llvm::formatv("{0} / {1} on {2} - {3}", codecs.forward.str(), codecs.backward.str(),
+                          LinkOp(op).getFirst(), LinkOp(op).getSecond()),
+            estimate(trial), chosen, "it loses more precision for little gain"));
     }
   }
   for (uint32_t kind = 0; kind <= getMaxEnumValForScheduleKind(); ++kind) {
@@ -241,17 +263,20 @@ std::vector<Alternative> Planner::compareOthers(const Plan &chosen) {
     trial.schedule = static_cast<ScheduleKind>(kind);
     if (trial.schedule != open.schedule)
       alternatives.push_back(
-          compare("schedule", nameOf(trial.schedule).str(), estimate(trial), chosen));
+          compare("schedule", nameOf(trial.schedule).str(), estimate(trial), chosen,
+                  pins.choosesWindows() ? "it is a near tie" : "the job sets the schedule"));
   }
   // Routes were compared before anything else was chosen.
-  const Plan &same = otherTours[open.tour - tours.data()];
-  for (const Plan &other : otherTours)
+  const Plan &same = otherRoutes[open.route - routes.data()];
+  for (const Plan &other : otherRoutes)
     if (&other != &same)
-      alternatives.push_back(compare("route", other.candidate.tour->describe(), other, same));
-  for (const Tour &tour : proposeShorterTours(*open.tour, estimator.topology, estimator.workload)) {
+      alternatives.push_back(compare("route", other.candidate.route->describe(), other, same));
+  for (const CandidateRoute &route :
+       proposeShorterRoutes(*open.route, estimator.topology, estimator.workload)) {
     Candidate trial = open;
-    trial.tour = &tour;
-    alternatives.push_back(compare(kFewerClouds, tour.describe(), refine(balance(trial)), chosen));
+    trial.route = &route;
+    alternatives.push_back(compare(kFewerClouds, route.describe(), refine(balance(trial)), chosen,
+                                   "the job lists more clouds"));
   }
   return alternatives;
 }

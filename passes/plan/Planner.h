@@ -1,10 +1,17 @@
 // Searches the routes, cuts, batchings, codecs and windows for the fastest step that fits.
 #pragma once
 
-#include "passes/plan/Alternatives.h"
 #include "passes/plan/Chain.h"
+#include "passes/plan/Terms.h"
 
 namespace neb::plan {
+
+/// As `neb.alternative` has it.
+struct Alternative {
+  std::string topic, choice;
+  double slowdown = 1, missingBytes = 0;
+  llvm::StringRef drawback;
+};
 
 class Planner {
 public:
@@ -13,9 +20,9 @@ public:
     Outcome outcome;
   };
 
-  /// `tours` and `batchings` must outlive the planner and its plans. Ties go to their first.
-  Planner(Estimator &estimator, std::vector<Tour> &tours, llvm::ArrayRef<Batching> batchings,
-          ScheduleOp pins);
+  /// `routes` and `batchings` must outlive the planner and its plans. Ties go to their first.
+  Planner(Estimator &estimator, std::vector<CandidateRoute> &routes,
+          llvm::ArrayRef<Batching> batchings, ScheduleOp pins);
 
   Plan choose();
 
@@ -33,6 +40,7 @@ private:
   std::vector<Plan> rankBatchings(const Candidate &start);
   Plan relaxCodecs(std::vector<Plan> leaders);
   Plan narrowWindow(Plan plan);
+  Plan tryOtherSchedules(Plan plan);
 
   /// The codecs that a link may take, mildest first.
   llvm::SmallVector<CodecPair> codecsFor(int link) const;
@@ -42,10 +50,10 @@ private:
 
   Estimator &estimator;
   Chain chain;
-  std::vector<Tour> &tours;
+  std::vector<CandidateRoute> &routes;
   llvm::ArrayRef<Batching> batchings;
   ScheduleOp pins;
-  std::vector<Plan> otherTours, otherBatchings;
+  std::vector<Plan> otherRoutes, otherBatchings;
 };
 
 } // namespace neb::plan

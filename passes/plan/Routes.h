@@ -1,4 +1,4 @@
-// The orders in which the forward pass might visit the clouds.
+// The orders in which the forward pass might visit the devices.
 #pragma once
 
 #include "passes/Topology.h"
@@ -15,19 +15,19 @@ struct CutChoice {
 };
 
 /// A route, with all that does not depend on its cuts.
-struct Tour {
-  Tour(const Topology &topology, llvm::SmallVector<int> clouds, size_t weightCount);
+struct CandidateRoute {
+  CandidateRoute(const Topology &topology, llvm::SmallVector<int> devices, size_t weightCount);
 
-  size_t size() const { return clouds.size(); }
+  size_t size() const { return devices.size(); }
   /// Whether it ends where it began, after visiting others.
-  bool comesHome() const { return size() > 1 && clouds.back() == clouds.front(); }
+  bool comesHome() const { return size() > 1 && devices.back() == devices.front(); }
   /// The segment that a tensor reaches next on its way to a later one.
   int hop(int from, int to) const { return hops[from * size() + to]; }
   /// The job's names of the clouds, such as `home -> rented -> home`.
   std::string describe() const;
 
-  llvm::SmallVector<int> clouds;
-  Route route;
+  llvm::SmallVector<int> devices;
+  Route stops;
   Placer placer;
   llvm::SmallVector<CutChoice> choices;
 
@@ -37,18 +37,20 @@ private:
 
 /// The job's route if it pins one, or else the few with the fastest links, the listed order
 /// first. Fails if the job's pins fit none.
-mlir::FailureOr<std::vector<Tour>> proposeTours(RouteOp op, const Topology &topology,
-                                                const Workload &workload);
+mlir::FailureOr<std::vector<CandidateRoute>> proposeRoutes(RouteOp op, const Topology &topology,
+                                                           const Workload &workload);
 
-/// The data's owner alone, and `tour` without each other cloud that it can do without.
-std::vector<Tour> proposeShorterTours(const Tour &tour, const Topology &topology,
-                                      const Workload &workload);
+/// The data's owner alone, and `route` without each other cloud that it can do without.
+std::vector<CandidateRoute> proposeShorterRoutes(const CandidateRoute &route,
+                                                 const Topology &topology,
+                                                 const Workload &workload);
 
 /// A relay's cut is that of the segment after it, so that it gets no weights.
-void closeRelays(Cuts &cuts, const Tour &tour, int weightCount);
+void closeRelays(Cuts &cuts, const CandidateRoute &route, int weightCount);
 
-/// Fails unless the job's pins hold with these cuts, and every cloud has weights or may do without.
-mlir::LogicalResult checkCuts(RouteOp op, const Tour &tour, const Cuts &cuts,
+/// Fails unless the job's pins hold with these cuts, and every device has weights or may do
+/// without.
+mlir::LogicalResult checkCuts(RouteOp op, const CandidateRoute &route, const Cuts &cuts,
                               const Workload &workload);
 
 } // namespace neb::plan

@@ -14,38 +14,49 @@ constexpr double kCodecPasses = 4;
 
 std::optional<Sketch> Sketch::of(const Candidate &candidate, const Estimator &estimator) {
   const Workload &workload = estimator.workload;
-  Placer placer = candidate.tour->placer;
+  Placer placer = candidate.route->placer;
   placer.cutAt(candidate.cuts);
   std::vector<int> places = placer.place(workload.skeleton);
   if (places.size() < workload.skeleton.nodes.size())
     return std::nullopt;
 
   Sketch sketch(candidate, estimator);
+  DenseSet<std::pair<int, int>> tied;
   for (auto [index, node] : llvm::enumerate(workload.skeleton.nodes)) {
     int place = places[index];
-    sketch.segments[place].load += workload.loads[index];
+    const Profile &profile = sketch.profileOf(place);
+    sketch.segments[place].load += profile.loads[index];
+    std::vector<ForwardPoint> &points = sketch.points[place];
+    ForwardPoint point = profile.points[index];
+    point.savedBytes += points.empty() ? 0 : points.back().savedBytes;
+    points.push_back(point);
     for (int source : node.sources)
       if (places[source] != place)
         sketch.sendNode(source, places[source], place);
     for (int weight : node.weights)
-      if (placer.segmentOfWeight(weight) < place)
+      if (placer.segmentOfWeight(weight) < place && tied.insert({weight, place}).second)
         sketch.sendWeight(weight, placer.segmentOfWeight(weight), place);
   }
-  for (auto [weight, holdings] : llvm::enumerate(workload.weights))
-    sketch.segments[placer.segmentOfWeight(weight)].holdings += holdings;
+  for (int weight : llvm::seq<int>(workload.order.size())) {
+    int place = placer.segmentOfWeight(weight);
+    sketch.segments[place].holdings += sketch.profileOf(place).weights[weight];
+  }
+  for (const auto &[ends, crossing] : sketch.crossings)
+    for (int end : {ends.first, ends.second})
+      sketch.segments[end].messageBytes += crossing.heldBytes;
   sketch.exposesLabels =
-      workload.head && !CloudOp(candidate.tour->route[places[*workload.head]]).mayHoldData();
+      workload.head && !DeviceOp(candidate.route->stops[places[*workload.head]]).mayHoldData();
   return sketch;
 }
 
 void Sketch::cross(int tensor, int from, int to, function_ref<void(Crossing &)> visit) {
-  const Tour &tour = *candidate.tour;
-  while (tour.clouds[from] != tour.clouds[to]) {
-    int hop = tour.hop(from, to);
-    auto [arrival, isNew] = arrivals.try_emplace({tensor, tour.clouds[hop]}, hop);
+  const CandidateRoute &route = *candidate.route;
+  while (route.devices[from] != route.devices[to]) {
+    int hop = route.hop(from, to);
+    auto [arrival, isNew] = arrivals.try_emplace({tensor, route.devices[hop]}, hop);
     if (isNew) {
       Crossing &crossing = crossings[{from, hop}];
-      crossing.link = estimator.topology.linkBetween(tour.clouds[from], tour.clouds[hop]);
+      crossing.link = estimator.topology.linkBetween(route.devices[from], route.devices[hop]);
       visit(crossing);
     }
     from = hop;
@@ -68,17 +79,39 @@ void Sketch::sendNode(int node, int from, int to) {
     crossing.forwardBytes += sent;
     crossing.backwardBytes += hasGradient ? workload.wireBytes(node, codecs.backward) : 0;
     crossing.codedBytes += sent < whole ? whole : 0;
+    // Codes take a byte each until they are packed, and evaluation crosses whole.
+    double held = sent < whole ? std::max(sent, whole / 4)
+                               : bytesOf(workload.skeleton.nodes[node].op->getResult(0));
+    crossing.heldBytes += held * (1 + hasGradient) + (workload.evaluates ? whole : 0);
   });
 }
 
 void Sketch::sendWeight(int weight, int from, int to) {
-  if (candidate.tour->clouds[from] == candidate.tour->clouds[to])
+  const Holdings &holdings = profileOf(from).weights[weight];
+  // Each segment adds the weight's gradient to an accumulator of its own.
+  if (candidate.route->devices[from] == candidate.route->devices[to]) {
+    segments[to].holdings.replicated += holdings.trained;
     return;
-  const Holdings &holdings = estimator.workload.weights[weight];
+  }
   cross(-1 - weight, from, to, [&](Crossing &crossing) {
-    crossing.weightBytes += holdings.trained + holdings.frozen;
+    crossing.weightBytes += holdings.bytes;
+    crossing.heldBytes += holdings.bytes + holdings.trained;
     crossing.hasGradient |= holdings.trained > 0;
   });
+}
+
+Sketch::Stretches Sketch::stretchesOf(int segment, int64_t inFlight) const {
+  ArrayRef<ForwardPoint> own = points[segment];
+  Stretches stretches;
+  double start = 0;
+  for (size_t end : chooseCheckpoints(own, profileOf(segment).boundaryBytes, inFlight)) {
+    stretches.keptBytes += own[end].aliveBytes;
+    stretches.longestBytes = std::max(stretches.longestBytes, own[end].savedBytes - start);
+    start = own[end].savedBytes;
+  }
+  if (!own.empty())
+    stretches.longestBytes = std::max(stretches.longestBytes, own.back().savedBytes - start);
+  return stretches;
 }
 
 bool Sketch::defers(int segment, bool recomputes) const {
@@ -94,7 +127,7 @@ int Sketch::addMessage(Flow &flow, const Crossing &crossing, int from, int to, d
   const Topology &topology = estimator.topology;
   LinkOp link = topology.links[*crossing.link];
   flow.push_back(
-      {.lane = topology.laneOf(candidate.tour->clouds[from], candidate.tour->clouds[to]),
+      {.lane = topology.laneOf(candidate.route->devices[from], candidate.route->devices[to]),
        .seconds = candidate.congestion * sendingSeconds(link, bytes + crossing.weightBytes),
        .latency = latencyOf(link),
        .needs = {source}});
@@ -110,13 +143,13 @@ Flow Sketch::microBatch(double scale, ArrayRef<bool> recomputes) const {
 
   Flow flow;
   auto addStage = [&](int segment, Phase phase, const Work &work, ArrayRef<int> needs) {
-    int cloud = candidate.tour->clouds[segment];
+    int device = candidate.route->devices[segment];
     int stagesAfter = phase == Phase::Forward ? count - segment : segment;
-    flow.push_back({.cloud = cloud,
-                    .seconds = estimator.rates[cloud].secondsFor(work.scaled(scale)),
+    flow.push_back({.device = device,
+                    .seconds = secondsFor(estimator.rates[device], work.scaled(scale)),
                     .priority = priorityOf(candidate.schedule, phase, stagesAfter, count + 1),
                     .yields = yields(candidate.schedule, phase),
-                    .needs = llvm::to_vector<2>(needs)});
+                    .needs = needs.vec()});
     return static_cast<int>(flow.size()) - 1;
   };
   std::vector<SmallVector<int>> ahead(count), behind(count);
@@ -131,7 +164,7 @@ Flow Sketch::microBatch(double scale, ArrayRef<bool> recomputes) const {
   }
   for (int segment = count; segment-- > 0;) {
     const Load &load = segments[segment].load;
-    bool again = recomputes[candidate.tour->clouds[segment]], later = defers(segment, again);
+    bool again = recomputes[candidate.route->devices[segment]], later = defers(segment, again);
     Work work = Work(load.inputGradient) += coding[segment];
     work += again ? load.forward : Work();
     work += later ? Work() : load.weightGradient;
@@ -150,36 +183,46 @@ Flow Sketch::microBatch(double scale, ArrayRef<bool> recomputes) const {
 Flow Sketch::update() const {
   const Topology &topology = estimator.topology;
   llvm::MapVector<int, Holdings> holdings;
-  for (auto [cloud, segment] : llvm::zip(candidate.tour->clouds, segments))
-    holdings[cloud] += segment.holdings;
-  auto secondsOf = [&](int cloud, const Work &work) {
-    CloudOp op = topology.clouds[cloud];
-    return estimator.rates[cloud].secondsFor(work) / op.getReplicas() +
-           exchangeSeconds(op, holdings[cloud].trained);
+  for (auto [device, segment] : llvm::zip(candidate.route->devices, segments))
+    holdings[device] += segment.holdings;
+  // Each replica finds the whole norm, and updates its own slice.
+  auto secondsOf = [&](int device, Phase phase) {
+    DeviceOp op = topology.devices[device];
+    const Profile &profile = estimator.workload.on(device);
+    double trained = holdings[device].trained;
+    Work work = phase == Phase::Norm ? profile.norm.times(trained)
+                                     : profile.update.times(trained / op.getReplicas());
+    return secondsFor(estimator.rates[device], work) + exchangeSeconds(op, trained);
   };
 
   Flow flow;
-  llvm::MapVector<int, SmallVector<int, 2>> normsOfSites;
-  for (const auto &[cloud, held] : holdings) {
-    normsOfSites[topology.siteOf(cloud)].push_back(flow.size());
-    flow.push_back({.cloud = cloud, .seconds = secondsOf(cloud, Workload::normWork(held))});
+  llvm::MapVector<int, std::vector<int>> normsOfClouds;
+  for (const auto &[device, held] : holdings) {
+    normsOfClouds[topology.cloudOf(device)].push_back(flow.size());
+    flow.push_back({.device = device, .seconds = secondsOf(device, Phase::Norm)});
   }
-  for (int site : llvm::make_first_range(normsOfSites)) {
-    SmallVector<int, 2> norms;
-    for (const auto &[sender, stages] : normsOfSites) {
-      SmallVector<int> path = topology.findPath(sender, site);
+  for (int cloud : llvm::make_first_range(normsOfClouds)) {
+    std::vector<int> norms;
+    for (const auto &[sender, stages] : normsOfClouds) {
+      SmallVector<int> path = topology.findPath(sender, cloud);
       norms.push_back(flow.size());
       Activity &message = flow.emplace_back(Activity{.needs = stages});
       for (auto [from, to] : llvm::zip(path, llvm::drop_begin(path)))
         message.latency += latencyOf(topology.links[*topology.linkBetween(from, to)]);
     }
-    for (const auto &[cloud, held] : holdings)
-      if (topology.siteOf(cloud) == site)
-        flow.push_back({.cloud = cloud,
-                        .seconds = secondsOf(cloud, estimator.workload.updateWork(held)),
-                        .needs = norms});
+    for (const auto &[device, held] : holdings)
+      if (topology.cloudOf(device) == cloud)
+        flow.push_back(
+            {.device = device, .seconds = secondsOf(device, Phase::Update), .needs = norms});
   }
   return flow;
+}
+
+std::vector<Device> listDevices(const Topology &topology, ArrayRef<int64_t> inFlight) {
+  std::vector<Device> devices;
+  for (auto [index, device] : llvm::enumerate(topology.devices))
+    devices.push_back({topology.cloudOf(index), DeviceOp(device).getReplicas(), inFlight[index]});
+  return devices;
 }
 
 } // namespace neb::plan

@@ -9,25 +9,33 @@ using namespace mlir;
 namespace neb::plan {
 namespace {
 
-int countStates(OptimizerOp optimizer) {
-  if (!optimizer || optimizer.getKind() == OptimizerKind::AdamW)
-    return 2;
-  return optimizer.getMomentum() > 0 ? 1 : 0;
-}
-
-/// A copy of the module with only `graph`, in which each node is a segment of its own. So the
-/// gradient ops that differentiation adds say whose they are, and no rule is known here.
-OwningOpRef<ModuleOp> separateNodes(GraphOp graph, const Skeleton &skeleton) {
+/// A module with only `graph` and `device`, in which each node is a segment of its own. So the ops
+/// that the passes add say whose they are.
+OwningOpRef<ModuleOp> separateNodes(GraphOp graph, const Workload &workload, DeviceOp device) {
+  const std::vector<Skeleton::Node> &nodes = workload.skeleton.nodes;
   OwningOpRef<ModuleOp> copy = ModuleOp::create(graph.getLoc());
   auto ops = OpBuilder::atBlockEnd(copy->getBody());
-  for (VariableOp variable : graph->getParentOfType<ModuleOp>().getOps<VariableOp>())
-    ops.clone(*variable);
+  cast<DeviceOp>(ops.clone(*device)).removeCloudAttr();
+  auto name = FlatSymbolRefAttr::get(device);
+  RouteOp::create(ops, graph.getLoc(), ops.getArrayAttr(SmallVector<Attribute>(nodes.size(), name)),
+                  nullptr);
+  for (Operation &op : *graph->getBlock()) {
+    if (isa<OptimizerOp>(op))
+      ops.clone(op);
+    else if (isa<VariableOp>(op))
+      cast<VariableOp>(ops.clone(op)).setDeviceAttr(name);
+  }
   IRMapping mapping;
   Block &body = *cast<GraphOp>(ops.clone(*graph, mapping)).getBody();
 
+  // What follows the head goes with it, since a head is cut into chunks together with its loss.
   DenseMap<Operation *, int64_t> owners;
-  for (auto [index, node] : llvm::enumerate(skeleton.nodes))
-    owners[mapping.lookup(node.op)] = index;
+  for (auto [index, node] : llvm::enumerate(nodes)) {
+    bool followsHead = llvm::any_of(node.sources, [&](int source) {
+      return owners[mapping.lookup(nodes[source].op)] == workload.head;
+    });
+    owners[mapping.lookup(node.op)] = followsHead ? *workload.head : index;
+  }
   // What lies between nodes goes with its last user, whose gradient is built first.
   for (Operation &op : llvm::reverse(body)) {
     int64_t owner = owners.lookup(&op);
@@ -38,15 +46,131 @@ OwningOpRef<ModuleOp> separateNodes(GraphOp graph, const Skeleton &skeleton) {
   return copy;
 }
 
+class Profiler {
+public:
+  Profiler(GraphOp graph, const Workload &workload, DeviceOp device)
+      : workload(workload), traits(traitsOf(device)),
+        module(separateNodes(graph, workload, device)), graph(findOp<GraphOp>(*module)) {
+    profile.loads.resize(workload.skeleton.nodes.size());
+    profile.points.resize(workload.skeleton.nodes.size());
+  }
+
+  FailureOr<Profile> run() {
+    if (failed(lower(createChunkLogitsPass())) || failed(lower(createDifferentiatePass())))
+      return failure();
+    measurePoints();
+    bool updates = findOp<OptimizerOp>(*module) && graph.findOutput(kTargetsOutput);
+    if ((updates && failed(lower(createAddUpdatePass()))) ||
+        failed(lower(createLowerPrecisionPass())))
+      return failure();
+    measureLoads();
+    measureWeights();
+    return std::move(profile);
+  }
+
+private:
+  LogicalResult lower(std::unique_ptr<Pass> pass) {
+    PassManager passes(graph.getContext());
+    passes.enableVerifier(false);
+    passes.addPass(std::move(pass));
+    if (failed(passes.run(*module)))
+      return failure();
+    forward.clear();
+    backward.clear();
+    for (Operation &op : *graph.getBody())
+      (placeOf(&op).phase == Phase::Forward ? forward : backward).push_back(&op);
+    return success();
+  }
+
+  void measurePoints() {
+    double before = 0;
+    profile.boundaryBytes =
+        walkForward(forward, backward, Provenance(graph, SymbolTable(*module)),
+                    [&](Operation *op, ForwardPoint point, ArrayRef<Value>) {
+                      ForwardPoint &own = profile.points[placeOf(op).segment];
+                      own.aliveBytes = point.aliveBytes;
+                      own.savedBytes += point.savedBytes - std::exchange(before, point.savedBytes);
+                    });
+  }
+
+  void measureLoads() {
+    Provenance provenance(graph, SymbolTable(*module));
+    DenseSet<Value> saved, deferred;
+    for (Operation &op : *graph.getBody()) {
+      auto [node, phase] = placeOf(&op);
+      Load &load = profile.loads[node];
+      (phase == Phase::Forward
+           ? load.forward
+           : (phase == Phase::InputGradient ? load.inputGradient : load.weightGradient)) +=
+          workOf(&op);
+      load.inputBytes += isa<InputOp>(op) ? bytesOf(op.getResult(0)) : 0;
+      load.lastingBytes += phase == Phase::Forward ? lastingBytes(&op, traits) : 0;
+      for (Value value : op.getOperands()) {
+        while (isView(value.getDefiningOp()) && !isKeptTranspose(value.getDefiningOp()))
+          value = value.getDefiningOp()->getOperand(0);
+        Place source = placeOf(value);
+        if (source.phase >= phase || value.getDefiningOp<InputOp>() ||
+            isRepeatedInStages(value.getDefiningOp(), provenance))
+          continue;
+        if (source.phase == Phase::Forward && saved.insert(value).second)
+          profile.loads[source.segment].savedBytes += bytesOf(value);
+        else if (source.phase != Phase::Forward && deferred.insert(value).second)
+          load.deferredBytes += bytesOf(value);
+      }
+    }
+    for (ArrayRef<Operation *> stage : {ArrayRef(forward), ArrayRef(backward)})
+      walkWorkingBytes(
+          stage, traits, [&](Value value) { return saved.contains(value); },
+          [&](Operation *op, double bytes) {
+            double &most = profile.loads[placeOf(op).segment].workingBytes;
+            most = std::max(most, bytes);
+          });
+  }
+
+  void measureWeights() {
+    llvm::StringMap<Holdings> held;
+    double trained = 0;
+    for (VariableOp variable : module->getOps<VariableOp>()) {
+      // A weight has an accumulator for each segment that uses it, which `Sketch` counts.
+      if (variable.getKind() == VariableKind::Accumulator)
+        continue;
+      Holdings &holdings = held[variable.getOf().value_or(variable.getName())];
+      (variable.getSharding() == Sharding::Sliced ? holdings.sliced : holdings.replicated) +=
+          specOf(variable.getType()).bytes();
+    }
+    for (VariableOp weight : workload.order) {
+      Holdings &holdings = profile.weights.emplace_back(held[weight.getName()]);
+      holdings.bytes = specOf(weight.getType()).bytes();
+      holdings.trained = weight.getKind() == VariableKind::Weight ? holdings.bytes : 0;
+      holdings.replicated += holdings.trained;
+      trained += holdings.trained;
+    }
+    for (GraphOp update : graphsOf(*module, GraphMode::Update))
+      for (StageOp stage : update.getOps<StageOp>())
+        for (Operation &op : *stage.getBody())
+          (stage.getPhase() == Phase::Norm ? profile.norm : profile.update) +=
+              workOf(&op).times(1 / std::max(1.0, trained));
+  }
+
+  const Workload &workload;
+  Traits traits;
+  OwningOpRef<ModuleOp> module;
+  GraphOp graph;
+  SmallVector<Operation *> forward, backward;
+  Profile profile;
+};
+
 } // namespace
 
 Load &Load::operator+=(const Load &other) {
   forward += other.forward;
   inputGradient += other.inputGradient;
   weightGradient += other.weightGradient;
+  inputBytes += other.inputBytes;
   savedBytes += other.savedBytes;
   deferredBytes += other.deferredBytes;
-  largestBytes = std::max(largestBytes, other.largestBytes);
+  workingBytes = std::max(workingBytes, other.workingBytes);
+  lastingBytes += other.lastingBytes;
   return *this;
 }
 
@@ -58,76 +182,46 @@ Work Load::total(double scale) const {
 }
 
 Holdings &Holdings::operator+=(const Holdings &other) {
+  bytes += other.bytes;
   trained += other.trained;
-  frozen += other.frozen;
+  replicated += other.replicated;
+  sliced += other.sliced;
   return *this;
 }
 
-Workload::Workload(GraphOp graph) : skeleton(graph, SymbolTable(graph->getParentOp()), order) {
-  auto module = graph->getParentOfType<ModuleOp>();
-  optimizerStates = countStates(findOp<OptimizerOp>(module));
-  auto precision = module->getAttrOfType<StringAttr>(kPrecisionAttr);
-  isRounded = precision && precision == "bf16";
-  for (VariableOp weight : order) {
-    Holdings &holdings = weights.emplace_back();
-    (weight.getKind() == VariableKind::Weight ? holdings.trained : holdings.frozen) =
-        specOf(weight.getType()).bytes();
-  }
-  Provenance provenance(graph, SymbolTable(module));
-  std::vector<double> sizes;
+Workload::Workload(GraphOp graph)
+    : skeleton(graph, SymbolTable(graph->getParentOp()), order),
+      evaluates(!graphsOf(graph.getParentOp(), GraphMode::Eval).empty()) {
+  Provenance provenance(graph, SymbolTable(graph->getParentOp()));
+  auto trains = [&](int weight) {
+    return VariableOp(order[weight]).getKind() == VariableKind::Weight;
+  };
   for (auto [index, node] : llvm::enumerate(skeleton.nodes)) {
     Value result = node.op->getNumResults() ? node.op->getResult(0) : Value();
     isActivation.push_back(result && bearsCompression(result, provenance));
-    if (isActivation.back() && !isView(node.op))
-      sizes.push_back(bytesOf(result));
     hasGradient.push_back(
         result && isFloat(result) &&
         (llvm::any_of(node.sources, [&](int source) { return hasGradient[source]; }) ||
-         llvm::any_of(node.weights, [&](int weight) { return weights[weight].trained > 0; })));
+         llvm::any_of(node.weights, trains)));
     if (isa<MatmulOp>(node.op) && !node.weights.empty())
       head = index;
   }
-  boundaryBytes = typicalBytes(std::move(sizes));
 }
 
-FailureOr<std::unique_ptr<Workload>> Workload::of(GraphOp graph) {
+FailureOr<std::unique_ptr<Workload>> Workload::of(GraphOp graph, const Topology &topology) {
   std::unique_ptr<Workload> workload(new Workload(graph));
-  if (failed(workload->measure(graph)))
-    return failure();
-  return workload;
-}
-
-LogicalResult Workload::measure(GraphOp graph) {
-  OwningOpRef<ModuleOp> module = separateNodes(graph, skeleton);
-  PassManager passes(graph.getContext());
-  passes.enableVerifier(false);
-  passes.addPass(createDifferentiatePass());
-  if (failed(passes.run(*module)))
-    return failure();
-
-  auto both = findOp<GraphOp>(*module);
-  Provenance provenance(both, SymbolTable(*module));
-  loads.resize(skeleton.nodes.size());
-  DenseSet<Value> kept;
-  for (Operation &op : *both.getBody()) {
-    auto [node, phase] = placeOf(&op);
-    Load &load = loads[node];
-    Work &work = phase == Phase::Forward
-                     ? load.forward
-                     : (phase == Phase::InputGradient ? load.inputGradient : load.weightGradient);
-    work += workOf(&op);
-    for (Value operand : op.getOperands()) {
-      Value value = viewedValue(operand);
-      Place source = placeOf(value);
-      if (!provenance[value].learned || !provenance[value].data)
-        continue;
-      if (source.phase == Phase::Forward)
-        loads[source.segment].largestBytes = bytesOf(value);
-      if (source.phase < phase && kept.insert(value).second)
-        (source.phase == Phase::Forward ? load.savedBytes : load.deferredBytes) += bytesOf(value);
-    }
+  llvm::StringMap<size_t> measured;
+  for (DeviceOp device : topology.devices) {
+    auto [known, isNew] = measured.try_emplace(device.getBackend(), measured.size());
+    workload->profileOfDevice.push_back(known->second);
+    if (!isNew)
+      continue;
+    FailureOr<Profile> profile = Profiler(graph, *workload, device).run();
+    if (failed(profile))
+      return failure();
+    workload->profiles.push_back(std::move(*profile));
   }
-  return success();
+  return workload;
 }
 
 double Workload::wireBytes(int node, const Codec &codec) const {
@@ -135,16 +229,6 @@ double Workload::wireBytes(int node, const Codec &codec) const {
   if (auto input = result.getDefiningOp<InputOp>(); input && input.getRole() == InputRole::Mask)
     return sizeOf(result) / 8.0;
   return isActivation[node] ? estimateBytes(codec, result) : bytesOf(result);
-}
-
-double Workload::storedBytes(const Holdings &holdings, int64_t replicas) const {
-  double weightBytes = holdings.frozen + holdings.trained;
-  return weightBytes * (isRounded ? 1.5 : 1) +
-         holdings.trained * (1 + static_cast<double>(optimizerStates) / replicas);
-}
-
-Work Workload::updateWork(const Holdings &holdings) const {
-  return {.weightBytes = holdings.trained * (2 + optimizerStates)};
 }
 
 } // namespace neb::plan

@@ -1,8 +1,9 @@
 #include "ir/Builder.h"
+#include "passes/Cost.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "passes/analysis/Provenance.h"
-#include "passes/precision/Weights.h"
+#include "passes/precision/Storage.h"
 
 using namespace mlir;
 
@@ -11,15 +12,6 @@ namespace neb {
 #include "passes/Passes.h.inc"
 
 namespace {
-
-/// The operands that `op` multiplies as matrices.
-MutableArrayRef<OpOperand> factorsOf(Operation *op) {
-  size_t count = isa<MatmulOp>(op)          ? 2
-                 : isa<AttentionOp>(op)     ? 3
-                 : isa<AttentionGradOp>(op) ? 4
-                                            : 0;
-  return op->getOpOperands().take_front(count);
-}
 
 /// The operands of an activation function, or of the product by which one gates another tensor.
 /// They are the widest tensors that the backward pass keeps, and it needs them only roughly.
@@ -35,13 +27,13 @@ ValueRange activationInputsOf(Operation *op) {
 
 class GraphRounder {
 public:
-  GraphRounder(GraphOp graph, const SymbolTable &symbols, const Route &route)
-      : body(*graph.getBody()), provenance(graph, symbols), route(route), ops(graph.getContext()) {}
+  GraphRounder(GraphOp graph, const SymbolTable &symbols, ArrayRef<bool> rounds)
+      : body(*graph.getBody()), provenance(graph, symbols), rounds(rounds),
+        ops(graph.getContext()) {}
 
   void run() {
     for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body))) {
-      // An NPU chooses its own precision.
-      if (CloudOp(route[placeOf(op).segment]).getDevice() == "npu")
+      if (!rounds[placeOf(op).segment])
         continue;
       // A product that involves no weight, as of rotary angles, needs all its digits.
       if (!factorsOf(op).empty() && isRoundable(op->getResult(0)))
@@ -60,12 +52,6 @@ private:
     return elementTypeOf(value).isF32() && provenance[value].learned;
   }
 
-  /// Attention writes its results in the order of a transpose that follows, so that one stays.
-  static bool looksThrough(Operation *op) {
-    return isView(op) && !(isa<TransposeOp>(op) &&
-                           isa<AttentionOp, AttentionGradOp>(op->getOperand(0).getDefiningOp()));
-  }
-
   static bool isVariable(Value value) {
     Operation *source = value.getDefiningOp();
     return isView(source) ? isVariable(source->getOperand(0)) : isa<ReadOp>(source);
@@ -77,7 +63,8 @@ private:
     if (Value known = roundings.lookup(value))
       return known;
     Operation *source = value.getDefiningOp();
-    Value input = looksThrough(source) ? rounded(source->getOperand(0), user) : value;
+    Value input =
+        isView(source) && !isKeptTranspose(source) ? rounded(source->getOperand(0), user) : value;
     bool isShared = !isVariable(value);
     isShared ? ops.setInsertionPointAfter(source) : ops.setInsertionPoint(user);
     ops.place = placeOf(isShared ? source : user);
@@ -110,7 +97,7 @@ private:
 
   Block &body;
   Provenance provenance;
-  const Route &route;
+  ArrayRef<bool> rounds; ///< By segment.
   PlacingBuilder ops;
   DenseMap<Value, Value> roundings;
 };
@@ -118,17 +105,18 @@ private:
 struct LowerPrecision : impl::LowerPrecisionPassBase<LowerPrecision> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    auto precision = module->getAttrOfType<StringAttr>(kPrecisionAttr);
-    if (!precision || precision != "bf16")
-      return markAllAnalysesPreserved();
     FailureOr<Route> route = readRoute(module);
     if (failed(route))
       return signalPassFailure();
+    auto rounds = llvm::map_to_vector(
+        *route, [](DeviceOp device) { return traitsOf(device).precision == Precision::Bf16; });
+    if (!llvm::is_contained(rounds, true))
+      return markAllAnalysesPreserved();
     SymbolTable symbols(module);
     for (GraphMode mode : {GraphMode::Train, GraphMode::Eval})
       for (GraphOp graph : graphsOf(module, mode))
-        GraphRounder(graph, symbols, *route).run();
-    keepWeightsRounded(module, symbols);
+        GraphRounder(graph, symbols, rounds).run();
+    applyStorage(module, symbols);
   }
 };
 

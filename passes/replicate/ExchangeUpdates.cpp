@@ -1,14 +1,12 @@
 #include "passes/Passes.h"
 #include "passes/compress/Codecs.h"
-#include "passes/precision/Attributes.h"
-#include "passes/replicate/Passes.h"
 #include "passes/replicate/SumOverClouds.h"
 
 using namespace mlir;
 
 namespace neb {
 #define GEN_PASS_DEF_EXCHANGEUPDATESPASS
-#include "passes/replicate/Passes.h.inc"
+#include "passes/Passes.h.inc"
 
 namespace {
 
@@ -21,20 +19,19 @@ struct Copy {
 /// By stored name, and so in one order in all clouds.
 using Copies = std::map<StringRef, Copy>;
 
-Copies findCopies(ModuleOp module, const SymbolTable &symbols, CloudOp site) {
+Copies findCopies(ModuleOp module, const SymbolTable &symbols, DeviceOp cloud) {
   Copies copies;
   for (VariableOp variable : module.getOps<VariableOp>()) {
-    if (!variable.getCloud() ||
-        symbols.lookup<CloudOp>(*variable.getCloud()).getSiteName() != site.getName())
+    if (!variable.getDevice() ||
+        symbols.lookup<DeviceOp>(*variable.getDevice()).getCloudName() != cloud.getName())
       continue;
-    StringRef name = variable.getOf().value_or(storedNameOf(variable)), total = name;
-    bool isTotal =
-        total.consume_front("neb.") && (total == kLossSumOutput || total == kTargetsOutput);
+    StringRef name = variable.getOf().value_or(variable.getKey());
     if (variable.getKind() == VariableKind::Weight)
       copies[name].weight = variable;
-    else if (variable.getKind() == VariableKind::State && variable->hasAttr(kRoundedAttr))
+    else if (variable.getKind() == VariableKind::State && variable.holdsParameter())
       copies[name].rounded = variable;
-    else if (variable.getKind() == VariableKind::Accumulator && (variable.getOf() || isTotal))
+    else if (variable.getKind() == VariableKind::Accumulator &&
+             (variable.getOf() || variable.getTotal()))
       copies[name].accumulators.push_back(variable);
   }
   std::erase_if(copies, [](const auto &entry) { return entry.second.accumulators.empty(); });
@@ -42,17 +39,22 @@ Copies findCopies(ModuleOp module, const SymbolTable &symbols, CloudOp site) {
 }
 
 /// A term is compressed once for all links, so they take the codec that sends least.
-Codec settleCodec(ModuleOp module) {
-  auto links = llvm::filter_to_vector(
-      module.getOps<LinkOp>(), [](LinkOp link) { return link.getFirst() != link.getSecond(); });
-  Codec least;
+std::map<int64_t, Codec> settleCodecsByStep(ModuleOp module) {
+  auto links =
+      llvm::filter_to_vector(module.getOps<LinkOp>(), [](LinkOp link) { return !link.isInner(); });
+  std::map<int64_t, Codec> codecs{{0, {}}};
+  for (int64_t step : phaseStepsOf(module))
+    codecs[step];
+  for (auto &[step, least] : codecs)
+    for (LinkOp link : links)
+      if (Codec codec = codecOf(link, Phase::WeightGradient, step);
+          estimateRatio(codec) < estimateRatio(least) || least.isNone())
+        least = codec;
   for (LinkOp link : links)
-    if (Codec codec = codecOf(link, Phase::WeightGradient);
-        estimateRatio(codec) < estimateRatio(least) || least.isNone())
-      least = codec;
-  for (LinkOp link : links)
-    link.setBackward(least.str());
-  return least;
+    settleCodecs(link, [&](Phase phase, int64_t step) {
+      return phase == Phase::Forward ? Codec() : codecs[step];
+    });
+  return codecs;
 }
 
 /// Leaves in the accumulators what they would hold had this cloud run all the batch's rows.
@@ -72,15 +74,15 @@ Term exchangeGradient(const Copy &copy) {
 
 class ExchangeUpdates : public impl::ExchangeUpdatesPassBase<ExchangeUpdates> {
 public:
-  using Base::Base;
-
   void runOnOperation() override {
     ModuleOp module = getOperation();
+    if (request = findOp<ExchangeOp>(module); !request)
+      return markAllAnalysesPreserved();
     SymbolTable symbols(module);
-    auto sites = llvm::filter_to_vector(module.getOps<CloudOp>(),
-                                        [](CloudOp cloud) { return !cloud.getSite(); });
-    auto copies =
-        llvm::map_to_vector(sites, [&](CloudOp site) { return findCopies(module, symbols, site); });
+    auto clouds = llvm::filter_to_vector(module.getOps<DeviceOp>(),
+                                         [](DeviceOp device) { return !device.getCloud(); });
+    auto copies = llvm::map_to_vector(
+        clouds, [&](DeviceOp cloud) { return findCopies(module, symbols, cloud); });
     SmallVector<GraphOp> updates = graphsOf(module, GraphMode::Update);
     auto isAlike = [&](const Copies &other) {
       return llvm::equal(llvm::make_first_range(other), llvm::make_first_range(copies[0]));
@@ -91,33 +93,54 @@ public:
     }
 
     OpBuilder ops(&getContext());
-    auto addGraph = [&](StringRef name, Block::iterator place) {
-      auto graph = GraphOp::create(ops, module.getLoc(), GraphMode::Update, name);
-      symbols.insert(graph, place);
+    auto addGraph = [&](const Twine &name, bool precedesUpdates) {
+      auto graph = GraphOp::create(ops, module.getLoc(), GraphMode::Update, name.str());
+      symbols.insert(graph,
+                     precedesUpdates ? Block::iterator(updates[0]) : module.getBody()->end());
       return graph;
     };
-    std::vector<std::vector<Term>> terms(sites.size());
-    GraphOp graph = addGraph(syncEvery > 1 ? "anchor" : "exchange", Block::iterator(updates[0]));
-    if (syncEvery > 1) {
-      graph.setFirstStep(1);
-      for (auto [site, own, ownTerms] : llvm::zip(sites, copies, terms))
-        ownTerms = prepareOuterStep(graph, symbols, site, own, sites.size());
-      graph = addGraph("exchange", module.getBody()->end());
-      graph->setDiscardableAttr(kPeriodAttr, ops.getI64IntegerAttr(syncEvery));
+    int64_t period = request.getSyncEvery();
+    std::vector<std::vector<Term>> terms(clouds.size());
+    if (period > 1) {
+      GraphOp start = addGraph("anchor", /*precedesUpdates=*/true);
+      start.setFirstStep(1);
+      start.setLastStep(1);
+      for (auto [cloud, own, ownTerms] : llvm::zip(clouds, copies, terms))
+        ownTerms = prepareOuterStep(start, symbols, batchShareOf(cloud, clouds.size()), own);
     } else {
       for (auto [own, ownTerms] : llvm::zip(copies, terms))
         for (const Copy &copy : llvm::make_second_range(own))
           ownTerms.push_back(exchangeGradient(copy));
     }
-    buildSumOverClouds(graph, symbols, sites, terms, settleCodec(module));
+
+    GraphOp graph;
+    // Once a codec has dropped something, a milder one after it must still deliver that.
+    bool feedsBack = false;
+    for (const auto &[step, codec] : settleCodecsByStep(module)) {
+      if (graph)
+        graph.setLastStep(step - 1);
+      graph = addGraph(step == 0 ? "exchange" : "exchange.from_step_" + std::to_string(step),
+                       period == 1);
+      graph.setFirstStep(step);
+      graph.setPeriod(period > 1 ? period : 0);
+      feedsBack |= needsErrorFeedback(codec);
+      buildSumOverClouds(graph, symbols, clouds, terms, codec, feedsBack);
+    }
   }
 
 private:
+  double batchShareOf(DeviceOp cloud, size_t cloudCount) {
+    double own = 0, all = 0;
+    for (DataSetOp data : getOperation().getOps<DataSetOp>()) {
+      all += data.getBatchSize();
+      own += data.getOwner() == cloud.getName() ? data.getBatchSize() : 0;
+    }
+    return all > 0 ? own / all : 1.0 / cloudCount;
+  }
+
   /// Gives each weight an anchor, which `start` sets, and returns the terms of the outer step.
-  std::vector<Term> prepareOuterStep(GraphOp start, SymbolTable &symbols, CloudOp site,
-                                     const Copies &copies, size_t siteCount) {
-    auto given = site->getAttrOfType<FloatAttr>(kBatchShareAttr);
-    double share = given ? given.getValueAsDouble() : 1.0 / siteCount;
+  std::vector<Term> prepareOuterStep(GraphOp start, SymbolTable &symbols, double share,
+                                     const Copies &copies) {
     std::vector<Term> terms;
     llvm::StringMap<StageOp> stages;
     for (const Copy &copy : llvm::make_second_range(copies)) {
@@ -126,7 +149,7 @@ private:
         continue;
       auto ops = OpBuilder::atBlockEnd(start.getBody());
       Builder b(ops, start.getLoc());
-      StringRef device = *weight.getCloud();
+      StringRef device = *weight.getDevice();
       StageOp &stage = stages[device];
       if (!stage) {
         stage = b.create<StageOp>(TypeRange(), Phase::Norm, ("anchor." + device).str(), device,
@@ -138,7 +161,7 @@ private:
       b.create<WriteOp>(b.read(weight), anchor.getName());
 
       VariableOp momentum =
-          outerMomentum > 0 ? addState(symbols, weight, "outer_momentum") : nullptr;
+          request.getOuterMomentum() > 0 ? addState(symbols, weight, "outer_momentum") : nullptr;
       terms.push_back(
           {weight,
            [=](Builder &at) { return at.mul(at.sub(at.read(anchor), at.read(weight)), share); },
@@ -149,7 +172,7 @@ private:
 
   /// `torch.optim.SGD` with `nesterov=True`, on the anchor, with `change` as its gradient.
   void takeOuterStep(Copy copy, VariableOp anchor, VariableOp momentum, Builder &b, Value change) {
-    double decay = outerMomentum, rate = outerLearningRate;
+    double decay = request.getOuterMomentum(), rate = request.getOuterLearningRate();
     if (momentum) {
       Value velocity = b.add(b.mul(b.read(momentum), decay), change);
       b.create<WriteOp>(velocity, momentum.getName());
@@ -162,6 +185,8 @@ private:
       b.create<WriteOp>(b.convert(synced, copy.rounded.getTensorType().getElementType()),
                         copy.rounded.getName());
   }
+
+  ExchangeOp request;
 };
 
 } // namespace

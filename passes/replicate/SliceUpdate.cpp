@@ -1,6 +1,5 @@
 #include "ir/Builder.h"
 #include "passes/Passes.h"
-#include "passes/replicate/Passes.h"
 #include "passes/replicate/SplitStage.h"
 #include "support/Slices.h"
 
@@ -8,7 +7,7 @@ using namespace mlir;
 
 namespace neb {
 #define GEN_PASS_DEF_SLICEUPDATEPASS
-#include "passes/replicate/Passes.h.inc"
+#include "passes/Passes.h.inc"
 
 namespace {
 
@@ -30,7 +29,7 @@ public:
           return op->emitOpError("treats a weight's elements unlike, so replicas cannot share it");
     }
     eraseDeadOps(body);
-    stage->setDiscardableAttr(kSlicedAttr, ops.getUnitAttr());
+    stage.setSliced(true);
     return success();
   }
 
@@ -47,7 +46,7 @@ private:
       slice = whole.clone();
       slice.setSymName((name + ".slice").str());
       slice.setType(sliceType(whole.getType()));
-      slice->setDiscardableAttr(kSliceOfAttr, FlatSymbolRefAttr::get(whole));
+      slice.setSliceOf(whole.getName());
       symbols.insert(slice, std::next(Block::iterator(whole)));
     }
     return slice;

@@ -1,12 +1,11 @@
 #include "passes/Passes.h"
-#include "passes/replicate/Passes.h"
 #include "passes/replicate/SplitStage.h"
 
 using namespace mlir;
 
 namespace neb {
 #define GEN_PASS_DEF_SPLITBACKWARDPASS
-#include "passes/replicate/Passes.h.inc"
+#include "passes/Passes.h.inc"
 
 namespace {
 

@@ -10,11 +10,7 @@ namespace {
 
 /// Whether `op` is cheaper to run again than to hand on.
 bool isRepeated(Operation *op) {
-  // Attention can write its result in the transposed order at once, so that form is kept.
-  if (isa<TransposeOp>(op) &&
-      isa_and_present<AttentionOp, AttentionGradOp>(op->getOperand(0).getDefiningOp()))
-    return false;
-  return op->getNumOperands() == 0 || isView(op);
+  return op->getNumOperands() == 0 || (isView(op) && !isKeptTranspose(op));
 }
 
 class Splitter {
@@ -133,9 +129,7 @@ private:
 } // namespace
 
 int64_t replicasOf(StageOp stage) {
-  auto module = stage->getParentOfType<ModuleOp>();
-  auto device = module.lookupSymbol<CloudOp>(stage.getCloud());
-  return module.lookupSymbol<CloudOp>(device.getSiteName()).getReplicas();
+  return stage->getParentOfType<ModuleOp>().lookupSymbol<DeviceOp>(stage.getDevice()).getReplicas();
 }
 
 SmallVector<StageOp> splitStage(StageOp stage, function_ref<int(Operation *)> partOf) {

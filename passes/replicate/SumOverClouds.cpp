@@ -2,7 +2,6 @@
 
 #include "passes/Passes.h"
 #include "passes/compress/Channel.h"
-#include "passes/replicate/Attributes.h"
 
 using namespace mlir;
 
@@ -17,8 +16,8 @@ constexpr int64_t kLeastWidth = 16;
 
 /// The matrix that a codec sees, or nothing for a tensor that crosses exactly. Vectors are a tiny
 /// part of a model. A narrow matrix, as LoRA has, is taken in long rows.
-std::optional<Shape> matrixFor(const Codec &codec, RankedTensorType type) {
-  if (codec.isNone() || type.getRank() < 2)
+std::optional<Shape> matrixFor(RankedTensorType type) {
+  if (type.getRank() < 2)
     return std::nullopt;
   int64_t width = type.getShape().back(), rest = type.getNumElements() / width;
   if (width < kLeastWidth)
@@ -26,31 +25,27 @@ std::optional<Shape> matrixFor(const Codec &codec, RankedTensorType type) {
   return width < kLeastWidth ? std::nullopt : std::optional(Shape{rest, width});
 }
 
-/// Whether a codec loses enough that what it drops must be added to the next term.
-bool needsErrorFeedback(const Codec &codec) {
-  return codec.reduction != Reduction::None || bitsOf(codec.format) < 8;
-}
-
-class Summer {
+class AllReduceBuilder {
 public:
-  Summer(GraphOp graph, SymbolTable &symbols, ArrayRef<CloudOp> sites,
-         ArrayRef<std::vector<Term>> terms, const Codec &codec)
-      : module(graph->getParentOfType<ModuleOp>()), symbols(symbols), sites(sites), terms(terms),
-        codec(codec), ops(OpBuilder::atBlockEnd(graph.getBody())), b(ops, graph.getLoc()) {}
+  AllReduceBuilder(GraphOp graph, SymbolTable &symbols, ArrayRef<DeviceOp> clouds,
+                   ArrayRef<std::vector<Term>> terms, const Codec &codec, bool feedsBack)
+      : module(graph->getParentOfType<ModuleOp>()), symbols(symbols), clouds(clouds), terms(terms),
+        codec(codec), feedsBack(feedsBack), ops(OpBuilder::atBlockEnd(graph.getBody())),
+        b(ops, graph.getLoc()) {}
 
   void build() {
     std::vector<std::map<size_t, Message>> bySource;
-    bySource.reserve(sites.size());
-    for (size_t source = 0; source < sites.size(); ++source)
+    bySource.reserve(clouds.size());
+    for (size_t source = 0; source < clouds.size(); ++source)
       bySource.push_back(spread(source, buildStages("send", source, [&](size_t tensor) {
                                   return encode(terms[source][tensor]);
                                 })));
-    for (size_t site = 0; site < sites.size(); ++site)
-      buildStages("merge", site, [&](size_t tensor) {
-        const Term &term = terms[site][tensor];
+    for (size_t cloud = 0; cloud < clouds.size(); ++cloud)
+      buildStages("merge", cloud, [&](size_t tensor) {
+        const Term &term = terms[cloud][tensor];
         Value sum;
         for (std::map<size_t, Message> &arrived : bySource) {
-          Value value = decode(term, takeIn(arrived[site][tensor]));
+          Value value = decode(term, takeIn(arrived[cloud][tensor]));
           sum = sum ? b.add(sum, value) : value;
         }
         term.take(b, sum);
@@ -62,18 +57,18 @@ private:
   /// One cloud's terms of all tensors.
   using Message = std::vector<Parts>;
 
-  StringRef deviceOf(size_t site, size_t tensor) const {
-    return *VariableOp(terms[site][tensor].like).getCloud();
+  StringRef deviceOf(size_t cloud, size_t tensor) const {
+    return *VariableOp(terms[cloud][tensor].like).getDevice();
   }
 
-  /// Makes a stage on each of the site's devices, of what `buildFor` builds for each tensor there.
+  /// Makes a stage on each of the cloud's devices, of what `buildFor` builds for each tensor there.
   /// Gives what that returns, as the stages' results.
-  Message buildStages(const Twine &name, size_t site, function_ref<Parts(size_t)> buildFor) {
+  Message buildStages(const Twine &name, size_t cloud, function_ref<Parts(size_t)> buildFor) {
     llvm::MapVector<StringRef, SmallVector<size_t>> byDevice;
-    for (size_t tensor = 0; tensor < terms[site].size(); ++tensor)
-      byDevice[deviceOf(site, tensor)].push_back(tensor);
+    for (size_t tensor = 0; tensor < terms[cloud].size(); ++tensor)
+      byDevice[deviceOf(cloud, tensor)].push_back(tensor);
 
-    Message message(terms[site].size());
+    Message message(terms[cloud].size());
     for (const auto &[device, tensors] : byDevice) {
       Region body;
       Parts results;
@@ -106,9 +101,11 @@ private:
 
   /// Builds both ends of the codec. The end that is not needed is dead, and goes.
   Value passThrough(Value tensor, function_ref<Value(Value)> send) {
-    std::optional<Shape> matrix = matrixFor(codec, typeOf(tensor));
-    if (!matrix)
+    std::optional<Shape> matrix = matrixFor(typeOf(tensor));
+    if (!matrix || codec.isNone())
       return send(tensor);
+    if (codec.reduction == Reduction::Svd)
+      matrix->insert(matrix->begin(), 1);
     Delivery delivery = buildCodec(codec, b.reshape(tensor, *matrix), {{b}, {b}, send});
     return b.reshape(delivery.restored, shapeOf(tensor));
   }
@@ -116,7 +113,7 @@ private:
   Parts encode(const Term &term) {
     Value tensor = term.give(b);
     VariableOp residual;
-    if (needsErrorFeedback(codec) && matrixFor(codec, typeOf(tensor))) {
+    if (feedsBack && matrixFor(typeOf(tensor))) {
       residual = addState(symbols, term.like, "residual");
       tensor = b.add(tensor, b.read(residual));
     }
@@ -131,12 +128,12 @@ private:
     return passThrough(b.read(term.like), [&](Value) { return parts.consume_front(); });
   }
 
-  /// Brings `message` to every site by a shortest chain of links.
+  /// Brings `message` to every cloud by a shortest chain of links.
   std::map<size_t, Message> spread(size_t source, const Message &message) {
     std::map<size_t, Message> arrived{{source, message}}, sendable = arrived;
     SmallVector<size_t> reached{source};
     for (size_t next = 0; next < reached.size(); ++next) {
-      for (size_t from = reached[next], to = 0; to < sites.size(); ++to) {
+      for (size_t from = reached[next], to = 0; to < clouds.size(); ++to) {
         if (arrived.contains(to) || !findLink(module, nameOf(from), nameOf(to)))
           continue;
         // Only a stage's results can be sent, so passing a message on takes a stage.
@@ -153,13 +150,14 @@ private:
     return arrived;
   }
 
-  StringRef nameOf(size_t site) const { return CloudOp(sites[site]).getName(); }
+  StringRef nameOf(size_t cloud) const { return DeviceOp(clouds[cloud]).getName(); }
 
   ModuleOp module;
   SymbolTable &symbols;
-  ArrayRef<CloudOp> sites;
+  ArrayRef<DeviceOp> clouds;
   ArrayRef<std::vector<Term>> terms;
   const Codec &codec;
+  bool feedsBack;
   OpBuilder ops;
   Builder b;
   Parts operands; ///< Of the stage that is being built.
@@ -167,21 +165,27 @@ private:
 
 } // namespace
 
+bool needsErrorFeedback(const Codec &codec) {
+  return codec.reduction != Reduction::None || bitsOf(codec.format) < 8;
+}
+
 VariableOp addState(SymbolTable &symbols, VariableOp like, StringRef suffix) {
   OpBuilder ops(like.getContext());
-  StringRef weight = like.getOf().value_or(storedNameOf(like));
+  StringRef weight = like.getOf().value_or(like.getKey());
   std::string name = (weight + "." + suffix).str();
-  auto state = VariableOp::create(ops, like.getLoc(), VariableKind::State,
-                                  name + "@" + like.getCloud()->str(), like.getType(),
-                                  like.getCloudAttr(), ops.getStringAttr(weight));
-  state->setDiscardableAttr(kStoredNameAttr, ops.getStringAttr(name));
+  std::string symbol = name + "@" + like.getDevice()->str();
+  if (auto known = symbols.lookup<VariableOp>(symbol))
+    return known;
+  auto state = VariableOp::create(ops, like.getLoc(), VariableKind::State, symbol, like.getType(),
+                                  like.getDeviceAttr(), ops.getStringAttr(weight));
+  state.setStoredName(name);
   symbols.insert(state, std::next(Block::iterator(like)));
   return state;
 }
 
-void buildSumOverClouds(GraphOp graph, SymbolTable &symbols, ArrayRef<CloudOp> sites,
-                        ArrayRef<std::vector<Term>> terms, const Codec &codec) {
-  Summer(graph, symbols, sites, terms, codec).build();
+void buildSumOverClouds(GraphOp graph, SymbolTable &symbols, ArrayRef<DeviceOp> clouds,
+                        ArrayRef<std::vector<Term>> terms, const Codec &codec, bool feedsBack) {
+  AllReduceBuilder(graph, symbols, clouds, terms, codec, feedsBack).build();
 }
 
 } // namespace neb

@@ -13,14 +13,19 @@ struct Term {
   std::function<void(Builder &, mlir::Value sum)> take;
 };
 
-/// A variable of the optimizer's state for the weight that `like` is or serves.
+/// A variable of the optimizer's state for the weight that `like` is or serves, made if need be.
 VariableOp addState(mlir::SymbolTable &symbols, VariableOp like, llvm::StringRef suffix);
 
-/// Fills the empty `graph`. Each of `sites` has its terms of the same tensors in the same order.
+/// Whether a codec loses enough that what it drops must be added to the next term.
+bool needsErrorFeedback(const Codec &codec);
+
+/// Fills the empty `graph`. Each of `clouds` has its terms of the same tensors in the same order.
 ///
 /// Every term is compressed once and reaches every cloud, if need be through others. A cloud
 /// restores its own as it does the others', and adds them in one order, so all find the same sum.
-void buildSumOverClouds(GraphOp graph, mlir::SymbolTable &symbols, llvm::ArrayRef<CloudOp> sites,
-                        llvm::ArrayRef<std::vector<Term>> terms, const Codec &codec);
+/// With `feedsBack`, a term takes in what was dropped from the one before.
+void buildSumOverClouds(GraphOp graph, mlir::SymbolTable &symbols, llvm::ArrayRef<DeviceOp> clouds,
+                        llvm::ArrayRef<std::vector<Term>> terms, const Codec &codec,
+                        bool feedsBack);
 
 } // namespace neb

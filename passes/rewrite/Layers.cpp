@@ -39,4 +39,16 @@ Layers findLayers(ModuleOp module) {
   return layers;
 }
 
+VariableOp declareFactor(OpBuilder &ops, VariableOp matrix, FactorRole role,
+                         ArrayRef<int64_t> shape) {
+  RankedTensorType type = matrix.getTensorType();
+  auto factor =
+      VariableOp::create(ops, matrix.getLoc(), VariableKind::Weight,
+                         (matrix.getName() + "." + stringifyEnum(role)).str(), type.clone(shape));
+  factor.setScope(matrix.getScope());
+  factor.setFactorAttr(FactorAttr::get(ops.getContext(), role, matrix.getName(), type.getDimSize(0),
+                                       type.getDimSize(1)));
+  return factor;
+}
+
 } // namespace neb

@@ -1,4 +1,4 @@
-// Finds a model's linear layers.
+// A model's linear layers, and the weights that rewrites add to them.
 #pragma once
 
 #include "ir/Ops.h"
@@ -23,5 +23,9 @@ struct Uses {
 using Layers = llvm::MapVector<VariableOp, Uses>;
 
 Layers findLayers(mlir::ModuleOp module);
+
+/// A new weight `<matrix>.<role>`.
+VariableOp declareFactor(mlir::OpBuilder &ops, VariableOp matrix, FactorRole role,
+                         llvm::ArrayRef<int64_t> shape);
 
 } // namespace neb

@@ -1,5 +1,4 @@
-#include "ir/Builder.h"
-#include "passes/rewrite/Attributes.h"
+#include "ir/RowAxes.h"
 #include "passes/rewrite/Layers.h"
 #include "passes/rewrite/Passes.h"
 #include "support/Names.h"
@@ -14,37 +13,8 @@ namespace neb {
 
 namespace {
 
-constexpr llvm::StringLiteral kLoraAttr = "neb.lora";
 /// Above the streams of the model's own dropout, which count its nodes.
 constexpr int64_t kFirstDropoutStream = 1 << 30;
-
-struct Request {
-  int64_t rank;
-  double alpha;
-  double dropout;
-  SmallVector<StringRef> targets;
-  SmallVector<StringRef> alsoTrain;
-  Location location;
-};
-
-FailureOr<Request> parseRequest(ModuleOp module) {
-  auto fields = module->getAttrOfType<DictionaryAttr>(kLoraAttr);
-  auto rank = fields ? fields.getAs<IntegerAttr>("rank") : IntegerAttr();
-  if (!rank || rank.getInt() < 1)
-    return emitError(module.getLoc()) << kLoraAttr << " needs a positive rank";
-  auto number = [&](StringRef name, double fallback) {
-    auto value = fields.getAs<FloatAttr>(name);
-    return value ? value.getValueAsDouble() : fallback;
-  };
-  auto patterns = [&](StringRef name) {
-    auto list = fields.getAs<ArrayAttr>(name);
-    return list ? llvm::to_vector(list.getAsValueRange<StringAttr>()) : SmallVector<StringRef>();
-  };
-  auto location = fields.getAs<LocationAttr>("location");
-  return Request{rank.getInt(),          number("alpha", static_cast<double>(rank.getInt())),
-                 number("dropout", 0),   patterns("targets"),
-                 patterns("also_train"), location ? Location(location) : module.getLoc()};
-}
 
 /// Whether no other product takes the result of `product`, as with the model's head.
 bool isLast(MatmulOp product) {
@@ -58,19 +28,19 @@ bool isLast(MatmulOp product) {
 }
 
 /// The parameters among `candidates` that any of `patterns` selects. Each must select one.
-FailureOr<DenseSet<Operation *>> select(const Request &request, ArrayRef<StringRef> patterns,
+FailureOr<DenseSet<Operation *>> select(LoraOp request, ArrayAttr patterns,
                                         ArrayRef<VariableOp> candidates, StringRef key,
                                         StringRef noun) {
   DenseSet<Operation *> selected;
   std::vector<std::string> names;
   for (VariableOp candidate : candidates)
-    names.push_back(candidate.getName().str());
-  for (StringRef pattern : patterns) {
+    names.push_back(candidate.withoutScope(candidate.getName()).str());
+  for (StringRef pattern : patterns.getAsValueRange<StringAttr>()) {
     auto matches = llvm::filter_to_vector(candidates, [&](VariableOp candidate) {
-      return matchesPattern(pattern, candidate.getName());
+      return matchesPattern(pattern, candidate.withoutScope(candidate.getName()));
     });
     if (matches.empty())
-      return emitError(request.location)
+      return emitError(request.getLoc())
              << "the pattern \"" << pattern << "\" of lora." << key << " selects no " << noun
              << suggestPattern(pattern, names);
     selected.insert_range(matches);
@@ -78,7 +48,7 @@ FailureOr<DenseSet<Operation *>> select(const Request &request, ArrayRef<StringR
   return selected;
 }
 
-FailureOr<DenseSet<Operation *>> selectTargets(const Request &request, const Layers &layers) {
+FailureOr<DenseSet<Operation *>> selectTargets(LoraOp request, const Layers &layers) {
   SmallVector<VariableOp> linear;
   DenseSet<Operation *> inner;
   for (const auto &[weight, uses] : layers) {
@@ -88,102 +58,106 @@ FailureOr<DenseSet<Operation *>> selectTargets(const Request &request, const Lay
     if (!isLast(uses.products.front()))
       inner.insert(weight);
   }
-  if (request.targets.empty())
+  if (request.getTargets().empty())
     return inner;
-  return select(request, request.targets, linear, "targets",
+  return select(request, request.getTargets(), linear, "targets",
                 "linear layer with a weight of its own");
 }
 
 class Adapter {
 public:
-  Adapter(const Request &request, VariableOp weight, bool isOutputsFirst)
+  Adapter(LoraOp request, VariableOp weight, bool isOutputsFirst)
       : request(request), isOutputsFirst(isOutputsFirst) {
     ArrayRef<int64_t> shape = weight.getTensorType().getShape();
     int64_t inputs = shape[isOutputsFirst ? 1 : 0];
     int64_t outputs = shape[isOutputsFirst ? 0 : 1];
     OpBuilder ops(weight);
     ops.setInsertionPointAfter(weight);
-    down = declare(ops, weight, "lora_A", {request.rank, inputs}, 1 / std::sqrt(inputs));
-    up = declare(ops, weight, "lora_B", {outputs, request.rank}, 0);
+    using enum FactorRole;
+    down = declare(ops, weight, isOutputsFirst ? LoraA : LoraATransposed,
+                   {request.getRank(), inputs}, 1 / std::sqrt(inputs));
+    up = declare(ops, weight, isOutputsFirst ? LoraB : LoraBTransposed,
+                 {outputs, request.getRank()}, 0);
   }
 
-  void attach(MatmulOp product, int64_t stream) const {
+  void attach(MatmulOp product, int64_t rowStride, int64_t stream) {
     OpBuilder ops(product);
     ops.setInsertionPointAfter(product);
     Builder b(ops, product.getLoc());
-    Value narrow = b.matmul(drop(b, product.getLhs(), stream), b.read(down), false, isOutputsFirst);
-    Value scaled = b.mul(narrow, request.alpha / static_cast<double>(request.rank));
+    Value dropped = drop(b, product.getLhs(), rowStride, stream);
+    Value narrow = b.matmul(dropped, b.read(down), false, isOutputsFirst);
+    Value scaled = b.mul(narrow, request.getAlpha() / static_cast<double>(request.getRank()));
     Value sum = b.add(product.getResult(), b.matmul(scaled, b.read(up), false, isOutputsFirst));
     product.getResult().replaceAllUsesExcept(sum, sum.getDefiningOp());
   }
 
 private:
-  VariableOp declare(OpBuilder &ops, VariableOp weight, StringRef part, Shape shape,
+  VariableOp declare(OpBuilder &ops, VariableOp weight, FactorRole role, Shape shape,
                      double bound) const {
     if (!isOutputsFirst)
       std::ranges::reverse(shape);
-    std::string name = (weight.getName() + "." + part + (isOutputsFirst ? "" : "_T")).str();
-    auto variable =
-        VariableOp::create(ops, weight.getLoc(), VariableKind::Weight, name,
-                           weight.getTensorType().clone(shape), FlatSymbolRefAttr(), StringAttr());
-    variable->setAttr(kUniformAttr, ops.getF64FloatAttr(bound));
+    VariableOp variable = declareFactor(ops, weight, role, shape);
+    variable.setUniformAttr(ops.getF64FloatAttr(bound));
     return variable;
   }
 
-  /// Dropout is keyed by row, so rows that an export has merged with positions come apart again.
-  /// An input without rows, such as a table of positions, is left whole.
-  Value drop(Builder &b, Value input, int64_t stream) const {
+  Value drop(Builder &b, Value input, int64_t rowStride, int64_t stream) {
     auto graph = cast<GraphOp>(input.getParentBlock()->getParentOp());
-    auto rows = static_cast<int64_t>(graph.getRows());
-    int64_t width = shapeOf(input).back();
-    if (request.dropout == 0 || rows == 0 || sizeOf(input) / width % rows != 0)
+    if (request.getDropout() == 0 || graph.getRows() == 0 || sizeOf(input) == 0)
       return input;
-    Value byRow = b.reshape(input, {rows, sizeOf(input) / width / rows, width});
-    Value dropped =
-        b.create<DropoutOp>(byRow, getBatchInput(graph, kRowKeysInput), request.dropout, stream);
-    return b.reshape(dropped, shapeOf(input));
+    KeyedRows keyed(input, rowStride, graph.getRows());
+    int64_t rows = keyed.shape().front(), width = keyed.shape().back();
+    // [rows, positions, width], however the export has merged those.
+    Value byRow = b.reshape(keyed.arrange(b, input), {rows, sizeOf(input) / width / rows, width});
+    Value keys = keyed.selectKeys(b, getBatchInput(graph, kRowKeysInput));
+    return keyed.restore(b, b.create<DropoutOp>(byRow, keys, request.getDropout(), stream));
   }
 
-  const Request &request;
+  LoraOp request;
   bool isOutputsFirst;
   VariableOp down;
   VariableOp up;
 };
 
-LogicalResult applyLora(ModuleOp module, const Request &request) {
+LogicalResult applyLora(ModuleOp module, LoraOp request) {
   Layers layers = findLayers(module);
+  layers.remove_if([&](auto &layer) { return layer.first.getScope() != request.getScope(); });
+  DenseMap<Operation *, int64_t> rowStrides;
+  for (GraphOp graph : module.getOps<GraphOp>())
+    for (RowAxes axes(graph); MatmulOp product : graph.getOps<MatmulOp>())
+      rowStrides[product] = axes[product.getLhs()];
   auto parameters = llvm::to_vector(llvm::make_first_range(layers));
   auto targets = selectTargets(request, layers);
-  auto trainedWhole = select(request, request.alsoTrain, parameters, "also_train", "weight");
+  auto trainedWhole = select(request, request.getAlsoTrain(), parameters, "also_train", "weight");
   if (failed(targets) || failed(trainedWhole))
     return failure();
 
   DenseMap<Block *, int64_t> adaptedProducts;
   for (auto &[weight, uses] : layers) {
-    if (trainedWhole->contains(weight) || weight->hasAttr(kFreshAttr))
+    if (trainedWhole->contains(weight) || weight.getFresh())
       continue;
     weight.setKind(VariableKind::Frozen);
     if (!targets->contains(weight))
       continue;
     Adapter adapter(request, weight, uses.isOutputsFirst);
     for (MatmulOp product : uses.products)
-      adapter.attach(product, kFirstDropoutStream + adaptedProducts[product->getBlock()]++);
+      adapter.attach(product, rowStrides[product],
+                     kFirstDropoutStream + request.getFirstStream() +
+                         adaptedProducts[product->getBlock()]++);
   }
   if (adaptedProducts.empty())
-    return emitError(request.location) << "lora finds no linear layer to adapt; name some in its "
+    return emitError(request.getLoc()) << "lora finds no linear layer to adapt; name some in its "
                                           "targets, which also_train must not select too";
   return success();
 }
 
 struct LoraPass : impl::LoraPassBase<LoraPass> {
   void runOnOperation() override {
-    ModuleOp module = getOperation();
-    if (!module->hasAttr(kLoraAttr))
-      return markAllAnalysesPreserved();
-    FailureOr<Request> request = parseRequest(module);
-    if (failed(request) || failed(applyLora(module, *request)))
-      return signalPassFailure();
-    module->removeAttr(kLoraAttr);
+    for (LoraOp request : llvm::to_vector(getOperation().getOps<LoraOp>())) {
+      if (failed(applyLora(getOperation(), request)))
+        return signalPassFailure();
+      request.erase();
+    }
   }
 };
 

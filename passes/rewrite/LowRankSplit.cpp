@@ -1,5 +1,4 @@
 #include "ir/Builder.h"
-#include "passes/rewrite/Attributes.h"
 #include "passes/rewrite/Layers.h"
 #include "passes/rewrite/Passes.h"
 
@@ -11,26 +10,6 @@ namespace neb {
 #include "passes/rewrite/Passes.h.inc"
 
 namespace {
-
-constexpr llvm::StringLiteral kRequestAttr = "neb.low_rank_split";
-
-struct Request {
-  int64_t block;
-  int64_t rank;
-  Location location;
-};
-
-FailureOr<Request> parseRequest(ModuleOp module) {
-  auto fields = module->getAttrOfType<DictionaryAttr>(kRequestAttr);
-  auto count = [&](StringRef name) {
-    auto value = fields ? fields.getAs<IntegerAttr>(name) : IntegerAttr();
-    return value ? value.getInt() : 0;
-  };
-  if (count("block") < 1 || count("rank") < 1)
-    return emitError(module.getLoc()) << kRequestAttr << " needs a positive block and rank";
-  auto location = fields.getAs<LocationAttr>("location");
-  return Request{count("block"), count("rank"), location ? Location(location) : module.getLoc()};
-}
 
 /// The weight of each product that is a linear layer.
 using Weights = DenseMap<Operation *, VariableOp>;
@@ -91,23 +70,25 @@ SmallVector<FeedForward> findBlocks(GraphOp graph, const Weights &weights) {
   return blocks;
 }
 
-FailureOr<FeedForward> chooseBlock(GraphOp graph, const Weights &weights, const Request &request) {
+FailureOr<FeedForward> chooseBlock(GraphOp graph, const Weights &weights, LowRankSplitOp request) {
   SmallVector<FeedForward> blocks = findBlocks(graph, weights);
-  auto refuse = [&] { return emitError(request.location); };
+  auto refuse = [&] { return emitError(request.getLoc()); };
   if (blocks.empty())
     return refuse() << "low_rank_split needs a transformer's feed-forward block, two linear layers "
                        "with a residual round them, and the model has none";
-  if (request.block > std::ssize(blocks))
-    return refuse() << "low_rank_split names block " << request.block << ", but the model's blocks "
+  if (request.getBlock() > std::ssize(blocks))
+    return refuse() << "low_rank_split names block " << request.getBlock()
+                    << ", but the model's blocks "
                     << "count from 1 to " << blocks.size();
-  FeedForward block = blocks[request.block - 1];
+  FeedForward block = blocks[request.getBlock() - 1];
   if (withoutReshapes(block.first.front().getLhs()) != withoutReshapes(block.residual))
     return refuse()
-           << "low_rank_split needs a post-norm model such as BERT, but block " << request.block
+           << "low_rank_split needs a post-norm model such as BERT, but block "
+           << request.getBlock()
            << " is pre-norm: its residual is the stream that carries all that the earlier blocks "
               "computed, and the split would sever it; use a codec such as int4 on the link";
   if (block.first.size() > 1)
-    return refuse() << "low_rank_split cannot narrow block " << request.block
+    return refuse() << "low_rank_split cannot narrow block " << request.getBlock()
                     << ", which is gated and so has two first layers";
   return block;
 }
@@ -117,9 +98,10 @@ public:
   Splitter(VariableOp weight, bool isOutputsFirst, int64_t rank)
       : weight(weight), isOutputsFirst(isOutputsFirst) {
     ArrayRef<int64_t> shape = weight.getTensorType().getShape();
-    factors = {declare("left", {shape[0], rank}), declare("middle", {rank, rank}),
-               declare("right", {rank, shape[1]})};
-    factors[1]->setAttr(kCutHereAttr, UnitAttr::get(weight.getContext()));
+    factors = {declare(FactorRole::SvdLeft, {shape[0], rank}),
+               declare(FactorRole::SvdMiddle, {rank, rank}),
+               declare(FactorRole::SvdRight, {rank, shape[1]})};
+    factors[1].setCutHere(true);
     if (isOutputsFirst)
       std::ranges::reverse(factors);
   }
@@ -141,18 +123,10 @@ public:
   }
 
 private:
-  VariableOp declare(StringRef factor, ArrayRef<int64_t> shape) {
+  VariableOp declare(FactorRole role, ArrayRef<int64_t> shape) {
     OpBuilder ops(weight);
-    RankedTensorType type = weight.getTensorType();
-    auto variable = VariableOp::create(ops, weight.getLoc(), VariableKind::Weight,
-                                       (weight.getName() + ".svd_" + factor).str(),
-                                       type.clone(shape), FlatSymbolRefAttr(), StringAttr());
-    variable->setAttr(kSvdFactorAttr, ops.getDictionaryAttr({
-                                          {"weight", weight.getNameAttr()},
-                                          {"shape", ops.getDenseI64ArrayAttr(type.getShape())},
-                                          {"factor", ops.getStringAttr(factor)},
-                                      }));
-    variable->setAttr(kFreshAttr, ops.getUnitAttr());
+    VariableOp variable = declareFactor(ops, weight, role, shape);
+    variable.setFresh(true);
     return variable;
   }
 
@@ -162,7 +136,7 @@ private:
   std::array<VariableOp, 3> factors;
 };
 
-LogicalResult applySplit(ModuleOp module, const Request &request) {
+LogicalResult applySplit(ModuleOp module, LowRankSplitOp request) {
   Layers layers = findLayers(module);
   Weights weights;
   for (const auto &[weight, uses] : layers)
@@ -183,14 +157,15 @@ LogicalResult applySplit(ModuleOp module, const Request &request) {
   const Uses &uses = layers[weight];
   auto isOwn = [&](const FeedForward &block) { return weights[block.first.front()] == weight; };
   if (!uses.isLinear() || uses.products.size() != blocks.size() || !llvm::all_of(blocks, isOwn))
-    return emitError(request.location)
-           << "low_rank_split cannot narrow block " << request.block << ", whose weight "
+    return emitError(request.getLoc())
+           << "low_rank_split cannot narrow block " << request.getBlock() << ", whose weight "
            << weight.getName() << " other parts of the model use too";
-  if (int64_t most = llvm::min_element(weight.getTensorType().getShape())[0]; request.rank > most)
-    return emitError(request.location) << "low_rank_split has rank " << request.rank << ", but "
-                                       << weight.getName() << " has at most " << most;
+  if (int64_t most = llvm::min_element(weight.getTensorType().getShape())[0];
+      request.getRank() > most)
+    return emitError(request.getLoc()) << "low_rank_split has rank " << request.getRank()
+                                       << ", but " << weight.getName() << " has at most " << most;
 
-  Splitter splitter(weight, uses.isOutputsFirst, request.rank);
+  Splitter splitter(weight, uses.isOutputsFirst, request.getRank());
   for (const FeedForward &block : blocks)
     splitter.split(block);
   weight.erase();
@@ -200,12 +175,12 @@ LogicalResult applySplit(ModuleOp module, const Request &request) {
 struct LowRankSplitPass : impl::LowRankSplitPassBase<LowRankSplitPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    if (!module->hasAttr(kRequestAttr))
+    auto request = findOp<LowRankSplitOp>(module);
+    if (!request)
       return markAllAnalysesPreserved();
-    FailureOr<Request> request = parseRequest(module);
-    if (failed(request) || failed(applySplit(module, *request)))
+    if (failed(applySplit(module, request)))
       return signalPassFailure();
-    module->removeAttr(kRequestAttr);
+    request.erase();
   }
 };
 

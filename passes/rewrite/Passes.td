@@ -8,8 +8,7 @@ include "mlir/Pass/PassBase.td"
 def LoraPass : Pass<"neb-lora", "::mlir::ModuleOp"> {
   let summary = "Freezes the model and trains low-rank adapters beside its linear layers";
   let description = [{
-    Acts on the module attribute `neb.lora`, a dictionary of `rank`, `alpha`, `dropout`, the
-    pattern lists `targets` and `also_train`, and the `location` to blame. Each targeted product
+    Carries out each `neb.lora` op. Each targeted product
     `x W^T` becomes `x W^T + (dropout(x) A^T * alpha / rank) B^T`. As in PEFT, `A` starts uniform
     within `1 / sqrt(inputs)` and `B` at zero, so the model starts unchanged.
 
@@ -22,11 +21,11 @@ def LoraPass : Pass<"neb-lora", "::mlir::ModuleOp"> {
 def LowRankSplitPass : Pass<"neb-low-rank-split", "::mlir::ModuleOp"> {
   let summary = "Narrows the model at one block, so that little crosses a cut there";
   let description = [{
-    Acts on the module attribute `neb.low_rank_split`, a dictionary of `block`, `rank` and the
-    `location` to blame. In that feed-forward block, counted from 1, the first layer's weight `W`
+    Carries out the `neb.low_rank_split` op.
+    In that feed-forward block, counted from 1, the first layer's weight `W`
     becomes the product of `W.svd_left`, `W.svd_middle` and `W.svd_right`, which start as its best
     factors of that rank. The residual round the block goes, so that all passes through `rank`
-    values a token. The middle factor is marked `neb.cut_here`.
+    values a token. The middle factor is marked `cut_here`.
 
     A pre-norm model is refused: there that residual carries all that the earlier blocks computed.
   }];

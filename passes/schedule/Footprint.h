@@ -1,39 +1,43 @@
-// The memory of one replica of a device.
+// The memory of one replica of a device. The planner's search and the finished stages share these
+// rules, and tests hold them to what the backends and the engine allocate.
 #pragma once
 
-#include "ir/Ops.h"
-
-#include <cmath>
+#include "backends/Traits.h"
+#include "passes/analysis/Provenance.h"
 
 namespace neb {
 
 struct Footprint {
-  /// Variables, and the most that one stage needs while it runs.
+  /// Variables, the update's tensors, and the most that one stage needs while it runs.
   double fixedBytes = 0;
-  /// What stages hand on to each other.
+  /// What stages take in and hand on.
   double bytesPerMicroBatch = 0;
 
   double bytesFor(int64_t inFlight) const { return fixedBytes + inFlight * bytesPerMicroBatch; }
 
-  /// How many of `wanted` micro-batches the cloud's memory holds; possibly none.
-  int64_t mostInFlight(CloudOp cloud, int64_t wanted) const {
-    if (!cloud.getMemory() || bytesFor(wanted) <= *cloud.getMemory())
+  /// How many of `wanted` micro-batches the device's memory holds; possibly none.
+  int64_t mostInFlight(DeviceOp device, int64_t wanted) const {
+    if (!device.getMemory() || bytesFor(wanted) <= *device.getMemory())
       return wanted;
-    return std::max(0.0, (*cloud.getMemory() - fixedBytes) / std::max(1.0, bytesPerMicroBatch));
+    return std::max(0.0, (*device.getMemory() - fixedBytes) / std::max(1.0, bytesPerMicroBatch));
   }
 };
 
-/// By cloud, for a module whose stages are outlined.
+/// By device, for a module whose stages are outlined.
 llvm::StringMap<Footprint> measureFootprints(mlir::ModuleOp module);
 
-/// How many of a segment's `savedBytes` it should recompute at once. Longer stretches take more
-/// memory themselves, and leave fewer boundaries to keep for each micro-batch in flight.
-inline double stretchBytes(double savedBytes, double boundaryBytes, int64_t inFlight) {
-  return std::min(savedBytes, std::sqrt(savedBytes * boundaryBytes * inFlight));
-}
+/// What a replica of `device` holds of a variable.
+double residentBytes(VariableOp variable, DeviceOp device);
 
-/// What is taken to cross a narrow point, given the sizes of all activations: the median of
-/// those that are not tiny.
-double typicalBytes(std::vector<double> sizes);
+/// Whether `op` is cheaper to run again in each stage than to hand on.
+bool isRepeatedInStages(mlir::Operation *op, const Provenance &provenance);
+
+/// Tells `visit` how many bytes of a stage's own tensors are alive as each of its `ops` runs.
+void walkWorkingBytes(llvm::ArrayRef<mlir::Operation *> ops, const Traits &traits,
+                      llvm::function_ref<bool(mlir::Value)> isHandedOn,
+                      llvm::function_ref<void(mlir::Operation *, double)> visit);
+
+/// What `op` adds to that for as long as its stage runs.
+double lastingBytes(mlir::Operation *op, const Traits &traits);
 
 } // namespace neb

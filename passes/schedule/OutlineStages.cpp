@@ -1,6 +1,6 @@
 #include "passes/Passes.h"
 #include "passes/Placement.h"
-#include "passes/analysis/Provenance.h"
+#include "passes/schedule/Footprint.h"
 #include "passes/schedule/Priorities.h"
 
 #include <map>
@@ -37,7 +37,7 @@ void joinBackwardPhases(GraphOp graph, const Route &route) {
     if (phase == Phase::InputGradient && !awaited.contains(segment))
       setPlace(&op, {segment, Phase::WeightGradient});
     else if (phase == Phase::WeightGradient && awaited.contains(segment) &&
-             !defersWeightGradients(kind, CloudOp(route[segment]).getRecompute()))
+             !defersWeightGradients(kind, DeviceOp(route[segment]).getRecompute()))
       setPlace(&op, {segment, Phase::InputGradient});
   }
 }
@@ -56,7 +56,7 @@ public:
           return op->emitOpError("uses a value of a later stage");
       if (isa<TransferOp, OutputOp>(op))
         expose(op->getOperand(0), op);
-      else if (!isa<InputOp>(op) && !isRepeated(op))
+      else if (!isa<InputOp>(op) && !isRepeatedInStages(op, provenance))
         copyInto(stages[placeOf(op)], op);
     }
     for (auto &[place, stage] : stages)
@@ -77,23 +77,11 @@ private:
     SmallVector<Operation *> readers; ///< The transfers and outputs of its results.
   };
 
-  /// Whether `op` is cheaper to run again than to keep.
-  bool isRepeated(Operation *op) {
-    if (op->getNumResults() == 0 || isa<InputOp, TransferOp, MatmulOp, SvdOp>(op))
-      return false;
-    // Attention can write its result in the transposed order at once, so that form is kept.
-    if (isa<TransposeOp>(op) &&
-        isa<AttentionOp, AttentionGradOp>(op->getOperand(0).getDefiningOp()))
-      return false;
-    return isa<ReadOp>(op) || isView(op) || !provenance[op->getResult(0)].learned;
-  }
-
   void copyInto(Stage &stage, Operation *op) {
     for (Value operand : op->getOperands())
       provide(stage, operand);
     Operation *copy = op->clone(stage.inside);
-    copy->removeDiscardableAttr(kSegmentAttr);
-    copy->removeDiscardableAttr(kPhaseAttr);
+    copy->removeDiscardableAttr(kPlaceAttr);
     stage.block->push_back(copy);
   }
 
@@ -102,7 +90,7 @@ private:
     if (stage.inside.contains(value))
       return;
     Operation *op = value.getDefiningOp();
-    if (isRepeated(op))
+    if (isRepeatedInStages(op, provenance))
       return copyInto(stage, op);
     if (!isa<InputOp, TransferOp>(op))
       stages[placeOf(op)].results.insert(value);
@@ -128,7 +116,7 @@ private:
     auto op =
         StageOp::create(ops, graph.getLoc(), ValueRange(stage.results.getArrayRef()).getTypes(),
                         phase, (stringifyEnum(phase) + "." + Twine(place.segment)).str(),
-                        CloudOp(route[place.segment]).getName(), lookUp(outside, stage.operands));
+                        DeviceOp(route[place.segment]).getName(), lookUp(outside, stage.operands));
     op.getRegion().push_back(stage.block.release());
     auto inside = OpBuilder::atBlockEnd(op.getBody());
     YieldOp::create(inside, graph.getLoc(), lookUp(stage.inside, stage.results));

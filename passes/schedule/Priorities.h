@@ -1,11 +1,11 @@
-// The order in which each kind of schedule takes a cloud's ready stages.
+// The order in which each kind of schedule takes a device's ready stages.
 #pragma once
 
 #include "ir/Ops.h"
 
 namespace neb {
 
-/// What other clouds wait for goes first, and weight gradients last, so that they fill the waits.
+/// What other devices wait for goes first, and weight gradients last, so that they fill the waits.
 /// Within a phase, the stage with fewer of the `count` after it goes first, to free its memory.
 inline int64_t priorityOf(ScheduleKind kind, Phase phase, int64_t stagesAfter, int64_t count) {
   int64_t urgency = 0;
@@ -18,7 +18,7 @@ inline int64_t priorityOf(ScheduleKind kind, Phase phase, int64_t stagesAfter, i
   return urgency * count + stagesAfter;
 }
 
-/// Waiting keeps activations alive, which a cloud that recomputes cannot afford.
+/// Waiting keeps activations alive, which a device that recomputes cannot afford.
 inline bool defersWeightGradients(ScheduleKind kind, bool recomputes) {
   return kind == ScheduleKind::Auto && !recomputes;
 }

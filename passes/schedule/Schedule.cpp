@@ -1,3 +1,4 @@
+#include "passes/Cost.h"
 #include "passes/Passes.h"
 #include "passes/schedule/Footprint.h"
 #include "passes/schedule/Priorities.h"
@@ -5,6 +6,7 @@
 using namespace mlir;
 
 namespace neb {
+#define GEN_PASS_DEF_FITTODEVICESPASS
 #define GEN_PASS_DEF_SCHEDULEPASS
 #include "passes/Passes.h.inc"
 
@@ -12,15 +14,15 @@ namespace {
 
 /// The planner went by a sketch. The real stages may leave room for fewer micro-batches.
 void fitWindows(ModuleOp module) {
-  auto clouds = llvm::filter_to_vector(module.getOps<CloudOp>(), [](CloudOp cloud) {
-    return cloud.getMemory() && cloud.getInFlight();
+  auto devices = llvm::filter_to_vector(module.getOps<DeviceOp>(), [](DeviceOp device) {
+    return device.getMemory() && device.getInFlight();
   });
-  if (clouds.empty())
+  if (devices.empty())
     return;
   llvm::StringMap<Footprint> footprints = measureFootprints(module);
-  for (CloudOp cloud : clouds)
-    cloud.setInFlight(std::max<int64_t>(
-        1, footprints[cloud.getName()].mostInFlight(cloud, *cloud.getInFlight())));
+  for (DeviceOp device : devices)
+    device.setInFlight(std::max<int64_t>(
+        1, footprints[device.getName()].mostInFlight(device, *device.getInFlight())));
 }
 
 struct Schedule : impl::SchedulePassBase<Schedule> {
@@ -35,8 +37,16 @@ struct Schedule : impl::SchedulePassBase<Schedule> {
         stage.setYields(yields(kind, stage.getPhase()));
       }
     }
-    if (auto pins = findOp<ScheduleOp>(module);
-        pins && kind == ScheduleKind::Auto && !pins.getInFlight())
+  }
+};
+
+struct FitToDevices : impl::FitToDevicesPassBase<FitToDevices> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    for (GraphOp graph : module.getOps<GraphOp>())
+      for (StageOp stage : graph.getOps<StageOp>())
+        stage.setSecondsAttr(mlir::Builder(stage).getF64FloatAttr(estimateSeconds(stage)));
+    if (auto pins = findOp<ScheduleOp>(module); pins && pins.choosesWindows())
       fitWindows(module);
   }
 };

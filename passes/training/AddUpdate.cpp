@@ -1,4 +1,3 @@
-#include "ir/Ensemble.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "passes/training/Optimizers.h"
@@ -23,11 +22,11 @@ public:
   UpdateBuilder(ModuleOp module, OptimizerOp optimizer, const Route &route)
       : module(module), symbols(module), optimizer(optimizer), route(route),
         ops(module.getContext()), b(ops, optimizer.getLoc()) {
-    for (CloudOp cloud : route)
-      shares[cloud];
+    for (DeviceOp device : route)
+      shares[device];
     for (VariableOp variable : module.getOps<VariableOp>())
       if (variable.getKind() == VariableKind::Accumulator && variable.getOf())
-        shares[variable.getCloud() ? symbols.lookup<CloudOp>(*variable.getCloud()) : route[0]]
+        shares[variable.getDevice() ? symbols.lookup<DeviceOp>(*variable.getDevice()) : route[0]]
               [symbols.lookup<VariableOp>(*variable.getOf())]
                   .push_back(variable);
   }
@@ -39,46 +38,46 @@ public:
     symbols.insert(graph);
     ops.setInsertionPointToEnd(graph.getBody());
 
-    dropIdleClouds();
+    dropIdleDevices();
 
-    // What each cloud receives: the count of targets, then every cloud's squared norm. The order
-    // is the same everywhere, so all clouds find the same norm to the last bit.
-    DenseMap<CloudOp, Values> received;
-    for (auto &[cloud, share] : shares) {
-      bool knowsLoss = cloud.getName() == lossSum.getCloud();
-      Values totals = buildStage(Phase::Norm, "norm", cloud, {},
+    // What each device receives: the count of targets, then every device's squared norm. The order
+    // is the same everywhere, so all devices find the same norm to the last bit.
+    DenseMap<DeviceOp, Values> received;
+    for (auto &[device, share] : shares) {
+      bool knowsLoss = device.getName() == lossSum.getDevice();
+      Values totals = buildStage(Phase::Norm, "norm", device, {},
                                  [&](ValueRange) { return measure(share, knowsLoss); });
       if (knowsLoss)
-        b.create<OutputOp>("loss", totals.pop_back_val());
-      for (auto &[target, arrived] : spread(totals, cloud)) {
+        b.create<OutputOp>(kLossOutput, totals.pop_back_val());
+      for (auto &[target, arrived] : spread(totals, device)) {
         received[target].push_back(arrived[0]);
         if (knowsLoss)
           received[target].insert(received[target].begin(), arrived[1]);
       }
     }
-    for (auto &[cloud, share] : shares) {
+    for (auto &[device, share] : shares) {
       Values operands;
-      for (StringRef name : {"learning_rate", "clip_norm", "step"})
+      for (StringRef name : {kLearningRateInput, kClipNormInput, kStepInput})
         operands.push_back(b.create<InputOp>(scalarType(), InputRole::Setting, name,
-                                             FlatSymbolRefAttr::get(cloud), IntegerAttr()));
-      llvm::append_range(operands, received[cloud]);
-      Values norm = buildStage(Phase::Update, "update", cloud, operands,
+                                             FlatSymbolRefAttr::get(device)));
+      llvm::append_range(operands, received[device]);
+      Values norm = buildStage(Phase::Update, "update", device, operands,
                                [&](ValueRange arguments) { return update(share, arguments); });
-      b.create<OutputOp>("gradient_norm", norm[0]);
+      b.create<OutputOp>(kGradientNormOutput, norm[0]);
     }
   }
 
 private:
-  /// A cloud's trained weights, each with the accumulators of its gradient.
+  /// A device's trained weights, each with the accumulators of its gradient.
   using Share = llvm::MapVector<VariableOp, SmallVector<VariableOp>>;
 
   RankedTensorType scalarType() { return RankedTensorType::get({}, ops.getF32Type()); }
 
-  /// A cloud at the start of the route that trains nothing gets no gradient. Left out of the update
-  /// too, it only streams, and never waits for a round trip.
-  void dropIdleClouds() {
-    for (CloudOp first : route) {
-      auto isThere = [&](CloudOp cloud) { return cloud.getSiteName() == first.getSiteName(); };
+  /// A device at the start of the route that trains nothing gets no gradient. Left out of the
+  /// update too, it only streams, and never waits for a round trip.
+  void dropIdleDevices() {
+    for (DeviceOp first : route) {
+      auto isThere = [&](DeviceOp device) { return device.getCloudName() == first.getCloudName(); };
       if (isThere(route.back()) || llvm::any_of(shares, [&](const auto &entry) {
             return isThere(entry.first) && !entry.second.empty();
           }))
@@ -96,6 +95,7 @@ private:
         total = VariableOp::create(ops, b.loc, VariableKind::Accumulator, ("neb." + name).str(),
                                    output.getValue().getType(),
                                    FlatSymbolRefAttr::get(route[placeOf(output).segment]), nullptr);
+        total.setTotal(true);
         symbols.insert(total, Block::iterator(graph));
       }
       OpBuilder inGraph(output);
@@ -106,7 +106,7 @@ private:
     return total;
   }
 
-  Values buildStage(Phase phase, const Twine &name, CloudOp cloud, ValueRange operands,
+  Values buildStage(Phase phase, const Twine &name, DeviceOp device, ValueRange operands,
                     function_ref<Values(ValueRange)> buildBody) {
     Region body;
     Values results;
@@ -117,17 +117,18 @@ private:
       results = buildBody(block->getArguments());
       b.create<YieldOp>(results);
     }
-    auto stage = b.create<StageOp>(ValueRange(results).getTypes(), phase,
-                                   (name + "." + cloud.getName()).str(), cloud.getName(), operands);
+    auto stage =
+        b.create<StageOp>(ValueRange(results).getTypes(), phase,
+                          (name + "." + device.getName()).str(), device.getName(), operands);
     stage.getRegion().takeBody(body);
     return stage.getResults();
   }
 
-  /// Sends `values` from `source` to every cloud, and returns them as each cloud has them.
-  llvm::MapVector<CloudOp, Values> spread(const Values &values, CloudOp source) {
-    llvm::MapVector<CloudOp, Values> arrived, sendable;
+  /// Sends `values` from `source` to every device, and returns them as each device has them.
+  llvm::MapVector<DeviceOp, Values> spread(const Values &values, DeviceOp source) {
+    llvm::MapVector<DeviceOp, Values> arrived, sendable;
     arrived[source] = sendable[source] = values;
-    for (CloudOp target : llvm::make_first_range(shares)) {
+    for (DeviceOp target : llvm::make_first_range(shares)) {
       Route path = findPath(source, target);
       for (auto [from, to] : llvm::zip(path, llvm::drop_begin(path))) {
         if (arrived.contains(to))
@@ -155,7 +156,7 @@ private:
     b.create<WriteOp>(b.splat(type.getShape(), type.getElementType(), 0), accumulator.getName());
   }
 
-  /// The squared norm of a cloud's gradients and, where it knows them, the targets and the loss.
+  /// The squared norm of a device's gradients and, where it knows them, the targets and the loss.
   Values measure(const Share &share, bool knowsLoss) {
     Value squares = b.splat({}, ops.getF32Type(), 0);
     for (const auto &[weight, parts] : share) {
@@ -169,14 +170,13 @@ private:
     count = b.select(b.compare(Predicate::Gt, count, 0), count, 1);
     clear(targets);
     clear(lossSum);
-    // A loss that is not finite spoils the norm, and so stops every cloud at the same step.
+    // A loss that is not finite spoils the norm, and so stops every device at the same step.
     return {b.add(squares, b.sub(sum, sum)), count, b.div(sum, count)};
   }
 
   OptimizerOp optimizerOf(VariableOp weight) {
     for (OptimizerOp scoped : module.getOps<OptimizerOp>())
-      if (auto scope = scoped->getAttrOfType<StringAttr>(kScopeAttr);
-          !scope || weight.getName().starts_with(scope))
+      if (scoped.getScope() == weight.getScope())
         return scoped;
     return optimizer;
   }
@@ -194,10 +194,9 @@ private:
     for (const auto &[weight, parts] : share) {
       OptimizerOp own = optimizerOf(weight);
       UpdateRule &rule = rules[own];
-      if (auto rateFactor = own->getAttrOfType<FloatAttr>(kRateFactorAttr); !rule)
-        rule = buildUpdateRule(
-            b, symbols, own,
-            rateFactor ? b.mul(learningRate, rateFactor.getValueAsDouble()) : learningRate, step);
+      if (double rate = own.getRateFactor(); !rule)
+        rule = buildUpdateRule(b, symbols, own,
+                               rate == 1 ? learningRate : b.mul(learningRate, rate), step);
       rule(weight, b.mul(readSum(parts), factor));
       for (VariableOp part : parts)
         clear(part);
@@ -211,7 +210,7 @@ private:
   const Route &route;
   OpBuilder ops;
   Builder b;
-  llvm::MapVector<CloudOp, Share> shares;
+  llvm::MapVector<DeviceOp, Share> shares;
   VariableOp lossSum, targets;
 };
 

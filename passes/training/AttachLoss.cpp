@@ -1,5 +1,4 @@
 #include "ir/Builder.h"
-#include "ir/Ensemble.h"
 #include "ir/Indices.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Provenance.h"
@@ -12,8 +11,6 @@ namespace neb {
 #include "passes/Passes.h.inc"
 
 namespace {
-
-constexpr int kIgnoredLabel = -100;
 
 /// What the graphs put out. Training uses only the first two.
 struct Scores {
@@ -35,8 +32,7 @@ void removeDropout(GraphOp graph) {
 /// Each split has checks of its own, since it has its own range and padding.
 void removeOtherModesChecks(GraphOp graph) {
   for (OutputOp output : llvm::make_early_inc_range(graph.getOps<OutputOp>()))
-    if (auto mode = output->getAttrOfType<GraphModeAttr>(kModeAttr);
-        mode && mode != graph.getModeAttr())
+    if (output.getMode() != GraphMode::Forward && output.getMode() != graph.getMode())
       output.erase();
 }
 
@@ -49,7 +45,7 @@ public:
 
   LogicalResult attach(const SymbolTable &symbols) {
     SmallVector<OutputOp> outputs(graph.getOps<OutputOp>());
-    llvm::erase_if(outputs, isIndexCheck);
+    llvm::erase_if(outputs, checksIndex);
     OutputOp output = loss.getOutput()  ? graph.findOutput(*loss.getOutput())
                       : outputs.empty() ? OutputOp()
                                         : outputs.front();
@@ -73,7 +69,7 @@ public:
     b.create<OutputOp>(kLossSumOutput, scores->lossSum);
     b.create<OutputOp>(kTargetsOutput, scores->targets);
     if (graph.getMode() == GraphMode::Eval && scores->correct)
-      b.create<OutputOp>("correct", scores->correct);
+      b.create<OutputOp>(kCorrectOutput, scores->correct);
     if (graph.getMode() == GraphMode::Eval && scores->predictions)
       b.create<OutputOp>("predictions", scores->predictions);
     return success();
@@ -130,10 +126,10 @@ private:
 
   FailureOr<Scores> computedLoss(OutputOp output) {
     Value value = output.getValue();
-    if (auto name = loss->getAttrOfType<StringAttr>(kTargetsAttr)) {
+    if (StringRef name = loss.getTargets(); !name.empty()) {
       OutputOp targets = graph.findOutput(name);
       if (!targets)
-        return emitError(loss.getLoc()) << "the model has no output " << name;
+        return emitError(loss.getLoc()) << "the model has no output \"" << name << "\"";
       if (failed(checkRows(output)) || failed(checkRows(targets)))
         return failure();
       return Scores{total(value), total(b.convert(targets.getValue(), elementTypeOf(value)))};
@@ -167,7 +163,7 @@ private:
   FailureOr<Value> findLabels(OutputOp output, ArrayRef<int64_t> shape) {
     if (failed(checkRows(output)))
       return failure();
-    InputOp labels = graph.findInput(labelsNameOf(loss));
+    InputOp labels = graph.findInput(loss.getLabels());
     if (!labels)
       return emitError(loss.getLoc(), "the loss needs an input \"labels\"");
     auto wide = [](ArrayRef<int64_t> sizes) {
@@ -213,6 +209,8 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     SymbolTable symbols(module);
     for (GraphOp forward : graphsOf(module, GraphMode::Forward)) {
       for (GraphMode mode : {GraphMode::Train, GraphMode::Eval}) {
+        if (mode == GraphMode::Eval && loss.getTrainOnly())
+          continue;
         GraphOp graph = forward.clone();
         graph.setMode(mode);
         graph.setSymName((forward.getName() + "." + stringifyEnum(mode)).str());

@@ -10,11 +10,12 @@ namespace {
 /// Sets the weight's state of this name to `decay * state + term`, and returns that.
 Value advanceState(Builder &b, SymbolTable &symbols, VariableOp weight, StringRef name,
                    double decay, Value term) {
-  VariableOp state = weight.clone();
-  state->setDiscardableAttrs(ArrayRef<NamedAttribute>());
-  state.setKind(VariableKind::State);
-  state.setSymName((weight.getName() + "." + name).str());
-  state.setOf(weight.getName());
+  OpBuilder apart(weight.getContext());
+  auto state = VariableOp::create(apart, weight.getLoc(), VariableKind::State,
+                                  (weight.getName() + "." + name).str(), weight.getType(),
+                                  weight.getDeviceAttr(), weight.getNameAttr());
+  state.setScope(weight.getScope());
+  state.setSharding(Sharding::Sliced);
   symbols.insert(state, std::next(Block::iterator(weight)));
 
   Value advanced = b.add(b.mul(b.read(state), decay), term);

@@ -3,10 +3,10 @@
 #include "runtime/checkpoint/JsonFile.h"
 #include "runtime/checkpoint/RunLock.h"
 #include "runtime/checkpoint/SavedRun.h"
-#include "runtime/format/Names.h"
 #include "runtime/format/Versions.h"
 #include "runtime/log/Log.h"
 #include "support/Sha256.h"
+#include "support/TensorNames.h"
 
 #include <algorithm>
 #include <fstream>

@@ -1,9 +1,9 @@
 #include "runtime/data/Dataset.h"
 
 #include "runtime/format/Layout.h"
-#include "runtime/format/Names.h"
 #include "support/Elements.h"
 #include "support/Random.h"
+#include "support/TensorNames.h"
 
 #include <algorithm>
 #include <cstring>

@@ -2,9 +2,9 @@
 #include "runtime/data/Dataset.h"
 
 #include "runtime/format/Layout.h"
-#include "runtime/format/Names.h"
 #include "support/Elements.h"
 #include "support/Sha256.h"
+#include "support/TensorNames.h"
 
 #include <fmt/format.h>
 

@@ -1,7 +1,7 @@
 #include "runtime/engine/Attempt.h"
 
-#include "runtime/format/Names.h"
 #include "runtime/log/Log.h"
+#include "support/TensorNames.h"
 
 #include <cassert>
 #include <cstring>

@@ -1,7 +1,7 @@
 #include "runtime/engine/Divergence.h"
 
-#include "runtime/format/Names.h"
 #include "support/Elements.h"
+#include "support/TensorNames.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,8 +1,8 @@
 #include "runtime/engine/Evaluation.h"
 
-#include "runtime/format/Names.h"
 #include "runtime/log/Log.h"
 #include "support/Elements.h"
+#include "support/TensorNames.h"
 
 #include <algorithm>
 

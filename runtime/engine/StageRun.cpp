@@ -1,7 +1,7 @@
 #include "runtime/engine/StageRun.h"
 
 #include "runtime/engine/Packing.h"
-#include "runtime/format/Names.h"
+#include "support/TensorNames.h"
 
 #include <cstring>
 

@@ -1,8 +1,8 @@
 #include "runtime/format/Layout.h"
 #include "runtime/format/Limits.h"
-#include "runtime/format/Names.h"
 #include "runtime/format/Settings.h"
 #include "support/Safetensors.h"
+#include "support/TensorNames.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 // The rules of Bundle.proto for devices, replicas, data sets and clouds that may be away.
 #include "runtime/format/Layout.h"
 #include "runtime/format/Limits.h"
-#include "runtime/format/Names.h"
+#include "support/TensorNames.h"
 
 #include <map>
 #include <set>

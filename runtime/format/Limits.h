@@ -1,4 +1,4 @@
-// Sizes that the runtime checks before it allocates. docs/internals/runtime.md lists them.
+// Sizes that the runtime checks before it allocates. docs/reference/formats.md lists them.
 #pragma once
 
 #include <cstddef>

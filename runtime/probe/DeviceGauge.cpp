@@ -1,9 +1,9 @@
 #include "runtime/probe/DeviceGauge.h"
 
-#include "runtime/format/Names.h"
 #include "support/Elements.h"
 #include "support/Random.h"
 #include "support/Safetensors.h"
+#include "support/TensorNames.h"
 
 #include <algorithm>
 #include <fstream>

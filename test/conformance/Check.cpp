@@ -90,7 +90,7 @@ Status Suite::writeCases(const std::filesystem::path &file) {
 
 Status Suite::writeProgram(const DeviceTarget &target, const std::filesystem::path &folder) {
   NEB_TRY(checkTarget(target));
-  bool isFp16 = target.device == "npu" && npu::findTarget(target.npuTarget)->computesInFp16();
+  bool isFp16 = target.backend == "npu" && npu::findTarget(target.variant)->computesInFp16();
   selftest::Tolerances tolerances;
   std::vector<StageOp> stages;
   for (const Case &test : cases)
@@ -107,14 +107,14 @@ Status Suite::check(const DeviceTarget &target) {
   std::filesystem::path file = folder.path / "cases.safetensors", program = folder.path / "program";
   NEB_TRY(writeCases(file));
   NEB_TRY(writeProgram(target, program));
-  NEB_ASSIGN(selftest::Outcome outcome, selftest::runGroup(target.device, program, file));
+  NEB_ASSIGN(selftest::Outcome outcome, selftest::runGroup(target.backend, program, file));
   if (outcome.failures.empty())
     return {};
   auto first = llvm::find_if(cases, [&](Case &test) {
     return outcome.failures.front().starts_with(test.stage.getName().str() + ":");
   });
-  return systemFailure("on {} {}{}{}:\n{}\nThe first is {}", target.device, target.target,
-                       target.arch, target.npuTarget, llvm::join(outcome.failures, "\n"),
+  return systemFailure("on {} {}{}{}:\n{}\nThe first is {}", target.backend, target.target,
+                       target.variant, target.variant, llvm::join(outcome.failures, "\n"),
                        print(first->stage));
 }
 

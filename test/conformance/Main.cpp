@@ -33,7 +33,7 @@ Status writeTarget(Suite &suite, llvm::StringRef word, const fs::path &folder,
   }
   auto [device, variant] = word.split(':');
   DeviceTarget target = {device.str()};
-  (device == "cuda" ? target.arch : device == "npu" ? target.npuTarget : target.target) = variant;
+  (device == "cuda" ? target.variant : device == "npu" ? target.variant : target.target) = variant;
   std::string name = variant.empty() ? device.str() : (device + "." + variant).str();
   return suite.writeProgram(target, folder / name / group);
 }

@@ -1,7 +1,6 @@
 // The NPU backend through OpenVINO's CPU device: every group of cases, and how it divides stages.
 #include "backends/npu/Program.h"
 #include "backends/npu/runtime/LossScale.h"
-#include "ir/Hints.h"
 #include "runtime/device/Device.h"
 #include "support/Files.h"
 #include "test/conformance/Suite.h"
@@ -19,7 +18,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using Values = llvm::SmallVector<Value>;
 
-DeviceTarget npuTarget(const char *name) { return {.device = "npu", .npuTarget = name}; }
+DeviceTarget npuTarget(const char *name) { return {.backend = "npu", .variant = name}; }
 
 class NpuProgram : public testing::Test {
 protected:

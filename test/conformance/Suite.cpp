@@ -16,7 +16,7 @@ constexpr int kGraphsPerGroup = 20;
 Suite::Suite() : context(mlir::MLIRContext::Threading::DISABLED) {
   context.loadDialect<NebDialect, mlir::func::FuncDialect>();
   module = mlir::parseSourceString<mlir::ModuleOp>(
-      "neb.cloud @cloud data = owner \n neb.graph train @cases { }", &context);
+      "neb.device @cloud data = owner \n neb.graph train @cases { }", &context);
   graph = findOp<GraphOp>(*module);
 }
 
@@ -48,7 +48,7 @@ Suite::add(llvm::StringRef name, mlir::TypeRange arguments,
   for (auto [index, type] : llvm::enumerate(arguments))
     inputs.push_back(b.create<InputOp>(type, InputRole::Data,
                                        fmt::format("{}.{}", name.str(), index),
-                                       mlir::FlatSymbolRefAttr::get(&context, kCloud), nullptr));
+                                       mlir::FlatSymbolRefAttr::get(&context, kCloud)));
   auto stage = b.create<StageOp>(mlir::TypeRange(mlir::ValueRange(results)), Phase::Forward, name,
                                  kCloud, inputs);
   stage.getRegion().push_back(body);

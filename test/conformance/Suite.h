@@ -1,7 +1,7 @@
 // Stages that every backend must compute as the reference interpreter does.
 #pragma once
 
-#include "backends/Backends.h"
+#include "backends/Compilers.h"
 #include "ir/Builder.h"
 #include "ir/semantics/Tensor.h"
 

@@ -22,7 +22,7 @@ using testing::HasSubstr;
 using Values = llvm::SmallVector<Value>;
 using Floats = std::vector<float>;
 
-const DeviceTarget kHopper = {.device = "cuda", .arch = "sm_90"};
+const DeviceTarget kHopper = {.backend = "cuda", .variant = "sm_90"};
 
 template <typename T>
 std::string errorOf(const Result<T> &result) {
@@ -338,7 +338,8 @@ TEST_F(Cuda, RefusesADamagedProgram) {
 }
 
 TEST_F(Cuda, NamesTheArchsThatExist) {
-  EXPECT_THAT(errorOf(checkTarget({.device = "cuda", .arch = "sm_70"})), HasSubstr("sm_80, sm_86"));
+  EXPECT_THAT(errorOf(checkTarget({.backend = "cuda", .variant = "sm_70"})),
+              HasSubstr("sm_80, sm_86"));
 }
 
 } // namespace

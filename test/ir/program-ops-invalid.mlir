@@ -2,26 +2,26 @@
 
 // Each rule of the verifiers of the ops round the arithmetic.
 
-neb.cloud @a data = owner
+neb.device @a data = owner
 // expected-error @+1 {{joins a cloud to itself}}
 neb.link @a, @a
 
 // -----
 
-neb.cloud @a data = owner
+neb.device @a data = owner
 // expected-error @+1 {{names @b, which is not a cloud}}
 neb.link @a, @b
 
 // -----
 
-neb.cloud @a data = owner
-neb.cloud @b data = none
+neb.device @a data = owner
+neb.device @b data = none
 // expected-error @+1 {{did you mean "int8"?}}
-neb.link @a, @b {backward = "int9"}
+neb.link @a, @b {codecs = #neb.codecs<backward = "int9">}
 
 // -----
 
-neb.cloud @a data = owner
+neb.device @a data = owner
 // expected-error @+1 {{names @b, which is not a cloud}}
 neb.route through [@a, @b]
 
@@ -52,7 +52,7 @@ neb.variable weight @w in @a : tensor<f32>
 
 // -----
 
-neb.cloud @a data = owner
+neb.device @a data = owner
 // expected-error @+1 {{names @a, which is not a variable}}
 %r = neb.read @a : tensor<f32>
 
@@ -100,7 +100,7 @@ neb.graph train @g {
 
 // -----
 
-neb.cloud @a data = owner
+neb.device @a data = owner
 neb.graph train @g {
 %x = neb.constant dense<0.0> : tensor<f32>
 // expected-error @+1 {{stays in one cloud}}
@@ -109,7 +109,7 @@ neb.graph train @g {
 
 // -----
 
-neb.cloud @a data = owner
+neb.device @a data = owner
 neb.graph train @g {
 %x = neb.constant dense<0.0> : tensor<f32>
 // expected-error @+1 {{names @b, which is not a cloud}}
@@ -125,7 +125,7 @@ neb.stage forward "s" in @a () : () -> () {}
 
 // -----
 
-neb.cloud @a data = owner
+neb.device @a data = owner
 neb.graph train @g {
 %x = neb.constant dense<0.0> : tensor<f32>
 // expected-error @+1 {{has arguments of other types than its operands}}
@@ -134,7 +134,7 @@ neb.stage forward "s" in @a (%x) : (tensor<f32>) -> () {}
 
 // -----
 
-neb.cloud @a data = owner
+neb.device @a data = owner
 neb.graph train @g {
 // expected-error @+1 {{yields other types than its results}}
 %r = neb.stage forward "s" in @a () : () -> tensor<f32> {}
@@ -142,7 +142,7 @@ neb.graph train @g {
 
 // -----
 
-neb.cloud @a data = owner
+neb.device @a data = owner
 neb.variable weight @w : tensor<f32>
 neb.graph train @g {
 neb.stage update "s" in @a () : () -> () {

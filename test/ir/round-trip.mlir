@@ -9,11 +9,11 @@
 !i = tensor<2xi32>
 !h = tensor<2x1x3x4xf32>
 
-// CHECK: neb.cloud @home data = owner
-neb.cloud @home data = owner {threads = 2}
-neb.cloud @"far away" data = shared {memory = 1024, target = "x86-64-v3"}
-// CHECK: neb.link @home, @"far away" {bandwidth = 1.000000e+07 : f64, forward = "fp16(svd(0.6))"
-neb.link @home, @"far away" {bandwidth = 1.0e7, rtt = 0.05, forward = "fp16(svd(0.6))"}
+// CHECK: neb.device @home data = owner
+neb.device @home data = owner {threads = 2}
+neb.device @"far away" data = shared {memory = 1024, target = "x86-64-v3"}
+// CHECK: neb.link @home, @"far away" {bandwidth = 1.000000e+07 : f64, codecs = #neb.codecs<forward = "fp16(svd(0.6))">
+neb.link @home, @"far away" {bandwidth = 1.0e7, rtt = 0.05, codecs = #neb.codecs<forward = "fp16(svd(0.6))">}
 neb.route through [@home, @"far away"] cuts ["layer.3"]
 neb.loss output "loss"
 neb.optimizer sgd {momentum = 0.9}

@@ -3,11 +3,11 @@
 // A language model whose head is tied to its embedding goes out, and comes home for the loss.
 
 // CHECK: neb.route through [@home, @rented, @home] cuts ["second", ""]
-// CHECK: neb.link @home, @rented {{.*}}backward = "int{{.}}"{{.*}}forward = "int8"
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @rented data = none {threads = 1}
+// CHECK: neb.link @home, @rented {{.*}}codecs = #neb.codecs<backward = "int{{.}}">{{.*}}codecs = #neb.codecs<forward = "int8">
+neb.device @home data = owner {threads = 1}
+neb.device @rented data = none {threads = 1}
 neb.route cuts ["second"]
-neb.link @home, @rented {bandwidth = 1.0e7, forward = "int8"}
+neb.link @home, @rented {bandwidth = 1.0e7, codecs = #neb.codecs<forward = "int8">}
 neb.loss cross_entropy {shift_labels}
 neb.optimizer adamw
 neb.schedule {micro_batches = 4}

@@ -15,14 +15,15 @@ OP_FILES = {
     "TensorOps.td": "Primitives",
     "CompositeOps.td": "Composites",
     "CodecOps.td": "Codecs",
-    "ProgramOps.td": "The job and the program",
+    "JobOps.td": "The job",
+    "ProgramOps.td": "The program",
 }
 PASS_FILES = {
     "passes/inputs/Passes.td": "Indices and masks",
     "passes/simplify/Passes.td": "Simplifying",
     "passes/rewrite/Passes.td": "Rewriting the model",
     "passes/Passes.td": "Training across clouds",
-    "passes/replicate/Passes.td": "Replicas and data parallelism",
+    
 }
 
 Record = dict[str, Any]
@@ -89,7 +90,7 @@ def passes_page() -> Iterator[str]:
     yield "# Passes"
     yield (
         "`neb-opt --NAME` runs any of them, and `--neb-pipeline` all but the last group, in the\n"
-        "order of [Pipeline.cpp](../passes/Pipeline.cpp). [The tour](tour.md) follows a model."
+        "order of [Pipeline.cpp](../../passes/Pipeline.cpp). [The tour](tour.md) follows a model."
     )
     for file, title in PASS_FILES.items():
         yield f"## {title}"
@@ -104,7 +105,7 @@ def passes_page() -> Iterator[str]:
 def pages() -> dict[Path, str]:
     blocks = {"dialect.md": dialect_page(), "passes.md": passes_page()}
     return {
-        ROOT / "docs" / name: "\n\n".join([NOTICE, *filter(None, parts)]) + "\n"
+        ROOT / "docs/internals" / name: "\n\n".join([NOTICE, *filter(None, parts)]) + "\n"
         for name, parts in blocks.items()
     }
 

@@ -1,6 +1,6 @@
-#include "tools/neb-compile/CommandLine.h"
-#include "tools/neb-compile/Commands.h"
-#include "tools/neb-compile/ModelIdentity.h"
+#include "driver/Commands.h"
+#include "driver/ModelIdentity.h"
+#include "tools/CommandLine.h"
 
 int main(int argc, char **argv) {
   CLI::App app("Compiles a job with ONNX and tensor files to a stage bundle for each cloud.",

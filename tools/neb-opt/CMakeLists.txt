@@ -1,2 +1,2 @@
-neb_tool(neb-opt MLIR SOURCES Main.cpp LINK NebPasses NebReplicate)
+neb_tool(neb-opt MLIR SOURCES Main.cpp LINK NebPasses )
 target_compile_definitions(neb-opt PRIVATE NEBULA_VERSION="${PROJECT_VERSION}")

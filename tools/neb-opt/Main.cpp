@@ -2,7 +2,6 @@
 
 #include "ir/Ops.h"
 #include "passes/Pipeline.h"
-#include "passes/replicate/Passes.h"
 
 #include <llvm/Support/CommandLine.h>
 #include <mlir/Tools/mlir-opt/MlirOptMain.h>
@@ -18,7 +17,7 @@ int main(int argc, char **argv) {
   mlir::DialectRegistry registry;
   registry.insert<neb::NebDialect>();
   neb::registerPasses();
-  neb::registerReplicatePasses();
+
   llvm::cl::SetVersionPrinter(
       [](llvm::raw_ostream &out) { out << "neb-opt " NEBULA_VERSION "\n"; });
   return mlir::asMainReturnCode(mlir::MlirOptMain(argc, argv, kOverview, registry));

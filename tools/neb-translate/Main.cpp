@@ -1,5 +1,5 @@
-#include "tools/neb-compile/CommandLine.h"
-#include "tools/neb-translate/Translate.h"
+#include "driver/Translate.h"
+#include "tools/CommandLine.h"
 
 int main(int argc, char **argv) {
   CLI::App app("Prints an ONNX model, or a whole job, as IR for neb-opt. With --to-onnx, writes "

@@ -5,7 +5,6 @@
 #include "backends/cpu/compiler/Library.h"
 #include "backends/fusion/Schedule.h"
 #include "backends/fusion/Scores.h"
-#include "ir/Hints.h"
 #include "support/Files.h"
 #include "support/Sha256.h"
 
@@ -249,5 +248,15 @@ Result<CompiledProgram> compileStages(const Target &target, llvm::ArrayRef<Stage
     NEB_TRY(writer.addStage(stage));
   return writer.write(programFolder);
 }
+
+extern const BackendCompiler kCompiler{
+    [](const DeviceTarget &target) -> Status {
+      NEB_TRY(findTarget(target.target));
+      return {};
+    },
+    [](const DeviceTarget &target, llvm::ArrayRef<StageOp> stages,
+       const std::filesystem::path &folder) {
+      return compileStages(*findTarget(target.target), stages, folder);
+    }};
 
 } // namespace neb::cpu

@@ -1,7 +1,7 @@
 // The compiler half of the CPU backend.
 #pragma once
 
-#include "backends/Backends.h"
+#include "backends/Compilers.h"
 #include "backends/cpu/Target.h"
 
 namespace neb::cpu {

@@ -244,4 +244,14 @@ Result<CompiledProgram> compileStages(const Arch &arch, Precision precision,
   return writer.write(arch, programFolder);
 }
 
+extern const BackendCompiler kCompiler{
+    [](const DeviceTarget &target) -> Status {
+      NEB_TRY(findArch(target.variant));
+      return {};
+    },
+    [](const DeviceTarget &target, llvm::ArrayRef<StageOp> stages,
+       const std::filesystem::path &folder) {
+      return compileStages(*findArch(target.variant), target.precision, stages, folder);
+    }};
+
 } // namespace neb::cuda

@@ -1,7 +1,7 @@
 // The compiler half of the CUDA backend.
 #pragma once
 
-#include "backends/Backends.h"
+#include "backends/Compilers.h"
 #include "backends/cuda/Arch.h"
 
 namespace neb::cuda {

@@ -1,5 +1,6 @@
 #include "backends/npu/compiler/Compile.h"
 
+#include "backends/cpu/compiler/Compile.h"
 #include "backends/npu/Program.h"
 #include "backends/npu/compiler/Assignment.h"
 #include "backends/npu/compiler/Overflows.h"
@@ -79,5 +80,20 @@ std::vector<std::string> listHostWork(llvm::ArrayRef<StageOp> stages) {
       names.push_back(describe(work).str());
   return names;
 }
+
+extern const BackendCompiler kCompiler{
+    [](const DeviceTarget &target) -> Status {
+      NEB_TRY(findTarget(target.variant));
+      NEB_TRY(cpu::findTarget(target.target));
+      return {};
+    },
+    [](const DeviceTarget &target, llvm::ArrayRef<StageOp> stages,
+       const std::filesystem::path &folder) {
+      auto compileForHost = [&](llvm::ArrayRef<StageOp> share, const std::filesystem::path &own) {
+        return cpu::compileStages(*cpu::findTarget(target.target), share, own);
+      };
+      return compileStages(*findTarget(target.variant), stages, folder, compileForHost);
+    },
+    listHostWork};
 
 } // namespace neb::npu

@@ -1,7 +1,7 @@
 // The compiler half of the NPU backend.
 #pragma once
 
-#include "backends/Backends.h"
+#include "backends/Compilers.h"
 #include "backends/npu/Target.h"
 
 namespace neb::npu {

@@ -1,7 +1,5 @@
 #include "backends/npu/compiler/Gradients.h"
 
-#include "ir/Hints.h"
-
 using namespace mlir;
 
 namespace neb::npu {

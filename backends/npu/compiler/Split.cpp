@@ -123,7 +123,7 @@ private:
     YieldOp::create(ops, stage.getLoc(), yielded);
     ops.setInsertionPointToEnd(part.holder.get());
     auto op = StageOp::create(ops, stage.getLoc(), ValueRange(yielded).getTypes(), stage.getPhase(),
-                              stage.getName(), stage.getCloud(), part.holder->getArguments());
+                              stage.getName(), stage.getDevice(), part.holder->getArguments());
     op.getRegion().push_back(turn.block.release());
 
     SmallVector<FlatSymbolRefAttr> all = stage.getVariables();

@@ -1,5 +1,6 @@
 #include "backends/npu/runtime/NpuDevice.h"
 
+#include "backends/cpu/runtime/CpuDevice.h"
 #include "backends/npu/Program.h"
 #include "backends/npu/runtime/LossScale.h"
 #include "backends/npu/runtime/OpenVino.h"
@@ -220,14 +221,13 @@ private:
 
 } // namespace
 
-Result<std::unique_ptr<Device>> openDevice(const DeviceOptions &options,
-                                           const HostOpener &openHost) {
+Result<std::unique_ptr<Device>> openDevice(const DeviceOptions &options) {
   NEB_ASSIGN(format::Program program, readProgram(options.programFolder / kProgramFile));
   NEB_ASSIGN(Target target, findTarget(program.target()));
   NEB_ASSIGN(OpenVino openVino, OpenVino::open(target, options.threads));
   DeviceOptions hostOptions = options;
   hostOptions.programFolder /= kHostFolder;
-  NEB_ASSIGN(std::unique_ptr<Device> host, openHost(hostOptions));
+  NEB_ASSIGN(std::unique_ptr<Device> host, cpu::openDevice(hostOptions));
   auto device = std::make_unique<NpuDevice>(std::move(program), std::move(openVino),
                                             std::move(host), options.observeOp);
   NEB_TRY(device->prepare(options.programFolder, target));

@@ -1,6 +1,5 @@
 // Losses that a graph computes itself. Scores are `[N, classes, ...]` and labels `[N, ...]`.
 #include "frontends/onnx/operators/Common.h"
-#include "ir/DataInputs.h"
 
 namespace neb::onnx_import {
 namespace {
@@ -18,7 +17,7 @@ Result<Value> readLabels(Node &node, Builder &b) {
                     formatShape(shapeOf(scores)));
   std::optional<int64_t> ignored = node.intAttribute("ignore_index");
   IndexBounds bounds{0, classes - 1, fmt::format("the loss's {} classes", classes),
-                     ignored.value_or(kNoLabel)};
+                     ignored.value_or(kIgnoredLabel)};
   NEB_ASSIGN(Value labels, checkIndices(node, b, node.input(1), bounds));
   labels = b.convert(labels, b.ops.getI64Type());
   if (ignored)

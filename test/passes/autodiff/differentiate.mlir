@@ -3,8 +3,8 @@
 
 !m = tensor<4x4xf32>
 !v = tensor<4xf32>
-neb.cloud @a data = owner
-neb.cloud @b data = none
+neb.device @a data = owner
+neb.device @b data = none
 // CHECK: neb.variable accumulator @first.gradient.0 in @a {of = "first"}
 // CHECK-NOT: @frozen.gradient
 neb.variable weight @first in @a : !m
@@ -14,10 +14,10 @@ neb.variable weight @second in @b : !m
 
 // CHECK-LABEL: neb.graph train @g
 // CHECK:     neb.output "loss_sum"
-// CHECK:     neb.matmul {{.*}} {neb.phase = "input_gradient", neb.segment = 1 : i64, transpose_rhs}
-// CHECK:     neb.matmul {{.*}} {neb.phase = "weight_gradient", neb.segment = 1 : i64, transpose_lhs}
+// CHECK:     neb.matmul {{.*}} {neb.place = #neb.place<1, input_gradient>, transpose_rhs}
+// CHECK:     neb.matmul {{.*}} {neb.place = #neb.place<1, weight_gradient>, transpose_lhs}
 // CHECK-NOT: transpose_lhs
-// CHECK:     neb.transfer {{.*}} from @b to @a {neb.phase = "input_gradient", neb.segment = 0
+// CHECK:     neb.transfer {{.*}} from @b to @a {neb.place = #neb.place<0, input_gradient>
 // CHECK-NOT: transpose_rhs
 // CHECK:     neb.accumulate {{.*}} to @second.gradient.1 {neb.phase = "weight_gradient"
 // CHECK:     neb.accumulate {{.*}} to @scale.gradient.1 {neb.phase = "input_gradient"
@@ -25,15 +25,15 @@ neb.variable weight @second in @b : !m
 neb.graph train @g {
   %x = neb.input data "x" in @a : !m
   %first = neb.read @first : !m
-  %frozen = neb.read @frozen {neb.segment = 1} : !m
-  %scale = neb.read @scale {neb.segment = 1} : !v
-  %second = neb.read @second {neb.segment = 1} : !m
+  %frozen = neb.read @frozen {neb.place = #neb.place<1>} : !m
+  %scale = neb.read @scale {neb.place = #neb.place<1>} : !v
+  %second = neb.read @second {neb.place = #neb.place<1>} : !m
   %0 = neb.matmul %x, %first : (!m, !m) -> !m
-  %1 = neb.transfer %0 from @a to @b {neb.segment = 1} : !m
-  %2 = neb.matmul %1, %frozen {neb.segment = 1} : (!m, !m) -> !m
-  %3 = neb.rms_norm %2, %scale {epsilon = 0.1, neb.segment = 1} : (!m, !v) -> !m
-  %4 = neb.matmul %3, %second {neb.segment = 1} : (!m, !m) -> !m
-  neb.output "loss_sum" %4 {neb.segment = 1} : !m
+  %1 = neb.transfer %0 from @a to @b {neb.place = #neb.place<1>} : !m
+  %2 = neb.matmul %1, %frozen {neb.place = #neb.place<1>} : (!m, !m) -> !m
+  %3 = neb.rms_norm %2, %scale {epsilon = 0.1, neb.place = #neb.place<1>} : (!m, !v) -> !m
+  %4 = neb.matmul %3, %second {neb.place = #neb.place<1>} : (!m, !m) -> !m
+  neb.output "loss_sum" %4 {neb.place = #neb.place<1>} : !m
 }
 
 // -----

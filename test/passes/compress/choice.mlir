@@ -4,9 +4,9 @@
 !t = tensor<2x10x64xf32>
 !h = tensor<2x1x10x64xf32>
 !w = tensor<64x64xf32>
-neb.cloud @a data = owner
-neb.cloud @b data = none
-neb.link @a, @b {forward = "int4"}
+neb.device @a data = owner
+neb.device @b data = none
+neb.link @a, @b {codecs = #neb.codecs<forward = "int4">}
 neb.route through [@a, @b]
 
 // CHECK-LABEL: neb.graph train @kinds
@@ -21,23 +21,23 @@ neb.graph train @kinds attributes {rows = 2} {
 
   // CHECK: neb.quantize %{{.*}}, %[[KEYS]] {bits = 4 {{.*}} stream = [[STREAM:[0-9]+]] {{.*}} -> (tensor<2x10x2x32xi8>
   // CHECK: neb.dequantize %{{.*}}, %[[SENT_KEYS]] {{.*}} stream = [[STREAM]]
-  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
-  %1 = neb.reshape %0 {neb.segment = 1} : (!t) -> !h
-  %2 = neb.attention %1, %1, %1 {scale = 1.0, neb.segment = 1} : (!h, !h, !h) -> !h
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
+  %1 = neb.reshape %0 {neb.place = #neb.place<1>} : (!t) -> !h
+  %2 = neb.attention %1, %1, %1 {scale = 1.0, neb.place = #neb.place<1>} : (!h, !h, !h) -> !h
 
   // CHECK: neb.quantize {{.*}} {bits = 8 {{.*}} -> (tensor<2x2x32xi8>
-  %3 = neb.transfer %first from @a to @b {neb.segment = 1} : tensor<2x64xf32>
-  %4 = neb.matmul %3, %w {neb.segment = 1} : (tensor<2x64xf32>, !w) -> tensor<2x64xf32>
+  %3 = neb.transfer %first from @a to @b {neb.place = #neb.place<1>} : tensor<2x64xf32>
+  %4 = neb.matmul %3, %w {neb.place = #neb.place<1>} : (tensor<2x64xf32>, !w) -> tensor<2x64xf32>
 
   // CHECK: neb.quantize {{.*}} {bits = 8 {{.*}} -> (tensor<2x10x1x8xi8>
-  %5 = neb.transfer %narrow from @a to @b {neb.segment = 1} : tensor<2x10x8xf32>
-  %6 = neb.matmul %5, %up {neb.segment = 1} : (tensor<2x10x8xf32>, tensor<8x64xf32>) -> !t
+  %5 = neb.transfer %narrow from @a to @b {neb.place = #neb.place<1>} : tensor<2x10x8xf32>
+  %6 = neb.matmul %5, %up {neb.place = #neb.place<1>} : (tensor<2x10x8xf32>, tensor<8x64xf32>) -> !t
 
   // Logits, however wide.
   // CHECK-NOT: neb.quantize
   // CHECK: neb.transfer {{.*}} : tensor<2x10x64xf32>
-  %7 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
-  %8 = neb.softmax %7 {neb.segment = 1} : !t
+  %7 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
+  %8 = neb.softmax %7 {neb.place = #neb.place<1>} : !t
 }
 
 // -----
@@ -45,10 +45,10 @@ neb.graph train @kinds attributes {rows = 2} {
 // Each step at which a codec changes has its own graphs, and all report the same error.
 !t = tensor<2x64xf32>
 !w = tensor<64x64xf32>
-neb.cloud @a data = owner
-neb.cloud @b data = none
-neb.link @a, @b {forward = "none", phases = [{from_step = 5, forward = "int6", backward = "none"},
-                                             {from_step = 9, forward = "fp16", backward = "none"}]}
+neb.device @a data = owner
+neb.device @b data = none
+neb.link @a, @b {codecs = #neb.codecs<forward = "none">, phases = [{from_step = 5, codecs = #neb.codecs<forward = "int6", backward = "none">},
+                                             {from_step = 9, codecs = #neb.codecs<forward = "fp16", backward = "none">}]}
 neb.route through [@a, @b]
 
 // CHECK-LABEL: neb.graph train @g attributes {rows = 2 : i64}
@@ -62,8 +62,8 @@ neb.route through [@a, @b]
 neb.graph train @g attributes {rows = 2} {
   %x = neb.input data "x" in @a : !t
   %w = neb.constant dense<1.0> : !w
-  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
-  %1 = neb.matmul %0, %w {neb.segment = 1} : (!t, !w) -> !t
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
+  %1 = neb.matmul %0, %w {neb.place = #neb.place<1>} : (!t, !w) -> !t
 }
 
 // CHECK-LABEL: neb.graph update

@@ -5,8 +5,8 @@
 !h = tensor<2x1x4x16xf32>
 !s = tensor<2x1x4x4xf32>
 !m = tensor<2x4xf32>
-neb.cloud @a data = owner
-neb.cloud @b data = shared
+neb.device @a data = owner
+neb.device @b data = shared
 neb.link @a, @b
 neb.route through [@a, @b]
 neb.loss cross_entropy
@@ -17,7 +17,7 @@ neb.loss cross_entropy
 neb.graph train @classifier attributes {rows = 2} {
   %x = neb.input data "x" in @a : !t
   %mask = neb.input mask "attention_mask" in @a : !m
-  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
   %one = neb.constant dense<1.0> : !m
   %large = neb.constant dense<1.0e4> : !m
   %gap = neb.binary sub %mask, %one : !m
@@ -39,7 +39,7 @@ neb.graph train @classifier attributes {rows = 2} {
 neb.graph train @tagger attributes {rows = 2} {
   %x = neb.input data "x" in @a : !t
   %mask = neb.input mask "attention_mask" in @a : !m
-  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
   %one = neb.constant dense<1.0> : !m
   %large = neb.constant dense<1.0e4> : !m
   %gap = neb.binary sub %mask, %one : !m
@@ -59,7 +59,7 @@ neb.graph train @tagger attributes {rows = 2} {
 neb.graph train @last_position attributes {rows = 2} {
   %x = neb.input data "x" in @a : !t
   %mask = neb.input mask "attention_mask" in @a : !m
-  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
   %one = neb.constant dense<1.0> : !m
   %large = neb.constant dense<1.0e4> : !m
   %gap = neb.binary sub %mask, %one : !m
@@ -79,7 +79,7 @@ neb.graph train @last_position attributes {rows = 2} {
 neb.graph train @inverted attributes {rows = 2} {
   %x = neb.input data "x" in @a : !t
   %mask = neb.input mask "attention_mask" in @a : !m
-  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
   %one = neb.constant dense<1.0> : !m
   %large = neb.constant dense<1.0e4> : !m
   %gap = neb.binary sub %one, %mask : !m
@@ -99,7 +99,7 @@ neb.graph train @inverted attributes {rows = 2} {
 neb.graph train @pooled attributes {rows = 2} {
   %x = neb.input data "x" in @a : !t
   %mask = neb.input mask "attention_mask" in @a : !m
-  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
   %one = neb.constant dense<1.0> : !m
   %large = neb.constant dense<1.0e4> : !m
   %gap = neb.binary sub %mask, %one : !m
@@ -117,7 +117,7 @@ neb.graph train @pooled attributes {rows = 2} {
 neb.graph train @decoder attributes {rows = 2} {
   %x = neb.input data "x" in @a : !t
   %mask = neb.input mask "attention_mask" in @a : !m
-  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
   %2 = neb.reshape %0 : (!t) -> !h
   %given = neb.input data "labels" in @a : tensor<2x4xi32>
   %labels = neb.reshape %given : (tensor<2x4xi32>) -> tensor<2x1x4xi32>
@@ -130,7 +130,7 @@ neb.graph train @decoder attributes {rows = 2} {
 neb.graph train @normalised attributes {rows = 2} {
   %x = neb.input data "x" in @a : !t
   %mask = neb.input mask "attention_mask" in @a : !m
-  %0 = neb.transfer %x from @a to @b {neb.segment = 1} : !t
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
   %one = neb.constant dense<1.0> : !m
   %large = neb.constant dense<1.0e4> : !m
   %gap = neb.binary sub %mask, %one : !m

@@ -1,8 +1,8 @@
 // RUN: neb-opt %s --neb-chunk-logits --neb-differentiate --neb-outline-stages | FileCheck %s
 
 !w = tensor<1024x8xf32>
-neb.cloud @a data = owner
-neb.cloud @b data = none
+neb.device @a data = owner
+neb.device @b data = none
 neb.link @a, @b
 neb.route through [@b, @a]
 neb.variable weight @states in @b : tensor<600x8xf32>
@@ -22,11 +22,11 @@ neb.variable weight @head in @a : !w
 neb.graph train @g {
   %labels = neb.input data "labels" in @a : tensor<600xi64>
   %0 = neb.read @states : tensor<600x8xf32>
-  %1 = neb.transfer %0 from @b to @a {neb.segment = 1} : tensor<600x8xf32>
-  %head = neb.read @head {neb.segment = 1} : !w
-  %2 = neb.matmul %1, %head {neb.segment = 1, transpose_rhs}
+  %1 = neb.transfer %0 from @b to @a {neb.place = #neb.place<1>} : tensor<600x8xf32>
+  %head = neb.read @head {neb.place = #neb.place<1>} : !w
+  %2 = neb.matmul %1, %head {neb.place = #neb.place<1>, transpose_rhs}
       : (tensor<600x8xf32>, !w) -> tensor<600x1024xf32>
-  %3 = neb.cross_entropy %2, %labels {neb.segment = 1}
+  %3 = neb.cross_entropy %2, %labels {neb.place = #neb.place<1>}
       : (tensor<600x1024xf32>, tensor<600xi64>) -> tensor<600xf32>
-  neb.output "loss_sum" %3 {neb.segment = 1} : tensor<600xf32>
+  neb.output "loss_sum" %3 {neb.place = #neb.place<1>} : tensor<600xf32>
 }

@@ -1,9 +1,9 @@
 // RUN: neb-opt %s --neb-insert-transfers | FileCheck %s
 
 !t = tensor<4x4xf32>
-neb.cloud @a data = owner
-neb.cloud @b data = none
-neb.cloud @c data = none
+neb.device @a data = owner
+neb.device @b data = none
+neb.device @c data = none
 neb.link @a, @b
 neb.link @b, @c
 neb.route through [@a, @b, @c, @b, @a]
@@ -17,16 +17,16 @@ neb.graph train @g {
   %w = neb.read @w : !t
   // No link joins a to c, so b passes on the copy that it has.
   // CHECK: %[[IN_A:.*]] = neb.matmul
-  // CHECK-NEXT: %[[IN_B:.*]] = neb.transfer %[[IN_A]] from @a to @b {neb.segment = 1
-  // CHECK-NEXT: %[[IN_C:.*]] = neb.transfer %[[IN_B]] from @b to @c {neb.segment = 2
+  // CHECK-NEXT: %[[IN_B:.*]] = neb.transfer %[[IN_A]] from @a to @b {neb.place = #neb.place<1>
+  // CHECK-NEXT: %[[IN_C:.*]] = neb.transfer %[[IN_B]] from @b to @c {neb.place = #neb.place<2>
   %0 = neb.matmul %x, %w : (!t, !t) -> !t
   // CHECK-NEXT: neb.binary mul %[[IN_B]]
-  %1 = neb.binary mul %0, %mask {neb.segment = 1} : !t
+  %1 = neb.binary mul %0, %mask {neb.place = #neb.place<1>} : !t
   // CHECK-NEXT: neb.gelu %[[IN_C]]
-  %2 = neb.gelu %0 {neb.segment = 2} : !t
+  %2 = neb.gelu %0 {neb.place = #neb.place<2>} : !t
   // A cloud's later segments use what it holds.
   // CHECK-NEXT: neb.silu %[[IN_B]]
-  %3 = neb.silu %0 {neb.segment = 3} : !t
+  %3 = neb.silu %0 {neb.place = #neb.place<3>} : !t
   // CHECK-NEXT: neb.softmax %[[IN_A]]
-  %4 = neb.softmax %0 {neb.segment = 4} : !t
+  %4 = neb.softmax %0 {neb.place = #neb.place<4>} : !t
 }

@@ -2,8 +2,8 @@
 
 // What has passed through a weight may leave.
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -22,8 +22,8 @@ neb.graph train @g {
 
 // So may a mask.
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -39,8 +39,8 @@ neb.graph train @g {
 
 // So may raw data, to a cloud that shares it.
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = shared
+neb.device @home data = owner
+neb.device @far data = shared
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -56,8 +56,8 @@ neb.graph train @g {
 
 // Arithmetic alone does not hide the data.
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -75,8 +75,8 @@ neb.graph train @g {
 
 // Nor does standing beside a weight.
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -96,8 +96,8 @@ neb.graph train @g {
 
 // Nor does a buffer.
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.variable buffer @b : !t
@@ -117,8 +117,8 @@ neb.graph train @g {
 
 // Nor does a trip through a variable.
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph update @g {
@@ -135,8 +135,8 @@ neb.graph update @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -147,8 +147,8 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -159,8 +159,8 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -171,8 +171,8 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -187,8 +187,8 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -204,8 +204,8 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -217,11 +217,11 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
-neb.cloud @end data = none
+neb.device @end data = none
 neb.graph train @g {
   %x = neb.input mask "x" in @home : !t
   %0 = neb.stage forward "s" in @home (%x) : (!t) -> !t {
@@ -235,8 +235,8 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.variable weight @v in @far : !t
@@ -253,8 +253,8 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.variable accumulator @sum in @home : !t
@@ -276,8 +276,8 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
@@ -296,8 +296,8 @@ neb.graph train @g {
 // -----
 
 !t = tensor<4xf32>
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.variable accumulator @sum in @home : !t
 neb.graph train @g {

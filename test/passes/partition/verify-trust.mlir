@@ -4,9 +4,9 @@
 // expected-error @unknown {{job.toml:4: cloud "far" would receive updates made from the data}}
 !t = tensor<f32>
 module attributes {neb.data_sets = [{owner = "home", trust = ["near"], place = "job.toml:4"}]} {
-  neb.cloud @home data = owner
-  neb.cloud @near data = none
-  neb.cloud @far data = none
+  neb.device @home data = owner
+  neb.device @near data = none
+  neb.device @far data = none
   neb.link @home, @near
   neb.link @near, @far
   neb.variable accumulator @sum in @home : !t
@@ -36,8 +36,8 @@ module attributes {neb.data_sets = [{owner = "home", trust = ["near"], place = "
 // A weight that no data has touched may go anywhere.
 !t = tensor<f32>
 module attributes {neb.data_sets = [{owner = "home"}]} {
-  neb.cloud @home data = owner
-  neb.cloud @far data = none
+  neb.device @home data = owner
+  neb.device @far data = none
   neb.link @home, @far
   neb.variable frozen @w in @home : !t
   neb.graph train @train {
@@ -55,8 +55,8 @@ module attributes {neb.data_sets = [{owner = "home"}]} {
 // expected-error @unknown {{cloud "far" would receive checkpoints}}
 !t = tensor<f32>
 module attributes {neb.data_sets = [{owner = "home"}], neb.mirrors = {home = "far"}} {
-  neb.cloud @home data = owner
-  neb.cloud @far data = none
+  neb.device @home data = owner
+  neb.device @far data = none
   neb.link @home, @far
   neb.variable accumulator @sum in @home : !t
   neb.graph train @train {

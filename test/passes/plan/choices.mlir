@@ -12,66 +12,66 @@
 
 //--- fast
 // A link that hides by itself takes no codec.
-// CHECK: neb.link {{.*}}backward = "none"{{.*}}forward = "none"
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1}
+// CHECK: neb.link {{.*}}codecs = #neb.codecs<backward = "none">{{.*}}codecs = #neb.codecs<forward = "none">
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1}
 neb.link @home, @far {bandwidth = 1.0e11}
 neb.schedule {micro_batches = 16}
 
 //--- medium
 // It takes no more than hides the link.
-// CHECK: neb.link {{.*}}forward = "{{bf16|int8}}"
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1}
+// CHECK: neb.link {{.*}}codecs = #neb.codecs<forward = "{{bf16|int8}}">
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1}
 neb.link @home, @far {bandwidth = 4.0e8}
 neb.schedule {micro_batches = 16}
 
 //--- slow
 // It stops at the last safe codec, and says that one cloud would be faster.
-// CHECK: neb.link {{.*}}forward = "int{{[345]}}"
+// CHECK: neb.link {{.*}}codecs = #neb.codecs<forward = "int{{[345]}}">
 // CHECK: choice = "home", missing = 0.0{{[0e+]*}} : f64, slowdown = 0.{{[0-9]+}} : f64, topic = "fewer clouds"
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1}
 neb.link @home, @far {bandwidth = 1.0e6}
 neb.schedule {micro_batches = 16}
 
 //--- distant
 // A long round trip has every micro-batch under way.
-// CHECK: neb.cloud @home {{.*}}in_flight = 16
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1}
+// CHECK: neb.device @home {{.*}}in_flight = 16
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1}
 neb.link @home, @far {rtt = 0.5}
 neb.schedule {micro_batches = 16}
 
 //--- tight
 // A small cloud gets fewer layers than its speed suggests.
 // CHECK: cuts ["layer.3"]
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1, memory = 7000000}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1, memory = 7000000}
 neb.link @home, @far
 neb.schedule {micro_batches = 16}
 
 //--- baseline
-// CHECK: neb.cloud @home {{.*}}in_flight = 2
-// CHECK: neb.cloud @far {{.*}}in_flight = 1
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1}
+// CHECK: neb.device @home {{.*}}in_flight = 2
+// CHECK: neb.device @far {{.*}}in_flight = 1
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1}
 neb.link @home, @far
 neb.schedule one_forward_one_backward {micro_batches = 16}
 
 //--- pinned
-// CHECK: neb.cloud @home {{.*}}in_flight = 3 : i64, recompute
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1}
+// CHECK: neb.device @home {{.*}}in_flight = 3 : i64, recompute
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1}
 neb.link @home, @far
 neb.schedule {micro_batches = 16, in_flight = 3, recompute = true}
 
 //--- order
 // The route avoids the slow link, though that puts the clouds out of their listed order.
 // CHECK: neb.route through [@home, @second, @first]
-neb.cloud @home data = owner
-neb.cloud @first data = shared
-neb.cloud @second data = shared
+neb.device @home data = owner
+neb.device @first data = shared
+neb.device @second data = shared
 neb.link @home, @first {bandwidth = 1.0e6}
 neb.link @home, @second
 neb.link @first, @second
@@ -79,7 +79,7 @@ neb.schedule {micro_batches = 16}
 
 //--- devices
 // CHECK: neb.route through [@home, @home.1, @far, @far.1] cuts ["layer.1", "layer.2", "layer.3"]
-neb.cloud @home data = owner {threads = 1, devices = 2}
-neb.cloud @far data = shared {threads = 1, devices = 2}
+neb.device @home data = owner {threads = 1, devices = 2}
+neb.device @far data = shared {threads = 1, devices = 2}
 neb.link @home, @far
 neb.schedule {micro_batches = 16}

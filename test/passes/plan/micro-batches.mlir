@@ -15,11 +15,11 @@ neb.schedule {micro_batches = 1, neb.batchings = [
 //--- alone
 // One cloud has no pipeline to fill.
 // CHECK: neb.schedule {micro_batches = 1 :
-neb.cloud @home data = owner
+neb.device @home data = owner
 
 //--- two
 // Too few leave the clouds idle, and each of too many reads all the weights.
 // CHECK: neb.schedule {micro_batches = 8 : {{.*}}choice = "1"{{.*}}choice = "512"
-neb.cloud @home data = owner
-neb.cloud @far data = shared
+neb.device @home data = owner
+neb.device @far data = shared
 neb.link @home, @far

@@ -20,100 +20,100 @@ neb.schedule {micro_batches = 8}
 //--- shared
 // Equal clouds take equal shares, and the loss stays where the model ends.
 // CHECK: neb.route through [@home, @far] cuts ["layer.2"]
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1}
 neb.link @home, @far
 
 //--- unequal
 // A cloud three times as fast takes three layers of four.
 // CHECK: neb.route through [@home, @far] cuts ["layer.1"]
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 3}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 3}
 neb.link @home, @far
 
 //--- private
 // The labels stay home, so the route comes back, and before the last layer.
 // CHECK: neb.route through [@home, @far, @home] cuts ["layer.2", "head"]
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = none {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = none {threads = 1}
 neb.link @home, @far
 
 //--- slow
 // However slow its link, a listed cloud works.
 // CHECK: neb.route through [@home, @far] cuts ["layer.2"]
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1}
 neb.link @home, @far {bandwidth = 1.0e8}
 
 //--- pinned
 // The job's cut stands, and the other is chosen.
 // CHECK: neb.route through [@home, @far, @home] cuts ["layer.3", "head"]
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = none {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = none {threads = 1}
 neb.link @home, @far
 neb.route cuts ["layer.3"]
 
 //--- chain
 // The way home leads through the middle cloud, which takes no weights on it.
 // CHECK: neb.route through [@home, @far, @end, @far, @home] cuts ["layer.1", "layer.2", "", "head"]
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = none {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = none {threads = 1}
 neb.link @home, @far
-neb.cloud @end data = none {threads = 2}
+neb.device @end data = none {threads = 2}
 neb.link @far, @end
 
 //--- misspelt
 // CHECK: error: cut "layr.2" selects no weight; did you mean "layer.2"?
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = none {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = none {threads = 1}
 neb.link @home, @far
 neb.route cuts ["layr.2"]
 
 //--- disordered
 // CHECK: error: cut "layer.1" selects no weight after the cut before it
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = none {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = none {threads = 1}
 neb.link @home, @far
 neb.route cuts ["layer.2", "layer.1"]
 
 //--- crowded
 // CHECK: error: there are 2 cuts, but a route of 2 segments has room for 1
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = shared {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = shared {threads = 1}
 neb.link @home, @far
 neb.route through [@home, @far] cuts ["layer.1", "layer.2"]
 
 //--- stranded
 // CHECK: error: the route ends in cloud "far", which needs "labels", but the data may not go there
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = none {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = none {threads = 1}
 neb.link @home, @far
 neb.route through [@home, @far]
 
 //--- foreign
 // CHECK: error: the route must start in cloud "home", which owns the data
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = none {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = none {threads = 1}
 neb.link @home, @far
 neb.route through [@far, @home]
 
 //--- partial
 // CHECK: error: the route leaves out cloud "far"
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = none {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = none {threads = 1}
 neb.link @home, @far
 neb.route through [@home]
 
 //--- unlinked
 // CHECK: error: no chain of links joins cloud "end" to "home"
-neb.cloud @home data = owner {threads = 1}
-neb.cloud @far data = none {threads = 1}
+neb.device @home data = owner {threads = 1}
+neb.device @far data = none {threads = 1}
 neb.link @home, @far
-neb.cloud @end data = none
+neb.device @end data = none
 
 //--- early
 // CHECK: error: cloud "far" cannot start at weight "layer.0", whose layer needs raw data
-neb.cloud @home data = owner
-neb.cloud @far data = none
+neb.device @home data = owner
+neb.device @far data = none
 neb.link @home, @far
 neb.route cuts ["layer.0"]

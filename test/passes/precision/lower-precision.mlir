@@ -4,7 +4,7 @@
 !m = tensor<4x4xf32>
 !i = tensor<4xi32>
 module attributes {neb.precision = "bf16"} {
-  neb.cloud @a data = owner
+  neb.device @a data = owner
   neb.route through [@a]
   neb.optimizer sgd
   // CHECK: neb.variable frozen @table in @a {neb.rounded} : tensor<4x4xbf16>
@@ -58,7 +58,7 @@ module attributes {neb.precision = "bf16"} {
 // CHECK-NOT:   bf16
 !m = tensor<1x1xf32>
 module attributes {neb.precision = "tf32"} {
-  neb.cloud @a data = owner
+  neb.device @a data = owner
   neb.route through [@a]
   neb.optimizer sgd
   neb.variable weight @w in @a : !m

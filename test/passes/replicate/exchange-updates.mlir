@@ -2,9 +2,9 @@
 // RUN: neb-opt %s --neb-exchange-updates=sync-every=50 --neb-verify-placement \
 // RUN:   | FileCheck %s --check-prefix=OUTER
 
-neb.cloud @a data = owner
-neb.cloud @b data = owner
-neb.link @a, @b {backward = "fp16"}
+neb.device @a data = owner
+neb.device @b data = owner
+neb.link @a, @b {codecs = #neb.codecs<backward = "fp16">}
 neb.variable weight @w_a in @a {neb.name = "w"} : tensor<4x32xf32>
 neb.variable weight @w_b in @b {neb.name = "w"} : tensor<4x32xf32>
 neb.variable accumulator @sum_a in @a {of = "w"} : tensor<4x32xf32>

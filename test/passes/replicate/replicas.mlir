@@ -1,6 +1,6 @@
 // RUN: neb-opt %s --neb-split-backward --neb-slice-update | FileCheck %s
 
-neb.cloud @home data = owner {replicas = 3}
+neb.device @home data = owner {replicas = 3}
 neb.variable weight @w in @home : tensor<20x10xf32>
 neb.variable accumulator @w.sum in @home {of = "w"} : tensor<20x10xf32>
 neb.variable accumulator @v.sum in @home {of = "v"} : tensor<20x10xf32>

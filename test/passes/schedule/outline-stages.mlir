@@ -1,8 +1,8 @@
 // RUN: neb-opt %s --neb-outline-stages | FileCheck %s
 
 !t = tensor<4x4xf32>
-neb.cloud @a data = owner
-neb.cloud @b data = none
+neb.device @a data = owner
+neb.device @b data = none
 neb.link @a, @b
 neb.route through [@a, @b]
 neb.variable weight @w in @a : !t
@@ -26,14 +26,14 @@ neb.graph train @g {
   %x = neb.input data "x" in @a : !t
   %unused = neb.input data "unused" in @a : !t
   %mask = neb.input mask "mask" in @a : !t
-  %sent = neb.transfer %mask from @a to @b {neb.segment = 1} : !t
+  %sent = neb.transfer %mask from @a to @b {neb.place = #neb.place<1>} : !t
   %w = neb.read @w : !t
   %0 = neb.matmul %x, %w : (!t, !t) -> !t
   %view = neb.transpose %0 {permutation = array<i64: 1, 0>} : (!t) -> !t
-  %1 = neb.transfer %0 from @a to @b {neb.segment = 1} : !t
-  %2 = neb.binary add %1, %sent {neb.segment = 1} : !t
-  %3 = neb.gelu %2 {neb.phase = "input_gradient", neb.segment = 1} : !t
-  %4 = neb.transfer %3 from @b to @a {neb.phase = "input_gradient", neb.segment = 0} : !t
+  %1 = neb.transfer %0 from @a to @b {neb.place = #neb.place<1>} : !t
+  %2 = neb.binary add %1, %sent {neb.place = #neb.place<1>} : !t
+  %3 = neb.gelu %2 {neb.place = #neb.place<1, input_gradient>} : !t
+  %4 = neb.transfer %3 from @b to @a {neb.place = #neb.place<0, input_gradient>} : !t
   %5 = neb.binary mul %4, %view {neb.phase = "input_gradient"} : !t
   neb.accumulate %5 to @sum {neb.phase = "weight_gradient"} : !t
 }

@@ -1,8 +1,8 @@
 // RUN: neb-opt %s --neb-schedule | FileCheck %s
 // RUN: sed 's/schedule auto/schedule gpipe/' %s | neb-opt --neb-schedule | FileCheck %s --check-prefix=GPIPE
 
-neb.cloud @a data = owner
-neb.cloud @b data = none
+neb.device @a data = owner
+neb.device @b data = none
 neb.link @a, @b
 neb.schedule auto {micro_batches = 16}
 neb.graph train @g {

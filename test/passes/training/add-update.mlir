@@ -2,9 +2,9 @@
 // RUN: grep -v "@first" %s | neb-opt --neb-add-update | FileCheck %s --check-prefix=IDLE
 
 // In a chain of three clouds, the middle one passes the others' norms on.
-neb.cloud @a data = owner
-neb.cloud @b data = none
-neb.cloud @c data = shared
+neb.device @a data = owner
+neb.device @b data = none
+neb.device @c data = shared
 neb.link @a, @b
 neb.link @b, @c
 neb.route through [@a, @b, @c]
@@ -25,11 +25,11 @@ neb.variable accumulator @w.gradient.1 in @b {of = "w"} : tensor<4xf32>
 neb.variable frozen @frozen in @b : tensor<4xf32>
 
 // CHECK: neb.variable accumulator @neb.loss_sum in @c
-// CHECK: neb.accumulate {{.*}} to @neb.loss_sum {neb.segment = 2
+// CHECK: neb.accumulate {{.*}} to @neb.loss_sum {neb.place = #neb.place<2>
 neb.graph train @g {
-  %0 = neb.constant {neb.segment = 2} dense<1.0> : tensor<f32>
-  neb.output "loss_sum" %0 {neb.segment = 2} : tensor<f32>
-  neb.output "targets" %0 {neb.segment = 2} : tensor<f32>
+  %0 = neb.constant {neb.place = #neb.place<2>} dense<1.0> : tensor<f32>
+  neb.output "loss_sum" %0 {neb.place = #neb.place<2>} : tensor<f32>
+  neb.output "targets" %0 {neb.place = #neb.place<2>} : tensor<f32>
 }
 
 // CHECK-LABEL: neb.graph update @update

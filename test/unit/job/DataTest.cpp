@@ -141,7 +141,8 @@ TEST_F(DataTest, RefusesADamagedManifest) {
 class DataChecksTest : public JobFixture {
 protected:
   Result<std::vector<int64_t>> fit(const std::vector<int64_t> &target) const {
-    return fitLabels(inputs, data, kLabels, Loss::CrossEntropy, {4, {{"sequence", 8}}}, target);
+    return fitLabels(inputs, data, kLabelsInput, Loss::CrossEntropy, {4, {{"sequence", 8}}},
+                     target);
   }
 
   std::vector<ModelInput> inputs{

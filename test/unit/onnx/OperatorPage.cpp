@@ -42,7 +42,7 @@ int main() {
 # ONNX operators
 
 The importer takes these {} operators, each from the opset shown up to opset {}, and local functions
-made of them. [Models](models.md) lists the element types and what else a file must meet.
+made of them. [ONNX files](onnx.md) lists the element types and what else a file must meet.
 
 A *constant* is any value that follows from the inputs' shapes and the model's constants, such as a
 `Concat` of `Shape`s. It may differ between buckets, but not depend on the data or a weight.

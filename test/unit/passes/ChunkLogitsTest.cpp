@@ -16,7 +16,7 @@ constexpr int64_t kRows = 3, kLength = 171, kClasses = 1024;
 
 /// The outputs and the variables after one run.
 NamedTensors runHead(GraphMode mode, Form form, llvm::StringRef pipeline, size_t chunks) {
-  Workbench t(mode, kRows, "neb.cloud @a data = owner  neb.route through [@a]");
+  Workbench t(mode, kRows, "neb.device @a data = owner  neb.route through [@a]");
   Builder &b = t.b;
   Type real = t.ops.getF64Type();
   Value weight = t.weight(form.transposed ? Shape{kClasses, 2} : Shape{2, kClasses}, real, -1, 1);

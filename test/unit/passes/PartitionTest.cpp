@@ -41,9 +41,9 @@ void buildModel(Workbench &t) {
 /// Two to four clouds in a chain, a star or a mesh, of which some share the data.
 std::string randomClouds(std::mt19937 &random) {
   unsigned count = 2 + random() % 3, topology = random() % 3;
-  std::string text = "neb.cloud @c0 data = owner\n";
+  std::string text = "neb.device @c0 data = owner\n";
   for (unsigned i = 1; i < count; ++i) {
-    text += fmt::format("neb.cloud @c{} data = {}\n", i, random() % 2 ? "shared" : "none");
+    text += fmt::format("neb.device @c{} data = {}\n", i, random() % 2 ? "shared" : "none");
     for (unsigned j = 0; j < i; ++j)
       if (topology == 0 ? j + 1 == i : topology == 1 ? j == 0 : true)
         text += fmt::format("neb.link @c{}, @c{}\n", j, i);
@@ -72,7 +72,7 @@ NamedTensors trainOneStep(const std::string &clouds, unsigned seed) {
 
 void expectSameStep(const std::string &clouds, unsigned seed) {
   SCOPED_TRACE(fmt::format("seed {}\n{}", seed, clouds));
-  NamedTensors expected = trainOneStep("neb.cloud @c0 data = owner\n", seed);
+  NamedTensors expected = trainOneStep("neb.device @c0 data = owner\n", seed);
   NamedTensors actual = trainOneStep(clouds, seed);
   ASSERT_GT(expected.at("gradient_norm").reals[0], 1) << "clipping must take part";
   ASSERT_EQ(actual.size(), expected.size());
@@ -95,7 +95,7 @@ TEST(Partition, SchedulesRecomputationAndDevicesKeepTheStep) {
   for (unsigned seed = 0; seed < 16; ++seed) {
     std::mt19937 random(seed);
     std::string clouds =
-        seed % 3 ? randomClouds(random) : "neb.cloud @c0 data = owner {devices = 3}\n";
+        seed % 3 ? randomClouds(random) : "neb.device @c0 data = owner {devices = 3}\n";
     expectSameStep(fmt::format("{}neb.schedule {} {{micro_batches = 4, recompute = {}}}\n", clouds,
                                schedules[seed % 4], seed >= 4),
                    seed);
@@ -103,7 +103,7 @@ TEST(Partition, SchedulesRecomputationAndDevicesKeepTheStep) {
 }
 
 TEST(Partition, PinnedRoutesKeepTheStep) {
-  const std::string clouds = "neb.cloud @c0 data = owner\nneb.cloud @c1 data = shared\n"
+  const std::string clouds = "neb.device @c0 data = owner\nneb.device @c1 data = shared\n"
                              "neb.link @c0, @c1\n";
   for (unsigned seed = 0; seed < 8; ++seed) {
     // The first parts any tied weight's uses, and the second visits each cloud twice.

@@ -54,7 +54,7 @@ public:
 
   mlir::Value input(InputRole role, llvm::StringRef name, const Tensor &value) {
     inputs.emplace(name.str(), value);
-    return b.create<InputOp>(value.type, role, name, nullptr, nullptr);
+    return b.create<InputOp>(value.type, role, name);
   }
 
   bool runPasses(llvm::StringRef pipeline) {

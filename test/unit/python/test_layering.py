@@ -17,8 +17,6 @@ COMPILER = ["ir/", "mlir/", "llvm/"]
 SETTINGS = ["runtime/format/Settings.h", "runtime/format/Keys.h"]
 DEVICE = ["runtime/device/"]
 TRAITS = "backends/Traits.h"
-TOOLS = ["tools/", "driver/", "bundle/", "frontends/", "passes/", *COMPILER]
-TOOLS += ["backends/Backends.h", TRAITS]
 BACKEND = "backends/{backend}/"
 
 # What a file may include besides support/, by the first pattern that matches it.
@@ -32,31 +30,23 @@ ALLOWED = {
     "backends/reference/*": [BACKEND, *COMPILER],
     "backends/fusion/*": ["backends/fusion/", *COMPILER],
     "backends/onnx/*": ["backends/onnx/", *COMPILER],
+    # What an accelerator cannot do, its host does.
+    "backends/npu/*": [BACKEND, "backends/cpu/", "backends/Compilers.h", TRAITS, "backends/onnx/Export.h", *COMPILER, *DEVICE],
     "backends/*/compiler/*": [
         BACKEND,
-        "backends/Backends.h",
+        "backends/Compilers.h",
         TRAITS,
         "backends/fusion/",
-        "backends/onnx/Export.h",
         *COMPILER,
         *DEVICE,
     ],
     "backends/*/*": [BACKEND, TRAITS, *DEVICE],
     "backends/*": ["backends/", *COMPILER, *DEVICE],
-    "bundle/*": [
-        *["bundle/", "frontends/job/", "backends/Backends.h", TRAITS, "runtime/format/"],
-        *COMPILER,
-    ],
+    "bundle/*": ["bundle/", "frontends/job/", "runtime/format/", *COMPILER],
     "driver/*": ["driver/", "frontends/", "passes/", "bundle/", "backends/", "runtime/", *COMPILER],
     "tools/neb-run/*": ["tools/neb-run/", "runtime/"],
-    "tools/neb-compile/*": [
-        *TOOLS,
-        "runtime/checkpoint/CarryOver.h",
-        "runtime/checkpoint/JsonFile.h",
-        "backends/HostSpeed.h",
-    ],
-    "tools/neb-translate/*": [*TOOLS, "backends/onnx/Export.h"],
-    "tools/*": TOOLS,
+    "tools/neb-opt/*": ["passes/", *COMPILER],
+    "tools/*": ["tools/", "driver/"],
 }
 GUARDED = ("ir/", "mlir/", "llvm/", "passes/", "frontends/", "runtime/", "backends/", "bundle/")
 GUARDED += ("driver/", "tools/", "test/")
@@ -134,7 +124,7 @@ def test_includes_run_one_way():
         ("runtime/engine/Engine.cpp", "asio.hpp"),
         ("bundle/Bundle.cpp", "passes/Passes.h"),
         ("bundle/Bundle.cpp", "driver/Compile.h"),
-        ("passes/Pipeline.cpp", "backends/Backends.h"),
+        ("passes/Pipeline.cpp", "backends/Compilers.h"),
         ("frontends/job/Topology.cpp", "backends/cuda/Target.h"),
         ("driver/Compile.cpp", "tools/neb-compile/Commands.h"),
     ],

@@ -1,0 +1,71 @@
+#include "driver/Lower.h"
+
+#include "bundle/Bundle.h"
+#include "driver/MakePlan.h"
+#include "driver/Memory.h"
+#include "frontends/job/JobModule.h"
+#include "passes/Pipeline.h"
+#include "runtime/format/BundleFile.h"
+
+using namespace mlir;
+
+namespace neb {
+namespace {
+
+/// The cuts go by the order of use, so a weight that only the next model uses would lie there.
+Status checkWeightsAtHome(const job::Job &job, ModuleOp module) {
+  SymbolTable symbols(module);
+  for (VariableOp weight : module.getOps<VariableOp>()) {
+    const job::Model *model = job.findModel(weight.getScope());
+    if (!model || !weight.isParameter())
+      continue;
+    if (StringRef cloud = symbols.lookup<DeviceOp>(*weight.getDevice()).getCloudName();
+        cloud != job.clouds[model->member->cloud].name)
+      return badInput(
+          "{}: the weight \"{}\" is put out as it is, and so would lie in cloud \"{}\"; "
+          "move it to the model that uses it",
+          job.where(model->keyOf("source")), weight.getName().str(), cloud.str());
+  }
+  return {};
+}
+
+/// Holds the stages to the runtime's own limits, so that a plan is refused if its bundles would be.
+Status checkBundles(const bundle::Compilation &compilation) {
+  for (auto [id, cloud] : llvm::enumerate(compilation.job.clouds))
+    if (Status fits = checkBundle(bundle::describeCloud(compilation, id)); !fits)
+      return badInput("{}: cloud \"{}\" cannot run this plan: {}",
+                      compilation.job.where(fmt::format("cloud.{}", id)), cloud.name,
+                      fits.error().message);
+  return {};
+}
+
+} // namespace
+
+Result<bundle::Compilation> lowerJob(MLIRContext &context, const OpenJob &source,
+                                     const std::filesystem::path &scratch) {
+  const job::Job &job = source.job;
+  Diagnostics diagnostics(context);
+  NEB_ASSIGN(ImportedJob imported, importJob(context, diagnostics, source, scratch));
+  ModuleOp module = *imported.module;
+  PassManager passes(&context);
+  buildPipeline(passes);
+  NEB_TRY(diagnostics.check(passes.run(module)));
+
+  for (const Part &part : imported.parts)
+    if (part.data)
+      NEB_TRY(job::checkLimits(module, part.firstDataSet, *part.data));
+  NEB_TRY(checkWeightsAtHome(job, module));
+  bundle::Plan plan = makePlan(job, imported);
+  plan.notes = diagnostics.warnings();
+  NEB_TRY(checkMemory(job, plan));
+  bundle::Compilation compilation{
+      job,
+      std::move(imported.data),
+      {std::bind_front(&OpenJob::streamVariable, source), job.train.seed},
+      std::move(imported.module),
+      std::move(plan)};
+  NEB_TRY(checkBundles(compilation));
+  return compilation;
+}
+
+} // namespace neb

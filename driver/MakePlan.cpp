@@ -1,0 +1,247 @@
+#include "driver/MakePlan.h"
+
+#include "backends/Compilers.h"
+#include "bundle/CloudProgram.h"
+#include "driver/Predict.h"
+#include "passes/analysis/Trust.h"
+#include "passes/compress/Codecs.h"
+#include "passes/plan/Terms.h"
+#include "passes/schedule/Footprint.h"
+#include "support/Safetensors.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+using namespace mlir;
+
+namespace neb {
+namespace {
+
+using bundle::Plan;
+
+std::optional<std::string> unlessEmpty(StringRef text) {
+  return text.empty() ? std::nullopt : std::optional(text.str());
+}
+
+Plan::Rows rowsOf(const Part &part) {
+  return {part.source.job.train.batchSize, part.batching.microBatches, part.batching.buckets};
+}
+
+/// The first steps' updates, and their largest other graph of each mode and data set.
+SmallVector<GraphOp> largestOfEachKind(ModuleOp module) {
+  llvm::MapVector<std::pair<GraphMode, int64_t>, GraphOp> largest;
+  for (GraphMode mode : {GraphMode::Train, GraphMode::Update, GraphMode::Eval})
+    for (auto [index, graph] : llvm::enumerate(graphsOf(module, mode)))
+      if (graph.getFirstStep() == 0)
+        largest[{mode, mode == GraphMode::Update ? index : graph.getData()}] = graph;
+  return llvm::to_vector(llvm::make_second_range(largest));
+}
+
+std::string nameReceived(TransferOp transfer, Phase phase, ArrayRef<std::string> reveals) {
+  if (phase == Phase::Evaluation)
+    return "";
+  if (!reveals.empty())
+    return llvm::join(reveals, ", ");
+  if (phase == Phase::Norm || phase == Phase::Update)
+    return rankOf(transfer) == 0 ? "sums for the update" : "updates";
+  return phase == Phase::Forward
+             ? "activations"
+             : (phase == Phase::InputGradient ? "gradients" : "weight gradients");
+}
+
+class PlanReader {
+public:
+  PlanReader(const job::Job &job, const ImportedJob &lowered)
+      : job(job), lowered(lowered), module(*lowered.module), symbols(module),
+        step(predictStep(module)), footprints(measureFootprints(module)) {}
+
+  Plan read() && {
+    for (const bundle::DataSet &set : lowered.data) {
+      plan.trainRows += set.isPaired ? 0 : set.manifest.train.rows;
+      plan.evalRows += set.isPaired || !set.manifest.eval ? 0 : set.manifest.eval->rows;
+    }
+    plan.rows = rowsOf(job.isEnsemble() ? lowered.parts.back() : lowered.parts.front());
+    plan.rows.batchSize = job.train.batchSize;
+    plan.schedule = plan::nameOf(findOp<ScheduleOp>(module).getKind());
+    plan.secondsPerStep = step.seconds;
+    for (job::CloudId id = 0; id < job.clouds.size(); ++id)
+      plan.clouds.push_back(describeCloud(id));
+    for (LinkOp link : module.getOps<LinkOp>())
+      if (!link.isInner())
+        plan.links.push_back(describeLink(link));
+    addRoute();
+    addParts();
+    addReceived();
+    addExposures();
+    for (AlternativeOp other : module.getOps<AlternativeOp>())
+      // Each of several models names its cloud.
+      if (bool dropsClouds = other.getTopic() == plan::kFewerClouds;
+          !dropsClouds || !job.isEnsemble())
+        plan.alternatives.push_back({other.getTopic().str(), other.getChoice().str(),
+                                     step.seconds * other.getSlowdown(), other.getMissingBytes(),
+                                     other.getDrawback().str(), dropsClouds});
+    plan.update(job);
+    return std::move(plan);
+  }
+
+private:
+  Plan::Cloud &cloudNamed(StringRef name) { return plan.clouds[*job.findCloud(name)]; }
+  StringRef cloudOf(StringRef device) { return symbols.lookup<DeviceOp>(device).getCloudName(); }
+
+  Plan::Cloud describeCloud(job::CloudId id) {
+    const job::Cloud &spec = job.clouds[id];
+    Plan::Cloud cloud{spec.name,    spec.device,   traitsOf(job.targetOf(spec)).isHost,
+                      spec.threads, spec.replicas, spec.speed.value_or(1)};
+    for (const job::Data &data : job.dataSets)
+      if (data.owner == id || llvm::is_contained(data.sharedWith, id))
+        cloud.access =
+            std::max(cloud.access, data.owner == id ? Plan::Access::Owner : Plan::Access::Shared);
+    for (DeviceOp device : module.getOps<DeviceOp>())
+      if (int64_t inFlight = *device.getInFlight(); device.getCloudName() == spec.name)
+        cloud.devices.push_back(
+            {.memoryBytes = std::llround(footprints[device.getName()].bytesFor(inFlight)),
+             .searchedMemoryBytes = device.getSearchedMemory(),
+             .busySeconds = step.busySeconds.lookup(device.getName()),
+             .inFlight = inFlight,
+             .recomputes = device.getRecompute()});
+
+    bundle::CloudProgram program(module, spec.name);
+    SmallVector<StageOp> stages;
+    for (ArrayRef<StageOp> ofDevice : program.stages())
+      llvm::append_range(stages, ofDevice);
+    cloud.hostWork = listHostWork(job.targetOf(spec), stages);
+    for (VariableOp variable : program.variables()) {
+      VariableKind kind = variable.getKind();
+      if (!variable.isParameter() && kind != VariableKind::Buffer)
+        continue;
+      Plan::Variables &group = kind == VariableKind::Weight
+                                   ? cloud.trained
+                                   : (kind == VariableKind::Frozen ? cloud.frozen : cloud.buffers);
+      group.values += variable.getTensorType().getNumElements();
+      group.names.push_back(variable.getKey().str());
+    }
+    return cloud;
+  }
+
+  Plan::Link describeLink(LinkOp link) {
+    std::vector<Plan::Codecs> codecs;
+    for (CodecsAttr phase : link.getAllCodecs())
+      codecs.push_back({phase.getFromStep(), phase.getForward().str(), phase.getBackward().str()});
+    StringRef first = link.getFirst(), second = link.getSecond();
+    return {{first.str(), second.str()},
+            link.getBandwidth(),
+            link.getRtt(),
+            codecs.front(),
+            {codecs.begin() + 1, codecs.end()},
+            {std::llround(step.wireBytes[{first, second}]),
+             std::llround(step.wireBytes[{second, first}])}};
+  }
+
+  void addRoute() {
+    auto route = findOp<RouteOp>(module);
+    if (!route)
+      return;
+    for (auto [index, device] :
+         llvm::enumerate(route.getDevicesAttr().getAsValueRange<FlatSymbolRefAttr>()))
+      plan.route.push_back(
+          {device.str(),
+           unlessEmpty(index == 0 ? ""
+                                  : cast<StringAttr>(route.getCutsAttr()[index - 1]).getValue())});
+  }
+
+  void addParts() {
+    if (job.train.dataParallel)
+      plan.syncEvery = job.train.dataParallel->syncEvery;
+    plan.models.resize(job.isEnsemble() ? job.models.size() : 0);
+    for (const Part &part : lowered.parts) {
+      const job::Job &own = part.source.job;
+      if (plan.syncEvery) {
+        cloudNamed(own.clouds[0].name).trainRows = part.data->train.rows;
+        cloudNamed(own.clouds[0].name).rows = rowsOf(part);
+      }
+      // A gradient passes through a model if that or one before it trains.
+      for (bool trains = false; const job::Model &model : own.models) {
+        if (!model.member)
+          continue;
+        trains |= llvm::any_of(module.getOps<VariableOp>(), [&](VariableOp variable) {
+          return variable.getKind() == VariableKind::Accumulator && variable.getOf() &&
+                 symbols.lookup<VariableOp>(*variable.getOf()).getScope() == model.scope();
+        });
+        bool hasLoss = model.loss != job::Loss::None;
+        plan.models[model.member->position] = {model.scope(),
+                                               own.clouds[model.member->cloud].name,
+                                               unlessEmpty(model.member->data),
+                                               model.member->sources,
+                                               hasLoss,
+                                               trains && !hasLoss,
+                                               rowsOf(part)};
+      }
+    }
+  }
+
+  void addReceived() {
+    for (GraphOp graph : largestOfEachKind(module)) {
+      Provenance provenance(graph, symbols);
+      for (TransferOp transfer : graph.getOps<TransferOp>()) {
+        StringRef source = cloudOf(transfer.getSource()), target = cloudOf(transfer.getTarget());
+        if (source == target)
+          continue;
+        auto reveals = llvm::map_to_vector(provenance[transfer].shown,
+                                           [](InputOp input) { return input.getName().str(); });
+        llvm::sort(reveals);
+        // A stream shows its data even where weights had a part in it.
+        if (!transfer.getCarries().empty())
+          reveals = {transfer.getCarries().str()};
+        Phase phase = transfer.getInput().getDefiningOp<StageOp>().getPhase();
+        cloudNamed(target).receives.push_back({source.str(),
+                                               stringifyEnum(phase).str(),
+                                               describe(specOf(transfer.getType())),
+                                               std::llround(estimateBytes(transfer)),
+                                               {reveals.begin(), reveals.end()},
+                                               nameReceived(transfer, phase, reveals)});
+      }
+    }
+  }
+
+  void addExposures() {
+    std::vector<Exposure> exposures = findExposures(module);
+    for (auto &[data, cloud, forms] : exposures) {
+      Plan::Exposure &learned = cloudNamed(cloud).learns.emplace_back(Plan::Exposure{
+          unlessEmpty(data.getName()), {}, data.isSharedWith(cloud), data.allows(cloud)});
+      for (Exposure::Form form : forms)
+        learned.forms.push_back(nameOf(form).str());
+    }
+    plan.missingTrust = describeMissingTrust(module, exposures);
+  }
+
+  const job::Job &job;
+  const ImportedJob &lowered;
+  ModuleOp module;
+  SymbolTable symbols;
+  StepPrediction step;
+  llvm::StringMap<Footprint> footprints;
+  Plan plan;
+};
+
+} // namespace
+
+Plan makePlan(const job::Job &job, const ImportedJob &lowered) {
+  return PlanReader(job, lowered).read();
+}
+
+void compareWithPipeline(Plan &plan, const Result<Plan> &pipeline) {
+  if (!pipeline)
+    return plan.notes.push_back("there is no pipeline to compare with: " +
+                                pipeline.error().message);
+  int64_t bytes = pipeline->wireBytesPerStep();
+  plan.alternatives.push_back(
+      {.changes = "strategy",
+       .to = fmt::format("a pipeline, with all data in {}; it sends {} a step, not {}",
+                         pipeline->route[0].device, formatBytes(bytes),
+                         formatBytes(plan.wireBytesPerStep())),
+       .secondsPerStep = pipeline->secondsPerStep,
+       .drawback =
+           pipeline->secondsPerStep < plan.secondsPerStep ? "the job sets the strategy" : "",
+       .wireBytesPerStep = bytes});
+}
+
+} // namespace neb

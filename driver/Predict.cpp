@@ -1,0 +1,105 @@
+#include "driver/Predict.h"
+
+#include "passes/Passes.h"
+#include "passes/compress/Codecs.h"
+#include "passes/plan/Sketch.h"
+
+using namespace mlir;
+
+namespace neb {
+namespace {
+
+/// All that one stage sends to one device is one message.
+plan::Flow describeFlow(GraphOp graph, const Topology &topology) {
+  plan::Flow flow;
+  DenseMap<Operation *, int> positions;
+  std::map<std::pair<int, int>, std::pair<int, double>> messages;
+  for (Operation &op : *graph.getBody()) {
+    if (auto stage = dyn_cast<StageOp>(op)) {
+      int device = topology.indexOf(stage.getDevice());
+      llvm::SmallSetVector<int, 4> needs;
+      for (Value operand : stage.getInputs())
+        if (auto source = positions.find(operand.getDefiningOp()); source != positions.end())
+          needs.insert(source->second);
+      positions[stage] = flow.size();
+      flow.push_back({.device = device,
+                      .seconds = stage.getSeconds(),
+                      .priority = static_cast<int64_t>(stage.getPriority()),
+                      .yields = stage.getYields(),
+                      .needs = {needs.begin(), needs.end()}});
+    } else if (auto transfer = dyn_cast<TransferOp>(op)) {
+      int from = topology.indexOf(transfer.getSource()),
+          to = topology.indexOf(transfer.getTarget());
+      int source = positions.at(transfer.getInput().getDefiningOp());
+      LinkOp link = topology.links[*topology.linkBetween(from, to)];
+      auto [message, isNew] = messages.try_emplace({source, to}, flow.size(), 0);
+      if (isNew)
+        flow.push_back(
+            {.lane = topology.laneOf(from, to), .latency = latencyOf(link), .needs = {source}});
+      auto &[position, bytes] = message->second;
+      flow[position].seconds = sendingSeconds(link, bytes += estimateBytes(transfer));
+      positions[transfer] = position;
+    }
+  }
+  return flow;
+}
+
+/// A typical step's micro-batches of one data set, longest rows first.
+SmallVector<GraphOp> listMicroBatches(ScheduleOp schedule) {
+  auto buckets = llvm::filter_to_vector(
+      graphsOf(schedule.getParentOp(), GraphMode::Train), [&](GraphOp graph) {
+        return graph.getFirstStep() == 0 && graph.getData() == schedule.getData();
+      });
+  std::vector<int64_t> counts = plan::apportion(sharesOf(buckets), schedule.getMicroBatches());
+  SmallVector<GraphOp> graphs;
+  for (auto [graph, count] : llvm::reverse(llvm::zip(buckets, counts)))
+    graphs.append(count, graph);
+  return graphs;
+}
+
+} // namespace
+
+StepPrediction predictStep(ModuleOp module) {
+  Topology topology(module);
+  auto deviceNamed = [&](StringRef name) { return topology.devices[topology.indexOf(name)]; };
+  StepPrediction prediction;
+  std::map<Operation *, plan::Flow> flows;
+  auto add = [&](GraphOp graph) {
+    double runs = 1.0 / std::max<int64_t>(1, graph.getPeriod());
+    for (StageOp stage : graph.getOps<StageOp>())
+      prediction.busySeconds[stage.getDevice()] +=
+          runs * stage.getSeconds() /
+          (graph.getMode() == GraphMode::Update ? 1 : deviceNamed(stage.getDevice()).getReplicas());
+    for (TransferOp transfer : graph.getOps<TransferOp>())
+      prediction.wireBytes[{deviceNamed(transfer.getSource()).getCloudName(),
+                            deviceNamed(transfer.getTarget()).getCloudName()}] +=
+          runs * estimateBytes(transfer);
+    if (!flows.contains(graph))
+      flows[graph] = describeFlow(graph, topology);
+    return &flows[graph];
+  };
+
+  plan::Step usual{
+      plan::listDevices(topology, llvm::map_to_vector(topology.devices, [](DeviceOp device) {
+                          return *device.getInFlight();
+                        }))};
+  for (ScheduleOp schedule : module.getOps<ScheduleOp>())
+    llvm::transform(listMicroBatches(schedule),
+                    std::back_inserter(usual.microBatches.emplace_back()), add);
+  // One step in each period also runs the graphs that have one.
+  plan::Step full = usual;
+  int64_t period = 1;
+  for (GraphOp graph : graphsOf(module, GraphMode::Update)) {
+    if (graph.getFirstStep() > 0)
+      continue;
+    full.updates.push_back(add(graph));
+    if (graph.getPeriod() == 0)
+      usual.updates.push_back(full.updates.back());
+    period = std::max(period, graph.getPeriod());
+  }
+  prediction.seconds =
+      (plan::simulate(full) + (period > 1 ? (period - 1) * plan::simulate(usual) : 0)) / period;
+  return prediction;
+}
+
+} // namespace neb

@@ -1,0 +1,30 @@
+#include "passes/Passes.h"
+#include "support/Sha256.h"
+
+using namespace mlir;
+
+namespace neb {
+
+#define GEN_PASS_DEF_DIGESTPASS
+#include "passes/Passes.h.inc"
+
+namespace {
+
+struct Digest : impl::DigestPassBase<Digest> {
+  void runOnOperation() override {
+    Sha256 digest;
+    // The codecs of links and the cuts of the route show in the graphs.
+    for (Operation &op : *getOperation().getBody()) {
+      if (!isa<GraphOp, VariableOp>(op))
+        continue;
+      std::string text;
+      llvm::raw_string_ostream stream(text);
+      op.print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
+      digest.update(text);
+    }
+    getOperation()->setAttr(kDigestAttr, StringAttr::get(&getContext(), digest.finish()));
+  }
+};
+
+} // namespace
+} // namespace neb

@@ -1,0 +1,28 @@
+// Where a forward pass that will be recomputed keeps its activations. `neb-recompute` chooses
+// among a segment's ops, and the planner's search among the nodes of a candidate.
+#pragma once
+
+#include "passes/analysis/Provenance.h"
+
+namespace neb {
+
+/// The moment after one op of a forward pass.
+struct ForwardPoint {
+  double aliveBytes = 0; ///< Of the activations that later ops need.
+  double savedBytes = 0; ///< Of those so far that the backward pass needs.
+};
+
+/// Calls `visit` after each of the `forward` ops. Returns what is taken to cross a narrow point:
+/// the median size of the activations that are not tiny.
+double walkForward(
+    llvm::ArrayRef<mlir::Operation *> forward, llvm::ArrayRef<mlir::Operation *> backward,
+    const Provenance &provenance,
+    llvm::function_ref<void(mlir::Operation *, ForwardPoint, llvm::ArrayRef<mlir::Value> alive)>
+        visit);
+
+/// The positions among `points` that end a stretch, each where least is alive. Longer stretches
+/// take more memory themselves, and leave fewer boundaries to keep for each micro-batch in flight.
+llvm::SmallVector<size_t> chooseCheckpoints(llvm::ArrayRef<ForwardPoint> points,
+                                            double boundaryBytes, int64_t inFlight);
+
+} // namespace neb

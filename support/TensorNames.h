@@ -1,0 +1,43 @@
+// The graph inputs and outputs that mean something to the runtime.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace neb {
+
+constexpr std::string_view kLabelsInput = "labels";
+/// The label that stands for none.
+constexpr int64_t kIgnoredLabel = -100;
+constexpr std::string_view kRowWeightsInput = "row_weights";
+constexpr std::string_view kRowKeysInput = "row_keys";
+
+constexpr std::string_view kLearningRateInput = "learning_rate";
+constexpr std::string_view kClipNormInput = "clip_norm";
+constexpr std::string_view kStepInput = "step";
+
+constexpr std::string_view kLossOutput = "loss";
+constexpr std::string_view kGradientNormOutput = "gradient_norm";
+/// Starts the names of outputs that give a codec's error relative to its tensor.
+constexpr std::string_view kCodecErrorPrefix = "codec_error.";
+
+constexpr std::string_view kLossSumOutput = "loss_sum";
+constexpr std::string_view kTargetsOutput = "targets";
+constexpr std::string_view kCorrectOutput = "correct";
+
+/// Starts the names of outputs that hold an index that is out of bounds, or zero if there is none.
+/// The rest of the name says whose bounds those are.
+constexpr std::string_view kBadIndexPrefix = "bad_index/";
+
+/// An output `stream/x` is to become the input `x` of a model that returns no gradient.
+constexpr std::string_view kStreamPrefix = "stream/";
+
+constexpr bool isIndexCheck(std::string_view name) { return name.starts_with(kBadIndexPrefix); }
+
+/// Whether an evaluation sums this output over micro-batches. The others, index checks aside, are
+/// per row.
+constexpr bool isSummedOutput(std::string_view name) {
+  return name == kLossSumOutput || name == kTargetsOutput || name == kCorrectOutput;
+}
+
+} // namespace neb
