@@ -28,11 +28,15 @@ Json withoutRunTimeValues(Json resolved) {
   for (Json &cloud : resolved["cloud"])
     for (const char *key : {"address", "public_key", "mirror_to", "away_after"})
       cloud.erase(key);
-  if (Json &data = resolved["data"]; data.is_object())
-    data.erase("trust");
-  else
-    for (Json &set : data)
-      set.erase("trust");
+  Json &data = resolved["data"];
+  for (Json &set :
+       data.is_object() ? std::span(&data, 1) : std::span(data.get_ref<Json::array_t &>())) {
+    set.erase("trust");
+    // A stored job's hash has none of the keys that came after release 0.1.0.
+    for (const char *key : {"source_language", "target_language", "skip_broken_rows", "unlabelled"})
+      if (set[key].is_null())
+        set.erase(key);
+  }
   return resolved;
 }
 
