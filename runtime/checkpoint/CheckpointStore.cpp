@@ -21,8 +21,9 @@ constexpr const char *kScratchFolder = ".partial";
 constexpr const char *kCopyFolder = ".arriving";
 
 constexpr std::array kFiles = {"weights.safetensors", "optimizer.safetensors", kStateFile};
-constexpr std::pair<Variables::Kind, const char *> kTensorFiles[] = {
-    {proto::Variable::WEIGHT, kFiles[0]}, {proto::Variable::OPTIMIZER_STATE, kFiles[1]}};
+using TensorFile = std::pair<Variables::Kind, const char *>;
+constexpr TensorFile kTensorFiles[] = {{proto::Variable::WEIGHT, kFiles[0]},
+                                       {proto::Variable::OPTIMIZER_STATE, kFiles[1]}};
 
 template <typename T>
 std::optional<T> parseInteger(std::string_view text, int base) {
@@ -34,6 +35,24 @@ std::optional<T> parseInteger(std::string_view text, int base) {
 
 fs::path stepFolder(const fs::path &folder, int64_t step) {
   return folder / fmt::format("{}{}", kPrefix, step);
+}
+
+/// What the saved tensors are, for those that are more than a weight of the job's one model.
+Json describeTensors(const proto::Bundle &bundle) {
+  Json tensors = Json::array();
+  for (const proto::Variable &variable : bundle.variables()) {
+    if (std::ranges::count(kTensorFiles, variable.kind(), &TensorFile::first) == 0)
+      continue;
+    Json entry = {{"name", variable.name()}};
+    for (auto [key, text] : {std::pair("role", &variable.role()),
+                             {"of", &variable.of()},
+                             {"model", &variable.model()}})
+      if (!text->empty())
+        entry[key] = *text;
+    if (entry.size() > 1)
+      tensors.push_back(std::move(entry));
+  }
+  return tensors;
 }
 
 } // namespace
@@ -145,6 +164,7 @@ Status CheckpointStore::completeDraft() {
   for (const proto::Cloud &cloud : bundle.clouds())
     state["clouds"].push_back(cloud.name());
   state["model"] = std::map<std::string, std::string>(bundle.model().begin(), bundle.model().end());
+  state["tensors"] = describeTensors(bundle);
   for (auto [kind, name] : kTensorFiles) {
     NEB_ASSIGN(state["sha256"][name], sha256OfFile(folder / kScratchFolder / name));
   }

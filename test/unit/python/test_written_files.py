@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from families import Family
 from nebula.errors import InputError
-from nebula.export import adapter, huggingface, text_settings
+from nebula.export import adapter, descriptions, huggingface, text_settings, writing
 from nebula.export.trained_weights import TrainedWeights
 from nebula.export.verification import TrainedModel
 from nebula.inputs import Inputs
@@ -31,7 +31,7 @@ RANK = 2
 def starting(job):
     job = replace(job, model=replace(job.model, lora={"rank": RANK, "alpha": 6, "dropout": 0}))
     graph = Inputs(job).model.graph
-    return TrainedModel(job, graph, TrainedWeights(job, {}), graph.parent)
+    return TrainedModel(job, graph, TrainedWeights(job, {}, []), graph.parent)
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +54,11 @@ def untrained(tmp_path_factory, description):
     return for_task
 
 
+def with_weights(model, tensors):
+    described = map(descriptions.from_name, tensors)
+    return replace(model, weights=TrainedWeights(model.job, tensors, described))
+
+
 def trained_at_random(model, seed):
     """Some matrices get factors, some weights train in full, and the others are frozen."""
     random = np.random.default_rng(seed)
@@ -71,7 +76,7 @@ def trained_at_random(model, seed):
             tensors |= {f"{name}.{e}": noise(*shape) for e, shape in zip(ends, shapes, strict=True)}
         elif random.random() < 0.5:
             tensors[name] = weight + noise(*weight.shape)
-    return replace(model, weights=TrainedWeights(model.job, tensors))
+    return with_weights(model, tensors)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -93,6 +98,28 @@ def test_the_adapter_equals_the_merged_model(untrained, tmp_path, task, seed):
     assert named == kinds[task]
 
 
+@pytest.mark.parametrize("adapted", [["first"], ["first", "last"]])
+def test_each_of_several_models_has_its_own_adapter(untrained, tmp_path, adapted):
+    models = []
+    for seed, name in enumerate(["first", "last"]):
+        model = untrained("masked-lm")
+        lora = model.job.model.lora if name in adapted else None
+        job = replace(model.job, model=replace(model.job.model, name=name, lora=lora))
+        model = replace(model, job=job)
+        models.append(trained_at_random(model, seed) if lora else model)
+    adapters = writing.write_models(job, models, tmp_path)
+
+    folders = [{"first": "first", "last": ""}[name] for name in adapted]
+    assert {tmp_path / it for it in adapters} == {tmp_path / "adapter" / it for it in folders}
+    assert peft_loading.is_adapter(tmp_path / "adapter") == ("last" in adapted)
+    ids = torch.arange(5, 17).reshape(2, 6)
+    for folder in folders:
+        merged = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "model" / folder)
+        head = huggingface.head_settings(model)
+        loaded = peft_loading.load(tmp_path / "adapter" / folder, "AutoModelForMaskedLM", head)
+        torch.testing.assert_close(loaded(ids).logits, merged(ids).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_an_adapter_with_a_frozen_head_whose_classes_have_moved(description, tmp_path, capsys):
     source = shutil.copytree(description("bert"), tmp_path / "source")
     sizes = {"vocab_size": 200, "hidden_dim": 8, "num_hidden_layers": 1}
@@ -103,7 +130,7 @@ def test_an_adapter_with_a_frozen_head_whose_classes_have_moved(description, tmp
     weight = "distilbert.transformer.layer.0.ffn.lin1.weight"
     factors = {f"{weight}.lora_A": np.eye(RANK, 32, dtype="f")}
     factors[f"{weight}.lora_B"] = np.eye(8, RANK, dtype="f")
-    model = replace(model, weights=TrainedWeights(model.job, factors))
+    model = with_weights(model, factors)
     huggingface.write(model, tmp_path)
     assert adapter.write(model, tmp_path / "adapter")
     assert 'its base model calls them "no", "maybe", "yes"' in capsys.readouterr().err

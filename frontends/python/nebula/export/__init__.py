@@ -1,4 +1,4 @@
-"""The one path from a run's checkpoints to model/ and adapter/. docs/guides/export.md describes it."""
+"""The one path from a run's checkpoints to model/ and adapter/; see docs/guides/export.md."""
 
 from nebula.export.writing import is_written, write
 

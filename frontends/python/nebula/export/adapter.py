@@ -54,11 +54,12 @@ def write(model: TrainedModel, out: Path) -> bool:
     fresh = {form.stored_as[name] for name in StartRecord.load(model.graph.parent).fresh}
     layout = _lay_out(form, model.weights, fresh, heads)
     if obstacle := _obstacle(model.weights, layout):
-        console.warn(f"only the merged model is written, and no PEFT adapter: {obstacle}")
+        which = f' "{job.model.name}"' if job.model.name else ""
+        console.warn(f"only the merged model{which} is written, and no PEFT adapter: {obstacle}")
         return False
 
     _warn_of_other_classes(model, form)
-    out.mkdir()
+    out.mkdir(parents=True, exist_ok=True)
     safetensors_writer.write(out / ADAPTER_FILE, _tensors(model, form, layout))
     text_settings.write(model, out)
     transposed = (

@@ -10,6 +10,8 @@ from safetensors import safe_open
 
 from nebula import console, tools
 from nebula.errors import InputError
+from nebula.export import descriptions
+from nebula.export.descriptions import Description
 from nebula.export.trained_weights import Array
 from nebula.job import Job
 
@@ -42,10 +44,9 @@ class Checkpoint:
         """0 for a cloud that gave no weights."""
         return next((share.step for share in self.shares if share.cloud == cloud), 0)
 
-    def weights(self, model: str | None = None) -> Mapping[str, Array]:
+    def weights(self, model: str | None = None) -> "Weights":
         """With several models, those of one, under its own names."""
-        files = [share.folder / _WEIGHTS_FILE for share in self.shares]
-        return _Weights(files, f"{model}/" if model else "")
+        return Weights([share.folder for share in self.shares], model)
 
 
 def find(job: Job, runs: Sequence[Path], step: int | None) -> Checkpoint:
@@ -91,26 +92,30 @@ def _check_is_newest(checkpoint: Checkpoint, passed_over: Sequence[str]) -> None
         )
 
 
-class _Weights(Mapping[str, Array]):
-    """The tensors of several files whose names have a prefix, each read only when asked for."""
+class Weights(Mapping[str, Array]):
+    """One model's tensors in several clouds' checkpoints, each read only when asked for."""
 
-    def __init__(self, files: Sequence[Path], prefix: str) -> None:
-        self._prefix = prefix
-        self._files: dict[str, Path] = {}
-        for file in files:
-            with safe_open(file, "numpy") as tensors:
+    def __init__(self, folders: Sequence[Path], model: str | None) -> None:
+        self.descriptions: list[Description] = []
+        self._places: dict[str, tuple[Path, str]] = {}
+        for folder in folders:
+            with safe_open(folder / _WEIGHTS_FILE, "numpy") as tensors:
                 names = tensors.keys()
-            self._files |= {n.removeprefix(prefix): file for n in names if n.startswith(prefix)}
+            for stored in descriptions.read(folder / STATE_FILE, names, model is not None):
+                if model in (None, stored.model):
+                    self.descriptions.append(own := stored.within_model())
+                    self._places[own.name] = folder / _WEIGHTS_FILE, stored.name
 
     def __getitem__(self, name: str) -> Array:
-        with safe_open(self._files[name], "numpy") as tensors:
-            return tensors.get_tensor(self._prefix + name)
+        file, stored_name = self._places[name]
+        with safe_open(file, "numpy") as tensors:
+            return tensors.get_tensor(stored_name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._files
+        return name in self._places
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._places)
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._places)

@@ -7,28 +7,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nebula.errors import InputError, NebulaError
+from nebula.export.descriptions import LORA_ROLES, SPLIT_ROLES, TRANSPOSED_LORA_ROLES, Description
 from nebula.job import Job
 
 Array = NDArray[Any]
 
-# LoRA's factors are saved as <weight>.lora_A and <weight>.lora_B. For a weight that is stored as
-# [inputs, outputs], both are transposed and their names end in _T.
-_FACTOR_SUFFIXES = ("lora_A", "lora_B", "lora_A_T", "lora_B_T")
-# The low-rank split saves a weight as these three, whose product has the weight's own layout.
-_SPLIT_SUFFIXES = (".svd_left", ".svd_middle", ".svd_right")
-
 
 class TrainedWeights:
-    def __init__(self, job: Job, tensors: Mapping[str, Array]) -> None:
+    def __init__(
+        self, job: Job, tensors: Mapping[str, Array], descriptions: Iterable[Description]
+    ) -> None:
         self._tensors = tensors
-        parts = [name.rpartition(".") for name in tensors]
-        factors = {"".join(part): part[0] for part in parts if part[2] in _FACTOR_SUFFIXES}
-        # Without LoRA in the job, such names are the model's own.
-        factors = factors if job.model.lora else {}
         self._scale = job.model.lora["alpha"] / job.model.lora["rank"] if job.model.lora else 0.0
-        self.adapted = set(factors.values())
-        self.split = _split_weight(job, tensors)
-        self.replaced = set(tensors) - factors.keys() - self.split_factors().keys()
+        # The factors of a rewrite that the job lacks count as weights, which its model may have.
+        lora_roles = (*LORA_ROLES, *TRANSPOSED_LORA_ROLES) if job.model.lora else ()
+        split_roles = SPLIT_ROLES if job.settings.get("model", {}).get("low_rank_split") else ()
+        self._factors = {
+            (it.of, it.role): it.name
+            for it in descriptions
+            if it.role in (*lora_roles, *split_roles)
+        }
+        self.adapted = {weight for weight, role in self._factors if role in lora_roles}
+        self.split = next((weight for weight, role in self._factors if role in split_roles), None)
+        if split_roles and not self.split:
+            raise _mismatch("had no low-rank split, but the job has one")
+        self.replaced = set(tensors) - set(self._factors.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self.replaced or name in self.adapted
@@ -55,30 +58,27 @@ class TrainedWeights:
         return values
 
     def is_transposed(self, name: str) -> bool:
-        return f"{name}.lora_A_T" in self._tensors
+        return (name, TRANSPOSED_LORA_ROLES[0]) in self._factors
 
     def factors(self, name: str) -> tuple[Array, Array]:
         """As PEFT has them: A [rank, inputs] and B [outputs, rank]."""
-        if self.is_transposed(name):
-            return self._tensors[f"{name}.lora_A_T"].T, self._tensors[f"{name}.lora_B_T"].T
-        return self._tensors[f"{name}.lora_A"], self._tensors[f"{name}.lora_B"]
+        is_transposed = self.is_transposed(name)
+        roles = TRANSPOSED_LORA_ROLES if is_transposed else LORA_ROLES
+        down, up = self._factors_of(name, roles).values()
+        return (down.T, up.T) if is_transposed else (down, up)
 
     def split_factors(self) -> dict[str, Array]:
         """What the low-rank split put in place of the weight `split`, in order."""
-        names = [self.split + suffix for suffix in _SPLIT_SUFFIXES] if self.split else []
-        factors = {name: self._tensors[name] for name in names}
-        if odd := [name for name in names if not np.isfinite(factors[name]).all()]:
+        factors = self._factors_of(self.split, SPLIT_ROLES) if self.split else {}
+        if odd := [name for name, values in factors.items() if not np.isfinite(values).all()]:
             raise _diverged(odd[0])
         return factors
 
-
-def _split_weight(job: Job, names: Iterable[str]) -> str | None:
-    if not job.settings.get("model", {}).get("low_rank_split"):
-        return None
-    for name in names:
-        if name.endswith(_SPLIT_SUFFIXES[0]):
-            return name.removesuffix(_SPLIT_SUFFIXES[0])
-    raise _mismatch("had no low-rank split, but the job has one")
+    def _factors_of(self, weight: str, roles: Sequence[str]) -> dict[str, Array]:
+        if absent := [role for role in roles if (weight, role) not in self._factors]:
+            raise _mismatch(f"saved no {absent[0]} of {weight}")
+        names = [self._factors[weight, role] for role in roles]
+        return {name: self._tensors[name] for name in names}
 
 
 def _of_shape(name: str, values: Array, shape: Sequence[int]) -> Array:

@@ -61,7 +61,7 @@ def verify(job: Job, checkpoint: Checkpoint, origin: Origin, watch: Watch) -> li
         if not is_producer or _has_weights(own, checkpoint):
             with watch.reading():
                 tensors = checkpoint.weights(own.model.name if job.models else None)
-                weights = TrainedWeights(own, tensors)
+                weights = TrainedWeights(own, tensors, tensors.descriptions)
             model = TrainedModel(own, source.graph, weights, _tokenizer(own, source))
             models.append(_with_data(model, origin) if _needs_data(own) else model)
     return models

@@ -33,7 +33,8 @@ def write(
     found, watch = checkpoint.find(job, runs, step), Watch()
     watch.add(found.files())
     origin = Origin(found, data)
-    *producers, last = verify(job, found, origin, watch)
+    models = verify(job, found, origin, watch)
+    last = models[-1]
     record = Record(
         found.plan_hash,
         found.step,
@@ -45,11 +46,9 @@ def write(
 
     with folders.staging(out) as staged:
         with watch.reading(), console.working("Writing the model"):
-            _write_model(last, staged / _MODEL)
-            for producer in producers:
-                _write_model(producer, staged / _MODEL / job.folder_of(producer.job.model))
-            if adapter.write(last, staged / _ADAPTER):
-                record = replace(record, head=huggingface.head_settings(last), has_adapter=True)
+            adapters = write_models(job, models, staged)
+            head = huggingface.head_settings(last) if Path(_ADAPTER) in adapters else None
+            record = replace(record, head=head, has_adapter=bool(adapters))
         # The model comes last, so that its record vouches for the adapter too.
         replacements = [
             folders.Replacement(staged / n, out / n, record) for n in (_ADAPTER, _MODEL)
@@ -60,8 +59,8 @@ def write(
             replacement.withdraw()
         for replacement in replacements:
             replacement.install()
-    if record.has_adapter:
-        console.say(f"The PEFT adapter is in {out / _ADAPTER}")
+    for folder in adapters:
+        console.say(f"The PEFT adapter is in {out / folder}")
     return found.step
 
 
@@ -71,6 +70,17 @@ def is_written(out: Path, plan_hash: str, step: int) -> bool:
     names = [_MODEL, _ADAPTER] if record and record.has_adapter else [_MODEL]
     are_whole = all(folders.is_whole(out / name, plan_hash, step) for name in names)
     return are_whole and not folders.was_cut_short(out)
+
+
+def write_models(job: Job, models: Sequence[TrainedModel], out: Path) -> list[Path]:
+    """Fills model/, and adapter/ in the same layout. Returns the adapters' folders within `out`."""
+    adapters = []
+    for model in reversed(models):  # The last one's folder holds those of the others.
+        folder = job.folder_of(model.job.model)
+        _write_model(model, out / _MODEL / folder)
+        if adapter.write(model, out / _ADAPTER / folder):
+            adapters.append(_ADAPTER / folder)
+    return adapters
 
 
 def _write_model(model: TrainedModel, out: Path) -> None:
