@@ -58,8 +58,12 @@ bool run(std::string_view input) {
 std::vector<std::string> seeds() {
   std::vector<std::string> inputs;
   using enum sim::Shape;
-  for (auto [cloudCount, shape] :
-       {std::pair(1, Pipeline), {3, Pipeline}, {1, SeveralDataSets}, {2, Paired}, {3, Streams}}) {
+  for (auto [cloudCount, shape] : {std::pair(1, Pipeline),
+                                   {3, Pipeline},
+                                   {1, SeveralDataSets},
+                                   {2, Paired},
+                                   {3, Streams},
+                                   {2, DataParallel}}) {
     sim::ToyJob job(kJobSeed, cloudCount, shape);
     if (cloudCount > 1)
       job.mirror(1, 0);

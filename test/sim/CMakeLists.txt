@@ -6,5 +6,6 @@ neb_library(NebToyJob SOURCES HashDevice.cpp Oracle.cpp Simulator.cpp ToyGraphs.
 target_compile_options(NebToyJob PRIVATE -O1)
 
 neb_test(SimTests
-  SOURCES CarryOverTest.cpp DivergenceTest.cpp EngineTest.cpp FaultTest.cpp SourcesTest.cpp
-  LINK NebToyJob)
+  SOURCES CarryOverTest.cpp DivergenceTest.cpp EngineTest.cpp FaultTest.cpp PredictionTest.cpp
+          SourcesTest.cpp
+  LINK NebSimulation NebToyJob)

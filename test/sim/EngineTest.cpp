@@ -17,6 +17,36 @@ TEST_F(EngineTest, KeepsTheNewestCheckpoints) {
   EXPECT_THAT(checkpointsOf(away), ElementsAre(8, 12));
 }
 
+TEST_F(EngineTest, ReportsWhatItAllocated) {
+  size_t peak = 0;
+  world.startAll();
+  world.device(home).onRun = [&](const proto::Stage &) { peak = world.device(home).peakBytes; };
+  finish();
+  EXPECT_THAT(
+      must(readFile(job.runFolder(home) / "summary.json")),
+      HasSubstr(fmt::format("\"peak_tensor_bytes\": {{\n    \"cloud{}\": {}\n", home, peak)));
+}
+
+TEST_F(EngineTest, ACheckpointSaysWhatItsTensorsAre) {
+  proto::Bundle &bundle = job.bundles[home];
+  for (proto::Variable &variable : *bundle.mutable_variables())
+    variable.set_model("m");
+  bundle.mutable_variables(0)->set_role("lora_A");
+  bundle.mutable_variables(0)->set_of("m/frozen");
+  bundle.mutable_variables(2)->set_of("weight");
+  finish();
+  auto stateOf = [&](CloudId cloud) {
+    std::string text = must(readFile(job.runFolder(cloud) / "checkpoints/step-12/state.json"));
+    std::erase_if(text, [](char letter) { return letter == ' ' || letter == '\n'; });
+    return text;
+  };
+  EXPECT_THAT(
+      stateOf(home),
+      HasSubstr(R"("tensors":[{"name":"weight","role":"lora_A","of":"m/frozen","model":"m"},)"
+                R"({"name":"moment","of":"weight","model":"m"}])"));
+  EXPECT_THAT(stateOf(away), HasSubstr(R"("tensors":[])"));
+}
+
 TEST_F(EngineTest, KeepsAllCheckpointsOnRequest) {
   job.settings.keepCheckpoints = 0;
   finish();

@@ -175,6 +175,7 @@ void runSchedules(int share, Shape shape, bool allowsAbsence = false) {
 TEST(Faults, NeverLoseOrDoubleAStep) { runSchedules(1, Shape::Pipeline); }
 TEST(Faults, WithSeveralDataSets) { runSchedules(20, Shape::SeveralDataSets); }
 TEST(Faults, WithPairedData) { runSchedules(20, Shape::Paired); }
+TEST(Faults, WithPhasesOfAnExchange) { runSchedules(20, Shape::DataParallel); }
 TEST(Faults, WithStreams) { runSchedules(20, Shape::Streams); }
 TEST(Faults, WithCloudsThatMayBeAway) { runSchedules(20, Shape::Streams, /*allowsAbsence=*/true); }
 

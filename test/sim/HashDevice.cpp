@@ -10,12 +10,20 @@ namespace {
 
 class HeapAllocation : public Allocation {
 public:
-  explicit HeapAllocation(size_t bytes) : start(new (kAlignment) std::byte[bytes]()) {}
-  ~HeapAllocation() override { operator delete[](start, kAlignment); }
+  HeapAllocation(HashDevice &device, size_t bytes)
+      : device(device), bytes(bytes), start(new (kAlignment) std::byte[bytes]()) {
+    device.peakBytes = std::max(device.peakBytes, device.liveBytes += bytes);
+  }
+  ~HeapAllocation() override {
+    device.liveBytes -= bytes;
+    operator delete[](start, kAlignment);
+  }
   DeviceAddress address() const override { return start; }
 
 private:
   static constexpr std::align_val_t kAlignment{kTensorAlignment};
+  HashDevice &device;
+  size_t bytes;
   std::byte *start;
 };
 
@@ -47,7 +55,7 @@ HashDevice::HashDevice(const proto::Bundle &bundle) : bundle(bundle) {
 
 Result<std::unique_ptr<Allocation>> HashDevice::allocate(size_t bytes) {
   ++allocations;
-  return std::make_unique<HeapAllocation>(bytes);
+  return std::make_unique<HeapAllocation>(*this, bytes);
 }
 
 Status HashDevice::upload(std::span<const std::byte> source, DeviceAddress target) {
@@ -64,6 +72,7 @@ Status HashDevice::run(size_t entry, const StageBindings &bindings) {
   auto [graph, stage] = entries.at(entry);
   if (onRun)
     onRun(*stage);
+  predictedSeconds += stage->predicted_seconds();
   auto valueSpec = [graph](uint32_t value) { return toSpec(graph->values(int(value))); };
   bool isUpdate = graph->kind() == proto::Graph::UPDATE;
   bool applies = stage->phase() == kApplyPhase;
@@ -86,9 +95,12 @@ Status HashDevice::run(size_t entry, const StageBindings &bindings) {
     const proto::Variable &variable = bundle.variables(int(stage->variables(i)));
     TensorSpec spec = toSpec(variable.type());
     bool accumulates = variable.kind() == proto::Variable::ACCUMULATOR;
+    bool isState = variable.kind() == proto::Variable::OPTIMIZER_STATE;
+    bool changes = applies ? variable.kind() != proto::Variable::BUFFER
+                           : isState && stage->phase() == kExchangePhase;
     if (accumulates && applies)
       std::memset(bindings.variables[i], 0, spec.bytes());
-    else if (accumulates ? !isUpdate : applies && variable.kind() != proto::Variable::BUFFER)
+    else if (accumulates ? !isUpdate : changes)
       emit(deriveKey(~hash, i), spec, bindings.variables[i], least);
   }
   if (!applies)

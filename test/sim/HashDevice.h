@@ -12,6 +12,8 @@ namespace neb::sim {
 
 /// The UPDATE stage of this phase changes the weights and the optimizer's state.
 constexpr const char *kApplyPhase = "apply";
+/// Those of this one change only the optimizer's state, as a codec does its residual.
+constexpr const char *kExchangePhase = "exchange";
 
 class HashDevice : public Device {
 public:
@@ -23,6 +25,8 @@ public:
   Status run(size_t entry, const StageBindings &bindings) override;
 
   size_t allocations = 0;
+  size_t liveBytes = 0, peakBytes = 0;
+  double predictedSeconds = 0; ///< Of all the stages that it has run.
   /// The update that runs as the this-many-th gives NaN as its loss.
   std::optional<int> poisonedUpdate;
   /// From this one on, the loss is finite but far too high.

@@ -180,6 +180,15 @@ void evaluate(const ToyJob &job, Machine &machine, std::span<const size_t> dataS
     results.evalLosses.emplace_back(step, lossSum / targets);
 }
 
+bool isDue(const Graph &graph, int64_t step, int64_t lastStep) {
+  if (graph.kind() != Graph::UPDATE ||
+      (graph.period() > 0 && step % graph.period() != 0 && step != lastStep))
+    return false;
+  if (graph.last_step() == 0)
+    return graph.first_step() == 0 || graph.first_step() == step;
+  return graph.first_step() <= step && step <= graph.last_step();
+}
+
 void update(const ToyJob &job, Machine &machine, const std::set<CloudId> &away, int64_t step,
             Results &results) {
   std::map<std::string, float> inputs = {{"learning_rate", job.settings.learningRateAt(step)},
@@ -189,7 +198,8 @@ void update(const ToyJob &job, Machine &machine, const std::set<CloudId> &away, 
     auto hasPart = [&](CloudId cloud) {
       return job.bundles[cloud].graphs(graph).stages_size() > 0;
     };
-    if (job.bundles[0].graphs(graph).kind() != Graph::UPDATE || std::ranges::any_of(away, hasPart))
+    if (!isDue(job.bundles[0].graphs(graph), step, job.settings.steps) ||
+        std::ranges::any_of(away, hasPart))
       continue;
     Outputs outputs = machine.run(graph, [&](auto &name, auto &, auto target) {
       std::memcpy(target.data(), &inputs.at(name), sizeof(float));

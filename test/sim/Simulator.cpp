@@ -1,11 +1,15 @@
 #include "test/sim/Simulator.h"
 
 #include "runtime/checkpoint/CarryOver.h"
+#include "runtime/engine/Memory.h"
 
+#include <gtest/gtest.h>
 #include <sys/resource.h>
 
 #include <cmath>
 #include <csignal>
+#include <cstring>
+#include <deque>
 
 namespace neb::sim {
 namespace {
@@ -59,15 +63,62 @@ private:
   Seconds busyUntil{};
 };
 
-class Simulator::Process : public Transport {
+/// A rank's executor under `copyTime`. It is given work only while it has none.
+class Simulator::TimedLane : public Executor {
+public:
+  TimedLane(Simulator &world, CloudId cloud, HashDevice &device)
+      : world(world), cloud(cloud), device(device) {}
+
+  void submit(Work work, Done done) override {
+    double before = device.predictedSeconds;
+    Status status = work();
+    world.inProcess(cloud, Seconds(device.predictedSeconds - before),
+                    [status, done = std::move(done)](Process &) { done(status); });
+  }
+
+private:
+  Simulator &world;
+  CloudId cloud;
+  HashDevice &device;
+};
+
+class Simulator::Process : public Transport, public Cluster {
 public:
   Process(Simulator &world, CloudId id, std::unique_ptr<RunFolder> folder)
       : world(world), identity(world.dice.bits()), run(std::move(folder)),
-        device(world.job.bundles[id]),
-        cloud(world.job.bundles[id], world.job.bundleFolder(id), world.job.settings, *run, device),
+        devices(Layout(world.job.bundles[id]).ranks(), HashDevice(world.job.bundles[id])),
+        cloud(world.job.bundles[id], world.job.bundleFolder(id), world.job.settings, *run,
+              devices[0], nullptr, this),
         compute(world, id, [&world] { return world.stageTime.value_or(draw(world, 0.1)); }),
         disk(world, id, [&world] { return world.stageTime ? Seconds(1e-3) : draw(world, 0.5); }),
-        host{world, compute, disk, *this}, engine(cloud, host, identity) {}
+        host{world, compute, disk, *this}, engine(cloud, host, identity) {
+    for (HashDevice &own : devices)
+      timedLanes.emplace_back(world, id, own);
+  }
+
+  ~Process() override {
+    std::vector<size_t> planned = plannedTensorBytes(cloud.bundle);
+    for (size_t rank = 0; rank < devices.size(); ++rank)
+      EXPECT_LE(devices[rank].peakBytes, planned[cloud.layout.deviceOf(rank)]);
+  }
+
+  Device &device(size_t rank) override { return devices[rank]; }
+  Executor &stageExecutor(size_t rank) override {
+    return world.copyTime ? static_cast<Executor &>(timedLanes[rank]) : compute;
+  }
+  Executor &collectiveExecutor(size_t) override { return compute; }
+  std::optional<int64_t> peakMemoryBytes(size_t) override { return std::nullopt; }
+
+  Status copy(size_t, const Ranges &from, size_t target, const Ranges &to) override {
+    for (size_t index = 0; index < from.size(); ++index)
+      std::memcpy(to[index].start, from[index].start, from[index].bytes);
+    devices[target].predictedSeconds += world.copyTime.value_or(Seconds()).count();
+    return {};
+  }
+
+  Status collect(Collective, size_t, std::span<const Ranges>) override {
+    return systemFailure("the simulator's replicas share no variables");
+  }
 
   void send(CloudId peer, proto::Envelope envelope) override {
     Packet packet = sessions[peer].send(std::move(envelope));
@@ -105,9 +156,10 @@ public:
   Simulator &world;
   uint64_t identity;
   std::unique_ptr<RunFolder> run;
-  HashDevice device;
+  std::vector<HashDevice> devices; ///< By rank.
   LocalCloud cloud;
   Lane compute, disk;
+  std::deque<TimedLane> timedLanes;
   Host host;
   Engine engine;
   std::map<CloudId, Session> sessions;
@@ -245,7 +297,7 @@ void Simulator::fillDisk(CloudId cloud, Seconds duration) {
   diskFullUntil[cloud] = time + duration;
 }
 
-HashDevice &Simulator::device(CloudId cloud) { return processes[cloud]->device; }
+HashDevice &Simulator::device(CloudId cloud) { return processes[cloud]->devices[0]; }
 
 int64_t Simulator::stepsRecorded(CloudId cloud) const {
   std::string text = readFile(job.runFolder(cloud) / "metrics.jsonl").value_or("");

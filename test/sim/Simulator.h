@@ -45,12 +45,15 @@ public:
   std::function<void(CloudId)> onExit;
   /// How long a stage takes, if not a random time.
   std::optional<Seconds> stageTime;
+  /// If set, a copy between devices takes this long, and any other stage its `predicted_seconds`.
+  std::optional<Seconds> copyTime;
   bool reopens = false; ///< As `neb-run --reopen`.
   Dice dice;
 
 private:
   class Process;
   class Lane;
+  class TimedLane;
 
   struct Wire {
     std::array<CloudId, 2> ends;

@@ -48,10 +48,14 @@ public:
   std::vector<Value> stage(CloudId cloud, proto::Stage stage, const std::vector<Value> &operands,
                            const std::vector<TensorSpec> &resultSpecs) {
     std::vector<Value> results;
-    for (Value operand : operands)
-      stage.add_operands(bring(operand, cloud));
-    for (const TensorSpec &spec : resultSpecs)
+    for (Value operand : operands) {
+      bool isLocal = operand.cloud == cloud && !stage.has_copies_from();
+      stage.add_operands(bring(isLocal ? copyTo(stage.device(), operand) : operand, cloud));
+    }
+    for (const TensorSpec &spec : resultSpecs) {
       stage.add_results(results.emplace_back(define(cloud, spec)).index);
+      writers[results.back()] = stage;
+    }
     for (const Graph &graph : bundles[cloud].graphs())
       stage.set_entry(stage.entry() + graph.stages_size());
     *graphs[cloud]->add_stages() = std::move(stage);
@@ -69,6 +73,20 @@ private:
   Value define(CloudId cloud, const TensorSpec &spec) {
     *graphs[cloud]->add_values() = toProto(spec);
     return {cloud, uint32_t(graphs[cloud]->values_size() - 1)};
+  }
+
+  Value copyTo(uint32_t device, Value value) {
+    auto writer = writers.find(value);
+    if (writer == writers.end() || writer->second.device() == device)
+      return value;
+    proto::Stage copy;
+    copy.set_name(writer->second.name() + ".copy");
+    copy.set_priority(-1);
+    copy.set_yields(writer->second.yields());
+    copy.set_device(device);
+    copy.set_copies_from(writer->second.device());
+    return stage(value.cloud, copy, {value},
+                 {toSpec(graphs[value.cloud]->values(int(value.index)))})[0];
   }
 
   uint32_t bring(Value value, CloudId cloud) {
@@ -91,6 +109,7 @@ private:
   std::vector<proto::Bundle> &bundles;
   std::vector<Graph *> graphs;
   std::map<std::pair<Value, CloudId>, uint32_t> copies;
+  std::map<Value, proto::Stage> writers;
 };
 
 proto::Stage stageNamed(const std::string &name, std::initializer_list<uint32_t> variables = {}) {
@@ -142,7 +161,7 @@ void addVariable(proto::Bundle &bundle, const std::string &name, proto::Variable
 }
 
 void addBatchGraph(std::vector<proto::Bundle> &bundles, uint64_t seed, const Bucket &bucket) {
-  auto [kind, data, rows, width, pairedWidth] = bucket;
+  auto [kind, data, rows, width, pairedWidth, isLocal] = bucket;
   Dice dice(seed);
   GraphBuilder builder(bundles, bucket);
   CloudId cloud = dataSet(bundles[0], data).owner();
@@ -167,7 +186,7 @@ void addBatchGraph(std::vector<proto::Bundle> &bundles, uint64_t seed, const Buc
         std::back_inserter(results));
 
     // The walk goes on to a neighbour, whose stage takes any results that can reach it.
-    std::vector<CloudId> near = peersOf(bundles[cloud]);
+    std::vector<CloudId> near = isLocal ? std::vector<CloudId>() : peersOf(bundles[cloud]);
     near.push_back(cloud);
     cloud = near[dice.between(0, int(near.size()) - 1)];
     near = peersOf(bundles[cloud]);
@@ -207,6 +226,55 @@ void addUpdateGraph(std::vector<proto::Bundle> &bundles, bool exchangesNorms) {
     builder.output(cloud, "gradient_norm", results[0]);
     if (cloud == (norms.contains(owner) ? owner : norms.begin()->first))
       builder.output(cloud, "loss", results[1]);
+  }
+}
+
+void addExchangeGraph(std::vector<proto::Bundle> &bundles, const std::vector<TensorSpec> &tensors,
+                      const Graph &when) {
+  GraphBuilder builder(bundles, {});
+  auto exchanging = [](const char *name) {
+    proto::Stage stage = stageNamed(name, {kWeight, kMoment});
+    stage.set_phase(kExchangePhase);
+    return stage;
+  };
+  std::vector<std::vector<Value>> encoded(bundles.size());
+  for (CloudId cloud = 0; cloud < bundles.size(); ++cloud)
+    encoded[cloud] = builder.stage(cloud, exchanging("encode"), {}, tensors);
+  for (CloudId cloud = 0; cloud < bundles.size(); ++cloud) {
+    std::vector<Value> operands = encoded[cloud];
+    for (CloudId peer : peersOf(bundles[cloud]))
+      std::ranges::copy(encoded[peer], std::back_inserter(operands));
+    builder.stage(cloud, exchanging("decode"), operands, {kScalar});
+  }
+  for (proto::Bundle &bundle : bundles)
+    bundle.mutable_graphs()->rbegin()->MergeFrom(when);
+}
+
+void addPipelineGraph(std::vector<proto::Bundle> &bundles, size_t data,
+                      std::span<const Place> route, Schedule schedule) {
+  Bucket bucket{Graph::TRAIN, data, /*rows=*/1, kWidth};
+  GraphBuilder builder(bundles, bucket);
+  int count = int(route.size());
+  bool isGPipe = schedule == Schedule::GPipe;
+  auto add = [&](char phase, int segment, int urgency, const std::vector<Value> &operands) {
+    proto::Stage stage = stageNamed(fmt::format("{}{}.{}", phase, segment, data));
+    stage.set_device(route[segment].device);
+    stage.set_priority(urgency * count + (phase == 'F' ? count - 1 - segment : segment));
+    stage.set_yields(isGPipe && phase != 'F');
+    return builder.stage(route[segment].cloud, stage, operands, {kActivationSpec, kScalar});
+  };
+  // A stage's first result is passed on, and its second is kept for the next phase.
+  std::vector<Value> passed = addInputs(builder, route[0].cloud, bucket), kept;
+  for (int segment = 0; segment < count; ++segment) {
+    std::vector<Value> results = add('F', segment, isGPipe ? 0 : 2, passed);
+    passed = {results[0]};
+    kept.push_back(results[1]);
+  }
+  for (int segment = count - 1; segment >= 0 && schedule != Schedule::ForwardOnly; --segment) {
+    std::vector<Value> results = add('B', segment, 1, {passed[0], kept[segment]});
+    passed = {results[0]};
+    if (!isGPipe)
+      add('W', segment, 3, {results[1]});
   }
 }
 

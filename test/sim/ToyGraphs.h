@@ -3,9 +3,12 @@
 
 #include "runtime/format/Layout.h"
 
+#include <span>
+
 namespace neb::sim {
 
 constexpr int64_t kVocabulary = 50;
+constexpr int64_t kWidth = 6; ///< Of the longest rows.
 inline const TensorSpec kVariableSpec{DType::F32, {4}};
 
 /// Every cloud has these variables, and then an accumulator for each of its stages.
@@ -22,11 +25,28 @@ struct Bucket {
   size_t data = 0;
   int64_t rows = 0, width = 0;
   int64_t pairedWidth = 0; ///< If data set 1, which is named "target", is paired with this one.
+  bool isLocal = false;    ///< Its stages are all in the cloud that owns its data.
 };
 
 /// A random walk over the clouds. `seed` alone decides it, so all buckets share it.
 void addBatchGraph(std::vector<proto::Bundle> &bundles, uint64_t seed, const Bucket &bucket);
 void addUpdateGraph(std::vector<proto::Bundle> &bundles, bool exchangesNorms);
+
+/// Each cloud sends so many tensors to its neighbours, and changes `kMoment` by what it sends and
+/// gets. The graph runs in the steps that `when` gives.
+void addExchangeGraph(std::vector<proto::Bundle> &bundles, const std::vector<TensorSpec> &tensors,
+                      const proto::Graph &when = {});
+
+struct Place {
+  CloudId cloud = 0;
+  uint32_t device = 0;
+};
+enum class Schedule { ForwardOnly, DeferredWeights, GPipe };
+inline const TensorSpec kActivationSpec{DType::F32, {256}};
+
+/// The stages that the compiler makes of a route, for one row, but without variables.
+void addPipelineGraph(std::vector<proto::Bundle> &bundles, size_t data,
+                      std::span<const Place> route, Schedule schedule);
 
 /// The data's owner learns by itself, and streams to cloud 0, which learns from that.
 void addStreamGraph(std::vector<proto::Bundle> &bundles, const Bucket &bucket);

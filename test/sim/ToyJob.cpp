@@ -6,6 +6,7 @@
 #include "test/sim/ToyGraphs.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace neb::sim {
 namespace {
@@ -13,7 +14,9 @@ namespace {
 namespace fs = std::filesystem;
 using proto::Graph;
 
-constexpr int64_t kWidth = 6;
+proto::Data &mutableDataSet(proto::Bundle &bundle, size_t index) {
+  return index == 0 ? *bundle.mutable_data() : *bundle.mutable_further_data(int(index - 1));
+}
 
 proto::Split writeSplit(const fs::path &path, int64_t rows, Dice &dice) {
   IntegerTensor tokens{{"tokens", {DType::U8, {rows, kWidth}}}};
@@ -58,6 +61,11 @@ std::vector<CloudId> drawOwners(Dice &dice, proto::Bundle common, Shape shape) {
     return {first, near.empty() ? first : near.back()};
   if (shape == Shape::Pipeline)
     return {first};
+  if (shape == Shape::DataParallel) {
+    std::vector<CloudId> all(common.clouds_size());
+    std::iota(all.begin(), all.end(), 0);
+    return all;
+  }
   common.set_cloud(0);
   return peersOf(common);
 }
@@ -72,8 +80,7 @@ void addDataSets(Dice &dice, proto::Bundle &common, Shape shape, uint64_t seed,
     data.set_seed(seed + index++);
   }
   for (size_t index = 0; index < dataSetCount(common); ++index) {
-    proto::Data &data =
-        index == 0 ? *common.mutable_data() : *common.mutable_further_data(int(index - 1));
+    proto::Data &data = mutableDataSet(common, index);
     fs::path path = dataSetFolder(
         common, index, folder / common.clouds(int(data.owner())).name() / kBundleDataFolder);
     if (data.name() == "target")
@@ -92,6 +99,25 @@ void addDataSets(Dice &dice, proto::Bundle &common, Shape shape, uint64_t seed,
   }
 }
 
+/// The phases have stages of the same names, but other values.
+void addExchanges(Dice &dice, std::vector<proto::Bundle> &bundles) {
+  auto add = [&](int64_t first, int64_t last, int64_t period) {
+    Graph when;
+    when.set_first_step(first);
+    when.set_last_step(last);
+    when.set_period(period);
+    std::vector<TensorSpec> tensors(dice.between(1, 3));
+    for (TensorSpec &spec : tensors)
+      spec = {DType(dice.between(int(DType::U8), int(DType::I64))), {dice.between(1, 40)}};
+    addExchangeGraph(bundles, tensors, when);
+  };
+  int second = dice.between(2, 4), third = second + dice.between(1, 4), period = dice.between(0, 3);
+  add(dice.between(1, 2), 0, 0);
+  add(0, second - 1, period);
+  add(second, third - 1, period);
+  add(third, INT64_MAX, period);
+}
+
 void addGraphs(Dice &dice, std::vector<proto::Bundle> &bundles, Shape shape) {
   bool isPaired = shape == Shape::Paired;
   for (size_t data = 0; data < (isPaired ? 1 : dataSetCount(bundles[0])); ++data) {
@@ -102,12 +128,16 @@ void addGraphs(Dice &dice, std::vector<proto::Bundle> &bundles, Shape shape) {
         if (shape == Shape::Streams)
           addStreamGraph(bundles, {kind, data, rows, width});
         else
-          addBatchGraph(bundles, structure, {kind, data, rows, width, isPaired ? kWidth / 2 : 0});
+          addBatchGraph(
+              bundles, structure,
+              {kind, data, rows, width, isPaired ? kWidth / 2 : 0, shape == Shape::DataParallel});
         if (isPaired)
           addBatchGraph(bundles, structure, {kind, data, rows, width, kWidth});
       }
     }
   }
+  if (shape == Shape::DataParallel)
+    addExchanges(dice, bundles);
   if (shape != Shape::Streams)
     return addUpdateGraph(bundles, /*exchangesNorms=*/dice.chance(0.8));
   for (CloudId cloud = 0; cloud < bundles.size(); ++cloud)
@@ -165,6 +195,18 @@ fs::path ToyJob::bundleFolder(CloudId cloud) const {
 }
 
 fs::path ToyJob::runFolder(CloudId cloud) const { return folder / fmt::format("run{}", cloud); }
+
+void ToyJob::resize(size_t index, int rows) {
+  Dice dice(rows);
+  fs::path path = dataSetFolder(bundles[0], index, dataFolder(dataSet(bundles[0], index).owner()));
+  proto::Split split = writeSplit(path / "train.safetensors", rows, dice);
+  for (proto::Bundle &bundle : bundles) {
+    proto::Data &data = mutableDataSet(bundle, index);
+    data.set_batch_size(rows);
+    *data.mutable_train() = split;
+    data.clear_eval();
+  }
+}
 
 void ToyJob::mirror(CloudId cloud, CloudId keeper) {
   for (proto::Bundle &bundle : bundles)

@@ -23,6 +23,8 @@ enum class Shape {
   /// Two data sets side by side. If `seed` % 3 is the index of one, its cloud trains nothing.
   Paired,
   Streams, ///< Each other cloud has data and a model of its own, and only sends to cloud 0.
+  /// Each cloud trains on data of its own. Their exchange changes its form twice in the run.
+  DataParallel,
 };
 
 /// Writes each cloud's weights, key and data under `folder/<cloud>/`.
@@ -37,6 +39,8 @@ struct ToyJob {
   std::filesystem::path dataFolder() const { return dataFolder(owner()); }
   CloudId owner() const { return bundles[0].data().owner(); }
 
+  /// Leaves a data set so many rows, which each step takes whole, and no evaluation.
+  void resize(size_t data, int rows);
   /// Has `keeper` mirror `cloud`.
   void mirror(CloudId cloud, CloudId keeper);
   void allowAway(CloudId cloud, Seconds patience);

@@ -67,6 +67,32 @@ TEST(Bundle, NamesAVersionThatItCannotRead) {
   EXPECT_TRUE(isRefused(readBundle(folder.path), "has bundle version 99"));
 }
 
+TEST(Bundle, IsOfAVersionThatTheFirstReleaseRefuses) {
+  sim::ToyJob job(1, 1);
+  job.writeBundles();
+  EXPECT_GT(must(readBundle(job.bundleFolder(0))).version(), 1U);
+}
+
+TEST(Bundle, NeedsAnUpdateInEveryStep) {
+  sim::ToyJob job(1, 1);
+  auto withUpdates = [&](std::initializer_list<std::array<int64_t, 3>> updates) {
+    proto::Bundle bundle = job.bundles[0];
+    bundle.mutable_graphs()->RemoveLast();
+    for (auto [first, last, period] : updates) {
+      proto::Graph &graph = *bundle.add_graphs() = *job.bundles[0].graphs().rbegin();
+      graph.set_first_step(first);
+      graph.set_last_step(last);
+      graph.set_period(period);
+    }
+    return checkBundle(bundle);
+  };
+  EXPECT_TRUE(withUpdates({{6, INT64_MAX, 0}, {0, 4, 0}, {5, 0, 0}}));
+  EXPECT_TRUE(isRefused(withUpdates({{0, 4, 0}, {6, INT64_MAX, 0}}), "step 5 has none"));
+  EXPECT_TRUE(isRefused(withUpdates({{1, 0, 0}}), "step 2 has none"));
+  EXPECT_TRUE(isRefused(withUpdates({{0, 0, 2}}), "step 1 has none"));
+  EXPECT_TRUE(isRefused(withUpdates({{0, 0, 0}, {5, 4, 0}}), "from step 5 to step 4"));
+}
+
 TEST(Bundle, RefusesEachBrokenRule) {
   sim::ToyJob job(3, 2);
   auto broken = [&](auto change) {
@@ -82,6 +108,8 @@ TEST(Bundle, RefusesEachBrokenRule) {
                         "before it exists"));
   EXPECT_TRUE(isRefused(broken([](auto &, auto &g) { g.mutable_stages(0)->add_results(0); }),
                         "two sources"));
+  EXPECT_TRUE(isRefused(broken([](auto &b, auto &) { b.mutable_variables(0)->set_role("lora_A"); }),
+                        "of no weight"));
   EXPECT_TRUE(isRefused(broken([](auto &, auto &g) { g.add_sends(); }), "no stage's result"));
   EXPECT_TRUE(isRefused(broken([](auto &, auto &g) { g.mutable_values(0)->add_shape(1LL << 62); }),
                         "exceeds the limit"));

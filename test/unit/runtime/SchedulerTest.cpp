@@ -1,4 +1,5 @@
 #include "runtime/engine/Scheduler.h"
+#include "runtime/engine/Memory.h"
 #include "test/sim/HashDevice.h"
 #include "test/unit/runtime/Expectations.h"
 
@@ -96,6 +97,18 @@ TEST_F(SchedulerTest, HoldsAValueOnlyWhileItHasReaders) {
   }
   // Eight saved activations, and one each of what is sent, received and handed to "W".
   EXPECT_EQ(device.allocations, 8U + 3);
+}
+
+TEST_F(SchedulerTest, CanFillAllOfThePlannedMemory) {
+  open(8, 8);
+  drain();
+  for (int task = 0; task < 8; ++task)
+    must(deliverGradient(task));
+  drain();
+  bundle.set_in_flight(8);
+  // Eight of each of the two values that wait for "W", one sent, one received, and no variables.
+  EXPECT_EQ(device.peakBytes, (8 + 8 + 1 + 1) * kTensorAlignment);
+  EXPECT_EQ(plannedTensorBytes(bundle), std::vector{device.peakBytes + kTensorAlignment});
 }
 
 TEST_F(SchedulerTest, RefusesWhatNoPeerWouldSend) {
