@@ -86,6 +86,14 @@ def write_runs(folder):
         events.unlink()
 
 
+def unpack(file, folder):
+    with tarfile.open(file) as archive:
+        # Debian 12's Python has no filters.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
+    return folder
+
+
 def anonymous(entry):
     entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
     return entry

@@ -3,22 +3,13 @@
 import json
 import platform
 import subprocess
-import tarfile
 
 import pytest
 
 from harness import losses, nebula, read_lines, tool
-from stored_runs import HERE, STEPS, STOPPED_AT, present_archive
+from stored_runs import HERE, STEPS, STOPPED_AT, present_archive, unpack
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundles are x86-64")
-
-
-def unpack(file, folder):
-    with tarfile.open(file) as archive:
-        # Debian 12's Python has no filters.
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(folder)
-    return folder
 
 
 @pytest.fixture(params=sorted(HERE.glob("bundle-*.tar.xz")), ids=lambda path: path.name)
