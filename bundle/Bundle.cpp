@@ -94,7 +94,7 @@ proto::Bundle describeCloud(const Compilation &compilation, job::CloudId id) {
   const job::Job &job = compilation.job;
   const job::Cloud &own = job.clouds[id];
   proto::Bundle bundle;
-  bundle.set_plan_hash(compilation.plan.planHash.value_or(""));
+  bundle.set_plan_hash(compilation.plan.planHash);
   bundle.set_predicted_seconds_per_step(compilation.plan.secondsPerStep);
   bundle.set_is_confined(!compilation.plan.missingTrust.empty());
   bundle.set_cloud(id);

@@ -10,6 +10,8 @@ class CloudProgram {
 public:
   CloudProgram(mlir::ModuleOp module, llvm::StringRef cloud);
 
+  llvm::ArrayRef<llvm::StringRef> deviceNames() const { return devices; }
+
   /// For each device, its stages of all graphs. A stage's position is its entry in that device's
   /// program.
   llvm::ArrayRef<llvm::SmallVector<StageOp>> stages() const { return ownStages; }

@@ -177,15 +177,14 @@ fs::path OutputFolder::scratch() const { return path / kStagingFolder / kScratch
 
 Result<bool> OutputFolder::refresh(const job::Job &job,
                                    std::span<const job::CloudId> clouds) const {
-  std::string text = readFile(path / kPlanFile).value_or("");
-  std::optional<Plan> plan = parsePlan(text);
+  Json plan = readPlan(path);
   std::vector<std::pair<fs::path, proto::Bundle>> bundles;
   for (job::CloudId cloud : clouds) {
     fs::path folder = path / job.clouds[cloud].name;
-    if (!plan || readFile(folder / kStampFile) != stampOf(fingerprint, folder))
+    if (plan.is_null() || readFile(folder / kStampFile) != stampOf(fingerprint, folder))
       return false;
     Result<proto::Bundle> bundle = readBundle(folder);
-    if (!bundle || plan->planHash != bundle->plan_hash() ||
+    if (!bundle || plan["plan_hash"] != bundle->plan_hash() ||
         (isPresent(folder / kBundleDataFolder) && !hasItsData(*bundle, folder)))
       return false;
     bundles.emplace_back(folder, std::move(*bundle));
@@ -200,9 +199,10 @@ Result<bool> OutputFolder::refresh(const job::Job &job,
     NEB_TRY(removeAll(folder / kStartFolder));
   }
   NEB_TRY(deliverKeys(job, path));
-  plan->update(job);
-  if (std::string updated = printJson(*plan); updated != text)
-    NEB_TRY(writeFile(path / kPlanFile, updated));
+  // Nothing else in a plan can change without its stamp.
+  if (int64_t steps = job.train.settingsFor(plan.at("train_rows")).steps;
+      std::exchange(plan["steps"], steps) != steps)
+    NEB_TRY(writeFile(path / kPlanFile, plan.dump(2) + "\n"));
   return true;
 }
 
@@ -234,7 +234,7 @@ Status OutputFolder::write(Compilation &compilation, std::span<const job::CloudI
   const job::Job &job = compilation.job;
   Plan &plan = compilation.plan;
   NEB_ASSIGN(plan.planHash, hashPlan(compilation));
-  NEB_TRY(checkOwnership(job, *plan.planHash));
+  NEB_TRY(checkOwnership(job, plan.planHash));
   plan.jobHash = fingerprint.job;
   plan.job = job.compiledJson;
   NEB_ASSIGN(std::vector<std::string> keys, issueKeys(job, path));

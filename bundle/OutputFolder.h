@@ -23,8 +23,8 @@ Fingerprint takeFingerprint(const job::Job &job, std::span<const std::filesystem
 
 /// What the bundles get beside the compiled job.
 struct Additions {
-  /// Writes a cloud's code into its new folder. It may revise the bundle and the plan.
-  std::function<Status(proto::Bundle &, const std::filesystem::path &)> addCode;
+  /// Writes a cloud's code into its new folder. It may add to the plan.
+  std::function<Status(const proto::Bundle &, const std::filesystem::path &)> addCode;
   /// See `proto::Bundle::model`.
   std::map<std::string, std::string> model;
   /// What only one cloud's bundle adds to `model`.

@@ -122,16 +122,12 @@ struct Plan {
   std::vector<Alternative> alternatives;
   std::vector<std::string> missingTrust, notes;
   /// Set once it is compiled. `job` is `Job::compiledJson`.
-  std::optional<std::string> planHash, jobHash, job;
+  std::string planHash, jobHash, job;
 
   int64_t wireBytesPerStep() const;
-  /// Takes from the job what may change without compiling again: the steps and the mirrors.
-  void update(const job::Job &current);
 };
 
 std::string printJson(const Plan &plan);
-/// Empty unless `text` is what this release's `printJson` gives.
-std::optional<Plan> parsePlan(const std::string &text);
 
 /// For people: a page, and a few lines on who holds and sees what.
 std::string printText(const Plan &plan);

@@ -1,5 +1,3 @@
-// plan.json. Each `fields` lists a part's keys once, for both writing and reading.
-
 #include "bundle/Plan.h"
 
 #include <nlohmann/json.hpp>
@@ -11,203 +9,121 @@ using Json = nlohmann::ordered_json;
 
 constexpr int kPlanVersion = 1;
 
-/// Moves values to or from one JSON object.
-struct Fields {
-  Json &json;
-  bool isReading;
-
-  template <typename T>
-  void operator()(const char *key, T &value) {
-    move(isReading ? json.at(key) : json[key], value);
-  }
-
-  /// Whether keys that only some plans have, such as `key`, are there.
-  bool has(const char *key, bool isSet) const { return isReading ? json.contains(key) : isSet; }
-
-  template <typename T>
-  void ifSet(const char *key, std::optional<T> &value) {
-    if (has(key, value.has_value()))
-      (*this)(key, value);
-  }
-
-  /// A value that follows from the others.
-  void derived(const char *key, const Json &value) {
-    if (!isReading)
-      json[key] = value;
-  }
-
-private:
-  template <typename T>
-  void move(Json &node, T &value);
-
-  template <typename T>
-  void move(Json &node, std::optional<T> &value) {
-    if (isReading ? !node.is_null() : value.has_value())
-      move(node, isReading ? value.emplace() : *value);
-  }
-
-  template <typename T>
-  void move(Json &node, std::vector<T> &values) {
-    if (isReading)
-      values.resize(node.size());
-    else
-      node = Json::array();
-    for (size_t index = 0; index < values.size(); ++index)
-      move(node[index], values[index]);
-  }
-
-  void move(Json &node, Plan::Access &access) {
-    constexpr std::array<std::string_view, 3> kNames{"none", "shared", "owner"};
-    if (isReading)
-      access = Plan::Access(std::ranges::find(kNames, node.get<std::string>()) - kNames.begin());
-    else
-      node = kNames[static_cast<size_t>(access)];
-  }
-};
-
-void fields(Fields &field, job::Bucket &bucket) {
-  field("rows", bucket.rows);
-  field("lengths", bucket.axes);
-  field("share", bucket.share);
+template <typename T>
+Json orNull(const std::optional<T> &value) {
+  return value ? Json(*value) : Json();
 }
 
-void fields(Fields &field, Plan::Rows &rows) {
-  field("batch_size", rows.batchSize);
-  field("micro_batches", rows.microBatches);
-  field("buckets", rows.buckets);
+/// Defined last, so that it sees every `describe`.
+template <typename T>
+Json listOf(const std::vector<T> &values);
+
+Json merged(Json first, const Json &second) {
+  first.update(second);
+  return first;
 }
 
-void fields(Fields &field, Plan::Segment &segment) {
-  field("cloud", segment.device);
-  field("first_weight", segment.firstWeight);
+Json describe(const job::Bucket &bucket) {
+  return {{"rows", bucket.rows}, {"lengths", bucket.axes}, {"share", bucket.share}};
 }
 
-void fields(Fields &field, Plan::Device &device) {
-  field("memory_bytes", device.memoryBytes);
-  field("searched_memory_bytes", device.searchedMemoryBytes);
-  field.ifSet("compiled_memory_bytes", device.compiledMemoryBytes);
-  field("busy_seconds_per_step", device.busySeconds);
-  field("in_flight", device.inFlight);
-  field("recomputes", device.recomputes);
+Json describe(const Plan::Rows &rows) {
+  return {{"batch_size", rows.batchSize},
+          {"micro_batches", rows.microBatches},
+          {"buckets", listOf(rows.buckets)}};
 }
 
-void fields(Fields &field, Plan::Variables &variables) {
-  field("values", variables.values);
-  field("names", variables.names);
+Json describe(const Plan::Segment &segment) {
+  return {{"cloud", segment.device}, {"first_weight", orNull(segment.firstWeight)}};
 }
 
-void fields(Fields &field, Plan::Received &tensor) {
-  field("from", tensor.from);
-  field("phase", tensor.phase);
-  field("type", tensor.type);
-  field("bytes", tensor.bytes);
-  field("reveals", tensor.reveals);
-  field("what", tensor.what);
+Json describe(const Plan::Device &device) {
+  return {{"memory_bytes", device.memoryBytes},
+          {"searched_memory_bytes", device.searchedMemoryBytes},
+          {"compiled_memory_bytes", orNull(device.compiledMemoryBytes)},
+          {"busy_seconds_per_step", device.busySeconds},
+          {"in_flight", device.inFlight},
+          {"recomputes", device.recomputes}};
 }
 
-void fields(Fields &field, Plan::Exposure &exposure) {
-  field("data", exposure.data);
-  field("from", exposure.forms);
-  field("is_shared", exposure.isShared);
-  field("is_trusted", exposure.isTrusted);
+Json describe(const Plan::Variables &variables) {
+  return {{"values", variables.values}, {"names", variables.names}};
 }
 
-void fields(Fields &field, Plan::Cloud &cloud) {
-  field("name", cloud.name);
-  field("device", cloud.backend);
-  field("is_host", cloud.isHost);
-  field("threads", cloud.threads);
-  field("replicas", cloud.replicas);
-  field("speed", cloud.speed);
-  field("data", cloud.access);
-  Plan::Device utmost = cloud.utmost();
-  fields(field, utmost);
-  field("devices", cloud.devices);
-  field("host_work", cloud.hostWork);
-  field("trained", cloud.trained);
-  field("frozen", cloud.frozen);
-  field("buffers", cloud.buffers);
-  field("receives", cloud.receives);
-  field("learns", cloud.learns);
-  field("mirror_to", cloud.mirrorTo);
-  field.ifSet("train_rows", cloud.trainRows);
+Json describe(const Plan::Received &tensor) {
+  return {{"from", tensor.from},   {"phase", tensor.phase},     {"type", tensor.type},
+          {"bytes", tensor.bytes}, {"reveals", tensor.reveals}, {"what", tensor.what}};
+}
+
+Json describe(const Plan::Exposure &exposure) {
+  return {{"data", orNull(exposure.data)},
+          {"from", exposure.forms},
+          {"is_shared", exposure.isShared},
+          {"is_trusted", exposure.isTrusted}};
+}
+
+Json describe(const Plan::Cloud &cloud) {
+  constexpr std::array kAccess{"none", "shared", "owner"};
+  Json json = merged({{"name", cloud.name},
+                      {"device", cloud.backend},
+                      {"threads", orNull(cloud.threads)},
+                      {"replicas", cloud.replicas},
+                      {"speed", cloud.speed},
+                      {"data", kAccess[static_cast<size_t>(cloud.access)]},
+                      {"devices", listOf(cloud.devices)},
+                      {"host_work", cloud.hostWork},
+                      {"trained", describe(cloud.trained)},
+                      {"frozen", describe(cloud.frozen)},
+                      {"buffers", describe(cloud.buffers)},
+                      {"receives", listOf(cloud.receives)},
+                      {"learns", listOf(cloud.learns)},
+                      {"mirror_to", orNull(cloud.mirrorTo)}},
+                     describe(cloud.utmost()));
   if (cloud.trainRows)
-    fields(field, cloud.rows);
+    json.update(merged({{"train_rows", *cloud.trainRows}}, describe(cloud.rows)));
+  return json;
 }
 
-void fields(Fields &field, Plan::Codecs &codecs) {
-  if (field.has("from_step", codecs.fromStep > 0))
-    field("from_step", codecs.fromStep);
-  field("forward", codecs.forward);
-  field("backward", codecs.backward);
+Json describe(const Plan::Codecs &codecs) {
+  return {
+      {"from_step", codecs.fromStep}, {"forward", codecs.forward}, {"backward", codecs.backward}};
 }
 
-void fields(Fields &field, Plan::Link &link) {
-  field("between", link.between);
-  field("bandwidth", link.bandwidth);
-  field("rtt", link.rtt);
-  fields(field, link.codecs);
-  field("phases", link.phases);
-  field("bytes_per_step", link.bytesPerStep);
+Json describe(const Plan::Link &link) {
+  return {{"between", link.between},
+          {"bandwidth", orNull(link.bandwidth)},
+          {"rtt", orNull(link.rtt)},
+          {"forward", link.codecs.forward},
+          {"backward", link.codecs.backward},
+          {"phases", listOf(link.phases)},
+          {"bytes_per_step", link.bytesPerStep}};
 }
 
-void fields(Fields &field, Plan::Model &model) {
-  field("name", model.name);
-  field("cloud", model.cloud);
-  field("data", model.data);
-  field("from", model.from);
-  field("has_loss", model.hasLoss);
-  field("gets_gradient", model.getsGradient);
-  fields(field, model.rows);
+Json describe(const Plan::Model &model) {
+  return merged({{"name", model.name},
+                 {"cloud", model.cloud},
+                 {"data", orNull(model.data)},
+                 {"from", model.from},
+                 {"has_loss", model.hasLoss},
+                 {"gets_gradient", model.getsGradient}},
+                describe(model.rows));
 }
 
-void fields(Fields &field, Plan::Alternative &other) {
-  field("changes", other.changes);
-  field("to", other.to);
-  field("predicted_seconds_per_step", other.secondsPerStep);
-  field("missing_memory_bytes", other.missingMemoryBytes);
-  field("drawback", other.drawback);
-  field("drops_clouds", other.dropsClouds);
-  field.ifSet("wire_bytes_per_step", other.wireBytesPerStep);
-}
-
-void fields(Fields &field, Plan &plan) {
-  field.derived("version", kPlanVersion);
-  field("steps", plan.steps);
-  field("train_rows", plan.trainRows);
-  field("eval_rows", plan.evalRows);
-  fields(field, plan.rows);
-  field("schedule", plan.schedule);
-  field.ifSet("sync_every", plan.syncEvery);
-  if (plan.syncEvery)
-    field.derived("strategy", "data");
-  field("route", plan.route);
-  if (field.has("models", !plan.models.empty()))
-    field("models", plan.models);
-  field("clouds", plan.clouds);
-  field("links", plan.links);
-  field.derived("wire_bytes_per_step", plan.wireBytesPerStep());
-  field("predicted_seconds_per_step", plan.secondsPerStep);
-  field("alternatives", plan.alternatives);
-  field("missing_trust", plan.missingTrust);
-  field("notes", plan.notes);
-  field.derived("summary", printSummary(plan));
-  field.ifSet("plan_hash", plan.planHash);
-  field.ifSet("job_hash", plan.jobHash);
-  if (field.isReading && field.json.contains("job"))
-    plan.job = field.json["job"].dump();
-  else if (plan.job)
-    field.derived("job", Json::parse(*plan.job));
+Json describe(const Plan::Alternative &other) {
+  return {{"changes", other.changes},
+          {"to", other.to},
+          {"predicted_seconds_per_step", other.secondsPerStep},
+          {"missing_memory_bytes", other.missingMemoryBytes},
+          {"drawback", other.drawback},
+          {"wire_bytes_per_step", orNull(other.wireBytesPerStep)}};
 }
 
 template <typename T>
-void Fields::move(Json &node, T &value) {
-  if constexpr (Fields inner{node, isReading}; requires { fields(inner, value); })
-    fields(inner, value);
-  else if (isReading)
-    node.get_to(value);
-  else
-    node = value;
+Json listOf(const std::vector<T> &values) {
+  Json list = Json::array();
+  for (const T &value : values)
+    list.push_back(describe(value));
+  return list;
 }
 
 } // namespace
@@ -231,32 +147,30 @@ int64_t Plan::wireBytesPerStep() const {
   return bytes;
 }
 
-void Plan::update(const job::Job &current) {
-  steps = current.train.settingsFor(trainRows).steps;
-  for (size_t id = 0; id < clouds.size(); ++id) {
-    std::optional<job::CloudId> mirror = current.clouds[id].mirror;
-    clouds[id].mirrorTo = mirror ? std::optional(current.clouds[*mirror].name) : std::nullopt;
-  }
-}
-
 std::string printJson(const Plan &plan) {
-  Json json;
-  Plan copy = plan;
-  Fields writer{json, /*isReading=*/false};
-  fields(writer, copy);
+  Json json = merged({{"version", kPlanVersion},
+                      {"steps", plan.steps},
+                      {"train_rows", plan.trainRows},
+                      {"eval_rows", plan.evalRows},
+                      {"schedule", plan.schedule},
+                      {"route", listOf(plan.route)},
+                      {"clouds", listOf(plan.clouds)},
+                      {"links", listOf(plan.links)},
+                      {"wire_bytes_per_step", plan.wireBytesPerStep()},
+                      {"predicted_seconds_per_step", plan.secondsPerStep},
+                      {"alternatives", listOf(plan.alternatives)},
+                      {"missing_trust", plan.missingTrust},
+                      {"notes", plan.notes},
+                      {"summary", printSummary(plan)}},
+                     describe(plan.rows));
+  if (plan.syncEvery)
+    json.update({{"strategy", "data"}, {"sync_every", *plan.syncEvery}});
+  if (!plan.models.empty())
+    json["models"] = listOf(plan.models);
+  if (!plan.planHash.empty())
+    json.update(
+        {{"plan_hash", plan.planHash}, {"job_hash", plan.jobHash}, {"job", Json::parse(plan.job)}});
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
-}
-
-std::optional<Plan> parsePlan(const std::string &text) {
-  try {
-    Json json = Json::parse(text);
-    Plan plan;
-    Fields reader{json, /*isReading=*/true};
-    fields(reader, plan);
-    return plan;
-  } catch (const Json::exception &) {
-    return std::nullopt;
-  }
 }
 
 } // namespace neb::bundle

@@ -4,6 +4,8 @@
 #include "frontends/job/JobBuilder.h"
 #include "frontends/job/Parts.h"
 #include "frontends/job/TensorData.h"
+#include "passes/compress/Codecs.h"
+#include "passes/replicate/SumOverClouds.h"
 
 using namespace mlir;
 
@@ -49,6 +51,19 @@ void shareBatch(const job::Job &job, const Manifests &manifests, MutableArrayRef
   }
 }
 
+/// A part is planned before the exchange is built, and must leave room for it.
+double estimateExchangeFactor(const job::Job &job) {
+  SmallVector<Codec> codecs;
+  for (const job::Link &link : job.links) {
+    codecs.push_back(unlessAutomatic(link.backward, link.bandwidth.has_value()));
+    for (const job::CodecPhase &phase : link.phases)
+      codecs.push_back(unlessAutomatic(phase.backward, link.bandwidth.has_value()));
+  }
+  const job::DataParallel &strategy = *job.train.dataParallel;
+  int anchors = strategy.syncEvery == 1 ? 0 : 1 + (strategy.outerMomentum > 0);
+  return anchors + estimateHeldBytes(codecs, job.clouds.size());
+}
+
 /// Clouds that sync less often take steps of their own, each on its own batch.
 Status checkDivisible(const job::Job &job, const Part &part) {
   if (!job.train.dataParallel || job.train.dataParallel->syncEvery > 1 ||
@@ -77,6 +92,8 @@ Result<ImportedJob> importJob(MLIRContext &context, Diagnostics &diagnostics, Op
   std::vector<OwningOpRef<ModuleOp>> modules;
   for (Part &part : imported.parts) {
     const job::Job &own = part.source.job;
+    if (job.train.dataParallel)
+      part.source.job.clouds[0].exchangeFactor = estimateExchangeFactor(job);
     part.firstDataSet = std::ssize(imported.data);
     std::vector<job::Manifest> sets;
     for (auto [data, folder] : llvm::zip(own.dataSets, part.source.dataFolders)) {

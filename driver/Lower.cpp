@@ -55,16 +55,16 @@ Result<bundle::Compilation> lowerJob(MLIRContext &context, const OpenJob &source
     if (part.data)
       NEB_TRY(job::checkLimits(module, part.firstDataSet, *part.data));
   NEB_TRY(checkWeightsAtHome(job, module));
-  bundle::Plan plan = makePlan(job, imported);
-  plan.notes = diagnostics.warnings();
-  NEB_TRY(checkMemory(job, plan));
   bundle::Compilation compilation{
       job,
       std::move(imported.data),
       {std::bind_front(&OpenJob::streamVariable, source), job.train.seed},
-      std::move(imported.module),
-      std::move(plan)};
+      std::move(imported.module)};
   NEB_TRY(checkBundles(compilation));
+  NEB_ASSIGN(llvm::StringMap<int64_t> compiledBytes, fitTightDevices(compilation));
+  compilation.plan = makePlan(compilation, imported.parts, compiledBytes);
+  compilation.plan.notes = diagnostics.warnings();
+  NEB_TRY(checkMemory(job, compilation.plan));
   return compilation;
 }
 

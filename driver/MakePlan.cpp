@@ -6,6 +6,7 @@
 #include "passes/analysis/Trust.h"
 #include "passes/compress/Codecs.h"
 #include "passes/plan/Terms.h"
+
 #include "passes/schedule/Footprint.h"
 #include "support/Safetensors.h"
 
@@ -50,16 +51,18 @@ std::string nameReceived(TransferOp transfer, Phase phase, ArrayRef<std::string>
 
 class PlanReader {
 public:
-  PlanReader(const job::Job &job, const ImportedJob &lowered)
-      : job(job), lowered(lowered), module(*lowered.module), symbols(module),
-        step(predictStep(module)), footprints(measureFootprints(module)) {}
+  PlanReader(const bundle::Compilation &compilation, ArrayRef<Part> parts,
+             const llvm::StringMap<int64_t> &compiledBytes)
+      : job(compilation.job), data(compilation.data), parts(parts), compiledBytes(compiledBytes),
+        module(*compilation.module), symbols(module), step(predictStep(module)),
+        footprints(measureFootprints(module)) {}
 
   Plan read() && {
-    for (const bundle::DataSet &set : lowered.data) {
+    for (const bundle::DataSet &set : data) {
       plan.trainRows += set.isPaired ? 0 : set.manifest.train.rows;
       plan.evalRows += set.isPaired || !set.manifest.eval ? 0 : set.manifest.eval->rows;
     }
-    plan.rows = rowsOf(job.isEnsemble() ? lowered.parts.back() : lowered.parts.front());
+    plan.rows = rowsOf(job.isEnsemble() ? parts.back() : parts.front());
     plan.rows.batchSize = job.train.batchSize;
     plan.schedule = plan::nameOf(findOp<ScheduleOp>(module).getKind());
     plan.secondsPerStep = step.seconds;
@@ -79,7 +82,7 @@ public:
         plan.alternatives.push_back({other.getTopic().str(), other.getChoice().str(),
                                      step.seconds * other.getSlowdown(), other.getMissingBytes(),
                                      other.getDrawback().str(), dropsClouds});
-    plan.update(job);
+    plan.steps = job.train.settingsFor(plan.trainRows).steps;
     return std::move(plan);
   }
 
@@ -91,20 +94,22 @@ private:
     const job::Cloud &spec = job.clouds[id];
     Plan::Cloud cloud{spec.name,    spec.device,   traitsOf(job.targetOf(spec)).isHost,
                       spec.threads, spec.replicas, spec.speed.value_or(1)};
-    for (const job::Data &data : job.dataSets)
-      if (data.owner == id || llvm::is_contained(data.sharedWith, id))
+    if (spec.mirror)
+      cloud.mirrorTo = job.clouds[*spec.mirror].name;
+    for (const job::Data &set : job.dataSets)
+      if (set.owner == id || llvm::is_contained(set.sharedWith, id))
         cloud.access =
-            std::max(cloud.access, data.owner == id ? Plan::Access::Owner : Plan::Access::Shared);
-    for (DeviceOp device : module.getOps<DeviceOp>())
-      if (int64_t inFlight = *device.getInFlight(); device.getCloudName() == spec.name)
-        cloud.devices.push_back(
-            {.memoryBytes = std::llround(footprints[device.getName()].bytesFor(inFlight)),
-             .searchedMemoryBytes = device.getSearchedMemory(),
-             .busySeconds = step.busySeconds.lookup(device.getName()),
-             .inFlight = inFlight,
-             .recomputes = device.getRecompute()});
-
+            std::max(cloud.access, set.owner == id ? Plan::Access::Owner : Plan::Access::Shared);
     bundle::CloudProgram program(module, spec.name);
+    for (StringRef name : program.deviceNames()) {
+      auto device = symbols.lookup<DeviceOp>(name);
+      int64_t inFlight = *device.getInFlight();
+      cloud.devices.push_back(
+          {std::llround(footprints[name].bytesFor(inFlight)),
+           device.getSearchedBytes() + inFlight * device.getSearchedBytesInFlight(),
+           compiledBytes.contains(name) ? std::optional(compiledBytes.at(name)) : std::nullopt,
+           step.busySeconds.lookup(name), inFlight, device.getRecompute()});
+    }
     SmallVector<StageOp> stages;
     for (ArrayRef<StageOp> ofDevice : program.stages())
       llvm::append_range(stages, ofDevice);
@@ -152,7 +157,7 @@ private:
     if (job.train.dataParallel)
       plan.syncEvery = job.train.dataParallel->syncEvery;
     plan.models.resize(job.isEnsemble() ? job.models.size() : 0);
-    for (const Part &part : lowered.parts) {
+    for (const Part &part : parts) {
       const job::Job &own = part.source.job;
       if (plan.syncEvery) {
         cloudNamed(own.clouds[0].name).trainRows = part.data->train.rows;
@@ -204,9 +209,9 @@ private:
 
   void addExposures() {
     std::vector<Exposure> exposures = findExposures(module);
-    for (auto &[data, cloud, forms] : exposures) {
+    for (auto &[set, cloud, forms] : exposures) {
       Plan::Exposure &learned = cloudNamed(cloud).learns.emplace_back(Plan::Exposure{
-          unlessEmpty(data.getName()), {}, data.isSharedWith(cloud), data.allows(cloud)});
+          unlessEmpty(set.getName()), {}, set.isSharedWith(cloud), set.allows(cloud)});
       for (Exposure::Form form : forms)
         learned.forms.push_back(nameOf(form).str());
     }
@@ -214,7 +219,9 @@ private:
   }
 
   const job::Job &job;
-  const ImportedJob &lowered;
+  ArrayRef<bundle::DataSet> data;
+  ArrayRef<Part> parts;
+  const llvm::StringMap<int64_t> &compiledBytes;
   ModuleOp module;
   SymbolTable symbols;
   StepPrediction step;
@@ -224,8 +231,9 @@ private:
 
 } // namespace
 
-Plan makePlan(const job::Job &job, const ImportedJob &lowered) {
-  return PlanReader(job, lowered).read();
+Plan makePlan(const bundle::Compilation &compilation, ArrayRef<Part> parts,
+              const llvm::StringMap<int64_t> &compiledBytes) {
+  return PlanReader(compilation, parts, compiledBytes).read();
 }
 
 void compareWithPipeline(Plan &plan, const Result<Plan> &pipeline) {

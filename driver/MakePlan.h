@@ -5,8 +5,9 @@
 
 namespace neb {
 
-/// The module of `lowered` has been through the pipeline.
-bundle::Plan makePlan(const job::Job &job, const ImportedJob &lowered);
+/// `compiledBytes` has the devices whose code has been measured.
+bundle::Plan makePlan(const bundle::Compilation &compilation, llvm::ArrayRef<Part> parts,
+                      const llvm::StringMap<int64_t> &compiledBytes);
 
 /// Adds the plan of the same clouds as a pipeline to the alternatives, or notes why there is none.
 void compareWithPipeline(bundle::Plan &plan, const Result<bundle::Plan> &pipeline);

@@ -1,4 +1,4 @@
-// Holds each device to the `memory` that the job gives it: first its stages, and then its code.
+// Holds each device to the `memory` that the job gives it.
 #pragma once
 
 #include "bundle/Compilation.h"
@@ -6,12 +6,17 @@
 
 namespace neb {
 
+/// For a device that comes near its limit only the generated code can tell. This generates that,
+/// and keeps fewer micro-batches in flight if it must and may. It returns what each such device
+/// allocates at most. It covers all clouds, so that a plan and each owner's bundles agree.
+Result<llvm::StringMap<int64_t>> fitTightDevices(const bundle::Compilation &compilation);
+
 /// Says by how much the fullest device is over, and all devices together.
 Status checkMemory(const job::Job &job, const bundle::Plan &plan);
 
-/// Generates the code of the bundle's cloud in `folder`, and notes in the plan what it allocates at
-/// most. If that is too much, it keeps fewer micro-batches in flight, or else fails.
-Status generateCode(bundle::Compilation &compilation, proto::Bundle &bundle,
+/// Generates the code of the bundle's cloud in `folder`, notes in the plan what it allocates at
+/// most, and checks that.
+Status generateCode(bundle::Compilation &compilation, const proto::Bundle &bundle,
                     const std::filesystem::path &folder);
 
 } // namespace neb

@@ -25,7 +25,14 @@ def Neb_Dialect : Dialect {
   let useDefaultAttributePrinterParser = 1;
 }
 
-class Neb_Op<string mnemonic, list<Trait> traits = []> : Op<Neb_Dialect, mnemonic, traits>;
+// A misspelt argument would otherwise pass for a note, and be ignored.
+def Neb_HasKnownAttrs : PredOpTrait<"it has only its own attributes, and notes with a prefix", CPred<[{
+  ::llvm::all_of($_op.getDiscardableAttrs(),
+                 [](::mlir::NamedAttribute note) { return note.getName().strref().contains('.'); })
+}]>>;
+
+class Neb_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Neb_Dialect, mnemonic, !listconcat(traits, [Neb_HasKnownAttrs])>;
 
 // Each case is written as [C++ name, keyword].
 class Neb_Enum<string name, string summary, list<list<string>> cases>

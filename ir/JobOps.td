@@ -9,13 +9,15 @@ def Neb_DeviceOp : Neb_Op<"device", [Neb_InModule, Symbol, Neb_UsesSymbols]> {
   let summary = "A processor or card that takes a share of the work";
   let description = [{
     A cloud's first device has the cloud's name, and each further one names that as its `cloud`.
-    `backend`, `target` and `variant` are the job's `device`, `target` and that backend's own key.
+    `backend` and `target` are the job's `device` and `target`, and `variant` is the value of that
+    backend's own key, such as `arch`.
     With `threads` at zero it uses every core. `memory` is in bytes. `speed` is a multiple of the
-    nominal speed of such a device.
+    nominal speed of such a device. An exchange with other clouds will take `exchange_factor` bytes
+    here for each byte that trains.
 
     The planner sets how many micro-batches may be alive here, `in_flight`, and whether the device
-    drops its activations and `recompute`s them. `searched_memory` is what its search took the
-    device to need.
+    drops its activations and `recompute`s them. Its search took the device to need `searched_bytes`,
+    and `searched_bytes_in_flight` more for each micro-batch.
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, Neb_DataAccess:$access,
                        OptionalAttr<FlatSymbolRefAttr>:$cloud, Neb_TextAttr:$backend,
@@ -23,8 +25,10 @@ def Neb_DeviceOp : Neb_Op<"device", [Neb_InModule, Symbol, Neb_UsesSymbols]> {
                        OptionalAttr<Neb_PrecisionAttr>:$precision, OptionalAttr<I64Attr>:$memory,
                        DefaultValuedAttr<Neb_RealAttr, "1.0">:$speed,
                        DefaultValuedAttr<Neb_CountAttr, "1">:$replicas,
+                       DefaultValuedAttr<Neb_RealAttr, "0.0">:$exchange_factor,
                        OptionalAttr<Neb_CountAttr>:$in_flight, UnitAttr:$recompute,
-                       Neb_ZeroOrMoreAttr:$searched_memory);
+                       Neb_ZeroOrMoreAttr:$searched_bytes,
+                       Neb_ZeroOrMoreAttr:$searched_bytes_in_flight);
   let assemblyFormat = "$sym_name `data` `=` $access attr-dict";
   let skipDefaultBuilders = 1;
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "DataAccess":$access)>];

@@ -88,8 +88,9 @@ LogicalResult VariableOp::verify() {
   if (getStorage() == Storage::Rounded && getKind() != VariableKind::Frozen &&
       (getKind() != VariableKind::State || !getOf()))
     return emitOpError() << "is rounded, but is neither frozen nor a weight's copy";
-  if (getSharding() == Sharding::Sliced && getKind() != VariableKind::State)
-    return emitOpError() << "is sliced, but is not an optimizer's state";
+  if (getSharding() == Sharding::Sliced && getKind() != VariableKind::State &&
+      getStorage() != Storage::WithRoundedCopy)
+    return emitOpError() << "is sliced, but is not for the update alone";
   if (getTotal() && getKind() != VariableKind::Accumulator)
     return emitOpError() << "is a total, but not an accumulator";
   if (!getScope().empty() && !getKey().starts_with((getScope() + "/").str()))

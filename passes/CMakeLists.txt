@@ -7,16 +7,14 @@ tablegen(MLIR autodiff/Differentiable.cpp.inc -gen-op-interface-defs EXTRA_INCLU
 add_public_tablegen_target(NebPassesGenerated)
 unset(TABLEGEN_OUTPUT)
 
-add_subdirectory(inputs)
-add_subdirectory(rewrite)
 add_subdirectory(simplify)
 
 file(GLOB sources CONFIGURE_DEPENDS
-  *.cpp analysis/*.cpp autodiff/*.cpp compress/*.cpp link/*.cpp loss/*.cpp partition/*.cpp precision/*.cpp
-  plan/*.cpp replicate/*.cpp schedule/*.cpp training/*.cpp)
+  *.cpp analysis/*.cpp autodiff/*.cpp compress/*.cpp inputs/*.cpp link/*.cpp loss/*.cpp partition/*.cpp
+  plan/*.cpp precision/*.cpp replicate/*.cpp rewrite/*.cpp schedule/*.cpp training/*.cpp)
 # The runtime's simulator links this one too, so it stands without MLIR.
 list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/plan/Simulation.cpp)
 neb_library(NebSimulation SOURCES plan/Simulation.cpp)
 neb_library(NebPasses MLIR SOURCES ${sources}
-  LINK NebInputs NebIR NebRewrite NebSemantics NebSimplify NebSimulation NebTraits)
+  LINK NebIR NebSemantics NebSimplify NebSimulation NebTraits)
 add_dependencies(NebPasses NebPassesGenerated)

@@ -4,6 +4,54 @@ include "mlir/Pass/PassBase.td"
 
 class Neb_Pass<string name> : Pass<name, "::mlir::ModuleOp">;
 
+def CheckIndicesPass : Neb_Pass<"neb-check-indices"> {
+  let summary = "Proves that each index stays inside its table, or has the run check it";
+  let description = [{
+    The importer notes `neb.bounds` on the indices of each lookup, scatter and loss. This pass finds
+    their range from the constants and from the extremes of the data, `in_train` and `in_eval`. A range inside
+    the bounds costs nothing, and an index that is sure to occur outside them is an error.
+
+    For any other, the graph gains an output `bad_index/...`: an index that is out of bounds, or
+    zero. The runtime stops at one before it updates a weight. Padding that the runtime adds is left
+    out, and filler rows are copies of real ones.
+  }];
+}
+
+def DrawMasksPass : Neb_Pass<"neb-draw-masks"> {
+  let summary = "Gives a masked language model new masks in every step";
+  let description = [{
+    Acts on the input that has a `mask_rule`. Training graphs undo the masks that the data holds,
+    and draw others from the row keys, as dropout does. Each maskable token is chosen with the
+    rule's probability; of those, 80% become the mask token, 10% a random one, and 10% stay.
+    Evaluation keeps the data's masks.
+  }];
+}
+
+def LoraPass : Neb_Pass<"neb-lora"> {
+  let summary = "Freezes the model and trains low-rank adapters beside its linear layers";
+  let description = [{
+    Carries out each `neb.lora` op. Each targeted product
+    `x W^T` becomes `x W^T + (dropout(x) A^T * alpha / rank) B^T`. As in PEFT, `A` starts uniform
+    within `1 / sqrt(inputs)` and `B` at zero, so the model starts unchanged.
+
+    The new weights are `W.lora_A` and `W.lora_B`. Where `W` is stored as `[inputs, outputs]` they
+    are stored transposed too, as `W.lora_A_T` and `W.lora_B_T`.
+  }];
+}
+
+def LowRankSplitPass : Neb_Pass<"neb-low-rank-split"> {
+  let summary = "Narrows the model at one block, so that little crosses a cut there";
+  let description = [{
+    Carries out the `neb.low_rank_split` op.
+    In that feed-forward block, counted from 1, the first layer's weight `W`
+    becomes the product of `W.svd_left`, `W.svd_middle` and `W.svd_right`, which start as its best
+    factors of that rank. The residual round the block goes, so that all passes through `rank`
+    values a token. The middle factor is marked `cut_here`.
+
+    A pre-norm model is refused: there that residual carries all that the earlier blocks computed.
+  }];
+}
+
 def AttachLossPass : Neb_Pass<"neb-attach-loss"> {
   let summary = "Turns each forward graph into a training and an evaluation graph";
   let description = [{
@@ -188,5 +236,5 @@ def FitToDevicesPass : Neb_Pass<"neb-fit-to-devices"> {
 }
 
 def VerifyPlacementPass : Neb_Pass<"neb-verify-placement"> {
-  let summary = "Checks that only transfers change device, and that data stays where it may";
+  let summary = "Checks that only transfers change device, and that data reaches only the clouds that may have it";
 }

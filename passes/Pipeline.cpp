@@ -1,8 +1,7 @@
 #include "passes/Pipeline.h"
 
 #include "passes/Passes.h"
-#include "passes/inputs/Passes.h"
-#include "passes/rewrite/Passes.h"
+
 #include "passes/simplify/Passes.h"
 
 #include <mlir/Transforms/Passes.h>
@@ -103,8 +102,7 @@ void buildPipeline(OpPassManager &passes) {
 
 void registerPasses() {
   registerSimplifyPasses();
-  registerInputPasses();
-  registerRewritePasses();
+
   registerTrainingPasses();
   registerCSEPass();
   PassPipelineRegistration<>("neb-pipeline", "Turns a job's forward graphs into stages",

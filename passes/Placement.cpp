@@ -37,7 +37,8 @@ FailureOr<Route> readRoute(ModuleOp module) {
     auto device = module.lookupSymbol<DeviceOp>(name);
     if (!route.empty() && route.back() != device && !findLink(route.back(), device))
       return emitError(op.getLoc())
-             << "the route goes from \"" << route.back().getName() << "\" to \"" << device.getName()
+             << "the route goes from \"" << route.back().getCloudName() << "\" to \""
+             << device.getCloudName()
              << "\", but no link joins them; add one, or pass through another cloud";
     route.push_back(device);
   }

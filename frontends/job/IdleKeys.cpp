@@ -18,7 +18,8 @@ public:
       checkModel(model);
     for (size_t index = 0; index < job.clouds.size(); ++index)
       note(traitsOf(job.targetOf(job.clouds[index])).hasOwnMemory,
-           fmt::format("cloud.{}.target", index), "a GPU's code is built for its arch");
+           fmt::format("cloud.{}.target", index),
+           "this device runs no code that is built for the host");
     for (size_t index = 0; index < job.links.size(); ++index)
       checkLink(job.links[index], fmt::format("link.{}", index));
   }
@@ -37,8 +38,7 @@ private:
       return traitsOf(job.targetOf(cloud)).precision == train.precision;
     };
     note(std::ranges::none_of(job.clouds, follows), "train.precision",
-         train.precision == Precision::Tf32 ? "only a GPU has tf32, so this job runs in fp32"
-                                            : "an NPU chooses its own precision");
+         "no cloud's device takes that precision");
     note(std::ranges::none_of(job.clouds, [](const Cloud &cloud) { return bool(cloud.mirror); }),
          "train.mirror_every", "no cloud has mirror_to");
     note(job.clouds.size() == 1, "train.peer_timeout", "the job has one cloud");
@@ -72,8 +72,13 @@ private:
   }
 
   void checkLink(const Link &link, const std::string &key) {
-    note(job.train.dataParallel && link.forward != link.backward, key + ".forward",
-         "with strategy = \"data\" only updates cross, and they take the backward codec");
+    auto checkForward = [&](const Codec &forward, const Codec &backward, const std::string &table) {
+      note(job.train.dataParallel && forward != backward, table + ".forward",
+           "with strategy = \"data\" only updates cross, and they take the backward codec");
+    };
+    checkForward(link.forward, link.backward, key);
+    for (size_t index = 0; const CodecPhase &phase : link.phases)
+      checkForward(phase.forward, phase.backward, fmt::format("{}.phases.{}", key, index++));
     for (const CodecPhase &phase : link.phases)
       if (phase.fromStep > steps)
         warnings.push_back(

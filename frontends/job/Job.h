@@ -188,6 +188,8 @@ struct Cloud {
   int64_t replicas = 1;
   /// A multiple of the nominal speed of such a device.
   std::optional<double> speed;
+  /// In a data-parallel part: the bytes that the exchange will take for each byte that trains.
+  double exchangeFactor = 0;
 };
 
 struct CodecPhase {

@@ -29,6 +29,7 @@ void JobBuilder::addCloud(CloudId id, DataAccess access, int64_t devices) {
     first.setPrecisionAttr(PrecisionAttr::get(ops.getContext(), job.train.precision));
   first.setMemory(cloud.memoryBytes);
   first.setSpeedAttr(ops.getF64FloatAttr(cloud.speed.value_or(1)));
+  first.setExchangeFactorAttr(ops.getF64FloatAttr(cloud.exchangeFactor));
   first.setReplicas(cloud.replicas);
   for (int64_t index = 1; index < devices; ++index) {
     auto further = cast<DeviceOp>(ops.clone(*first));

@@ -203,6 +203,10 @@ private:
       input.setInTrainAttr(describeStored(input, data->train));
       if (data->eval)
         input.setInEvalAttr(describeStored(input, *data->eval));
+      // Whatever the model calls it, what holds more than zeros and ones is data.
+      for (StoredAttr stored : {input.getInTrainAttr(), input.getInEvalAttr()})
+        if (stored && (stored.getLeast().value_or(0) < 0 || stored.getMost().value_or(0) > 1))
+          input.setRole(InputRole::Data);
       if (job.isEnsemble())
         input.setHoldersAttr(textsAttr(job.dataSets[input.getPaired()].holders));
     }

@@ -32,8 +32,10 @@ struct OnnxPort {
   std::string denotation;
 
   /// Whether it only says which positions are padding. A file declares that by the denotation
-  /// MASK, or by the name that Hugging Face's models use.
-  bool isMask() const { return denotation == "MASK" || name.ends_with("attention_mask"); }
+  /// MASK on integers or flags, or by the name that Hugging Face's models use.
+  bool isMask() const {
+    return (denotation == "MASK" && !isFloat(dtype)) || name.ends_with("attention_mask");
+  }
 };
 
 /// An initializer that is stored outside the IR, as a `neb.variable` of the same name.

@@ -28,23 +28,28 @@ bool bordersLoss(Value tensor) {
   Operation *source = tensor.getDefiningOp();
   Phase phase = placeOf(source).phase;
   llvm::SetVector<Operation *> reached;
-  auto reach = [&](Operation *op) {
-    if (placeOf(op).phase == phase)
-      reached.insert(op);
+  // A head in chunks runs beside its gradient, so the way on leads into its segment's backward
+  // pass.
+  auto reachUsers = [&](Operation *op) {
+    for (Operation *user : op->getUsers())
+      if (placeOf(user).phase == Phase::Forward ||
+          (placeOf(user).segment == placeOf(op).segment && !isa<TransferOp>(user)))
+        reached.insert(user);
   };
   if (phase == Phase::Forward)
-    llvm::for_each(tensor.getUsers(), reach);
+    reachUsers(source);
   else
-    reach(source);
+    reached.insert(source);
   for (size_t i = 0; i < reached.size(); ++i) { // NOLINT(modernize-loop-convert): it grows.
     Operation *op = reached[i];
     if (isa<MatmulOp, AttentionOp, AttentionGradOp>(op))
       return false;
     if (phase == Phase::Forward)
-      llvm::for_each(op->getUsers(), reach);
+      reachUsers(op);
     else
       for (Value operand : op->getOperands())
-        reach(operand.getDefiningOp());
+        if (placeOf(operand).phase == phase)
+          reached.insert(operand.getDefiningOp());
   }
   return true;
 }
@@ -105,9 +110,7 @@ Codec codecOf(LinkOp link, Phase phase, int64_t step) {
   for (CodecsAttr codecs : link.getAllCodecs())
     if (codecs.getFromStep() <= step)
       codec = phase == Phase::Forward ? codecs.getForward() : codecs.getBackward();
-  if (!codec.automatic)
-    return codec;
-  return {.format = link.getBandwidth() ? NumberFormat::Int8 : NumberFormat::Fp32};
+  return unlessAutomatic(codec, link.getBandwidth().has_value());
 }
 
 Codec codecFor(const Codec &codec, Value tensor) {

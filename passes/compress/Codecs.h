@@ -11,12 +11,17 @@ struct CodecPair {
   Codec forward, backward;
 };
 
-/// What `auto` chooses from, mildest first, starting with none at all. `docs/reference/benchmarks.md` has
-/// the convergence runs that show the last to be safe.
+/// What `auto` chooses from, mildest first, starting with none at all.
+/// `docs/reference/benchmarks.md` has the convergence runs that show the last to be safe.
 llvm::ArrayRef<CodecPair> safeCodecs();
 
-/// The codec of a link for activations (`Phase::Forward`) or gradients at a step. An `auto` that
-/// the planner has not settled is `int8` if the link states a bandwidth.
+/// An `auto` that the planner has not settled is `int8` if the link states a bandwidth.
+inline Codec unlessAutomatic(const Codec &codec, bool hasBandwidth) {
+  return codec.automatic ? Codec{.format = hasBandwidth ? NumberFormat::Int8 : NumberFormat::Fp32}
+                         : codec;
+}
+
+/// The codec of a link for activations (`Phase::Forward`) or gradients at a step.
 Codec codecOf(LinkOp link, Phase phase, int64_t step = 0);
 
 /// The steps from which some link has other codecs, in order.
@@ -32,6 +37,11 @@ Codec codecFor(const Codec &codec, mlir::Value tensor);
 
 /// About what share of a wide tensor's bytes the codec sends, after packing and without padding.
 double estimateRatio(const Codec &codec);
+
+/// The same share in memory, where codes and flags take a byte each.
+inline double estimateUnpackedRatio(const Codec &codec) {
+  return std::max(0.25, estimateRatio(codec));
+}
 
 /// About how many bytes `tensor` sends on a link with this codec. It applies `codecFor`.
 double estimateBytes(const Codec &codec, mlir::Value tensor);

@@ -1,6 +1,7 @@
 #include "passes/compress/ErrorMeter.h"
 
 #include "passes/Passes.h"
+#include "passes/Stages.h"
 #include "passes/compress/Channel.h"
 
 #include <cfloat>
@@ -10,30 +11,15 @@ using namespace mlir;
 namespace neb {
 namespace {
 
-/// Gives `stage` the results `more`, which its body computes, after those that it has.
-ValueRange appendResults(StageOp stage, ValueRange more) {
-  Operation *yield = stage.getBody()->getTerminator();
-  yield->insertOperands(yield->getNumOperands(), more);
-  OpBuilder ops(stage);
-  auto longer = StageOp::create(ops, stage.getLoc(), yield->getOperandTypes(), stage.getInputs(),
-                                stage->getAttrs());
-  longer.getRegion().takeBody(stage.getRegion());
-  stage.replaceAllUsesWith(longer.getResults().drop_back(more.size()));
-  stage.erase();
-  return longer.getResults().take_back(more.size());
-}
-
 /// The one that reads the step's other sums. A device that trains nothing gets one for this.
 StageOp firstStageOf(GraphOp update, StringRef device) {
   for (StageOp stage : update.getOps<StageOp>())
     if (stage.getDevice() == device)
       return stage;
   auto ops = OpBuilder::atBlockEnd(update.getBody());
-  auto stage = StageOp::create(ops, update.getLoc(), TypeRange(), Phase::Norm,
-                               ("norm." + device).str(), device, ValueRange());
-  ops.createBlock(&stage.getRegion());
-  YieldOp::create(ops, update.getLoc());
-  return stage;
+  Builder b(ops, update.getLoc());
+  return buildStage(b, Phase::Norm, "norm." + device, device, {},
+                    [](ValueRange) { return Values(); });
 }
 
 } // namespace
@@ -85,7 +71,9 @@ void ErrorMeter::report() {
       SmallVector<Value> errors;
       for (const Gauge &gauge : llvm::make_second_range(outputs))
         errors.push_back(readRelativeError(b, gauge));
-      ValueRange results = appendResults(stage, errors);
+      cast<YieldOp>(stage.getBody()->back()).getValuesMutable().append(errors);
+      ValueRange results =
+          retypeStage(stage, stage.getResults()).getResults().take_back(errors.size());
       ops.setInsertionPointToEnd(update.getBody());
       for (auto [name, error] : llvm::zip(llvm::make_first_range(outputs), results))
         b.create<OutputOp>(name, error);

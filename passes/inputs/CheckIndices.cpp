@@ -4,8 +4,8 @@
 // and, unless the indices are proven to keep their bounds:
 //          neb.output "bad_index/the table ..." %anIndexOutOfBoundsOrZero
 #include "ir/Indices.h"
+#include "passes/Passes.h"
 #include "passes/inputs/AddedPadding.h"
-#include "passes/inputs/Passes.h"
 #include "passes/inputs/Ranges.h"
 
 #include <llvm/Support/FormatVariadic.h>
@@ -14,12 +14,13 @@ using namespace mlir;
 
 namespace neb {
 #define GEN_PASS_DEF_CHECKINDICESPASS
-#include "passes/inputs/Passes.h.inc"
+#include "passes/Passes.h.inc"
 
 namespace {
 
-/// Larger constants grow with the square of the length. They are reasoned about, or checked as they run.
-constexpr int64_t kMostEvaluatedElements = int64_t{1} << 16;
+/// Larger constants grow with the square of the length. They are reasoned about, or checked as they
+/// run.
+constexpr int64_t kMostEvaluatedElements = int64_t{1} << 20;
 
 /// The indices of one ONNX node.
 struct Lookup {

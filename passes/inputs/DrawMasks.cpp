@@ -1,11 +1,11 @@
 #include "ir/Decompose.h"
-#include "passes/inputs/Passes.h"
+#include "passes/Passes.h"
 
 using namespace mlir;
 
 namespace neb {
 #define GEN_PASS_DEF_DRAWMASKSPASS
-#include "passes/inputs/Passes.h.inc"
+#include "passes/Passes.h.inc"
 
 namespace {
 

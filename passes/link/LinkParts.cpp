@@ -42,7 +42,9 @@ bool mergeDevice(ModuleOp whole, DeviceOp device) {
   known.setAccess(std::max(known.getAccess(), device.getAccess()));
   known.setInFlight(std::max(known.getInFlight().value_or(1), device.getInFlight().value_or(1)));
   known.setRecompute(known.getRecompute() || device.getRecompute());
-  known.setSearchedMemory(known.getSearchedMemory() + device.getSearchedMemory());
+  known.setSearchedBytes(known.getSearchedBytes() + device.getSearchedBytes());
+  known.setSearchedBytesInFlight(known.getSearchedBytesInFlight() +
+                                 device.getSearchedBytesInFlight());
   return false;
 }
 
@@ -90,8 +92,8 @@ struct LinkParts : impl::LinkPartsPassBase<LinkParts> {
     }
     for (ModuleOp part : parts) {
       bool isConsumer = hasStreams && part == parts.back();
-      if (hasStreams && !isConsumer)
-        appendConsumer(part, parts.back());
+      if (hasStreams && !isConsumer && failed(appendConsumer(part, parts.back())))
+        return signalPassFailure();
       dissolve(part, whole, /*hasData=*/!isConsumer);
     }
   }

@@ -2,6 +2,7 @@
 
 #include "ir/Indices.h"
 #include "passes/Passes.h"
+#include "passes/Stages.h"
 
 using namespace mlir;
 
@@ -34,13 +35,7 @@ void prune(GraphOp graph) {
       stage->eraseOperand(argument.getArgNumber());
       body.eraseArgument(argument.getArgNumber());
     }
-    OpBuilder ops(stage);
-    auto shorter = StageOp::create(ops, stage.getLoc(), ValueRange(kept).getTypes(),
-                                   stage.getInputs(), stage->getAttrs());
-    shorter.getRegion().takeBody(stage.getRegion());
-    for (auto [old, result] : llvm::zip(kept, shorter.getResults()))
-      old.replaceAllUsesWith(result);
-    stage.erase();
+    retypeStage(stage, kept);
   }
 }
 
@@ -48,13 +43,15 @@ OutputOp findStreamed(GraphOp producer, InputOp input) {
   return producer.findOutput((kStreamPrefix + input.getName()).str());
 }
 
+/// Null if the consumer has no graph for what `producer` streams.
 GraphOp findBucketFor(GraphOp producer, ModuleOp consumer) {
-  return *llvm::find_if(consumer.getOps<GraphOp>(), [&](GraphOp graph) {
-    return graph.getMode() == producer.getMode() &&
-           llvm::all_of(graph.getOps<InputOp>(), [&](InputOp input) {
-             return findStreamed(producer, input).getValue().getType() == input.getType();
-           });
-  });
+  for (GraphOp graph : graphsOf(consumer, producer.getMode()))
+    if (llvm::all_of(graph.getOps<InputOp>(), [&](InputOp input) {
+          OutputOp streamed = findStreamed(producer, input);
+          return streamed && streamed.getValue().getType() == input.getType();
+        }))
+      return graph;
+  return {};
 }
 
 /// The input whose elements `value` holds unchanged, or null.
@@ -129,10 +126,16 @@ void qualifyByModel(ModuleOp program, bool isLast) {
   }
 }
 
-void appendConsumer(ModuleOp producer, ModuleOp consumer) {
-  for (GraphOp graph : producer.getOps<GraphOp>())
-    if (graph.getMode() != GraphMode::Update)
-      appendGraph(graph, findBucketFor(graph, consumer));
+LogicalResult appendConsumer(ModuleOp producer, ModuleOp consumer) {
+  for (GraphOp graph : producer.getOps<GraphOp>()) {
+    if (graph.getMode() == GraphMode::Update)
+      continue;
+    GraphOp bucket = findBucketFor(graph, consumer);
+    if (!bucket)
+      return graph.emitOpError("streams what no graph of the last part takes");
+    appendGraph(graph, bucket);
+  }
+  return success();
 }
 
 } // namespace neb

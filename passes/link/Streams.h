@@ -10,6 +10,6 @@ void qualifyByModel(mlir::ModuleOp program, bool isLast);
 
 /// Makes each graph of `producer` go on with a copy of the consumer's stages for the shapes that it
 /// streams. Its inputs that are streamed unchanged get the consumer's limits.
-void appendConsumer(mlir::ModuleOp producer, mlir::ModuleOp consumer);
+mlir::LogicalResult appendConsumer(mlir::ModuleOp producer, mlir::ModuleOp consumer);
 
 } // namespace neb

@@ -165,11 +165,11 @@ LogicalResult reportStrandedData(const Skeleton::Node &node, const Route &route,
       llvm::find_if(node.rawInputs, [&](InputOp input) { return !input.mayBeOn(last); });
   InputOp input = barred == node.rawInputs.end() ? node.rawInputs.back() : *barred;
   if (input.getHolders())
-    return emitError(loc) << "cloud \"" << last.getName() << "\" needs \"" << input.getName()
+    return emitError(loc) << "cloud \"" << last.getCloudName() << "\" needs \"" << input.getName()
                           << "\", or what follows from it without a weight, but that data may not "
                           << "go there; add the clouds on the way to its share_with";
-  return emitError(loc) << "the route ends in cloud \"" << last.getName() << "\", which needs \""
-                        << input.getName()
+  return emitError(loc) << "the route ends in cloud \"" << last.getCloudName()
+                        << "\", which needs \"" << input.getName()
                         << "\", but the data may not go there; end the route in \""
                         << first.getName() << "\", or add the clouds on the way to share_with";
 }

@@ -86,7 +86,7 @@ private:
       if (!input.mayBeOn(device(transfer.getTarget())))
         return emitError(transfer.getLoc())
                << "data from \"" << input.getName() << "\" would reach cloud \""
-               << transfer.getTarget()
+               << device(transfer.getTarget()).getCloudName()
                << "\" without passing through a weight; add that cloud to share_with to allow it";
     // Data may be summed into a variable, which this analysis does not follow. So from the update,
     // where such sums are read, only a step's totals may leave.
@@ -127,7 +127,9 @@ struct VerifyPlacement : impl::VerifyPlacementPassBase<VerifyPlacement> {
   void runOnOperation() override {
     SymbolTable symbols(getOperation());
     DenseMap<Attribute, StringRef> adders;
-    bool isSound = true;
+    bool isSound = getOperation().getOps<ModuleOp>().empty();
+    if (!isSound)
+      emitError(getOperation().getLoc(), "the parts are not linked; run neb-link-parts first");
     for (GraphOp graph : getOperation().getOps<GraphOp>())
       isSound &= succeeded(GraphVerifier(graph, symbols, adders).run());
     if (!isSound || failed(verifyTrust(getOperation())))

@@ -1,7 +1,8 @@
 #include "passes/plan/Estimator.h"
 
 #include "passes/plan/Sketch.h"
-#include "passes/schedule/Footprint.h"
+
+#include "passes/replicate/SplitStage.h"
 
 #include <cmath>
 
@@ -14,7 +15,7 @@ namespace {
 constexpr double kOverflowFault = 1e3, kExposedLabelsFault = 1e-3;
 
 /// The plan checks the real stages, so the sketch leaves room for its own errors.
-constexpr double kActivationMargin = 1.03;
+constexpr double kActivationMargin = 1.02;
 
 /// What a candidate gives one device.
 struct Share {
@@ -22,6 +23,7 @@ struct Share {
   Work work;
   /// The segments from its first to the route's end; 0 if the route leaves it out.
   int64_t depth = 0;
+  double messageBytes = 0;
   Footprint keeping, recomputing;
 };
 
@@ -37,20 +39,30 @@ std::vector<Share> findShares(const Candidate &candidate, const Sketch &sketch,
     int64_t depth = sketch.segments.size() - index;
     share.depth = std::max(share.depth, depth);
 
-    double always = load.inputBytes + segment.messageBytes;
+    share.messageBytes += scale * segment.messageBytes;
     double deferred = sketch.defers(index, /*recomputes=*/false) ? load.deferredBytes : 0;
     double working = load.workingBytes + load.lastingBytes;
+    // With replicas, a backward pass that nothing waits for runs in parts, which hand a gradient
+    // on.
+    int device = candidate.route->devices[index];
+    bool isSplit =
+        DeviceOp(estimator.topology.devices[device]).getReplicas() > 1 && !segment.returnsGradients;
+    double always =
+        load.inputBytes +
+        (isSplit ? (kBackwardParts - 1) * estimator.workload.on(device).boundaryBytes : 0);
     share.keeping.bytesPerMicroBatch += scale * (always + load.savedBytes + deferred);
     share.keeping.fixedBytes = std::max(share.keeping.fixedBytes, scale * working);
 
-    Sketch::Stretches stretches =
-        sketch.stretchesOf(index, std::min(depth, candidate.batching->microBatches));
-    share.recomputing.bytesPerMicroBatch += scale * (always + stretches.keptBytes);
-    share.recomputing.fixedBytes =
-        std::max(share.recomputing.fixedBytes, scale * (working + stretches.longestBytes));
+    Sketch::Stretches stretches = sketch.stretchesOf(
+        index, usualInFlight(candidate.batching->microBatches, sketch.segments.size()));
+    share.recomputing.bytesPerMicroBatch +=
+        scale * (always + segment.receivedBytes + stretches.keptBytes);
+    share.recomputing.fixedBytes = std::max(share.recomputing.fixedBytes,
+                                            scale * (load.lastingBytes + stretches.workingBytes));
   }
   for (auto [device, share] : llvm::zip(estimator.topology.devices, shares)) {
-    double resident = share.holdings.residentBytes(DeviceOp(device).getReplicas());
+    double resident =
+        share.holdings.residentBytes(DeviceOp(device).getReplicas()) + share.messageBytes;
     share.keeping.fixedBytes += resident;
     share.recomputing.fixedBytes += resident;
   }
@@ -58,13 +70,16 @@ std::vector<Share> findShares(const Candidate &candidate, const Sketch &sketch,
 }
 
 /// The micro-batches that the schedule would have alive in each replica of a device.
-int64_t wantedInFlight(const Candidate &candidate, const Share &share, DeviceOp device) {
+int64_t wantedInFlight(const Candidate &candidate, const Share &share, DeviceOp device,
+                       int64_t window) {
   int64_t all = llvm::divideCeil(candidate.batching->microBatches, device.getReplicas());
+  if (candidate.schedule == ScheduleKind::GPipe)
+    return all;
   if (candidate.schedule == ScheduleKind::Blocking || candidate.route->size() == 1)
-    return candidate.schedule == ScheduleKind::GPipe ? all : 1;
+    return 1;
   if (candidate.schedule == ScheduleKind::OneForwardOneBackward)
     return std::clamp<int64_t>(share.depth, 1, all);
-  return std::min(all, candidate.window);
+  return std::min(all, window);
 }
 
 /// When a device that cannot keep as many micro-batches as it wants turns to recomputing.
@@ -103,7 +118,7 @@ Outcome Estimator::estimate(const Candidate &candidate) {
             .seconds = HUGE_VAL,
             .inFlight = SmallVector<int64_t>(rates.size(), 1),
             .recomputes = SmallVector<bool>(rates.size()),
-            .bytes = SmallVector<double>(rates.size())};
+            .footprints = SmallVector<Footprint>(rates.size())};
   std::vector<Share> shares = findShares(candidate, *sketch, *this);
 
   Outcome placed;
@@ -126,9 +141,10 @@ Outcome Estimator::estimate(const Candidate &candidate) {
 
   auto fit = [&](Recomputing policy) {
     Outcome outcome = placed;
-    for (auto [op, share] : llvm::zip(topology.devices, shares)) {
+    for (auto [op, share, window] : llvm::zip(topology.devices, shares, candidate.windows)) {
       DeviceOp device = op;
-      int64_t wanted = pins.getInFlight().value_or(wantedInFlight(candidate, share, device));
+      int64_t wanted =
+          pins.getInFlight().value_or(wantedInFlight(candidate, share, device, window));
       bool isFixed = pins.getInFlight() || candidate.schedule != ScheduleKind::Auto;
       int64_t needed = policy == Recomputing::IfNoneFits ? 1 : std::min(wanted, share.depth);
       bool recomputes = pins.getRecompute().value_or(
@@ -142,7 +158,9 @@ Outcome Estimator::estimate(const Candidate &candidate) {
       outcome.faults += overflowFault(device.getMemory(), bytes);
       if (device.getMemory())
         outcome.missingBytes = std::max(outcome.missingBytes, bytes - *device.getMemory());
-      outcome.bytes.push_back(bytes);
+      if (outcome.missingBytes > 0)
+        outcome.fault = "it does not fit";
+      outcome.footprints.push_back(footprint);
       outcome.inFlight.push_back(inFlight);
       outcome.recomputes.push_back(recomputes);
     }

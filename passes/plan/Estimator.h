@@ -3,6 +3,7 @@
 
 #include "passes/compress/Codecs.h"
 #include "passes/plan/Routes.h"
+#include "passes/schedule/Footprint.h"
 
 namespace neb::plan {
 
@@ -26,8 +27,8 @@ struct Candidate {
   /// By link.
   llvm::SmallVector<CodecPair> codecs;
   ScheduleKind schedule = ScheduleKind::Auto;
-  /// The most micro-batches in flight in any device, where memory allows that many.
-  int64_t window = std::numeric_limits<int64_t>::max();
+  /// By device, the most micro-batches in flight, where memory allows that many.
+  llvm::SmallVector<int64_t> windows;
   /// How many times as long as their bandwidths say the links take.
   double congestion = 1;
 };
@@ -45,7 +46,7 @@ struct Outcome {
   /// By device.
   llvm::SmallVector<int64_t> inFlight;
   llvm::SmallVector<bool> recomputes;
-  llvm::SmallVector<double> bytes;
+  llvm::SmallVector<Footprint> footprints;
 
   /// Among plans that are about as fast, an even one spreads the memory too.
   double cost() const { return seconds * (1 + 0.02 * unevenness); }

@@ -75,20 +75,13 @@ public:
     recordRoute(*candidate.route, candidate.cuts);
     for (auto [link, codecs] : llvm::zip(topology.links, candidate.codecs))
       recordCodecs(link, codecs);
-    schedule.setKind(candidate.schedule);
+
     for (auto [index, device] : llvm::enumerate(topology.devices)) {
       device.setInFlight(outcome.inFlight[index]);
       device.setRecompute(outcome.recomputes[index]);
-      device.setSearchedMemory(std::llround(outcome.bytes[index]));
+      device.setSearchedBytes(std::llround(outcome.footprints[index].fixedBytes));
+      device.setSearchedBytesInFlight(std::llround(outcome.footprints[index].bytesPerMicroBatch));
     }
-  }
-
-  void record(ArrayRef<Alternative> alternatives) {
-    auto ops = OpBuilder::atBlockEnd(module.getBody());
-    for (const auto &[topic, choice, slowdown, missingBytes, drawback] : alternatives)
-      if (std::isfinite(slowdown))
-        AlternativeOp::create(ops, module.getLoc(), topic, choice, slowdown,
-                              std::llround(missingBytes), drawback);
   }
 
   ModuleOp module;
@@ -150,7 +143,7 @@ struct ChooseMicroBatches : impl::ChooseMicroBatchesPassBase<ChooseMicroBatches>
     Planner planner(*problem.estimator, problem.routes, batchings, schedule);
     Planner::Plan plan = planner.choose();
     schedule.setMicroBatches(plan.candidate.batching->microBatches);
-    problem.record(planner.compareBatchings(plan));
+    planner.compareBatchings(plan);
   }
 };
 
@@ -169,7 +162,7 @@ struct MakePlan : impl::PlanPassBase<MakePlan> {
     if (failed(checkCuts(problem.pinnedRoute, *plan.candidate.route, plan.candidate.cuts,
                          *problem.workload)))
       return signalPassFailure();
-    problem.record(planner.compareOthers(plan));
+    planner.compareOthers(plan);
     problem.record(plan);
   }
 };

@@ -25,18 +25,6 @@ using Plan = Planner::Plan;
 
 bool isBetter(const Plan &a, const Plan &b) { return a.outcome.beats(b.outcome, 0); }
 
-/// `otherwise` is why an alternative of this topic can be faster without a fault of its own.
-Alternative compare(StringRef topic, std::string choice, const Plan &other, const Plan &chosen,
-                    StringRef otherwise = "it is a near tie") {
-  const Outcome &outcome = other.outcome;
-  double slowdown = outcome.seconds / chosen.outcome.seconds;
-  StringRef drawback = outcome.missingBytes > 0                 ? "it does not fit"
-                       : outcome.faults > chosen.outcome.faults ? outcome.fault
-                                                                : otherwise;
-  return {topic.str(), std::move(choice), slowdown, outcome.missingBytes,
-          slowdown < 1 ? drawback : ""};
-}
-
 } // namespace
 
 Planner::Planner(Estimator &estimator, std::vector<CandidateRoute> &routes,
@@ -65,6 +53,7 @@ Candidate Planner::firstCandidate() const {
                       .schedule = ScheduleOp(pins).getKind()};
   for (int link : llvm::seq<int>(estimator.topology.links.size()))
     candidate.codecs.push_back(codecsFor(link).back());
+  candidate.windows.assign(estimator.topology.devices.size(), std::numeric_limits<int64_t>::max());
   return candidate;
 }
 
@@ -158,33 +147,32 @@ Plan Planner::relaxCodecs(std::vector<Plan> leaders) {
 
 /// Micro-batches in flight take memory. Half as many again as the prediction needs allow for
 /// jitter.
-Plan Planner::narrowWindow(Plan plan) {
-  Candidate trial = plan.candidate;
-  if (trial.schedule != ScheduleKind::Auto)
+Plan Planner::narrowWindows(Plan plan) {
+  if (plan.candidate.schedule != ScheduleKind::Auto)
     return plan;
-  int64_t widest = *llvm::max_element(plan.outcome.inFlight);
-  for (trial.window = 2; trial.window < widest; trial.window += (trial.window + 1) / 2) {
-    if (plan.outcome.beats(estimator.estimate(trial), kNoise))
-      continue;
-    trial.window += (trial.window + 1) / 2;
-    return estimate(trial);
-  }
-  return plan;
-}
-
-/// `auto` lets weight gradients wait, which takes memory. Where that is short, another order may
-/// win.
-Plan Planner::tryOtherSchedules(Plan plan) {
-  if (!pins.choosesWindows() || plan.candidate.route->size() == 1)
-    return plan;
-  for (ScheduleKind kind :
-       {ScheduleKind::OneForwardOneBackward, ScheduleKind::GPipe, ScheduleKind::Blocking}) {
-    Candidate trial = plan.candidate;
-    trial.schedule = kind;
-    if (Plan other = estimate(trial); other.outcome.beats(plan.outcome, kHiddenShare))
-      plan = refine(other);
-  }
-  return plan;
+  auto widen = [](int64_t window) { return window + (window + 1) / 2; };
+  Candidate needed = plan.candidate;
+  auto narrow = [&](size_t first, size_t count) {
+    Candidate trial = needed;
+    MutableArrayRef<int64_t> windows = MutableArrayRef(trial.windows).slice(first, count);
+    int64_t widest = std::min(
+        windows[0], *llvm::max_element(ArrayRef(plan.outcome.inFlight).slice(first, count)));
+    for (int64_t window = count > 1 ? 2 : 1; window < widest; window = widen(window)) {
+      llvm::fill(windows, window);
+      if (!plan.outcome.beats(estimator.estimate(trial), kNoise)) {
+        needed = trial;
+        return;
+      }
+    }
+  };
+  // All together, and then each alone: a later device's micro-batches come back sooner.
+  narrow(0, needed.windows.size());
+  for (size_t device = needed.windows.size(); device-- > 1 && estimator.effort() < 2 * kMostEffort;)
+    narrow(device, 1);
+  for (int64_t &window : needed.windows)
+    window = widen(std::min(window, needed.batching->microBatches));
+  Plan narrowed = estimate(needed);
+  return plan.outcome.beats(narrowed.outcome, kNoise) ? plan : narrowed;
 }
 
 Plan Planner::choose() {
@@ -196,25 +184,32 @@ Plan Planner::choose() {
     if (!best || otherRoutes.back().outcome.beats(best->outcome, kNoise))
       best = otherRoutes.back();
   }
-  return tryOtherSchedules(narrowWindow(relaxCodecs(rankBatchings(best->candidate))));
+  return narrowWindows(relaxCodecs(rankBatchings(best->candidate)));
 }
 
-std::vector<Alternative> Planner::compareBatchings(const Plan &chosen) {
-  std::vector<Alternative> alternatives;
+void Planner::note(StringRef topic, const std::string &choice, const Plan &other,
+                   const Plan &chosen, StringRef otherwise) {
+  const Outcome &outcome = other.outcome;
+  double slowdown = outcome.seconds / chosen.outcome.seconds;
+  StringRef drawback = outcome.faults > chosen.outcome.faults ? outcome.fault : otherwise;
+  if (auto ops = OpBuilder::atBlockEnd(pins->getBlock()); std::isfinite(slowdown))
+    AlternativeOp::create(ops, pins.getLoc(), topic, choice, slowdown,
+                          std::llround(outcome.missingBytes), slowdown < 1 ? drawback : "");
+}
+
+void Planner::compareBatchings(const Plan &chosen) {
   std::ranges::sort(otherBatchings, {}, [](const Plan &plan) { return plan.candidate.batching; });
   for (Plan other : otherBatchings) {
     if (other.candidate.batching == chosen.candidate.batching)
       continue;
     other.candidate.codecs = chosen.candidate.codecs;
-    alternatives.push_back(compare("micro_batches",
-                                   std::to_string(other.candidate.batching->microBatches),
-                                   estimate(other.candidate), chosen));
+    note("micro_batches", std::to_string(other.candidate.batching->microBatches),
+         estimate(other.candidate), chosen);
   }
-  return alternatives;
 }
 
 /// The best move of each cut, to either side.
-void Planner::compareCuts(const Plan &chosen, std::vector<Alternative> &alternatives) {
+void Planner::compareCuts(const Plan &chosen) {
   const Candidate &taken = chosen.candidate;
   for (size_t cut = 0; cut < taken.cuts.size() && estimator.effort() < kMostEffort; ++cut) {
     std::array<std::optional<Plan>, 2> sides;
@@ -228,22 +223,20 @@ void Planner::compareCuts(const Plan &chosen, std::vector<Alternative> &alternat
     }
     for (const std::optional<Plan> &side : sides)
       if (side)
-        alternatives.push_back(
-            compare("cut",
-                    llvm::formatv(
-                        "{0} from {1}", DeviceOp(taken.route->stops[cut + 1]).getName(),
-                        VariableOp(estimator.workload.order[side->candidate.cuts[cut]]).getName()),
-                    *side, chosen));
+        note("cut",
+             llvm::formatv(
+                 "{0} from {1}", DeviceOp(taken.route->stops[cut + 1]).getName(),
+                 VariableOp(estimator.workload.order[side->candidate.cuts[cut]]).getName()),
+             *side, chosen);
   }
 }
 
-std::vector<Alternative> Planner::compareOthers(const Plan &chosen) {
-  std::vector<Alternative> alternatives;
+void Planner::compareOthers(const Plan &chosen) {
   if (chosen.candidate.route->size() == 1)
-    return alternatives;
-  compareCuts(chosen, alternatives);
+    return;
+  compareCuts(chosen);
   Candidate open = chosen.candidate;
-  open.window = Candidate().window;
+  open.windows = firstCandidate().windows;
 
   for (auto [index, op] : llvm::enumerate(estimator.topology.links)) {
     Candidate trial = open;
@@ -251,34 +244,34 @@ std::vector<Alternative> Planner::compareOthers(const Plan &chosen) {
       trial.codecs[index] = codecs;
       if (estimator.effort() < 3 * kMostEffort && (codecs.forward != open.codecs[index].forward ||
                                                    codecs.backward != open.codecs[index].backward))
-        alternatives.push_back(compare(
-            "codecs",
-            llvm::formatv("{0} / {1} on {2} - {3}", codecs.forward.str(), codecs.backward.str(),
-                          LinkOp(op).getFirst(), LinkOp(op).getSecond()),
-            estimate(trial), chosen, "it loses more precision for little gain"));
+        note("codecs",
+             llvm::formatv("{0} / {1} on {2} - {3}", codecs.forward.str(), codecs.backward.str(),
+                           LinkOp(op).getFirst(), LinkOp(op).getSecond()),
+             estimate(trial), chosen,
+             estimateRatio(codecs.forward) < estimateRatio(open.codecs[index].forward)
+                 ? "it loses more precision for little gain"
+                 : "it would fall behind if the link slowed");
     }
   }
   for (uint32_t kind = 0; kind <= getMaxEnumValForScheduleKind(); ++kind) {
     Candidate trial = open;
     trial.schedule = static_cast<ScheduleKind>(kind);
     if (trial.schedule != open.schedule)
-      alternatives.push_back(
-          compare("schedule", nameOf(trial.schedule).str(), estimate(trial), chosen,
-                  pins.choosesWindows() ? "it is a near tie" : "the job sets the schedule"));
+      note("schedule", nameOf(trial.schedule).str(), estimate(trial), chosen,
+           "plan.schedule decides");
   }
   // Routes were compared before anything else was chosen.
   const Plan &same = otherRoutes[open.route - routes.data()];
   for (const Plan &other : otherRoutes)
     if (&other != &same)
-      alternatives.push_back(compare("route", other.candidate.route->describe(), other, same));
+      note("route", other.candidate.route->describe(), other, same);
   for (const CandidateRoute &route :
        proposeShorterRoutes(*open.route, estimator.topology, estimator.workload)) {
     Candidate trial = open;
     trial.route = &route;
-    alternatives.push_back(compare(kFewerClouds, route.describe(), refine(balance(trial)), chosen,
-                                   "the job lists more clouds"));
+    note(kFewerClouds, route.describe(), refine(balance(trial)), chosen,
+         "the job lists more clouds");
   }
-  return alternatives;
 }
 
 } // namespace neb::plan

@@ -6,13 +6,6 @@
 
 namespace neb::plan {
 
-/// As `neb.alternative` has it.
-struct Alternative {
-  std::string topic, choice;
-  double slowdown = 1, missingBytes = 0;
-  llvm::StringRef drawback;
-};
-
 class Planner {
 public:
   struct Plan {
@@ -26,9 +19,9 @@ public:
 
   Plan choose();
 
-  /// What `chosen` would cost with one thing changed.
-  std::vector<Alternative> compareBatchings(const Plan &chosen);
-  std::vector<Alternative> compareOthers(const Plan &chosen);
+  /// These note what `chosen` would cost with one thing changed, as `neb.alternative` ops.
+  void compareBatchings(const Plan &chosen);
+  void compareOthers(const Plan &chosen);
 
 private:
   Plan estimate(Candidate candidate);
@@ -39,14 +32,16 @@ private:
   /// `start` under each batching that is worth a closer look, the best first.
   std::vector<Plan> rankBatchings(const Candidate &start);
   Plan relaxCodecs(std::vector<Plan> leaders);
-  Plan narrowWindow(Plan plan);
-  Plan tryOtherSchedules(Plan plan);
+  Plan narrowWindows(Plan plan);
 
   /// The codecs that a link may take, mildest first.
   llvm::SmallVector<CodecPair> codecsFor(int link) const;
   Candidate firstCandidate() const;
   llvm::SmallVector<Cuts> nearbyCuts(const Candidate &candidate, size_t cut) const;
-  void compareCuts(const Plan &chosen, std::vector<Alternative> &alternatives);
+  void compareCuts(const Plan &chosen);
+  /// `otherwise` is why an alternative of this topic can be faster without a fault of its own.
+  void note(llvm::StringRef topic, const std::string &choice, const Plan &other, const Plan &chosen,
+            llvm::StringRef otherwise = "it is a near tie");
 
   Estimator &estimator;
   Chain chain;

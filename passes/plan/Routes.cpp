@@ -272,20 +272,21 @@ LogicalResult checkCuts(RouteOp op, const CandidateRoute &route, const Cuts &cut
   for (auto [choice, wanted] : llvm::zip(route.choices, llvm::drop_begin(route.stops)))
     if (choice.pinned && holderOf(*choice.pinned) != wanted)
       return emitError(op.getLoc())
-             << "cloud \"" << DeviceOp(wanted).getName() << "\" cannot start at weight \""
+             << "cloud \"" << DeviceOp(wanted).getCloudName() << "\" cannot start at weight \""
              << VariableOp(workload.order[*choice.pinned]).getName()
              << "\", whose layer needs raw data or another cloud's weight; cut later, or add the "
              << "cloud to share_with";
   bool mayIdle = op.getDevices() || op.getCuts() || route.size() == 1;
   for (DeviceOp device : op->getParentOfType<ModuleOp>().getOps<DeviceOp>()) {
     if (!llvm::is_contained(route.stops, device))
-      return emitError(op.getLoc()) << "the route leaves out cloud \"" << device.getName()
+      return emitError(op.getLoc()) << "the route leaves out cloud \"" << device.getCloudName()
                                     << "\"; add it, or remove that cloud from the job";
     if (!mayIdle && llvm::none_of(llvm::seq<int>(workload.order.size()),
                                   [&](int weight) { return holderOf(weight) == device; }))
       return emitError(device.getLoc())
-             << "no cut gives cloud \"" << device.getName() << "\" any of the model's "
-             << workload.order.size() << " weights; list fewer clouds or, if the model uses its "
+             << "no cut gives " << (device.getCloud() ? "each device of " : "") << "cloud \""
+             << device.getCloudName() << "\" any of the model's " << workload.order.size()
+             << " weights; list fewer clouds or devices or, if the model uses its "
              << "raw inputs throughout, add this one to share_with";
   }
   return success();

@@ -1,11 +1,10 @@
 // The rules are those of runtime/engine/Scheduler.cpp and RoundPlanner.cpp. Three things are left
 // out, as flows do not show them: the bytes that may wait in a stream's queue, the order between
-// two data sets' stages that add to one gradient, and the link time of credit and announcements.
+// two data sets' stages that add to one gradient, and links that carry no tensors.
 #include "passes/plan/Simulation.h"
 
 #include "support/FlowControl.h"
 
-#include <cassert>
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -45,9 +44,8 @@ struct Wiring {
 
 /// From one cloud to another.
 struct Route {
-  double latency = INFINITY; ///< The least, over any number of links.
+  std::optional<double> latency; ///< Set if the two are neighbours.
   bool hasMessages = false;
-  bool needsCredit = false;
   int lane = kNone;
 };
 
@@ -66,7 +64,7 @@ struct Model {
     for (int cloud = 0; cloud < count; ++cloud)
       if (std::ranges::any_of(wirings, [&](auto &entry) { return entry.second.stagesIn[cloud]; }))
         clouds.push_back(cloud);
-    findLatencies();
+    joinIslands();
   }
 
   const Route &route(int from, int to) const { return routes[from * count + to]; }
@@ -152,24 +150,24 @@ private:
       return;
     Route &there = routes[from * count + to], &back = routes[to * count + from];
     there.hasMessages = true;
-    there.latency = back.latency = std::min(there.latency, message.latency);
+    there.latency = back.latency = std::min(there.latency.value_or(INFINITY), message.latency);
     if (message.lane != kNone) {
-      there.needsCredit = true;
       there.lane = message.lane;
       message.receiver = to;
     }
   }
 
-  void findLatencies() {
-    for (int via : clouds)
-      for (int from : clouds)
-        for (int to : clouds)
-          routes[from * count + to].latency =
-              std::min(route(from, to).latency, route(from, via).latency + route(via, to).latency);
-    // Of clouds that no message joins, nothing is known.
+  /// Announcements reach even the clouds that no message does, and nothing is known of their way.
+  void joinIslands() {
+    std::vector<int> islands(count);
+    std::iota(islands.begin(), islands.end(), 0);
     for (int from : clouds)
       for (int to : clouds)
-        if (from == to || std::isinf(route(from, to).latency))
+        if (route(from, to).latency)
+          std::ranges::replace(islands, int{islands[from]}, int{islands[to]});
+    for (int from : clouds)
+      for (int to : clouds)
+        if (islands[from] != islands[to])
           routes[from * count + to].latency = 0;
   }
 
@@ -200,7 +198,8 @@ public:
     }
     for (int index : model.clouds) {
       Cloud &cloud = clouds[index];
-      cloud.announcements.resize(steps);
+      for (size_t data = 0; data < model.owners.size(); ++data)
+        cloud.announced.push_back(data == 0 ? 0 : lead(data));
       cloud.credit.emplace(cloud.window,
                            model.receivesStream(index) ? std::optional(UINT64_MAX) : std::nullopt);
       cloud.credit->extend(0, perStep);
@@ -241,8 +240,8 @@ private:
 
   struct Cloud {
     int64_t window = 0;
-    int oldest = 0, admitted = 0;   ///< The first unfinished task, and the first that waits.
-    std::vector<int> announcements; ///< By step: how many data sets' have arrived.
+    int oldest = 0, admitted = 0; ///< The first unfinished task, and the first that waits.
+    std::vector<int> announced;   ///< By data set: how many steps it has heard of.
     std::optional<Credit> credit;
     std::vector<Run> uncredited; ///< Its stages that lack only credit.
     std::vector<double> stepEnds;
@@ -254,12 +253,15 @@ private:
 
   struct Event {
     enum class Kind { End, Credit, Announcement };
-    bool operator>(const Event &other) const { return time > other.time; }
+    /// Replicas often end together, and the older task's message then leaves first.
+    bool operator>(const Event &other) const {
+      return time != other.time ? time > other.time : subject > other.subject;
+    }
 
     double time;
     Kind kind;
-    int subject; ///< The task; the route's index; the cloud.
-    int detail;  ///< The node; the limit; the step.
+    int subject; ///< The task; the index of sender and receiver; that of data set and cloud.
+    int detail;  ///< The node; the limit; the count of steps.
   };
 
   static constexpr int kFired = -1;
@@ -278,9 +280,8 @@ private:
   }
 
   void play() {
-    for (size_t data = 0; data < model.owners.size(); ++data)
-      for (int step = 0; step < lead(data); ++step)
-        announce(model.owners[data], step);
+    if (!model.owners.empty())
+      announce(model.owners[0], 0, 1);
     for (int cloud : model.clouds)
       admit(cloud);
     for (dispatch(); !events.empty(); dispatch()) {
@@ -294,8 +295,8 @@ private:
         for (Run run : std::exchange(clouds[subject / model.count].uncredited, {}))
           enqueue(run);
       } else {
-        ++clouds[subject].announcements[detail];
-        admit(subject);
+        if (int cloud = subject % model.count; announce(cloud, subject / model.count, detail))
+          admit(cloud);
       }
     }
   }
@@ -303,11 +304,23 @@ private:
   /// The first data set's owner announces a step once it has ended the one before.
   static int lead(size_t data) { return data == 0 ? 1 : int(kRoundsAhead); }
 
-  void announce(int owner, int step) {
-    if (step < steps)
-      for (int cloud : model.clouds)
-        events.push(
-            {now + model.route(owner, cloud).latency, Event::Kind::Announcement, cloud, step});
+  /// A cloud passes on what is news to it, and then returns true.
+  bool announce(int cloud, int data, int count) {
+    int &known = clouds[cloud].announced[data];
+    if (known >= std::min(count, steps))
+      return false;
+    known = count;
+    for (int other : model.clouds)
+      if (model.route(cloud, other).latency && clouds[other].announced[data] < count)
+        post(cloud, other, Event::Kind::Announcement, data * model.count + other, count);
+    return true;
+  }
+
+  /// Such news takes no time of a lane, but waits behind the tensors that are on it.
+  void post(int from, int to, Event::Kind kind, int subject, int detail) {
+    const Route &route = model.route(from, to);
+    double sent = route.lane == kNone ? now : std::max(now, lanes[route.lane].busyUntil);
+    events.push({sent + *route.latency, kind, subject, detail});
   }
 
   /// A cloud admits the tasks of an announced step in order, a window at a time, an update alone.
@@ -319,7 +332,8 @@ private:
           endStep(index);
       int next = cloud.admitted;
       if (next == std::ssize(tasks) ||
-          cloud.announcements[next / perStep] < std::ssize(model.owners) ||
+          std::ranges::any_of(cloud.announced,
+                              [&](int known) { return known * perStep <= next; }) ||
           next - cloud.oldest >= (tasks[next].position == 0 || isUpdate(next) ? 1 : cloud.window))
         break;
     }
@@ -327,27 +341,17 @@ private:
       if (model.devices[ranks[rank].device].cloud == index)
         admitOnRank(rank);
     if (cloud.credit->extend(cloud.oldest, perStep))
-      grantCredit(index);
+      for (int sender : model.clouds)
+        if (model.route(sender, index).lane != kNone)
+          post(index, sender, Event::Kind::Credit, sender * model.count + index,
+               int(cloud.credit->limit()));
   }
 
   void endStep(int index) {
-    int step = int(clouds[index].stepEnds.size());
     clouds[index].stepEnds.push_back(now);
     for (size_t data = 0; data < model.owners.size(); ++data)
       if (model.owners[data] == index)
-        announce(index, step + lead(data));
-  }
-
-  /// Credit waits behind the tensors that are on its lane.
-  void grantCredit(int receiver) {
-    for (int sender : model.clouds) {
-      const Route &back = model.route(receiver, sender);
-      if (model.route(sender, receiver).needsCredit)
-        events.push(
-            {std::max(now, back.lane == kNone ? 0 : lanes[back.lane].busyUntil) + back.latency,
-             Event::Kind::Credit, sender * model.count + receiver,
-             int(clouds[receiver].credit->limit())});
-    }
+        announce(index, int(data), int(clouds[index].stepEnds.size()) + lead(data));
   }
 
   /// A rank works on the oldest `inFlight` of its tasks that have stages left on it.
@@ -471,12 +475,11 @@ private:
   bool lackedCredit = false;
 };
 
-/// Credit comes in portions, so steps may differ. This is the slope through the later half.
+/// Credit comes in portions, so steps may differ. Pairing all ends evens that out.
 double meanPeriod(std::span<const double> ends) {
-  auto quarter = std::ssize(ends) / 4;
-  double last = std::reduce(ends.end() - quarter, ends.end());
-  return (last - std::reduce(ends.end() - 2 * quarter, ends.end() - quarter)) /
-         double(quarter * quarter);
+  auto half = std::ssize(ends) / 2;
+  double later = std::reduce(ends.end() - half, ends.end());
+  return (later - std::reduce(ends.end() - 2 * half, ends.end() - half)) / double(half * half);
 }
 
 } // namespace
@@ -501,24 +504,29 @@ double simulate(const Step &step) {
   bool hasStream = false;
   for (int cloud : model.clouds) {
     const std::vector<double> &ends = brief.stepEnds(cloud);
-    assert(ends.size() == 2 && "the scheduler's rules allow no deadlock");
+    if (ends.size() < 2)
+      return INFINITY;
     slowest = std::max(slowest, ends[1] - ends[0]);
     fastest = std::min(fastest, ends[1] - ends[0]);
     hasStream |= model.receivesStream(cloud);
     for (int other : model.clouds)
-      roundTrip = std::max(roundTrip, 2 * model.route(cloud, other).latency);
+      roundTrip = std::max(roundTrip, 2 * model.route(cloud, other).latency.value_or(0));
   }
-  // The second is, if all clouds took as long for it. A stream's ends need not, as its queue holds
-  // several steps; the slowest then sets the pace, unless a round trip outlasts a step.
-  if (!brief.hasLackedCredit() && (hasStream ? roundTrip < slowest : fastest > 0.99 * slowest))
+  // The second is, if all clouds took as long for it. A lone stream's ends need not, as its queue
+  // holds several steps; the slowest then sets the pace, unless a round trip outlasts a step.
+  bool isTypical =
+      hasStream ? model.owners.size() == 1 && roundTrip < slowest : fastest > 0.99 * slowest;
+  if (isTypical && !brief.hasLackedCredit())
     return slowest;
 
-  // Long enough to fill a stream's queue, and then for many portions of credit.
-  int steps = std::clamp(512 / int(model.tasks.size()), hasStream ? 24 : 4, 64);
+  // Where credit sets the pace: long enough to fill a stream's queue, and then for many portions.
+  bool isPacedByCredit = hasStream || brief.hasLackedCredit();
+  int steps =
+      isPacedByCredit ? std::clamp(2048 / int(model.tasks.size()), hasStream ? 24 : 4, 64) : 8;
   Player lengthy(model, steps);
   slowest = lengthy.laneSeconds();
   for (int cloud : model.clouds)
-    slowest = std::max(slowest, meanPeriod(lengthy.stepEnds(cloud)));
+    slowest = std::max(slowest, meanPeriod(std::span(lengthy.stepEnds(cloud)).subspan(steps / 3)));
   return slowest;
 }
 

@@ -51,7 +51,8 @@ struct Step {
   size_t size() const;
 };
 
-/// The seconds from one step's end to the next one's, in the steady state.
+/// The seconds from one step's end to the next one's, in the steady state. Infinite if the engine
+/// would hang, as it can if stages yield and some window is too small for a whole step.
 double simulate(const Step &step);
 
 /// How many of `count` micro-batches each bucket runs, given its share of them.

@@ -30,6 +30,7 @@ std::optional<Sketch> Sketch::of(const Candidate &candidate, const Estimator &es
     ForwardPoint point = profile.points[index];
     point.savedBytes += points.empty() ? 0 : points.back().savedBytes;
     points.push_back(point);
+    sketch.overhangs[place].push_back(profile.overhangs[index]);
     for (int source : node.sources)
       if (places[source] != place)
         sketch.sendNode(source, places[source], place);
@@ -41,15 +42,16 @@ std::optional<Sketch> Sketch::of(const Candidate &candidate, const Estimator &es
     int place = placer.segmentOfWeight(weight);
     sketch.segments[place].holdings += sketch.profileOf(place).weights[weight];
   }
-  for (const auto &[ends, crossing] : sketch.crossings)
-    for (int end : {ends.first, ends.second})
-      sketch.segments[end].messageBytes += crossing.heldBytes;
+  for (auto [first, last, bytes] : sketch.profileOf(0).shared)
+    if (places[first] != places[last])
+      sketch.segments[places[first]].load.savedBytes += bytes;
   sketch.exposesLabels =
       workload.head && !DeviceOp(candidate.route->stops[places[*workload.head]]).mayHoldData();
   return sketch;
 }
 
-void Sketch::cross(int tensor, int from, int to, function_ref<void(Crossing &)> visit) {
+void Sketch::cross(int tensor, int from, int to,
+                   function_ref<void(Crossing &, Segment &, Segment &)> visit) {
   const CandidateRoute &route = *candidate.route;
   while (route.devices[from] != route.devices[to]) {
     int hop = route.hop(from, to);
@@ -57,12 +59,12 @@ void Sketch::cross(int tensor, int from, int to, function_ref<void(Crossing &)> 
     if (isNew) {
       Crossing &crossing = crossings[{from, hop}];
       crossing.link = estimator.topology.linkBetween(route.devices[from], route.devices[hop]);
-      visit(crossing);
+      visit(crossing, segments[from], segments[hop]);
     }
     from = hop;
   }
   if (from != to)
-    visit(crossings[{from, to}]);
+    visit(crossings[{from, to}], segments[from], segments[to]);
 }
 
 void Sketch::sendNode(int node, int from, int to) {
@@ -70,7 +72,7 @@ void Sketch::sendNode(int node, int from, int to) {
   bool hasGradient = workload.hasGradient[node];
   segments[to].returnsGradients |= hasGradient;
   double whole = workload.wireBytes(node, Codec());
-  cross(node, from, to, [&](Crossing &crossing) {
+  cross(node, from, to, [&](Crossing &crossing, Segment &sender, Segment &receiver) {
     crossing.hasGradient |= hasGradient;
     if (!crossing.link)
       return;
@@ -82,7 +84,10 @@ void Sketch::sendNode(int node, int from, int to) {
     // Codes take a byte each until they are packed, and evaluation crosses whole.
     double held = sent < whole ? std::max(sent, whole / 4)
                                : bytesOf(workload.skeleton.nodes[node].op->getResult(0));
-    crossing.heldBytes += held * (1 + hasGradient) + (workload.evaluates ? whole : 0);
+    receiver.receivedBytes += held;
+    sender.messageBytes += held;
+    for (Segment *end : {&sender, &receiver})
+      end->messageBytes += held * hasGradient + (workload.evaluates ? whole : 0);
   });
 }
 
@@ -93,9 +98,10 @@ void Sketch::sendWeight(int weight, int from, int to) {
     segments[to].holdings.replicated += holdings.trained;
     return;
   }
-  cross(-1 - weight, from, to, [&](Crossing &crossing) {
+  cross(-1 - weight, from, to, [&](Crossing &crossing, Segment &sender, Segment &receiver) {
     crossing.weightBytes += holdings.bytes;
-    crossing.heldBytes += holdings.bytes + holdings.trained;
+    for (Segment *end : {&sender, &receiver})
+      end->messageBytes += holdings.bytes + holdings.trained;
     crossing.hasGradient |= holdings.trained > 0;
   });
 }
@@ -104,13 +110,14 @@ Sketch::Stretches Sketch::stretchesOf(int segment, int64_t inFlight) const {
   ArrayRef<ForwardPoint> own = points[segment];
   Stretches stretches;
   double start = 0;
-  for (size_t end : chooseCheckpoints(own, profileOf(segment).boundaryBytes, inFlight)) {
-    stretches.keptBytes += own[end].aliveBytes;
-    stretches.longestBytes = std::max(stretches.longestBytes, own[end].savedBytes - start);
-    start = own[end].savedBytes;
+  SmallVector<size_t> ends = chooseCheckpoints(own, profileOf(segment).boundaryBytes, inFlight);
+  for (auto [index, point, overhang] : llvm::enumerate(own, overhangs[segment])) {
+    stretches.workingBytes = std::max(stretches.workingBytes, point.savedBytes - start + overhang);
+    if (llvm::is_contained(ends, index)) {
+      stretches.keptBytes += point.aliveBytes;
+      start = point.savedBytes;
+    }
   }
-  if (!own.empty())
-    stretches.longestBytes = std::max(stretches.longestBytes, own.back().savedBytes - start);
   return stretches;
 }
 

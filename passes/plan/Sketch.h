@@ -22,13 +22,13 @@ public:
     Load load;
     Holdings holdings;
     bool returnsGradients = false;
-    /// What it sends and receives for one micro-batch.
-    double messageBytes = 0;
+    /// What it holds only while a stage runs, and the activations that it receives.
+    double messageBytes = 0, receivedBytes = 0;
   };
 
-  /// What a segment holds if it recomputes: at its checkpoints, and within its longest stretch.
+  /// What a segment holds if it recomputes: at its checkpoints, and at most while it runs.
   struct Stretches {
-    double keptBytes = 0, longestBytes = 0;
+    double keptBytes = 0, workingBytes = 0;
   };
   Stretches stretchesOf(int segment, int64_t inFlight) const;
 
@@ -43,16 +43,17 @@ private:
     double forwardBytes = 0, backwardBytes = 0;
     double weightBytes = 0; ///< Of tied weights, which cross whole each way.
     double codedBytes = 0;  ///< Before their codecs.
-    double heldBytes = 0;   ///< In the memory of each end.
+
     bool hasGradient = false;
   };
 
   Sketch(const Candidate &candidate, const Estimator &estimator)
       : segments(candidate.route->size()), candidate(candidate), estimator(estimator),
-        points(segments.size()) {}
+        points(segments.size()), overhangs(segments.size()) {}
 
   /// Calls `visit` for each hop between two segments that has not carried this tensor yet.
-  void cross(int tensor, int from, int to, llvm::function_ref<void(Crossing &)> visit);
+  void cross(int tensor, int from, int to,
+             llvm::function_ref<void(Crossing &, Segment &sender, Segment &receiver)> visit);
   void sendNode(int node, int from, int to);
   void sendWeight(int weight, int from, int to);
   const Profile &profileOf(int segment) const {
@@ -65,6 +66,7 @@ private:
   const Estimator &estimator;
   /// By segment.
   std::vector<std::vector<ForwardPoint>> points;
+  std::vector<std::vector<double>> overhangs;
   std::map<std::pair<int, int>, Crossing> crossings;
   /// The segment at which a tensor first reached a device.
   llvm::DenseMap<std::pair<int, int>, int> arrivals;

@@ -46,6 +46,17 @@ OwningOpRef<ModuleOp> separateNodes(GraphOp graph, const Workload &workload, Dev
   return copy;
 }
 
+/// A stage makes such a value just where it is used, so it reaches memory only as attention's bias.
+bool isFleeting(Value value, const Provenance &provenance) {
+  auto attends = [](Operation *user) {
+    while (isView(user) && !user->use_empty())
+      user = *user->user_begin();
+    return isa<AttentionOp, AttentionGradOp>(user);
+  };
+  return isRepeatedInStages(value.getDefiningOp(), provenance) &&
+         llvm::none_of(value.getUsers(), attends);
+}
+
 class Profiler {
 public:
   Profiler(GraphOp graph, const Workload &workload, DeviceOp device)
@@ -84,18 +95,33 @@ private:
 
   void measurePoints() {
     double before = 0;
-    profile.boundaryBytes =
-        walkForward(forward, backward, Provenance(graph, SymbolTable(*module)),
-                    [&](Operation *op, ForwardPoint point, ArrayRef<Value>) {
-                      ForwardPoint &own = profile.points[placeOf(op).segment];
-                      own.aliveBytes = point.aliveBytes;
-                      own.savedBytes += point.savedBytes - std::exchange(before, point.savedBytes);
-                    });
+    Provenance provenance(graph, SymbolTable(*module));
+    profile.boundaryBytes = typicalBoundaryBytes(graph, provenance);
+    walkForward(forward, backward, provenance,
+                [&](Operation *op, ForwardPoint point, ArrayRef<Value>) {
+                  ForwardPoint &own = profile.points[placeOf(op).segment];
+                  own.aliveBytes = point.aliveBytes;
+                  own.savedBytes += point.savedBytes - std::exchange(before, point.savedBytes);
+                });
+    std::vector<double> &peaks = profile.overhangs;
+    peaks.resize(profile.points.size());
+    walkWorkingBytes(
+        llvm::to_vector(llvm::concat<Operation *>(forward, backward)), traits,
+        [&](Value value) { return isFleeting(value, provenance); },
+        [&](Operation *op, double bytes) {
+          if (auto [node, phase] = placeOf(op); phase != Phase::Forward)
+            peaks[node] = std::max(peaks[node], bytes);
+        });
+    for (double saved = 0; auto [point, peak] : llvm::zip(profile.points, peaks)) {
+      saved += point.savedBytes;
+      peak = std::max(0.0, peak - saved);
+    }
   }
 
   void measureLoads() {
     Provenance provenance(graph, SymbolTable(*module));
-    DenseSet<Value> saved, deferred;
+    llvm::MapVector<Value, Profile::Shared> saved;
+    DenseSet<Value> deferred;
     for (Operation &op : *graph.getBody()) {
       auto [node, phase] = placeOf(&op);
       Load &load = profile.loads[node];
@@ -112,15 +138,24 @@ private:
         if (source.phase >= phase || value.getDefiningOp<InputOp>() ||
             isRepeatedInStages(value.getDefiningOp(), provenance))
           continue;
-        if (source.phase == Phase::Forward && saved.insert(value).second)
-          profile.loads[source.segment].savedBytes += bytesOf(value);
-        else if (source.phase != Phase::Forward && deferred.insert(value).second)
+        if (source.phase == Phase::Forward) {
+          Profile::Shared &savers =
+              saved.insert({value, {node, node, double(bytesOf(value))}}).first->second;
+          savers = {std::min(savers.first, node), std::max(savers.last, node), savers.bytes};
+        } else if (deferred.insert(value).second) {
           load.deferredBytes += bytesOf(value);
+        }
       }
+    }
+    for (const Profile::Shared &savers : llvm::make_second_range(saved)) {
+      profile.loads[savers.last].savedBytes += savers.bytes;
+      if (savers.first != savers.last)
+        profile.shared.push_back(savers);
     }
     for (ArrayRef<Operation *> stage : {ArrayRef(forward), ArrayRef(backward)})
       walkWorkingBytes(
-          stage, traits, [&](Value value) { return saved.contains(value); },
+          stage, traits,
+          [&](Value value) { return saved.contains(value) || isFleeting(value, provenance); },
           [&](Operation *op, double bytes) {
             double &most = profile.loads[placeOf(op).segment].workingBytes;
             most = std::max(most, bytes);
@@ -142,7 +177,7 @@ private:
       Holdings &holdings = profile.weights.emplace_back(held[weight.getName()]);
       holdings.bytes = specOf(weight.getType()).bytes();
       holdings.trained = weight.getKind() == VariableKind::Weight ? holdings.bytes : 0;
-      holdings.replicated += holdings.trained;
+      holdings.replicated += holdings.trained * (1 + findOp<DeviceOp>(*module).getExchangeFactor());
       trained += holdings.trained;
     }
     for (GraphOp update : graphsOf(*module, GraphMode::Update))

@@ -42,6 +42,14 @@ struct Profile {
   /// By node. Each point's `savedBytes` are those of its own node.
   std::vector<Load> loads;
   std::vector<ForwardPoint> points;
+  /// By node: what its gradient needs at most, beyond all that is saved up to it.
+  std::vector<double> overhangs;
+  /// A tensor that several nodes save counts with the last. If a cut parts them, it is kept twice.
+  struct Shared {
+    int64_t first, last;
+    double bytes;
+  };
+  std::vector<Shared> shared;
   /// By weight.
   std::vector<Holdings> weights;
   double boundaryBytes = 0;

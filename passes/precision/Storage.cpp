@@ -41,6 +41,9 @@ void addRoundedCopy(VariableOp weight, const Accesses &accesses, SymbolTable &sy
   copy.setStorage(Storage::Rounded);
   copy.setScope(weight.getScope());
   symbols.insert(copy, std::next(Block::iterator(weight)));
+  // Then only the update reads the weight itself.
+  if (llvm::all_of(accesses.users(), isRounding))
+    weight.setSharding(Sharding::Sliced);
 
   for (Operation *rounding : llvm::filter_to_vector(accesses.users(), isRounding)) {
     placing.setInsertionPoint(rounding);

@@ -1,4 +1,5 @@
 #include "passes/Passes.h"
+#include "passes/Stages.h"
 #include "passes/compress/Codecs.h"
 #include "passes/replicate/SumOverClouds.h"
 
@@ -151,11 +152,10 @@ private:
       Builder b(ops, start.getLoc());
       StringRef device = *weight.getDevice();
       StageOp &stage = stages[device];
-      if (!stage) {
-        stage = b.create<StageOp>(TypeRange(), Phase::Norm, ("anchor." + device).str(), device,
-                                  ValueRange());
-        StageOp::ensureTerminator(stage.getRegion(), ops, b.loc);
-      }
+      if (!stage)
+        stage = buildStage(b, Phase::Norm, "anchor." + device, device, {},
+                           [](ValueRange) { return Values(); });
+      weight.setSharding(Sharding::Replicated);
       VariableOp anchor = addState(symbols, weight, "anchor");
       ops.setInsertionPoint(stage.getBody()->getTerminator());
       b.create<WriteOp>(b.read(weight), anchor.getName());

@@ -9,9 +9,6 @@ namespace neb {
 
 namespace {
 
-/// Only the last part's reduction is waited for, and each part costs a little fusion.
-constexpr int64_t kParts = 8;
-
 /// Deals out the accumulators that have no part yet, in the order in which they are complete.
 void chooseParts(StageOp stage, DenseMap<Attribute, int> &parts) {
   int64_t total = 0, filled = 0;
@@ -21,12 +18,13 @@ void chooseParts(StageOp stage, DenseMap<Attribute, int> &parts) {
   for (AccumulateOp store : stage.getOps<AccumulateOp>()) {
     // A large tensor, such as an embedding's, is not to hold back those before it.
     int64_t size = sizeOf(store.getValue());
-    if (filled > 0 && std::max(filled, size) * kParts >= total) {
+    if (filled > 0 && std::max(filled, size) * kBackwardParts >= total) {
       ++part;
       filled = 0;
     }
     filled += size;
-    parts.try_emplace(store.getVariableAttr(), part);
+    // The loss's sums go first, or the logits would have to wait for them.
+    parts.try_emplace(store.getVariableAttr(), rankOf(store.getValue()) == 0 ? 0 : part);
   }
 }
 

@@ -5,6 +5,10 @@
 
 namespace neb {
 
+/// The parts of a replica's weight gradients. Only the last one's reduction is waited for, and each
+/// costs a little fusion.
+constexpr int64_t kBackwardParts = 8;
+
 /// The number of replicas that run `stage`.
 int64_t replicasOf(StageOp stage);
 

@@ -1,7 +1,8 @@
 #include "passes/replicate/SumOverClouds.h"
 
-#include "passes/Passes.h"
+#include "passes/Stages.h"
 #include "passes/compress/Channel.h"
+#include "passes/compress/Codecs.h"
 
 using namespace mlir;
 
@@ -9,7 +10,7 @@ namespace neb {
 namespace {
 
 /// What crosses for one tensor.
-using Parts = SmallVector<Value>;
+using Parts = Values;
 
 /// Below this width a codec's scales would cost more than it saves.
 constexpr int64_t kLeastWidth = 16;
@@ -45,7 +46,7 @@ public:
         const Term &term = terms[cloud][tensor];
         Value sum;
         for (std::map<size_t, Message> &arrived : bySource) {
-          Value value = decode(term, takeIn(arrived[cloud][tensor]));
+          Value value = decode(term, takeIn(b, arrived[cloud][tensor]));
           sum = sum ? b.add(sum, value) : value;
         }
         term.take(b, sum);
@@ -70,33 +71,17 @@ private:
 
     Message message(terms[cloud].size());
     for (const auto &[device, tensors] : byDevice) {
-      Region body;
-      Parts results;
-      {
-        OpBuilder::InsertionGuard guard(ops);
-        ops.createBlock(&body);
+      StageOp stage = buildStage(b, Phase::Norm, name + "." + device, device, {}, [&](ValueRange) {
+        Parts results;
         for (size_t tensor : tensors)
           llvm::append_range(results, message[tensor] = buildFor(tensor));
-        b.create<YieldOp>(results);
-        eraseDeadOps(body.front());
-      }
-      auto stage = b.create<StageOp>(ValueRange(results).getTypes(), Phase::Norm,
-                                     (name + "." + device).str(), device, operands);
-      stage.getRegion().takeBody(body);
-      operands.clear();
+        return results;
+      });
       for (auto result = stage.result_begin(); size_t tensor : tensors)
         for (Value &part : message[tensor])
           part = *result++;
     }
     return message;
-  }
-
-  /// Makes `parts` operands of the stage that is being built.
-  Parts takeIn(const Parts &parts) {
-    llvm::append_range(operands, parts);
-    return llvm::map_to_vector(parts, [&](Value part) -> Value {
-      return ops.getInsertionBlock()->addArgument(part.getType(), b.loc);
-    });
   }
 
   /// Builds both ends of the codec. The end that is not needed is dead, and goes.
@@ -139,7 +124,7 @@ private:
         // Only a stage's results can be sent, so passing a message on takes a stage.
         if (!sendable.contains(from))
           sendable[from] = buildStages("relay." + nameOf(source), from, [&](size_t tensor) {
-            return takeIn(arrived[from][tensor]);
+            return takeIn(b, arrived[from][tensor]);
           });
         for (auto [tensor, parts] : llvm::enumerate(arrived[to] = sendable[from]))
           for (Value &part : parts)
@@ -160,13 +145,19 @@ private:
   bool feedsBack;
   OpBuilder ops;
   Builder b;
-  Parts operands; ///< Of the stage that is being built.
 };
 
 } // namespace
 
 bool needsErrorFeedback(const Codec &codec) {
   return codec.reduction != Reduction::None || bitsOf(codec.format) < 8;
+}
+
+double estimateHeldBytes(ArrayRef<Codec> codecs, size_t clouds) {
+  double term = 0;
+  for (const Codec &codec : codecs)
+    term = std::max(term, estimateUnpackedRatio(codec));
+  return term * clouds + llvm::any_of(codecs, needsErrorFeedback);
 }
 
 VariableOp addState(SymbolTable &symbols, VariableOp like, StringRef suffix) {

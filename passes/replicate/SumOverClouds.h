@@ -19,6 +19,9 @@ VariableOp addState(mlir::SymbolTable &symbols, VariableOp like, llvm::StringRef
 /// Whether a codec loses enough that what it drops must be added to the next term.
 bool needsErrorFeedback(const Codec &codec);
 
+/// The bytes that a cloud holds for each byte of its term, if the sum takes these codecs in turn.
+double estimateHeldBytes(llvm::ArrayRef<Codec> codecs, size_t clouds);
+
 /// Fills the empty `graph`. Each of `clouds` has its terms of the same tensors in the same order.
 ///
 /// Every term is compressed once and reaches every cloud, if need be through others. A cloud

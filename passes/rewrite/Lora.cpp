@@ -1,6 +1,6 @@
 #include "ir/RowAxes.h"
+#include "passes/Passes.h"
 #include "passes/rewrite/Layers.h"
-#include "passes/rewrite/Passes.h"
 #include "support/Names.h"
 #include "support/Patterns.h"
 
@@ -9,7 +9,7 @@ using namespace mlir;
 namespace neb {
 
 #define GEN_PASS_DEF_LORAPASS
-#include "passes/rewrite/Passes.h.inc"
+#include "passes/Passes.h.inc"
 
 namespace {
 

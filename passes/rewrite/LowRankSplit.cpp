@@ -1,13 +1,13 @@
 #include "ir/Builder.h"
+#include "passes/Passes.h"
 #include "passes/rewrite/Layers.h"
-#include "passes/rewrite/Passes.h"
 
 using namespace mlir;
 
 namespace neb {
 
 #define GEN_PASS_DEF_LOWRANKSPLITPASS
-#include "passes/rewrite/Passes.h.inc"
+#include "passes/Passes.h.inc"
 
 namespace {
 

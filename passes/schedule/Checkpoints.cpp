@@ -2,6 +2,7 @@
 
 #include "passes/Cost.h"
 #include "passes/Passes.h"
+#include "passes/Placement.h"
 
 #include <cmath>
 
@@ -9,9 +10,25 @@ using namespace mlir;
 
 namespace neb {
 
-double walkForward(ArrayRef<Operation *> forward, ArrayRef<Operation *> backward,
-                   const Provenance &provenance,
-                   function_ref<void(Operation *, ForwardPoint, ArrayRef<Value>)> visit) {
+static bool isActivation(Value value, const Provenance &provenance) {
+  return !isView(value.getDefiningOp()) && provenance[value].learned && provenance[value].data;
+}
+
+double typicalBoundaryBytes(GraphOp graph, const Provenance &provenance) {
+  std::vector<double> sizes;
+  for (Operation &op : *graph.getBody())
+    for (Value result : op.getResults())
+      if (placeOf(&op).phase == Phase::Forward && isActivation(result, provenance))
+        sizes.push_back(bytesOf(result));
+  double least = llvm::sum_of(sizes) / 8 / std::max<size_t>(1, sizes.size());
+  std::erase_if(sizes, [&](double size) { return size < least; });
+  llvm::sort(sizes);
+  return sizes.empty() ? 0 : sizes[sizes.size() / 2];
+}
+
+void walkForward(ArrayRef<Operation *> forward, ArrayRef<Operation *> backward,
+                 const Provenance &provenance,
+                 function_ref<void(Operation *, ForwardPoint, ArrayRef<Value>)> visit) {
   DenseSet<Value> saved;
   for (Operation *op : backward)
     for (Value operand : op->getOperands())
@@ -23,23 +40,17 @@ double walkForward(ArrayRef<Operation *> forward, ArrayRef<Operation *> backward
 
   ForwardPoint point;
   SmallVector<Value> alive;
-  std::vector<double> sizes;
   for (auto [index, op] : llvm::enumerate(forward)) {
     for (Value result : op->getResults()) {
-      if (isView(op) || !provenance[result].learned || !provenance[result].data)
+      if (!isActivation(result, provenance))
         continue;
       alive.push_back(result);
       point.savedBytes += saved.contains(result) ? bytesOf(result) : 0;
-      sizes.push_back(bytesOf(result));
     }
     llvm::erase_if(alive, [&](Value value) { return lastUses.lookup(value) <= index; });
     point.aliveBytes = llvm::sum_of(llvm::map_range(alive, bytesOf), 0.0);
     visit(op, point, alive);
   }
-  double least = llvm::sum_of(sizes) / 8 / std::max<size_t>(1, sizes.size());
-  std::erase_if(sizes, [&](double size) { return size < least; });
-  llvm::sort(sizes);
-  return sizes.empty() ? 0 : sizes[sizes.size() / 2];
 }
 
 SmallVector<size_t> chooseCheckpoints(ArrayRef<ForwardPoint> points, double boundaryBytes,
@@ -57,6 +68,9 @@ SmallVector<size_t> chooseCheckpoints(ArrayRef<ForwardPoint> points, double boun
         [&](const ForwardPoint &other) {
           return std::pair(other.aliveBytes, std::abs(other.savedBytes - start - stretch));
         });
+    // Nothing after it would be recomputed from it.
+    if (end->savedBytes == total)
+      break;
     ends.push_back(end - points.begin());
     start = end->savedBytes;
   }

@@ -17,17 +17,18 @@ bool standsAlone(Operation *op) {
   return isa<MatmulOp, AttentionOp, AttentionGradOp, ScatterOp, SvdOp>(op);
 }
 
-/// Views take none, other ops fuse into their only user where they can, and a gradient is added to
-/// its accumulator as it is made.
-bool takesRoom(Value value) {
+/// Views take none, and a gradient is added to its accumulator as it is made.
+bool mayTakeRoom(Value value) {
   Operation *op = value.getDefiningOp();
-  if (isView(op) || isa<ReadOp, ConstantOp, IotaOp, PadOp, InputOp, TransferOp>(op))
-    return false;
-  if (standsAlone(op))
-    return !isWeightSized(value);
-  while (value.hasOneUse() && isView(*value.user_begin()))
+  if (!standsAlone(op))
+    return !isa<ReadOp, ConstantOp, IotaOp, PadOp, InputOp, TransferOp>(op);
+  auto isTerm = [](Operation *user) {
+    auto sum = dyn_cast<BinaryOp>(user);
+    return isView(user) || (sum && sum.getKind() == BinaryKind::Add);
+  };
+  while (value.hasOneUse() && isTerm(*value.user_begin()))
     value = value.user_begin()->getResult(0);
-  return !value.hasOneUse() || standsAlone(*value.user_begin());
+  return llvm::none_of(value.getUsers(), llvm::IsaPred<AccumulateOp>);
 }
 
 double workingBytes(StageOp stage, const Traits &traits) {
@@ -45,19 +46,30 @@ double workingBytes(StageOp stage, const Traits &traits) {
   return most + lasting;
 }
 
-/// The bytes that each stage of `graph` brings to its device: its results, and what it is the first
-/// to take from outside.
-void countTensors(GraphOp graph, function_ref<void(StageOp, double)> visit) {
-  DenseSet<Value> taken;
-  for (StageOp stage : graph.getOps<StageOp>()) {
-    double bytes = 0;
-    for (Value operand : stage.getInputs())
-      bytes +=
-          !operand.getDefiningOp<StageOp>() && taken.insert(operand).second ? bytesOf(operand) : 0;
-    for (Value result : stage.getResults())
-      bytes += bytesOf(result);
-    visit(stage, bytes);
+/// What `stage` brings to its device: its results, and what it is the first to take from outside.
+/// A tensor that waits on a device between two stages takes room for each micro-batch in flight.
+/// Any other is there only while its one stage runs.
+Footprint countTensors(StageOp stage, const SymbolTable &symbols) {
+  auto isCopy = [&](Operation *op) {
+    auto cloudOf = [&](StringRef name) { return symbols.lookup<DeviceOp>(name).getCloudName(); };
+    auto transfer = dyn_cast<TransferOp>(op);
+    return transfer && cloudOf(transfer.getSource()) == cloudOf(transfer.getTarget());
+  };
+  Footprint tensors;
+  bool runsAlone = stage.getParentOp().getMode() == GraphMode::Update;
+  auto add = [&](Value value, bool waits) {
+    (waits && !runsAlone ? tensors.bytesPerMicroBatch : tensors.fixedBytes) += bytesOf(value);
+  };
+  for (Value operand : stage.getInputs()) {
+    auto readers = llvm::make_filter_range(operand.getUsers(), llvm::IsaPred<StageOp>);
+    if (!operand.getDefiningOp<StageOp>() &&
+        llvm::none_of(readers, [&](Operation *other) { return other->isBeforeInBlock(stage); }))
+      add(operand, !llvm::hasSingleElement(readers) || isCopy(operand.getDefiningOp()));
   }
+  for (Value result : stage.getResults())
+    add(result, llvm::any_of(result.getUsers(),
+                             [&](Operation *op) { return isa<StageOp>(op) || isCopy(op); }));
+  return tensors;
 }
 
 } // namespace
@@ -89,49 +101,73 @@ double lastingBytes(Operation *op, const Traits &traits) {
 void walkWorkingBytes(ArrayRef<Operation *> ops, const Traits &traits,
                       function_ref<bool(Value)> isHandedOn,
                       function_ref<void(Operation *, double)> visit) {
-  DenseSet<Operation *> own(llvm::from_range, ops);
-  DenseSet<Value> alive;
+  // The ops between two that stand alone fuse, so only what outlives its own run of them is stored.
+  DenseMap<Operation *, int> runs;
+  for (int run = 0; Operation *op : ops) {
+    runs[op] = run + standsAlone(op);
+    run += 2 * standsAlone(op);
+  }
+  DenseSet<Value> alive, elsewhere;
   double bytes = 0;
-  for (Operation *op : llvm::reverse(ops)) {
-    for (Value operand : op->getOperands())
-      if (Value value = viewedValue(operand); own.contains(value.getDefiningOp()) &&
-                                              !isHandedOn(value) && takesRoom(value) &&
-                                              alive.insert(value).second)
-        bytes += bytesOf(value);
-    visit(op, bytes + kWorkingScores * lastingBytes(op, traits));
+  auto release = [&](Operation *op) {
     for (Value result : op->getResults())
       bytes -= alive.erase(result) ? bytesOf(result) : 0;
+  };
+  for (Operation *op : llvm::reverse(ops)) {
+    if (isView(op))
+      continue;
+    // A fused result takes the place of an operand that dies, be that among the stage's results.
+    bool isInPlace = !standsAlone(op) && op->getNumResults() == 1;
+    bool lendsPlace =
+        isInPlace && (isHandedOn(op->getResult(0)) || elsewhere.contains(op->getResult(0)));
+    if (isInPlace)
+      release(op);
+    for (Value operand : op->getOperands()) {
+      Value value = viewedValue(operand);
+      auto source = runs.find(value.getDefiningOp());
+      if (source == runs.end() || isHandedOn(value) || !mayTakeRoom(value) ||
+          alive.contains(value) || elsewhere.contains(value))
+        continue;
+      if (lendsPlace && bytesOf(value) == bytesOf(op->getResult(0))) {
+        elsewhere.insert(value);
+        lendsPlace = false;
+      } else if (source->second != runs[op]) {
+        alive.insert(value);
+        bytes += bytesOf(value);
+      }
+    }
+    visit(op, bytes + kWorkingScores * lastingBytes(op, traits));
+    release(op);
   }
 }
 
 llvm::StringMap<Footprint> measureFootprints(ModuleOp module) {
   SymbolTable symbols(module);
   llvm::StringMap<Footprint> footprints;
-  llvm::StringMap<double> working;
+
   DenseSet<std::pair<Attribute, Operation *>> counted;
   // Stages of one name share their memory, whichever bucket runs.
-  std::map<std::tuple<StringRef, GraphMode, StringRef>, double> tensors;
+  std::map<std::tuple<StringRef, GraphMode, StringRef>, Footprint> tensors;
   for (GraphOp graph : module.getOps<GraphOp>())
-    countTensors(graph, [&](StageOp stage, double bytes) {
+    for (StageOp stage : graph.getOps<StageOp>()) {
       auto device = symbols.lookup<DeviceOp>(stage.getDevice());
-      double &most = tensors[{device.getName(), graph.getMode(), stage.getName()}];
-      most = std::max(most, bytes);
-      working[device.getName()] =
-          std::max(working[device.getName()], workingBytes(stage, traitsOf(device)));
+      Footprint own = countTensors(stage, symbols),
+                &most = tensors[{device.getName(), graph.getMode(), stage.getName()}];
+      most = {std::max(most.fixedBytes, own.fixedBytes),
+              std::max(most.bytesPerMicroBatch, own.bytesPerMicroBatch)};
+      double &working = footprints[device.getName()].workingBytes;
+      working = std::max(working, workingBytes(stage, traitsOf(device)));
       for (FlatSymbolRefAttr name : stage.getVariables()) {
         auto variable = symbols.lookup<VariableOp>(name.getValue());
         variable = symbols.lookup<VariableOp>(variable.getSliceOf().value_or(name.getValue()));
         if (counted.insert({stage.getDeviceAttr(), variable}).second)
           footprints[device.getName()].fixedBytes += residentBytes(variable, device);
       }
-    });
-  for (const auto &[key, bytes] : tensors) {
-    auto [device, mode, stage] = key;
-    (mode == GraphMode::Update ? footprints[device].fixedBytes
-                               : footprints[device].bytesPerMicroBatch) += bytes;
-  }
-  for (const auto &[device, bytes] : working)
-    footprints[device].fixedBytes += bytes;
+    }
+  for (const auto &[key, own] : tensors)
+    footprints[std::get<0>(key)] += own;
+  for (auto &[device, footprint] : footprints)
+    footprint.fixedBytes += footprint.workingBytes;
   return footprints;
 }
 

@@ -8,10 +8,19 @@
 namespace neb {
 
 struct Footprint {
-  /// Variables, the update's tensors, and the most that one stage needs while it runs.
+  /// Variables, messages, and the most that one stage needs while it runs.
   double fixedBytes = 0;
-  /// What stages take in and hand on.
+  /// What stages hand on to each other.
   double bytesPerMicroBatch = 0;
+  /// The part of `fixedBytes` that a stage needs while it runs, which only its backend knows
+  /// exactly.
+  double workingBytes = 0;
+
+  Footprint &operator+=(const Footprint &other) {
+    fixedBytes += other.fixedBytes;
+    bytesPerMicroBatch += other.bytesPerMicroBatch;
+    return *this;
+  }
 
   double bytesFor(int64_t inFlight) const { return fixedBytes + inFlight * bytesPerMicroBatch; }
 

@@ -21,15 +21,14 @@ public:
         (place.phase == Phase::Forward ? forward : backward).push_back(&op);
   }
 
-  void run(int64_t inFlight) {
+  void run(double boundaryBytes, int64_t inFlight) {
     std::vector<ForwardPoint> points;
     std::vector<SmallVector<Value>> alive;
-    double boundaryBytes =
-        walkForward(forward, backward, provenance,
-                    [&](Operation *, ForwardPoint point, ArrayRef<Value> values) {
-                      points.push_back(point);
-                      alive.emplace_back(values);
-                    });
+    walkForward(forward, backward, provenance,
+                [&](Operation *, ForwardPoint point, ArrayRef<Value> values) {
+                  points.push_back(point);
+                  alive.emplace_back(values);
+                });
     for (size_t end : chooseCheckpoints(points, boundaryBytes, inFlight))
       checkpoints.insert_range(alive[end]);
     // Each op comes just before its first use, so only one stretch's activations live at a time.
@@ -70,14 +69,17 @@ struct Recompute : impl::RecomputePassBase<Recompute> {
     if (failed(route))
       return signalPassFailure();
     SymbolTable symbols(module);
+    auto schedule = findOp<ScheduleOp>(module);
     if (llvm::none_of(*route, [](DeviceOp device) { return device.getRecompute(); }))
       return markAllAnalysesPreserved();
     for (GraphOp graph : graphsOf(module, GraphMode::Train)) {
       Provenance provenance(graph, symbols);
+      double boundaryBytes = typicalBoundaryBytes(graph, provenance);
       for (auto [segment, device] : llvm::enumerate(*route))
         if (device.getRecompute())
           Recomputer(*graph.getBody(), provenance, segment)
-              .run(std::min<int64_t>(device.getInFlight().value_or(1), route->size() - segment));
+              .run(boundaryBytes,
+                   usualInFlight(schedule ? schedule.getMicroBatches() : 1, route->size()));
     }
   }
 };

@@ -1,5 +1,6 @@
 #include "passes/Passes.h"
 #include "passes/Placement.h"
+#include "passes/Stages.h"
 #include "passes/training/Optimizers.h"
 
 #include <llvm/ADT/MapVector.h>
@@ -11,8 +12,6 @@ namespace neb {
 #include "passes/Passes.h.inc"
 
 namespace {
-
-using Values = SmallVector<Value>;
 
 /// What `torch.nn.utils.clip_grad_norm_` adds to the norm before dividing by it.
 constexpr double kClipEpsilon = 1e-6;
@@ -108,20 +107,9 @@ private:
 
   Values buildStage(Phase phase, const Twine &name, DeviceOp device, ValueRange operands,
                     function_ref<Values(ValueRange)> buildBody) {
-    Region body;
-    Values results;
-    {
-      OpBuilder::InsertionGuard guard(ops);
-      Block *block = ops.createBlock(&body, {}, operands.getTypes(),
-                                     SmallVector<Location>(operands.size(), b.loc));
-      results = buildBody(block->getArguments());
-      b.create<YieldOp>(results);
-    }
-    auto stage =
-        b.create<StageOp>(ValueRange(results).getTypes(), phase,
-                          (name + "." + device.getName()).str(), device.getName(), operands);
-    stage.getRegion().takeBody(body);
-    return stage.getResults();
+    return neb::buildStage(b, phase, name + "." + device.getName(), device.getName(), operands,
+                           buildBody)
+        .getResults();
   }
 
   /// Sends `values` from `source` to every device, and returns them as each device has them.

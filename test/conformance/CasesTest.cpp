@@ -30,9 +30,9 @@ TEST_P(Group, FusesAsStated) {
     fusion::ConstantPool constants;
     Result<fusion::Schedule> schedule = fusion::scheduleStage(test.stage, constants);
     ASSERT_TRUE(schedule);
-    if (auto steps = test.stage->getAttrOfType<mlir::IntegerAttr>("steps"))
+    if (auto steps = test.stage->getAttrOfType<mlir::IntegerAttr>("case.steps"))
       EXPECT_EQ(schedule->steps.size(), steps.getInt());
-    if (auto bytes = test.stage->getAttrOfType<mlir::IntegerAttr>("most_scratch"))
+    if (auto bytes = test.stage->getAttrOfType<mlir::IntegerAttr>("case.most_scratch"))
       EXPECT_LE(schedule->scratchBytes, bytes.getInt());
   }
 }

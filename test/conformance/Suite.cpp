@@ -64,24 +64,26 @@ static Draw readDraw(mlir::func::FuncOp function, unsigned argument) {
 
 /// Adds the functions of a file; docs/internals/backends.md describes their form.
 static void load(Suite &suite, const std::string &file) {
-  auto source = mlir::parseSourceFile<mlir::ModuleOp>(file, &suite.context);
+  auto source = mlir::parseSourceFile<mlir::ModuleOp>(
+      file, mlir::ParserConfig(&suite.context, /*verifyAfterParse=*/false));
   if (!source)
     llvm::reportFatalUsageError(llvm::Twine("cannot read ") + file);
   for (VariableOp variable : source->getOps<VariableOp>())
     mlir::OpBuilder(suite.graph).clone(*variable);
   for (auto function : source->getOps<mlir::func::FuncOp>()) {
-    Case &added =
-        suite.add(function.getName(), function.getArgumentTypes(),
-                  [&](Builder &b, mlir::ValueRange arguments) {
-                    mlir::IRMapping mapping;
-                    mapping.map(function.getArguments(), arguments);
-                    llvm::SmallVector<mlir::Value> kept;
-                    for (mlir::Operation &op : function.front().without_terminator())
-                      if (mlir::Operation *copy = b.ops.clone(op, mapping); op.hasAttr("keep"))
-                        llvm::append_range(kept, copy->getResults());
-                    return kept;
-                  });
-    added.stage->setDiscardableAttrs(function->getDiscardableAttrDictionary());
+    Case &added = suite.add(function.getName(), function.getArgumentTypes(),
+                            [&](Builder &b, mlir::ValueRange arguments) {
+                              mlir::IRMapping mapping;
+                              mapping.map(function.getArguments(), arguments);
+                              llvm::SmallVector<mlir::Value> kept;
+                              for (mlir::Operation &op : function.front().without_terminator())
+                                if (mlir::Operation *copy = b.ops.clone(op, mapping);
+                                    copy->removeAttr("keep"))
+                                  llvm::append_range(kept, copy->getResults());
+                              return kept;
+                            });
+    for (mlir::NamedAttribute demand : function->getDiscardableAttrs())
+      added.stage->setAttr("case." + demand.getName().str(), demand.getValue());
     if (auto tolerance = function->getAttrOfType<mlir::FloatAttr>("tolerance"))
       added.tolerance = tolerance.getValueAsDouble();
     if (auto tolerance = function->getAttrOfType<mlir::FloatAttr>("fp16_tolerance"))

@@ -70,8 +70,8 @@ class Perceptron:
         }
         self.optimizer = torch.optim.AdamW(self.weights.values(), RATE, weight_decay=0)
 
-    def step(self, step, clouds):
-        """Trains on those clouds' rows of the step together, and returns the loss."""
+    def loss(self, step, clouds):
+        """The summed loss of those clouds' rows of the step, and their number."""
         rows = {"x": [], "labels": []}
         for cloud in clouds:
             first = step % 5 * SHARES[cloud]
@@ -81,12 +81,20 @@ class Perceptron:
         for layer in range(4):
             weight, bias = (self.weights[f"layer{layer}.{part}"] for part in ("weight", "bias"))
             x = (x.tanh() if layer else x) @ weight + bias
-        loss = torch.nn.functional.cross_entropy(x, torch.cat(rows["labels"]))
-        self.optimizer.zero_grad()
-        loss.backward()
+        labels = torch.cat(rows["labels"])
+        return torch.nn.functional.cross_entropy(x, labels, reduction="sum"), len(labels)
+
+    def update(self):
         torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
         self.optimizer.step()
-        return loss.item()
+        self.optimizer.zero_grad()
+
+    def step(self, step, clouds):
+        """Trains on those clouds' rows of the step together, and returns the loss."""
+        loss, count = self.loss(step, clouds)
+        (loss / count).backward()
+        self.update()
+        return loss.item() / count
 
 
 def trained_weights(out, step=11):
@@ -152,13 +160,46 @@ def test_the_outer_step_is_nesterovs(values, job, tmp_path):
     assert traffic[7] > 10 * traffic[6]
 
 
-@pytest.mark.parametrize("name", ["int4", pytest.param("topk(0.25)", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("name", ["int4", pytest.param("svd(0.25)", marks=pytest.mark.soak)])
 def test_compressed_clouds_agree_and_learn(name, job, tmp_path):
     out = tmp_path / "out"
     nebula("train", job, "--out", out, *settings({"train.steps": 40, **codec(name)}))
     trained_weights(out, 40)
     assert checkpoint(out, 40, "optimizer")["layer1.weight.residual"].any()
     assert mlp.score(out / "model/model.onnx", tmp_path / "eval.safetensors")["accuracy"] > 0.8
+
+
+def test_each_phase_takes_its_codec_and_nothing_that_was_dropped_is_lost(job, tmp_path):
+    """Exact, then the largest quarter of each row with error feedback, and exact again."""
+    phases = '[{from_step = 3, backward = "topk(0.25)"}, {from_step = 8, backward = "none"}]'
+    given = codec("none") | {"link.0.phases": phases, "link.1.phases": phases}
+    out = tmp_path / "out"
+    for steps in (4, 11):
+        nebula("train", job, "--out", out, *settings(given | {"train.steps": steps}))
+
+    def send(term, step):
+        if term.ndim < 2 or not 3 <= step < 8:
+            return term
+        rows = term if term.shape[1] >= 16 else term.reshape(term.shape[::-1])
+        kept = rows.abs().topk(4).indices
+        return torch.zeros_like(rows).scatter(1, kept, rows.gather(1, kept)).reshape(term.shape)
+
+    model, residuals, expected = Perceptron(tmp_path), {}, []
+    for step in range(11):
+        sums, counts = zip(*(model.loss(step, [cloud]) for cloud in ROWS), strict=True)
+        for name, weight in model.weights.items():
+            weight.grad = torch.zeros_like(weight)
+            for cloud, loss in zip(ROWS, sums, strict=True):
+                term = torch.autograd.grad(loss, weight, retain_graph=True)[0]
+                term += residuals.get((cloud, name), 0)
+                residuals[cloud, name] = term - send(term, step + 1)
+                weight.grad += send(term, step + 1) / sum(counts)
+        expected.append(sum(sums).item() / sum(counts))
+        model.update()
+    np.testing.assert_allclose(losses(out), expected, rtol=TOLERANCE)
+    assert_trained_as(out, model)
+    traffic = [step["wire_bytes"] for step in read_lines(out / "metrics.jsonl")]
+    assert traffic[5] < 0.7 * traffic[9]
 
 
 def run_apart(folder):

@@ -309,6 +309,49 @@ def test_a_pair_trains_as_in_pytorch(places, is_frozen, pair, tmp_path):
     assert scores["loss"] == pytest.approx(pair_loss(pair, tmp_path, 0, 19).item(), abs=TOLERANCE)
 
 
+def adapt(module, name, out):
+    """Gives the layer `out` an adapter of rank 2 that starts as the bundle's does."""
+    stored = {}
+    for file in out.glob("bundles/*/weights.safetensors"):
+        stored |= load_file(file)
+    module.requires_grad_(False)
+    factors = {
+        part: nn.Parameter(torch.tensor(stored[f"{name}/out.weight.lora_{part}"])) for part in "AB"
+    }
+    module.out.register_forward_hook(lambda _, x, y: y + 3 * x[0] @ factors["A"].T @ factors["B"].T)
+    return nn.ParameterDict(factors)
+
+
+def lora(*models):
+    return {f"model.{name}.lora": '{rank = 2, alpha = 6, targets = ["out"]}' for name in models}
+
+
+def test_each_of_a_pair_may_have_adapters(pair, tmp_path):
+    out = tmp_path / "out"
+    nebula("train", write_pair(tmp_path), "--out", out, *settings(lora("encoder", "decoder")))
+    adapters = {name: adapt(module, name, out) for name, module in pair.items()}
+    optimizers = [adamw(adapters["decoder"], 2 * RATE), adamw(adapters["encoder"])]
+    expected = [descend(pair_loss(pair, tmp_path, step, 8), *optimizers) for step in range(STEPS)]
+    assert losses(out) == pytest.approx(expected, abs=TOLERANCE)
+    assert len(checkpoint(out, STEPS, "weights")) == 4
+    for name, factors in adapters.items():
+        file = out / ("model/encoder" if name == "encoder" else "model") / "model.onnx"
+        weights = {w.name: onnx.numpy_helper.to_array(w) for w in onnx.load(file).graph.initializer}
+        merged = pair[name].out.weight + 3 * factors["B"] @ factors["A"]
+        np.testing.assert_allclose(weights["out.weight"], merged.detach(), atol=TOLERANCE)
+
+
+def test_a_stream_may_come_from_adapters_and_go_to_a_whole_model(streams, tmp_path):
+    out = tmp_path / "out"
+    nebula("train", write_streams(tmp_path), "--out", out, *settings(lora("east")))
+    optimizer = adamw(adapt(streams["east"], "east", out))
+    for step, line in zip(range(STEPS), read_lines(out / "metrics.jsonl"), strict=True):
+        sums, counts, _, _ = streams["east"](batch(tmp_path / "east.safetensors", step, 8)["ids"])
+        expected = descend(sums.sum() / counts.sum(), optimizer)
+        assert line["loss.east"] == pytest.approx(expected, abs=TOLERANCE)
+    assert {"west/out.weight", "judge/out.weight"} < checkpoint(out, STEPS, "weights").keys()
+
+
 def test_paired_text_stays_home_and_gradients_cross_only_if_needed(pair, tmp_path):
     job = write_pair(tmp_path)
     near, far = json.loads(nebula("plan", job, "--json").stdout)["clouds"]

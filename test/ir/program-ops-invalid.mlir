@@ -9,20 +9,21 @@ neb.link @a, @a
 // -----
 
 neb.device @a data = owner
-// expected-error @+1 {{names @b, which is not a cloud}}
+// expected-error @+1 {{names @b, which is not a device}}
 neb.link @a, @b
 
 // -----
 
 neb.device @a data = owner
 neb.device @b data = none
-// expected-error @+1 {{did you mean "int8"?}}
+// expected-error @+2 {{did you mean "int8"?}}
+// expected-error @+1 {{failed to parse}}
 neb.link @a, @b {codecs = #neb.codecs<backward = "int9">}
 
 // -----
 
 neb.device @a data = owner
-// expected-error @+1 {{names @b, which is not a cloud}}
+// expected-error @+1 {{names @b, which is not a device}}
 neb.route through [@a, @b]
 
 // -----
@@ -47,7 +48,7 @@ neb.variable weight @w : tensor<i32>
 
 // -----
 
-// expected-error @+1 {{names @a, which is not a cloud}}
+// expected-error @+1 {{names @a, which is not a device}}
 neb.variable weight @w in @a : tensor<f32>
 
 // -----
@@ -78,12 +79,62 @@ neb.accumulate %x to @w : tensor<f32>
 
 // -----
 
-// expected-error @+1 {{neb.segment must be an integer from zero}}
-%r = neb.iota {axis = 0, neb.segment = -1} : tensor<1xi32>
+// expected-error @+1 {{cannot have "neb.place" = 1 : i64}}
+%r = neb.iota {axis = 0, neb.place = 1} : tensor<1xi32>
 
 // -----
 
-// expected-error @+1 {{neb.phase must name a phase}}
+// expected-error @+1 {{cannot have "neb.zero_tail"}}
+%r = neb.iota {axis = 0, neb.zero_tail} : tensor<1xi32>
+
+// -----
+
+// expected-error @+1 {{has a rounded copy, but does not train}}
+neb.variable frozen @w storage with_rounded_copy : tensor<f32>
+
+// -----
+
+// expected-error @+1 {{is rounded, but is neither frozen nor a weight's copy}}
+neb.variable weight @w storage rounded : tensor<f32>
+
+// -----
+
+// expected-error @+1 {{is sliced, but is not for the update alone}}
+neb.variable weight @w sharding sliced : tensor<f32>
+
+// -----
+
+// expected-error @+1 {{is a total, but not an accumulator}}
+neb.variable state @w {total} : tensor<f32>
+
+// -----
+
+// expected-error @+1 {{has a name that does not start with its scope, "head"}}
+neb.variable weight @w {scope = "head"} : tensor<f32>
+
+// -----
+
+// expected-error @+1 {{needs codecs from the start, and phases in order}}
+neb.link @a, @b {phases = [#neb.codecs<from_step = 9>, #neb.codecs<from_step = 5>]}
+
+// -----
+
+// expected-error @+1 {{needs tokens and a share for each}}
+neb.batching {micro_batches = 1, tokens = array<f64: 1.0>, shares = array<f64>}
+
+// -----
+
+// expected-error @+1 {{names @far, which is not a device}}
+neb.data_set "" in @far
+
+// -----
+
+// expected-error @+1 {{expected fp32, tf32 or bf16}}
+neb.device @a data = owner {precision = #neb.precision<fp8>}
+
+// -----
+
+// expected-error @+1 {{has the unknown attribute "neb.phase"}}
 %r = neb.iota {axis = 0, neb.phase = "soon"} : tensor<1xi32>
 
 // -----
@@ -94,7 +145,7 @@ neb.accumulate %x to @w : tensor<f32>
 // -----
 
 neb.graph train @g {
-// expected-error @+1 {{names @a, which is not a cloud}}
+// expected-error @+1 {{names @a, which is not a device}}
 %r = neb.input data "x" in @a : tensor<f32>
 }
 
@@ -103,7 +154,7 @@ neb.graph train @g {
 neb.device @a data = owner
 neb.graph train @g {
 %x = neb.constant dense<0.0> : tensor<f32>
-// expected-error @+1 {{stays in one cloud}}
+// expected-error @+1 {{stays on one device}}
 %r = neb.transfer %x from @a to @a : tensor<f32>
 }
 
@@ -112,14 +163,14 @@ neb.graph train @g {
 neb.device @a data = owner
 neb.graph train @g {
 %x = neb.constant dense<0.0> : tensor<f32>
-// expected-error @+1 {{names @b, which is not a cloud}}
+// expected-error @+1 {{names @b, which is not a device}}
 %r = neb.transfer %x from @a to @b : tensor<f32>
 }
 
 // -----
 
 neb.graph train @g {
-// expected-error @+1 {{names @a, which is not a cloud}}
+// expected-error @+1 {{names @a, which is not a device}}
 neb.stage forward "s" in @a () : () -> () {}
 }
 
@@ -152,3 +203,8 @@ neb.write %x to @w : tensor<f32>
 %r = neb.read @w : tensor<f32>
 }
 }
+
+// -----
+
+// expected-error @+1 {{it has only its own attributes}}
+neb.device @a data = owner {memroy = 5}

@@ -3,7 +3,7 @@
 // A language model whose head is tied to its embedding goes out, and comes home for the loss.
 
 // CHECK: neb.route through [@home, @rented, @home] cuts ["second", ""]
-// CHECK: neb.link @home, @rented {{.*}}codecs = #neb.codecs<backward = "int{{.}}">{{.*}}codecs = #neb.codecs<forward = "int8">
+// CHECK: neb.link @home, @rented {{.*}}#neb.codecs<forward = "int8", backward = "int{{.}}">
 neb.device @home data = owner {threads = 1}
 neb.device @rented data = none {threads = 1}
 neb.route cuts ["second"]

@@ -19,11 +19,8 @@ OP_FILES = {
     "ProgramOps.td": "The program",
 }
 PASS_FILES = {
-    "passes/inputs/Passes.td": "Indices and masks",
     "passes/simplify/Passes.td": "Simplifying",
-    "passes/rewrite/Passes.td": "Rewriting the model",
     "passes/Passes.td": "Training across clouds",
-    
 }
 
 Record = dict[str, Any]

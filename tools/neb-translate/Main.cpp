@@ -21,6 +21,7 @@ int main(int argc, char **argv) {
           ->type_name("JOB")
           ->excludes(modelOption);
   neb::addJobOptions(app, jobOption, job);
+  app.add_flag("--rehearsal", job.isRehearsal, "Needs no data.trust")->needs(jobOption);
   CLI::Option *outputOption =
       app.add_option("-o", printing.output, "The file to write")->type_name("FILE");
   app.add_flag("--mlir-print-debuginfo", printing.withLocations, "Prints where each op came from");

@@ -19,9 +19,9 @@ neb.variable weight @second in @b : !m
 // CHECK-NOT: transpose_lhs
 // CHECK:     neb.transfer {{.*}} from @b to @a {neb.place = #neb.place<0, input_gradient>
 // CHECK-NOT: transpose_rhs
-// CHECK:     neb.accumulate {{.*}} to @second.gradient.1 {neb.phase = "weight_gradient"
-// CHECK:     neb.accumulate {{.*}} to @scale.gradient.1 {neb.phase = "input_gradient"
-// CHECK:     neb.accumulate {{.*}} to @first.gradient.0 {neb.phase = "weight_gradient"
+// CHECK:     neb.accumulate {{.*}} to @second.gradient.1 {neb.place = #neb.place<1, weight_gradient>
+// CHECK:     neb.accumulate {{.*}} to @scale.gradient.1 {neb.place = #neb.place<1, input_gradient>
+// CHECK:     neb.accumulate {{.*}} to @first.gradient.0 {neb.place = #neb.place<0, weight_gradient>
 neb.graph train @g {
   %x = neb.input data "x" in @a : !m
   %first = neb.read @first : !m

@@ -21,7 +21,7 @@ neb.graph train @kinds attributes {rows = 2} {
 
   // CHECK: neb.quantize %{{.*}}, %[[KEYS]] {bits = 4 {{.*}} stream = [[STREAM:[0-9]+]] {{.*}} -> (tensor<2x10x2x32xi8>
   // CHECK: neb.dequantize %{{.*}}, %[[SENT_KEYS]] {{.*}} stream = [[STREAM]]
-  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>, row_stride = 640} : !t
   %1 = neb.reshape %0 {neb.place = #neb.place<1>} : (!t) -> !h
   %2 = neb.attention %1, %1, %1 {scale = 1.0, neb.place = #neb.place<1>} : (!h, !h, !h) -> !h
 
@@ -47,8 +47,8 @@ neb.graph train @kinds attributes {rows = 2} {
 !w = tensor<64x64xf32>
 neb.device @a data = owner
 neb.device @b data = none
-neb.link @a, @b {codecs = #neb.codecs<forward = "none">, phases = [{from_step = 5, codecs = #neb.codecs<forward = "int6", backward = "none">},
-                                             {from_step = 9, codecs = #neb.codecs<forward = "fp16", backward = "none">}]}
+neb.link @a, @b {codecs = #neb.codecs<forward = "none">, phases = [#neb.codecs<forward = "int6", backward = "none", from_step = 5>,
+                                             #neb.codecs<forward = "fp16", backward = "none", from_step = 9>]}
 neb.route through [@a, @b]
 
 // CHECK-LABEL: neb.graph train @g attributes {rows = 2 : i64}
@@ -74,4 +74,23 @@ neb.graph update @update {
   neb.stage norm "norm.a" in @a () : () -> () {
     neb.yield
   }
+}
+
+// -----
+
+// A head in chunks runs beside its gradient. What it takes is still no logits, and takes the codec.
+!t = tensor<2x64xf32>
+!w = tensor<64x64xf32>
+neb.device @a data = owner
+neb.device @b data = none
+neb.link @a, @b {codecs = #neb.codecs<forward = "fp16">}
+neb.route through [@a, @b]
+
+// CHECK-LABEL: neb.graph train @chunked
+// CHECK: neb.transfer {{.*}} : tensor<2x64xf16>
+neb.graph train @chunked {
+  %x = neb.input data "x" in @a : !t
+  %w = neb.input data "w" in @b {neb.place = #neb.place<1>} : !w
+  %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>} : !t
+  %1 = neb.matmul %0, %w {neb.place = #neb.place<1, input_gradient>} : (!t, !w) -> !t
 }

@@ -3,7 +3,7 @@
 !t = tensor<2x10x64xf32>
 neb.device @a data = owner
 neb.device @b data = none
-// CHECK: neb.link @a, @b {codecs = #neb.codecs<backward = "int8">
+// CHECK: neb.link @a, @b {{.*}}backward = "int8">
 neb.link @a, @b {bandwidth = 1.0e7, codecs = #neb.codecs<forward = "fp16(svd(0.6))">}
 neb.route through [@a, @b]
 

@@ -152,7 +152,7 @@ neb.device @far data = none
 neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
-  // expected-error @+1 {{is in no cloud}}
+  // expected-error @+1 {{is on no device}}
   %x = neb.input data "x" : !t
 }
 
@@ -177,7 +177,7 @@ neb.link @home, @far
 neb.variable weight @w in @home : !t
 neb.graph train @g {
   %x = neb.input mask "x" in @home : !t
-  // expected-error @+1 {{is in @far, but its operand is in @home; only a transfer changes cloud}}
+  // expected-error @+1 {{is in @far, but its operand is in @home; only a transfer changes device}}
   %0 = neb.stage forward "s" in @far (%x) : (!t) -> !t {
   ^bb0(%a: !t):
     neb.yield %a : !t

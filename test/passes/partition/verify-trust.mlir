@@ -3,7 +3,8 @@
 // A sum that went through a variable is still made from the data, and so is what a relay passes on.
 // expected-error @unknown {{job.toml:4: cloud "far" would receive updates made from the data}}
 !t = tensor<f32>
-module attributes {neb.data_sets = [{owner = "home", trust = ["near"], place = "job.toml:4"}]} {
+module {
+  neb.data_set "" in @home {trust = ["near"]} loc("job.toml":4:0)
   neb.device @home data = owner
   neb.device @near data = none
   neb.device @far data = none
@@ -35,7 +36,8 @@ module attributes {neb.data_sets = [{owner = "home", trust = ["near"], place = "
 
 // A weight that no data has touched may go anywhere.
 !t = tensor<f32>
-module attributes {neb.data_sets = [{owner = "home"}]} {
+module {
+  neb.data_set "" in @home
   neb.device @home data = owner
   neb.device @far data = none
   neb.link @home, @far
@@ -54,7 +56,9 @@ module attributes {neb.data_sets = [{owner = "home"}]} {
 // A mirror receives what its cloud has made of the data.
 // expected-error @unknown {{cloud "far" would receive checkpoints}}
 !t = tensor<f32>
-module attributes {neb.data_sets = [{owner = "home"}], neb.mirrors = {home = "far"}} {
+module {
+  neb.data_set "" in @home
+  neb.mirror @home to @far
   neb.device @home data = owner
   neb.device @far data = none
   neb.link @home, @far

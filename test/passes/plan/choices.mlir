@@ -1,5 +1,5 @@
 // RUN: split-file %s %t
-// DEFINE: %{plan} = %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-split-devices --neb-plan
+// DEFINE: %{plan} = %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-plan
 // RUN: cat %t/fast %{plan} | FileCheck %t/fast
 // RUN: cat %t/medium %{plan} | FileCheck %t/medium
 // RUN: cat %t/slow %{plan} | FileCheck %t/slow
@@ -12,7 +12,7 @@
 
 //--- fast
 // A link that hides by itself takes no codec.
-// CHECK: neb.link {{.*}}codecs = #neb.codecs<backward = "none">{{.*}}codecs = #neb.codecs<forward = "none">
+// CHECK: neb.link {{.*}}#neb.codecs<forward = "none", backward = "none">
 neb.device @home data = owner {threads = 1}
 neb.device @far data = shared {threads = 1}
 neb.link @home, @far {bandwidth = 1.0e11}
@@ -20,17 +20,17 @@ neb.schedule {micro_batches = 16}
 
 //--- medium
 // It takes no more than hides the link.
-// CHECK: neb.link {{.*}}codecs = #neb.codecs<forward = "{{bf16|int8}}">
+// CHECK: neb.link {{.*}}codecs = #neb.codecs<forward = "{{bf16|int8}}"
 neb.device @home data = owner {threads = 1}
 neb.device @far data = shared {threads = 1}
 neb.link @home, @far {bandwidth = 4.0e8}
 neb.schedule {micro_batches = 16}
 
 //--- slow
-// It stops at the last safe codec, and says that one cloud would be faster.
-// CHECK: neb.link {{.*}}codecs = #neb.codecs<forward = "int{{[345]}}">
-// CHECK: choice = "home", missing = 0.0{{[0e+]*}} : f64, slowdown = 0.{{[0-9]+}} : f64, topic = "fewer clouds"
-neb.device @home data = owner {threads = 1}
+// It stops at the last safe codec, and says that one cloud would be faster if it had the memory.
+// CHECK: neb.link {{.*}}forward = "int{{[345]}}"
+// CHECK: neb.alternative "fewer clouds" "home" {drawback = "it does not fit"
+neb.device @home data = owner {threads = 1, memory = 7000000}
 neb.device @far data = shared {threads = 1}
 neb.link @home, @far {bandwidth = 1.0e6}
 neb.schedule {micro_batches = 16}
@@ -47,7 +47,7 @@ neb.schedule {micro_batches = 16}
 // A small cloud gets fewer layers than its speed suggests.
 // CHECK: cuts ["layer.3"]
 neb.device @home data = owner {threads = 1}
-neb.device @far data = shared {threads = 1, memory = 7000000}
+neb.device @far data = shared {threads = 1, memory = 4500000}
 neb.link @home, @far
 neb.schedule {micro_batches = 16}
 
@@ -79,7 +79,11 @@ neb.schedule {micro_batches = 16}
 
 //--- devices
 // CHECK: neb.route through [@home, @home.1, @far, @far.1] cuts ["layer.1", "layer.2", "layer.3"]
-neb.device @home data = owner {threads = 1, devices = 2}
-neb.device @far data = shared {threads = 1, devices = 2}
+neb.device @home data = owner {threads = 1}
+neb.device @home.1 data = shared {threads = 1, cloud = @home}
+neb.link @home, @home
+neb.device @far data = shared {threads = 1}
+neb.device @far.1 data = shared {threads = 1, cloud = @far}
+neb.link @far, @far
 neb.link @home, @far
 neb.schedule {micro_batches = 16}

@@ -2,15 +2,12 @@
 // DEFINE: %{choose} = %S/Inputs/chain.mlir | neb-opt --neb-attach-loss --neb-choose-micro-batches
 // RUN: cat %t/alone %t/offer %{choose} | FileCheck %t/alone
 // RUN: cat %t/two %t/offer %{choose} | FileCheck %t/two
-// RUN: cat %t/alone %S/Inputs/chain.mlir | not neb-opt --neb-attach-loss --neb-choose-micro-batches 2>&1 | FileCheck %s --check-prefix=NONE
-
-// NONE: needs neb.batchings
 
 //--- offer
-neb.schedule {micro_batches = 1, neb.batchings = [
-  {micro_batches = 1, tokens = array<f64: 1024.0>, shares = array<f64: 1.0>},
-  {micro_batches = 8, tokens = array<f64: 128.0>, shares = array<f64: 1.0>},
-  {micro_batches = 512, tokens = array<f64: 2.0>, shares = array<f64: 1.0>}]}
+neb.schedule {micro_batches = 1}
+neb.batching {micro_batches = 1, tokens = array<f64: 1024.0>, shares = array<f64: 1.0>}
+neb.batching {micro_batches = 8, tokens = array<f64: 128.0>, shares = array<f64: 1.0>}
+neb.batching {micro_batches = 512, tokens = array<f64: 2.0>, shares = array<f64: 1.0>}
 
 //--- alone
 // One cloud has no pipeline to fill.
@@ -19,7 +16,9 @@ neb.device @home data = owner
 
 //--- two
 // Too few leave the clouds idle, and each of too many reads all the weights.
-// CHECK: neb.schedule {micro_batches = 8 : {{.*}}choice = "1"{{.*}}choice = "512"
+// CHECK: neb.schedule {micro_batches = 8 :
+// CHECK: neb.alternative "micro_batches" "1"
+// CHECK: neb.alternative "micro_batches" "512"
 neb.device @home data = owner
 neb.device @far data = shared
 neb.link @home, @far

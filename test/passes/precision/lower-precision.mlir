@@ -1,16 +1,16 @@
-// RUN: neb-opt %s --split-input-file --neb-differentiate --neb-add-update --neb-lower-precision \
-// RUN:   --neb-outline-stages --neb-verify-placement | FileCheck %s
+// RUN: neb-opt %s --split-input-file --neb-choose-storage --neb-differentiate --neb-add-update \
+// RUN:   --neb-lower-precision --neb-outline-stages --neb-verify-placement | FileCheck %s
 
 !m = tensor<4x4xf32>
 !i = tensor<4xi32>
-module attributes {neb.precision = "bf16"} {
-  neb.device @a data = owner
+module {
+  neb.device @a data = owner {precision = #neb.precision<bf16>}
   neb.route through [@a]
   neb.optimizer sgd
-  // CHECK: neb.variable frozen @table in @a {neb.rounded} : tensor<4x4xbf16>
+  // CHECK: neb.variable frozen @table in @a storage rounded : tensor<4x4xbf16>
   neb.variable frozen @table in @a : !m
-  // CHECK: neb.variable weight @w in @a : tensor<4x4xf32>
-  // CHECK: neb.variable state @w.bf16 in @a {neb.rounded, of = "w"} : tensor<4x4xbf16>
+  // CHECK: neb.variable weight @w in @a storage with_rounded_copy{{.*}} : tensor<4x4xf32>
+  // CHECK: neb.variable state @w.bf16 in @a storage rounded {of = "w"} : tensor<4x4xbf16>
   neb.variable weight @w in @a : !m
   // A weight that is also used in another way keeps its digits.
   // CHECK: neb.variable frozen @shift in @a : tensor<4x4xf32>
@@ -54,11 +54,11 @@ module attributes {neb.precision = "bf16"} {
 
 // -----
 
-// CHECK-LABEL: neb.precision = "tf32"
+// CHECK-LABEL: #neb.precision<tf32>
 // CHECK-NOT:   bf16
 !m = tensor<1x1xf32>
-module attributes {neb.precision = "tf32"} {
-  neb.device @a data = owner
+module {
+  neb.device @a data = owner {precision = #neb.precision<tf32>}
   neb.route through [@a]
   neb.optimizer sgd
   neb.variable weight @w in @a : !m

@@ -1,12 +1,12 @@
-// RUN: neb-opt %s --neb-exchange-updates --neb-verify-placement | FileCheck %s
-// RUN: neb-opt %s --neb-exchange-updates=sync-every=50 --neb-verify-placement \
-// RUN:   | FileCheck %s --check-prefix=OUTER
+// DEFINE: %{exchange} = cat %s %t | neb-opt --neb-exchange-updates --neb-verify-placement
+// RUN: echo 'neb.exchange' > %t && %{exchange} | FileCheck %s
+// RUN: echo 'neb.exchange {sync_every = 50}' > %t && %{exchange} | FileCheck %s --check-prefix=OUTER
 
 neb.device @a data = owner
 neb.device @b data = owner
 neb.link @a, @b {codecs = #neb.codecs<backward = "fp16">}
-neb.variable weight @w_a in @a {neb.name = "w"} : tensor<4x32xf32>
-neb.variable weight @w_b in @b {neb.name = "w"} : tensor<4x32xf32>
+neb.variable weight @w_a in @a {stored_name = "w"} : tensor<4x32xf32>
+neb.variable weight @w_b in @b {stored_name = "w"} : tensor<4x32xf32>
 neb.variable accumulator @sum_a in @a {of = "w"} : tensor<4x32xf32>
 neb.variable accumulator @sum_b in @b {of = "w"} : tensor<4x32xf32>
 neb.graph update @update {}
@@ -23,7 +23,7 @@ neb.graph update @update {}
 
 // OUTER: neb.graph update @anchor attributes {first_step = 1
 // OUTER: neb.graph update @update
-// OUTER: neb.graph update @exchange attributes {neb.period = 50
+// OUTER: neb.graph update @exchange attributes {period = 50
 // OUTER: neb.stage norm "merge.a"
 // OUTER:   neb.write %[[SYNCED:.*]] to @"w.anchor@a"
 // OUTER:   neb.write %[[SYNCED]] to @w_a

@@ -24,7 +24,7 @@ neb.graph train @train {
 }
 
 // A third of 200 values is rounded up to 128. The whole accumulator is cleared afterwards.
-// CHECK:      %[[TOKEN:.*]] = neb.stage update "update" in {{.*}}neb.sliced
+// CHECK:      %[[TOKEN:.*]] = neb.stage update "update" in {{.*}}sliced
 // CHECK:        neb.read @w.sum.slice : tensor<128xf32>
 // CHECK:        neb.write {{.*}} to @w.slice : tensor<128xf32>
 // CHECK:      neb.stage update "update/1" in @home (%[[TOKEN]])

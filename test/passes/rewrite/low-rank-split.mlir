@@ -5,7 +5,7 @@
 !up = tensor<16x8xf32>
 !down = tensor<8x16xf32>
 // CHECK: neb.variable weight @up2.svd_left {{.*}} : tensor<16x3xf32>
-// CHECK: neb.variable weight @up2.svd_middle {neb.cut_here{{.*}} : tensor<3x3xf32>
+// CHECK: neb.variable weight @up2.svd_middle {cut_here{{.*}} : tensor<3x3xf32>
 // CHECK: neb.variable weight @up2.svd_right {{.*}} : tensor<3x8xf32>
 // CHECK-NOT: @up2 :
 // CHECK: %[[H:.*]] = neb.binary add
@@ -16,7 +16,8 @@
 // CHECK: neb.gelu
 // CHECK-NEXT: %[[BRANCH:.*]] = neb.matmul
 // CHECK-NEXT: neb.output "y" %[[BRANCH]]
-module attributes {neb.low_rank_split = {block = 2, rank = 3}} {
+module {
+  neb.low_rank_split {block = 2, rank = 3}
   neb.variable weight @up1 : !up
   neb.variable weight @down1 : !down
   neb.variable frozen @up2 : !up
@@ -45,8 +46,9 @@ module attributes {neb.low_rank_split = {block = 2, rank = 3}} {
 !f = tensor<2x4x16xf32>
 !up = tensor<16x8xf32>
 !down = tensor<8x16xf32>
-// expected-error @+1 {{block 1 is pre-norm: its residual is the stream}}
-module attributes {neb.low_rank_split = {block = 1, rank = 3}} {
+module {
+  // expected-error @+1 {{block 1 is pre-norm: its residual is the stream}}
+  neb.low_rank_split {block = 1, rank = 3}
   neb.variable weight @up1 : !up
   neb.variable weight @down1 : !down
   neb.variable frozen @up2 : !up
@@ -71,8 +73,9 @@ module attributes {neb.low_rank_split = {block = 1, rank = 3}} {
 !f = tensor<2x4x16xf32>
 !up = tensor<16x8xf32>
 !down = tensor<8x16xf32>
-// expected-error @+1 {{names block 2, but the model's blocks count from 1 to 1}}
-module attributes {neb.low_rank_split = {block = 2, rank = 3}} {
+module {
+  // expected-error @+1 {{names block 2, but the model's blocks count from 1 to 1}}
+  neb.low_rank_split {block = 2, rank = 3}
   neb.variable weight @up1 : !up
   neb.variable weight @down1 : !down
   neb.variable frozen @up2 : !up
@@ -95,8 +98,9 @@ module attributes {neb.low_rank_split = {block = 2, rank = 3}} {
 !f = tensor<2x4x16xf32>
 !up = tensor<16x8xf32>
 !down = tensor<8x16xf32>
-// expected-error @+1 {{has rank 9, but up1 has at most 8}}
-module attributes {neb.low_rank_split = {block = 1, rank = 9}} {
+module {
+  // expected-error @+1 {{has rank 9, but up1 has at most 8}}
+  neb.low_rank_split {block = 1, rank = 9}
   neb.variable weight @up1 : !up
   neb.variable weight @down1 : !down
   neb.variable frozen @up2 : !up
@@ -119,8 +123,9 @@ module attributes {neb.low_rank_split = {block = 1, rank = 9}} {
 !f = tensor<2x4x16xf32>
 !up = tensor<16x8xf32>
 !down = tensor<8x16xf32>
-// expected-error @+1 {{whose weight up1 other parts of the model use too}}
-module attributes {neb.low_rank_split = {block = 1, rank = 3}} {
+module {
+  // expected-error @+1 {{whose weight up1 other parts of the model use too}}
+  neb.low_rank_split {block = 1, rank = 3}
   neb.variable weight @up1 : !up
   neb.variable weight @down1 : !down
   neb.variable frozen @up2 : !up
@@ -149,8 +154,9 @@ module attributes {neb.low_rank_split = {block = 1, rank = 3}} {
 !f = tensor<2x4x16xf32>
 !up = tensor<16x8xf32>
 !down = tensor<8x16xf32>
-// expected-error @+1 {{and the model has none}}
-module attributes {neb.low_rank_split = {block = 1, rank = 3}} {
+module {
+  // expected-error @+1 {{and the model has none}}
+  neb.low_rank_split {block = 1, rank = 3}
   neb.variable weight @up1 : !up
   neb.variable weight @down1 : !down
   neb.variable frozen @up2 : !up

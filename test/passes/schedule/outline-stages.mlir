@@ -34,6 +34,6 @@ neb.graph train @g {
   %2 = neb.binary add %1, %sent {neb.place = #neb.place<1>} : !t
   %3 = neb.gelu %2 {neb.place = #neb.place<1, input_gradient>} : !t
   %4 = neb.transfer %3 from @b to @a {neb.place = #neb.place<0, input_gradient>} : !t
-  %5 = neb.binary mul %4, %view {neb.phase = "input_gradient"} : !t
-  neb.accumulate %5 to @sum {neb.phase = "weight_gradient"} : !t
+  %5 = neb.binary mul %4, %view {neb.place = #neb.place<0, input_gradient>} : !t
+  neb.accumulate %5 to @sum {neb.place = #neb.place<0, weight_gradient>} : !t
 }

@@ -18,7 +18,7 @@ neb.optimizer sgd {momentum = 0.9}
 neb.variable weight @first in @a : tensor<4xf32>
 neb.variable accumulator @first.gradient.0 in @a {of = "first"} : tensor<4xf32>
 
-// CHECK: neb.variable state @w.momentum_buffer in @b {of = "w"}
+// CHECK: neb.variable state @w.momentum_buffer in @b sharding sliced {of = "w"}
 // CHECK-NOT: @frozen.
 neb.variable weight @w in @b : tensor<4xf32>
 neb.variable accumulator @w.gradient.1 in @b {of = "w"} : tensor<4xf32>

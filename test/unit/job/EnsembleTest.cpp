@@ -57,7 +57,7 @@ TEST_F(EnsembleTest, WhatCannotBeJoinedIsRefused) {
       {"model.last.data=x", "its data lies in"},
       {"model.solo.data=w", "no [[data]] has that name"},
       {"model.solo.data=", "needs data"},
-      {"model.solo.lora={}", "for a job of one model"},
+      {"model.solo.low_rank_split={block = 1, rank = 2}", "lies in one cloud"},
       {"model.solo.targets=count", "counts the targets of"},
       {"model.last.inputs=3", "a table such as"},
       {"data.y.share_with=", R"(allow that with share_with = ["hub"])"},

@@ -25,7 +25,7 @@ constexpr int64_t kMostElements = int64_t{1} << 24;
 
 OnnxImportOptions describeBucket(const OnnxModel &model, const SafetensorsFile &inputs) {
   OnnxImportOptions options;
-  options.dropout = inputs.find(kRowKeysInput.str()) != nullptr;
+  options.dropout = inputs.find(std::string(kRowKeysInput)) != nullptr;
   for (const OnnxPort &port : model.inputs())
     if (const TensorView *view = inputs.find(port.name))
       for (auto [axis, size] : llvm::zip(port.shape, view->spec.shape))
@@ -39,7 +39,7 @@ Result<NamedTensors> readInputs(GraphOp graph, const SafetensorsFile &file) {
   for (InputOp input : graph.getOps<InputOp>()) {
     TensorSpec spec = specOf(input.getType());
     const TensorView *view = file.find(input.getName().str());
-    if (!view && input.getName() == kRowKeysInput) {
+    if (!view && input.getName() == llvm::StringRef(kRowKeysInput)) {
       inputs.emplace(input.getName(),
                      Tensor(input.getType(), std::vector<std::byte>(spec.bytes())));
       continue;

@@ -42,7 +42,8 @@ def test_a_seed_names_the_stream(draw):
 def test_a_row_draws_the_same_in_any_bucket_and_micro_batch(draw):
     node = "y = RandomUniformLike(x)"
     whole = draw(node, np.zeros((4, 9, 2), "f"))["y"]
-    part = draw(node, np.zeros((2 * 5, 2), "f"), keys=KEYS[[3, 1]])["y"]
+    merged = "flat = Flatten <axis = 2> (x) y = RandomUniformLike(flat)"
+    part = draw(merged, np.zeros((2, 5, 2), "f"), keys=KEYS[[3, 1]])["y"]
     np.testing.assert_array_equal(part.reshape(2, 5, 2), whole[[3, 1], :5])
 
 

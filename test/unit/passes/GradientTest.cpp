@@ -156,7 +156,7 @@ std::map<std::string, std::vector<double>> finiteDifferences(Bench &t) {
     for (double &x : weight.reals) {
       auto lossAt = [&, centre = x](double offset) {
         x = centre + offset;
-        double loss = t.run().at(kLossSumOutput.str()).reals[0];
+        double loss = t.run().at(std::string(kLossSumOutput)).reals[0];
         x = centre;
         return loss;
       };
@@ -188,11 +188,11 @@ TEST_P(Gradient, MatchesFiniteDifferences) {
   expectGradients(t, slopes);
 
   // The same through each composite's definition by primitives.
-  double loss = t.run().at(kLossSumOutput.str()).reals[0];
+  double loss = t.run().at(std::string(kLossSumOutput)).reals[0];
   std::erase_if(t.interpreter.variables, [&](auto &each) { return !slopes.contains(each.first); });
   decomposeAll(t.graph, [](Operation *) { return false; });
   expectGradients(t, slopes);
-  EXPECT_NEAR(t.run().at(kLossSumOutput.str()).reals[0], loss, 1e-12);
+  EXPECT_NEAR(t.run().at(std::string(kLossSumOutput)).reals[0], loss, 1e-12);
 }
 
 INSTANTIATE_TEST_SUITE_P(Rules, Gradient,

@@ -39,6 +39,13 @@ void buildModel(Workbench &t) {
 }
 
 /// Two to four clouds in a chain, a star or a mesh, of which some share the data.
+constexpr const char *kThreeDevices = R"(
+  neb.device @c0 data = owner
+  neb.device @c0.1 data = shared {cloud = @c0}
+  neb.device @c0.2 data = shared {cloud = @c0}
+  neb.link @c0, @c0
+)";
+
 std::string randomClouds(std::mt19937 &random) {
   unsigned count = 2 + random() % 3, topology = random() % 3;
   std::string text = "neb.device @c0 data = owner\n";
@@ -94,8 +101,7 @@ TEST(Partition, SchedulesRecomputationAndDevicesKeepTheStep) {
   const std::array schedules{"auto", "blocking", "gpipe", "one_forward_one_backward"};
   for (unsigned seed = 0; seed < 16; ++seed) {
     std::mt19937 random(seed);
-    std::string clouds =
-        seed % 3 ? randomClouds(random) : "neb.device @c0 data = owner {devices = 3}\n";
+    std::string clouds = seed % 3 ? randomClouds(random) : kThreeDevices;
     expectSameStep(fmt::format("{}neb.schedule {} {{micro_batches = 4, recompute = {}}}\n", clouds,
                                schedules[seed % 4], seed >= 4),
                    seed);

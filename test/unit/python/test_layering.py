@@ -31,7 +31,15 @@ ALLOWED = {
     "backends/fusion/*": ["backends/fusion/", *COMPILER],
     "backends/onnx/*": ["backends/onnx/", *COMPILER],
     # What an accelerator cannot do, its host does.
-    "backends/npu/*": [BACKEND, "backends/cpu/", "backends/Compilers.h", TRAITS, "backends/onnx/Export.h", *COMPILER, *DEVICE],
+    "backends/npu/*": [
+        BACKEND,
+        "backends/cpu/",
+        "backends/Compilers.h",
+        TRAITS,
+        "backends/onnx/Export.h",
+        *COMPILER,
+        *DEVICE,
+    ],
     "backends/*/compiler/*": [
         BACKEND,
         "backends/Compilers.h",

@@ -20,6 +20,7 @@ from nebula.export.verification import TrainedModel
 from nebula.models import hub, source_head
 from nebula.models.source_form import SourceForm
 from nebula.models.start_record import StartRecord
+from nebula.tasks import TASKS
 
 ADAPTER_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model"
@@ -27,12 +28,11 @@ _CLASSIFIERS = ("classifier", "pre_classifier", "score", "classification_head")
 # PEFT's name of each task, and its heads, which PEFT expects even if they were frozen. It has no
 # name for masked language modelling, where the adapter names the model's class instead.
 _PEFT_TASKS = {
-    "classification": ("SEQ_CLS", _CLASSIFIERS),
-    "regression": ("SEQ_CLS", _CLASSIFIERS),
-    "token-classification": ("TOKEN_CLS", _CLASSIFIERS),
-    "question-answering": ("QUESTION_ANS", ("qa_outputs",)),
-    "causal-lm": ("CAUSAL_LM", ()),
-    "seq2seq": ("SEQ_2_SEQ_LM", ()),
+    "AutoModelForSequenceClassification": ("SEQ_CLS", _CLASSIFIERS),
+    "AutoModelForTokenClassification": ("TOKEN_CLS", _CLASSIFIERS),
+    "AutoModelForQuestionAnswering": ("QUESTION_ANS", ("qa_outputs",)),
+    "AutoModelForCausalLM": ("CAUSAL_LM", ()),
+    "AutoModelForSeq2SeqLM": ("SEQ_2_SEQ_LM", ()),
 }
 
 
@@ -49,7 +49,8 @@ def write(model: TrainedModel, out: Path) -> bool:
     # An adapter is of no use without the weights that it adapts.
     if not (job.model.lora and hub.is_huggingface(job)) or job.model.init == "random":
         return False
-    task_type, heads = _PEFT_TASKS.get(job.model.task or "", (None, ()))
+    task = TASKS.get(job.model.task or "")
+    task_type, heads = _PEFT_TASKS.get(task.auto_class if task else "", (None, ()))
     form = SourceForm.load(model.graph.parent)
     fresh = {form.stored_as[name] for name in StartRecord.load(model.graph.parent).fresh}
     layout = _lay_out(form, model.weights, fresh, heads)
