@@ -63,6 +63,7 @@ def test_no_finding(target):
     command += ["-max_len=16384", "-timeout=300", "-rss_limit_mb=2048", "-print_final_stats=1"]
     # MLIR keeps each new constant, which would make libFuzzer search for leaks after every input.
     command += ["-print_funcs=0", f"-detect_leaks={int(target != 'Onnx')}"]
+    command += [f"-seed={os.environ.get('NEBULA_FUZZ_SEED', 0)}"]  # With 0, libFuzzer picks one.
     environment = os.environ | {"UBSAN_OPTIONS": "print_stacktrace=1"}
     with log.open("w") as output:
         fuzzer = subprocess.Popen(command, cwd=folder, stderr=output, env=environment)

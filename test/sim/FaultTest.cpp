@@ -1,5 +1,5 @@
 // Random jobs under random faults. NEBULA_SIM_SEED runs one schedule, and shows the clouds' logs;
-// NEBULA_SIM_SCHEDULES runs fewer or more.
+// NEBULA_SIM_SCHEDULES runs fewer or more, and NEBULA_SIM_FIRST_SEED others.
 #include "runtime/log/Log.h"
 #include "test/sim/Oracle.h"
 #include "test/sim/Simulator.h"
@@ -168,8 +168,9 @@ void runSchedules(int share, Shape shape, bool allowsAbsence = false) {
   }
   const char *count = std::getenv("NEBULA_SIM_SCHEDULES");
   int schedules = count ? std::stoi(count) : kSchedules;
-  for (int seed = 0; seed * share < schedules && !testing::Test::HasFailure(); ++seed)
-    runSchedule(seed, shape, allowsAbsence);
+  const char *first = std::getenv("NEBULA_SIM_FIRST_SEED");
+  for (int index = 0; index * share < schedules && !testing::Test::HasFailure(); ++index)
+    runSchedule((first ? std::stoull(first) : 0) + index, shape, allowsAbsence);
 }
 
 TEST(Faults, NeverLoseOrDoubleAStep) { runSchedules(1, Shape::Pipeline); }

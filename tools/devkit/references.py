@@ -20,7 +20,7 @@ OP_FILES = {
 }
 PASS_FILES = {
     "passes/simplify/Passes.td": "Simplifying",
-    "passes/Passes.td": "Training across clouds",
+    "passes/Passes.td": "From a job to verified stages",
 }
 
 Record = dict[str, Any]
@@ -81,13 +81,18 @@ def dialect_page() -> Iterator[str]:
         yield f"## {title}"
         for op in defined(records, "Op", file):
             yield from describe_op(op, records)
+    yield "## Attributes"
+    for attribute in defined(records, "AttrDef", "Attributes.td"):
+        yield f"### `#neb.{attribute['mnemonic']}`"
+        yield from prose(attribute)
 
 
 def passes_page() -> Iterator[str]:
     yield "# Passes"
     yield (
-        "`neb-opt --NAME` runs any of them, and `--neb-pipeline` all but the last group, in the\n"
-        "order of [Pipeline.cpp](../../passes/Pipeline.cpp). [The tour](tour.md) follows a model."
+        "`neb-opt --NAME` runs any of them, and `--neb-pipeline` all but\n"
+        "`neb-choose-micro-batches`, in the order of [Pipeline.cpp](../../passes/Pipeline.cpp).\n"
+        "[The tour](tour.md) follows a model."
     )
     for file, title in PASS_FILES.items():
         yield f"## {title}"
@@ -95,8 +100,6 @@ def passes_page() -> Iterator[str]:
         for each in defined(records, "Pass", file):
             yield f"### `{each['argument']}`"
             yield from prose(each)
-            options = (records[option["def"]] for option in each["options"])
-            yield "\n".join(f"- `{one['argument']}`: {one['description']}" for one in options)
 
 
 def pages() -> dict[Path, str]:

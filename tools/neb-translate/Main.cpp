@@ -7,7 +7,8 @@ int main(int argc, char **argv) {
                "neb-translate");
   std::filesystem::path model, onnxFolder;
   std::vector<std::string> dimensions;
-  neb::JobOptions job;
+  // No bundle is made, so nothing leaves this machine.
+  neb::JobOptions job{.isRehearsal = true};
   neb::PrintOptions printing;
 
   CLI::Option *modelOption =
@@ -21,7 +22,6 @@ int main(int argc, char **argv) {
           ->type_name("JOB")
           ->excludes(modelOption);
   neb::addJobOptions(app, jobOption, job);
-  app.add_flag("--rehearsal", job.isRehearsal, "Needs no data.trust")->needs(jobOption);
   CLI::Option *outputOption =
       app.add_option("-o", printing.output, "The file to write")->type_name("FILE");
   app.add_flag("--mlir-print-debuginfo", printing.withLocations, "Prints where each op came from");

@@ -40,7 +40,7 @@ def test_a_seed_names_the_stream(draw):
 
 
 def test_a_row_draws_the_same_in_any_bucket_and_micro_batch(draw):
-    node = "y = RandomUniformLike(x)"
+    node = "same = Identity(x) y = RandomUniformLike(same)"
     whole = draw(node, np.zeros((4, 9, 2), "f"))["y"]
     merged = "flat = Flatten <axis = 2> (x) y = RandomUniformLike(flat)"
     part = draw(merged, np.zeros((2, 5, 2), "f"), keys=KEYS[[3, 1]])["y"]

@@ -21,8 +21,8 @@ def short_stretches(monkeypatch):
     monkeypatch.setattr(long_text, "_MARGIN", 150)
 
 
-def setup_of(folder, max_length=16):
-    job = make_job(folder, "masked-lm", Path("text.txt"))
+def setup_of(folder, max_length=16, task="masked-lm"):
+    job = make_job(folder, task, Path("text.txt"))
     return Setup(job, Tokenizer(job, folder), max_length)
 
 
@@ -85,7 +85,7 @@ def test_a_line_in_pieces_gives_the_tokenizers_own_windows(description):
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 @pytest.mark.parametrize("task", ["question-answering", "token-classification"])
 def test_a_long_cell_gives_the_rows_that_it_would_whole(task, family, description, monkeypatch):
-    setup = replace(setup_of(description(family), 32), classes=Classes(WORDS))
+    setup = replace(setup_of(description(family), 32, task), classes=Classes(WORDS))
     words, place = random.Random(0).choices(WORDS, k=900), Place(Path("rows.jsonl"), 1)
     passage = " ".join([*words[:700], "nebula", *words[700:]])
     *texts, label = ("who", passage, "nebula") if task == "question-answering" else (words, words)
