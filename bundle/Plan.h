@@ -22,7 +22,7 @@ struct Plan {
 
   /// For each replica.
   struct Device {
-    /// Of the finished stages.
+    /// Of the finished stages or, near the limit, of their code.
     int64_t memoryBytes = 0;
     /// What the search took it to be, and what the generated code allocates at most.
     int64_t searchedMemoryBytes = 0;

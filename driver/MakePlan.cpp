@@ -104,10 +104,11 @@ private:
     for (StringRef name : program.deviceNames()) {
       auto device = symbols.lookup<DeviceOp>(name);
       int64_t inFlight = *device.getInFlight();
+      auto compiled =
+          compiledBytes.contains(name) ? std::optional(compiledBytes.at(name)) : std::nullopt;
       cloud.devices.push_back(
-          {std::llround(footprints[name].bytesFor(inFlight)),
-           device.getSearchedBytes() + inFlight * device.getSearchedBytesInFlight(),
-           compiledBytes.contains(name) ? std::optional(compiledBytes.at(name)) : std::nullopt,
+          {compiled.value_or(std::llround(footprints[name].bytesFor(inFlight))),
+           device.getSearchedBytes() + inFlight * device.getSearchedBytesInFlight(), compiled,
            step.busySeconds.lookup(name), inFlight, device.getRecompute()});
     }
     SmallVector<StageOp> stages;

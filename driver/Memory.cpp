@@ -29,7 +29,7 @@ Result<llvm::StringMap<int64_t>> fitTightDevices(const bundle::Compilation &comp
       double room = cloud.memoryBytes
                         ? *cloud.memoryBytes - footprint.bytesFor(*device.getInFlight())
                         : HUGE_VAL;
-      if (room < 0 || room > kMostUnforeseenBytes + footprint.workingBytes)
+      if (room < -footprint.workingBytes || room > kMostUnforeseenBytes + footprint.workingBytes)
         continue;
       llvm::SmallString<64> folder;
       if (std::error_code error = llvm::sys::fs::createUniqueDirectory("nebula", folder))

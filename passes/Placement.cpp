@@ -35,7 +35,8 @@ FailureOr<Route> readRoute(ModuleOp module) {
   Route route;
   for (auto name : op.getDevicesAttr().getAsRange<FlatSymbolRefAttr>()) {
     auto device = module.lookupSymbol<DeviceOp>(name);
-    if (!route.empty() && route.back() != device && !findLink(route.back(), device))
+    if (!route.empty() && route.back() != device &&
+        !findLink(module, route.back().getName(), device.getName()))
       return emitError(op.getLoc())
              << "the route goes from \"" << route.back().getCloudName() << "\" to \""
              << device.getCloudName()
@@ -47,12 +48,6 @@ FailureOr<Route> readRoute(ModuleOp module) {
       if (placeOf(&placed).segment >= std::ssize(route))
         return placed.emitOpError("stands beyond the end of the route");
   return route;
-}
-
-Route findPath(DeviceOp source, DeviceOp target) {
-  Topology topology(source->getParentOfType<ModuleOp>());
-  return llvm::map_to_vector(topology.findPath(topology.indexOf(source), topology.indexOf(target)),
-                             [&](int device) { return topology.devices[device]; });
 }
 
 int64_t nextHop(const Topology &topology, const Route &route, int64_t from, int64_t to) {

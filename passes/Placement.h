@@ -37,14 +37,6 @@ using Route = llvm::SmallVector<DeviceOp>;
 /// The module's route. It is an error if there is none, or if an op stands beyond its end.
 mlir::FailureOr<Route> readRoute(mlir::ModuleOp module);
 
-/// The devices on a shortest chain of links from `source` to `target`, both included; empty if no
-/// chain joins them.
-Route findPath(DeviceOp source, DeviceOp target);
-
-inline LinkOp findLink(DeviceOp first, DeviceOp second) {
-  return findLink(first->getParentOfType<mlir::ModuleOp>(), first.getName(), second.getName());
-}
-
 /// Where a tensor goes next on its way to a later segment on another device: as far as a link goes.
 int64_t nextHop(const Topology &topology, const Route &route, int64_t from, int64_t to);
 

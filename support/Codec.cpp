@@ -10,10 +10,22 @@
 namespace neb {
 namespace {
 
+struct Format {
+  std::string_view name;
+  int bits;
+  bool isQuantized = true;
+};
+
 /// Indexed by `NumberFormat`.
-constexpr std::array<std::string_view, 9> kFormatNames = {"none", "fp16", "bf16", "int8", "int6",
-                                                          "int5", "int4", "int3", "int2"};
-constexpr std::array<int, 9> kFormatBits = {32, 16, 16, 8, 6, 5, 4, 3, 2};
+constexpr std::array<Format, 9> kFormats{{{"none", 32, false},
+                                          {"fp16", 16, false},
+                                          {"bf16", 16, false},
+                                          {"int8", 8},
+                                          {"int6", 6},
+                                          {"int5", 5},
+                                          {"int4", 4},
+                                          {"int3", 3},
+                                          {"int2", 2}}};
 
 /// `name(argument)`, or a bare `name`.
 struct Call {
@@ -41,7 +53,8 @@ Result<double> parseRatio(const Call &call) {
 }
 
 tl::unexpected<Error> unknownCodec(std::string_view name) {
-  std::vector<std::string> known(kFormatNames.begin(), kFormatNames.end());
+  std::vector<std::string> known(kFormats.size());
+  std::ranges::transform(kFormats, known.begin(), &Format::name);
   known.insert(known.end(), {"svd", "topk", "auto"});
   std::string list;
   for (const std::string &each : known)
@@ -51,7 +64,9 @@ tl::unexpected<Error> unknownCodec(std::string_view name) {
 
 } // namespace
 
-int bitsOf(NumberFormat format) { return kFormatBits[static_cast<size_t>(format)]; }
+int bitsOf(NumberFormat format) { return kFormats[static_cast<size_t>(format)].bits; }
+
+bool isQuantized(NumberFormat format) { return kFormats[static_cast<size_t>(format)].isQuantized; }
 
 Result<Codec> Codec::parse(std::string_view text) {
   std::string compact(text);
@@ -61,14 +76,15 @@ Result<Codec> Codec::parse(std::string_view text) {
 
   Codec codec;
   NEB_ASSIGN(Call call, splitCall(compact));
-  if (const auto *found = std::ranges::find(kFormatNames, call.name); found != kFormatNames.end()) {
-    codec.format = static_cast<NumberFormat>(found - kFormatNames.begin());
+  if (const auto *found = std::ranges::find(kFormats, call.name, &Format::name);
+      found != kFormats.end()) {
+    codec.format = static_cast<NumberFormat>(found - kFormats.begin());
     if (!call.argument)
       return codec;
     NEB_ASSIGN(call, splitCall(*call.argument));
     if (call.name != "svd" && call.name != "topk")
       return badInput("in codec \"{}\", only svd or topk can stand inside {}, as in {}(svd(0.6))",
-                      text, *found, *found);
+                      text, found->name, found->name);
   }
   if (call.name != "svd" && call.name != "topk")
     return unknownCodec(call.name);
@@ -80,7 +96,7 @@ Result<Codec> Codec::parse(std::string_view text) {
 std::string Codec::str() const {
   if (automatic)
     return "auto";
-  std::string_view name = kFormatNames[static_cast<size_t>(format)];
+  std::string_view name = kFormats[static_cast<size_t>(format)].name;
   if (reduction == Reduction::None)
     return std::string(name);
   std::string inner = fmt::format("{}({})", reduction == Reduction::Svd ? "svd" : "topk", share);

@@ -13,7 +13,8 @@ namespace neb {
 enum class NumberFormat { Fp32, Fp16, Bf16, Int8, Int6, Int5, Int4, Int3, Int2 };
 
 int bitsOf(NumberFormat format);
-inline bool isQuantized(NumberFormat format) { return format >= NumberFormat::Int8; }
+/// Whether it is blocks of integers, each with a scale.
+bool isQuantized(NumberFormat format);
 
 /// How a tensor is reduced to fewer numbers.
 enum class Reduction { None, Svd, TopK };

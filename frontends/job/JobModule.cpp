@@ -89,9 +89,7 @@ private:
 
   void addOptimizer(const Model &spec) {
     const Optimizer &rule = spec.optimizer;
-    OptimizerOp::create(ops, at("train.optimizer"),
-                        rule.kind == Optimizer::Kind::Sgd ? OptimizerKind::Sgd
-                                                          : OptimizerKind::AdamW,
+    OptimizerOp::create(ops, at("train.optimizer"), static_cast<OptimizerKind>(rule.kind),
                         rule.weightDecay, rule.momentum, rule.beta1, rule.beta2, rule.epsilon,
                         rule.rateFactor, spec.scope());
   }

@@ -270,10 +270,11 @@ bool isPlainName(std::string_view name) {
 }
 
 Optimizer readOptimizer(Table &table, Optimizer optimizer) {
-  if (std::optional<size_t> kind = table.choice("optimizer", {"adamw", "sgd"}))
+  const std::vector<std::string_view> names{"adamw", "sgd"};
+  if (std::optional<size_t> kind = table.choice("optimizer", names))
     optimizer.kind = Optimizer::Kind(*kind);
   bool isSgd = optimizer.kind == Optimizer::Kind::Sgd;
-  table.record("optimizer", isSgd ? "sgd" : "adamw");
+  table.record("optimizer", names[static_cast<size_t>(optimizer.kind)]);
   optimizer.weightDecay = table.numberOr("weight_decay", optimizer.weightDecay, kNonNegative);
   optimizer.momentum = table.numberOr("momentum", isSgd ? optimizer.momentum : 0, kBelowOne);
   optimizer.epsilon = table.numberOr("eps", optimizer.epsilon, kPositive);

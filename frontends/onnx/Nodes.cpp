@@ -127,9 +127,10 @@ Status checkSupported(llvm::ArrayRef<const onnx::NodeProto *> nodes, int64_t ops
     if (uses.size() > 1)
       list += fmt::format(" and {} more", uses.size() - 1);
   }
-  return badInput("these operators are not supported:{}\ndocs/reference/operators.md lists those that are; a "
-                  "quantised or runtime-optimised model must be exported again without that step",
-                  list);
+  return badInput(
+      "these operators are not supported:{}\ndocs/reference/operators.md lists those that are; a "
+      "quantised or runtime-optimised model must be exported again without that step",
+      list);
 }
 
 } // namespace neb::onnx_import

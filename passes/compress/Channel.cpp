@@ -53,6 +53,7 @@ Delivery sendAs(NumberFormat format, const Channel &channel, Value tensor) {
     return sendQuantized(channel, tensor, bitsOf(format));
   if (format == NumberFormat::Fp32)
     return {channel.send(tensor), b.splat({}, b.ops.getF32Type(), 0)};
+  assert(bitsOf(format) == 16 && "each format has its way of sending");
   return sendNarrowed(channel, tensor,
                       format == NumberFormat::Fp16 ? b.ops.getF16Type() : b.ops.getBF16Type());
 }

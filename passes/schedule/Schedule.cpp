@@ -20,9 +20,12 @@ void fitWindows(ModuleOp module) {
   if (devices.empty())
     return;
   llvm::StringMap<Footprint> footprints = measureFootprints(module);
-  for (DeviceOp device : devices)
-    device.setInFlight(std::max<int64_t>(
-        1, footprints[device.getName()].mostInFlight(device, *device.getInFlight())));
+  for (DeviceOp device : devices) {
+    // A stage's working memory is only a guess here. The driver asks the backend where it matters.
+    Footprint least = footprints[device.getName()];
+    least.fixedBytes -= least.workingBytes;
+    device.setInFlight(std::max<int64_t>(1, least.mostInFlight(device, *device.getInFlight())));
+  }
 }
 
 struct Schedule : impl::SchedulePassBase<Schedule> {

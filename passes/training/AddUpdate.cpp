@@ -19,7 +19,7 @@ constexpr double kClipEpsilon = 1e-6;
 class UpdateBuilder {
 public:
   UpdateBuilder(ModuleOp module, OptimizerOp optimizer, const Route &route)
-      : module(module), symbols(module), optimizer(optimizer), route(route),
+      : module(module), symbols(module), topology(module), optimizer(optimizer), route(route),
         ops(module.getContext()), b(ops, optimizer.getLoc()) {
     for (DeviceOp device : route)
       shares[device];
@@ -117,7 +117,9 @@ private:
     llvm::MapVector<DeviceOp, Values> arrived, sendable;
     arrived[source] = sendable[source] = values;
     for (DeviceOp target : llvm::make_first_range(shares)) {
-      Route path = findPath(source, target);
+      auto path =
+          llvm::map_to_vector(topology.findPath(topology.indexOf(source), topology.indexOf(target)),
+                              [&](int index) { return topology.devices[index]; });
       for (auto [from, to] : llvm::zip(path, llvm::drop_begin(path))) {
         if (arrived.contains(to))
           continue;
@@ -194,6 +196,7 @@ private:
 
   ModuleOp module;
   SymbolTable symbols;
+  Topology topology;
   OptimizerOp optimizer;
   const Route &route;
   OpBuilder ops;
