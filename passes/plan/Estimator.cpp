@@ -48,7 +48,7 @@ std::vector<Share> findShares(const Candidate &candidate, const Sketch &sketch,
     bool isSplit =
         DeviceOp(estimator.topology.devices[device]).getReplicas() > 1 && !segment.returnsGradients;
     double always =
-        load.inputBytes +
+        load.inputBytes + segment.copyBytes +
         (isSplit ? (kBackwardParts - 1) * estimator.workload.on(device).boundaryBytes : 0);
     share.keeping.bytesPerMicroBatch += scale * (always + load.savedBytes + deferred);
     share.keeping.fixedBytes = std::max(share.keeping.fixedBytes, scale * working);

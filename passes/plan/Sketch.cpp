@@ -59,6 +59,8 @@ void Sketch::cross(int tensor, int from, int to,
     if (isNew) {
       Crossing &crossing = crossings[{from, hop}];
       crossing.link = estimator.topology.linkBetween(route.devices[from], route.devices[hop]);
+      crossing.isWithinCloud = estimator.topology.cloudOf(route.devices[from]) ==
+                               estimator.topology.cloudOf(route.devices[hop]);
       visit(crossing, segments[from], segments[hop]);
     }
     from = hop;
@@ -85,9 +87,10 @@ void Sketch::sendNode(int node, int from, int to) {
     double held = sent < whole ? std::max(sent, whole / 4)
                                : bytesOf(workload.skeleton.nodes[node].op->getResult(0));
     receiver.receivedBytes += held;
-    sender.messageBytes += held;
+    auto room = crossing.isWithinCloud ? &Segment::copyBytes : &Segment::messageBytes;
+    sender.*room += held;
     for (Segment *end : {&sender, &receiver})
-      end->messageBytes += held * hasGradient + (workload.evaluates ? whole : 0);
+      end->*room += held * hasGradient + (workload.evaluates ? whole : 0);
   });
 }
 

@@ -24,6 +24,8 @@ public:
     bool returnsGradients = false;
     /// What it holds only while a stage runs, and the activations that it receives.
     double messageBytes = 0, receivedBytes = 0;
+    /// What waits for each micro-batch to be copied to or from another device of its cloud.
+    double copyBytes = 0;
   };
 
   /// What a segment holds if it recomputes: at its checkpoints, and at most while it runs.
@@ -43,8 +45,7 @@ private:
     double forwardBytes = 0, backwardBytes = 0;
     double weightBytes = 0; ///< Of tied weights, which cross whole each way.
     double codedBytes = 0;  ///< Before their codecs.
-
-    bool hasGradient = false;
+    bool isWithinCloud = false, hasGradient = false;
   };
 
   Sketch(const Candidate &candidate, const Estimator &estimator)

@@ -112,14 +112,12 @@ private:
     return entry->second;
   }
 
-  PoolPlan::Lifetime lifetimeOf(uint32_t value, size_t device) const {
+  PoolPlan::Lifetime lifetimeOf(uint32_t value) const {
     using enum PoolPlan::Lifetime;
-    const std::vector<size_t> &readers = plan.values[value].readers;
-    size_t users = readers.size() + writers[value].has_value();
+    size_t users = plan.values[value].readers.size() + writers[value].has_value();
     if (users <= 1 || graph.kind() == proto::Graph::UPDATE)
       return users == 0 ? Never : Alone;
-    auto isOnDevice = [&](size_t reader) { return plan.stages[reader].device == device; };
-    return std::ranges::all_of(readers, isOnDevice) ? OnDevice : InCloud;
+    return InWindow;
   }
 
   void addBlocks() {
@@ -135,7 +133,7 @@ private:
       usedBytes[pool] += alignTensor(value.spec.bytes());
       PoolPlan &shared = catalog.pools[pool];
       shared.bytes = std::max(shared.bytes, usedBytes[pool]);
-      shared.lifetime = std::max(shared.lifetime, lifetimeOf(index, shared.device));
+      shared.lifetime = std::max(shared.lifetime, lifetimeOf(index));
 
       plan.blocks[value.block].values.push_back(index);
       if (writers[index])
@@ -191,7 +189,7 @@ size_t Program::mostBlocks(const PoolPlan &pool) const {
   using enum PoolPlan::Lifetime;
   if (pool.lifetime <= Alone)
     return pool.lifetime == Alone ? 1 : 0;
-  return pool.lifetime == OnDevice ? inFlight[pool.device] : inFlightInCloud();
+  return inFlight[pool.device];
 }
 
 } // namespace neb

@@ -19,8 +19,7 @@ struct PoolPlan {
   enum class Lifetime {
     Never,    ///< It has inputs that no stage reads.
     Alone,    ///< Within one stage or one update, so that no other task holds one meanwhile.
-    OnDevice, ///< While the task has stages left on the pool's device.
-    InCloud,  ///< Until another device has copied it.
+    InWindow, ///< From one stage to another. The task keeps its place in the device's window.
   };
 
   size_t device = 0;

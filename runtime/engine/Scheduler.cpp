@@ -128,6 +128,13 @@ bool Scheduler::canFire(const Task &task, size_t stage) const {
                              [&](const auto &send) { return hasCredit(send.first, task.number); });
 }
 
+bool Scheduler::holdsBlockOn(const Task &task, size_t device) const {
+  for (size_t block = 0; block < task.blocks.size(); ++block)
+    if (task.blocks[block] && program.pools[task.graph->blocks[block].pool].device == device)
+      return true;
+  return false;
+}
+
 Result<std::optional<Firing>> Scheduler::next(size_t rank, bool mayUpdate) {
   if (alive.empty() || (!mayUpdate && isUpdate(*alive.front().graph)))
     return std::nullopt;
@@ -162,7 +169,7 @@ Result<std::optional<Firing>> Scheduler::next(size_t rank, bool mayUpdate) {
       if (canFire(*task, index) && (!best || stage.priority < best->priority))
         best = {stage.priority, &*task, index};
     }
-    room -= isAliveHere;
+    room -= isAliveHere || holdsBlockOn(*task, device);
   }
   if (!best || (isOutranked && best->task->graph->stages[best->stage].yields()))
     return std::nullopt;

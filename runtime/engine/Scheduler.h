@@ -93,6 +93,8 @@ private:
   std::ranges::subrange<std::deque<Task>::iterator> tasksOf(uint64_t number);
   Status accept(uint64_t number, Arrival arrival);
   bool hasCredit(CloudId peer, uint64_t task) const;
+  /// After its last stage there, it may still hold a result that another device has yet to copy.
+  bool holdsBlockOn(const Task &task, size_t device) const;
   bool canFire(const Task &task, size_t stage) const;
   Result<Firing> fire(Task &task, size_t stage);
   void release(Task &task, size_t block);

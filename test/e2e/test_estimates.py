@@ -124,6 +124,24 @@ def test_the_search_knows_the_memory_of_the_compiled_program(seed, folder, tmp_p
         assert cloud["memory_bytes"] == pytest.approx(compiled, rel=0.1)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_tensors_between_a_clouds_devices_are_counted(recompute, folder, tmp_path):
+    job = write_job(
+        tmp_path / "job.toml",
+        model={"source": folder / "model.onnx", "loss": "cross_entropy"},
+        data={"train": folder / "512.safetensors"},
+        train={"steps": 1, "batch_size": ROWS, "micro_batches": ROWS, "dropout": False},
+        plan={"recompute": recompute, "in_flight": ROWS},
+        cloud=[{"name": "home", "speed": 1, "devices": 3}],
+    )
+    subprocess.run([tool("neb-compile"), job, "--out", tmp_path / "out"], check=True)
+    (cloud,) = json.loads((tmp_path / "out/plan.json").read_text())["clouds"]
+    for device in cloud["devices"]:
+        compiled = device["compiled_memory_bytes"]
+        assert device["searched_memory_bytes"] == pytest.approx(compiled, rel=0.1)
+        assert device["memory_bytes"] == pytest.approx(compiled, rel=0.1)
+
+
 @ranks.needs_mpi
 @pytest.mark.parametrize("seed", seeds(2, 40))
 def test_a_run_allocates_what_was_compiled(seed, folder, tmp_path):

@@ -111,6 +111,25 @@ TEST_F(SchedulerTest, CanFillAllOfThePlannedMemory) {
   EXPECT_EQ(plannedTensorBytes(bundle), std::vector{device.peakBytes + kTensorAlignment});
 }
 
+TEST_F(SchedulerTest, WaitsForTheNextDeviceToCopy) {
+  google::protobuf::TextFormat::ParseFromString(R"(
+    in_flight_by_device: [2, 8]
+    graphs {
+      values [{}, {}]
+      stages { name: "F" results: [0] }
+      stages { name: "C" device: 1 copies_from: 0 operands: [0] results: [1] }
+    })",
+                                                &bundle);
+  Program pipeline(bundle);
+  devices.push_back(&device);
+  scheduler.emplace(pipeline, devices);
+  must(scheduler->open({0, 0, 0, 0}));
+  EXPECT_EQ(drain(), "F0 F1 ");
+  must(scheduler->finish(*must(scheduler->next(/*rank=*/1, true))));
+  EXPECT_EQ(drain(), "F2 ");
+  scheduler.reset();
+}
+
 TEST_F(SchedulerTest, RefusesWhatNoPeerWouldSend) {
   open(1, 3);
   EXPECT_FALSE(deliverGradient(0, /*transfer=*/7));
