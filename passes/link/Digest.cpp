@@ -1,6 +1,8 @@
 #include "passes/Passes.h"
 #include "support/Sha256.h"
 
+#include <mlir/IR/AsmState.h>
+
 using namespace mlir;
 
 namespace neb {
@@ -13,13 +15,15 @@ namespace {
 struct Digest : impl::DigestPassBase<Digest> {
   void runOnOperation() override {
     Sha256 digest;
+    // Printing a variable with no state would name all of the module's values again.
+    AsmState state(getOperation(), OpPrintingFlags().useLocalScope().assumeVerified());
     // The codecs of links and the cuts of the route show in the graphs.
     for (Operation &op : *getOperation().getBody()) {
       if (!isa<GraphOp, VariableOp>(op))
         continue;
       std::string text;
       llvm::raw_string_ostream stream(text);
-      op.print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
+      op.print(stream, state);
       digest.update(text);
     }
     getOperation()->setAttr(kDigestAttr, StringAttr::get(&getContext(), digest.finish()));
