@@ -160,7 +160,7 @@ struct MakePlan : impl::PlanPassBase<MakePlan> {
     Planner planner(*problem.estimator, problem.routes, batching, problem.schedule);
     Planner::Plan plan = planner.choose();
     if (failed(checkCuts(problem.pinnedRoute, *plan.candidate.route, plan.candidate.cuts,
-                         *problem.workload)))
+                         *problem.workload, /*fits=*/plan.outcome.missingBytes <= 0)))
       return signalPassFailure();
     planner.compareOthers(plan);
     problem.record(plan);

@@ -264,7 +264,7 @@ void closeRelays(Cuts &cuts, const CandidateRoute &route, int weightCount) {
 }
 
 LogicalResult checkCuts(RouteOp op, const CandidateRoute &route, const Cuts &cuts,
-                        const Workload &workload) {
+                        const Workload &workload, bool fits) {
   Placer placer = route.placer;
   placer.cutAt(cuts);
   placer.place(workload.skeleton);
@@ -276,7 +276,7 @@ LogicalResult checkCuts(RouteOp op, const CandidateRoute &route, const Cuts &cut
              << VariableOp(workload.order[*choice.pinned]).getName()
              << "\", whose layer needs raw data or another cloud's weight; cut later, or add the "
              << "cloud to share_with";
-  bool mayIdle = op.getDevices() || op.getCuts() || route.size() == 1;
+  bool mayIdle = !fits || op.getDevices() || op.getCuts() || route.size() == 1;
   for (DeviceOp device : op->getParentOfType<ModuleOp>().getOps<DeviceOp>()) {
     if (!llvm::is_contained(route.stops, device))
       return emitError(op.getLoc()) << "the route leaves out cloud \"" << device.getCloudName()
@@ -286,8 +286,9 @@ LogicalResult checkCuts(RouteOp op, const CandidateRoute &route, const Cuts &cut
       return emitError(device.getLoc())
              << "no cut gives " << (device.getCloud() ? "each device of " : "") << "cloud \""
              << device.getCloudName() << "\" any of the model's " << workload.order.size()
-             << " weights; list fewer clouds or devices or, if the model uses its "
-             << "raw inputs throughout, add this one to share_with";
+             << " weights; " << (device.getMemory() ? "add memory, " : "")
+             << "list fewer clouds or devices or, if the model uses its raw inputs throughout, add "
+                "this one to share_with";
   }
   return success();
 }

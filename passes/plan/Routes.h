@@ -49,8 +49,8 @@ std::vector<CandidateRoute> proposeShorterRoutes(const CandidateRoute &route,
 void closeRelays(Cuts &cuts, const CandidateRoute &route, int weightCount);
 
 /// Fails unless the job's pins hold with these cuts, and every device has weights or may do
-/// without.
+/// without. Unless the plan `fits`, the error is left to the check of memory, which says more.
 mlir::LogicalResult checkCuts(RouteOp op, const CandidateRoute &route, const Cuts &cuts,
-                              const Workload &workload);
+                              const Workload &workload, bool fits);
 
 } // namespace neb::plan
