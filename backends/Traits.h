@@ -60,6 +60,8 @@ struct Traits {
   bool skipsZeroTails = false;
   /// Its attention holds the scores of all queries and keys at once.
   bool holdsScores = false;
+  /// Its products take a frozen weight as it is held; see `ir/Widening.h`.
+  bool widensWeights = false;
   /// Set if an SVD does not run at the device's `rates`.
   std::function<double(const SvdSize &)> svdSeconds;
 };

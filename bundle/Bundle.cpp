@@ -60,10 +60,8 @@ Result<std::string> hashPlan(const Compilation &compilation) {
 
   ModuleOp module = *compilation.module;
   digest.update(module->getAttrOfType<StringAttr>(kDigestAttr).str());
-  for (VariableOp variable : module.getOps<VariableOp>()) {
-    if (!InitialWeights::isStored(variable))
-      continue;
-    NEB_TRY(compilation.weights.stream(variable, [&](std::span<const std::byte> bytes) -> Status {
+  for (VariableOp variable : InitialWeights::stored(llvm::to_vector(module.getOps<VariableOp>()))) {
+    NEB_TRY(compilation.weights.identify(variable, [&](std::span<const std::byte> bytes) -> Status {
       digest.update(bytes);
       return {};
     }));
@@ -119,7 +117,7 @@ proto::Bundle describeCloud(const Compilation &compilation, job::CloudId id) {
 Status writeCloud(const Compilation &compilation, proto::Bundle bundle,
                   const std::filesystem::path &folder) {
   CloudProgram program(*compilation.module, compilation.job.clouds[bundle.cloud()].name);
-  NEB_TRY(compilation.weights.write(program.variables(), folder / kBundleWeightsFile));
+  NEB_TRY(compilation.weights.write(program.variables(), folder / kBundleWeightsFile, bundle));
   NEB_TRY(writeStages(program, folder / kStagesFile));
   return writeBundle(folder, std::move(bundle));
 }

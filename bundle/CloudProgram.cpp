@@ -222,12 +222,18 @@ void CloudProgram::describe(proto::Bundle &bundle) const {
     indices.clouds[device.getName()] =
         std::ranges::find(bundle.clouds(), device.getCloudName(), &proto::Cloud::name) -
         bundle.clouds().begin();
+  llvm::StringMap<int64_t> sliceSizes;
+  for (VariableOp slice : whole.getOps<VariableOp>())
+    if (slice.getSliceOf())
+      sliceSizes[*slice.getSliceOf()] = slice.getTensorType().getNumElements();
   for (auto [device, stages] : llvm::enumerate(ownStages)) {
     for (auto [index, stage] : llvm::enumerate(stages))
       indices.entries[stage] = index;
     for (VariableOp op : variablesOf(stages)) {
       indices.variables[{op, device}] = bundle.variables_size();
-      describeVariable(op, device, *bundle.add_variables());
+      proto::Variable &variable = *bundle.add_variables();
+      describeVariable(op, device, variable);
+      variable.set_slice_elements(sliceSizes.lookup(op.getName()));
     }
   }
   for (GraphOp graph : whole.getOps<GraphOp>())

@@ -4,6 +4,7 @@
 #include "bundle/Keyring.h"
 #include "bundle/Plan.h"
 #include "runtime/format/BundleFile.h"
+#include "runtime/format/Fetched.h"
 #include "runtime/format/Keys.h"
 #include "runtime/format/Layout.h"
 #include "support/Sha256.h"
@@ -132,12 +133,13 @@ Status install(const fs::path &staged, const fs::path &target) {
 
 } // namespace
 
-Fingerprint takeFingerprint(const job::Job &job, std::span<const fs::path> files) {
+Fingerprint takeFingerprint(const job::Job &job, std::span<const fs::path> files,
+                            const std::string &delivery) {
   std::string inputs = job.compiledJson;
   for (const fs::path &file : files)
     inputs += identityOf(file);
-  return {sha256(inputs), sha256(inputs + describeTrust(job) + identityOf("/proc/self/exe") +
-                                 llvm::sys::getHostCPUName().str())};
+  return {sha256(inputs), sha256(inputs + delivery + describeTrust(job) +
+                                 identityOf("/proc/self/exe") + llvm::sys::getHostCPUName().str())};
 }
 
 Result<OutputFolder> OutputFolder::open(const fs::path &path, Fingerprint fingerprint) {
@@ -247,8 +249,9 @@ Status OutputFolder::write(Compilation &compilation, std::span<const job::CloudI
       own.mutable_model()->insert(added->second.begin(), added->second.end());
     NEB_TRY(additions.addCode(own, staged));
     NEB_TRY(writeCloud(compilation, own, staged));
-    NEB_TRY(writeFile(staged / kGitIgnoreFile, fmt::format("/{}\n/{}/\n/{}/\n", kBundleKeyFile,
-                                                           kBundleDataFolder, kStartFolder)));
+    NEB_TRY(writeFile(staged / kGitIgnoreFile,
+                      fmt::format("/{}\n/{}/\n/{}/\n/{}/\n", kBundleKeyFile, kBundleDataFolder,
+                                  kStartFolder, kFetchedFolder)));
     for (size_t index : dataSetsOwnedBy(own, cloud))
       NEB_TRY(placeData(compilation.data[index].manifest, compilation.data[index].folder,
                         dataSetFolder(own, index, staged / kBundleDataFolder)));

@@ -19,7 +19,9 @@ struct Fingerprint {
   std::string build;
 };
 
-Fingerprint takeFingerprint(const job::Job &job, std::span<const std::filesystem::path> files);
+/// `delivery` says how the weights get to the clouds, which changes bundles but no plan.
+Fingerprint takeFingerprint(const job::Job &job, std::span<const std::filesystem::path> files,
+                            const std::string &delivery);
 
 /// What the bundles get beside the compiled job.
 struct Additions {

@@ -37,6 +37,22 @@ struct Plan {
     std::vector<std::string> names;
   };
 
+  /// How a cloud comes by its starting weights.
+  struct Delivery {
+    /// In its bundle, from the hub, and on its disk in the end.
+    int64_t sentBytes = 0, downloadedBytes = 0, storedBytes = 0;
+    /// What `--fetch-weights` would take out of the bundle.
+    int64_t fetchableBytes = 0;
+    /// From the job's first cloud, if the links on the way state their bandwidth.
+    std::optional<double> sendSeconds;
+
+    /// No job says how fast a cloud reaches the hub.
+    static constexpr Bandwidth kAssumedDownload{100e6};
+    double downloadSeconds() const {
+      return 8.0 * downloadedBytes / kAssumedDownload.bitsPerSecond;
+    }
+  };
+
   struct Received {
     std::string from, phase, type;
     int64_t bytes = 0;
@@ -65,6 +81,7 @@ struct Plan {
     std::vector<Device> devices;
     std::vector<std::string> hostWork;
     Variables trained, frozen, buffers;
+    Delivery delivery;
     std::vector<Received> receives;
     std::vector<Exposure> learns;
     std::optional<std::string> mirrorTo;

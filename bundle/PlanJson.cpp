@@ -50,6 +50,14 @@ Json describe(const Plan::Variables &variables) {
   return {{"values", variables.values}, {"names", variables.names}};
 }
 
+Json describe(const Plan::Delivery &delivery) {
+  return {{"sent_bytes", delivery.sentBytes},
+          {"send_seconds", orNull(delivery.sendSeconds)},
+          {"downloaded_bytes", delivery.downloadedBytes},
+          {"download_seconds", delivery.downloadSeconds()},
+          {"stored_bytes", delivery.storedBytes}};
+}
+
 Json describe(const Plan::Received &tensor) {
   return {{"from", tensor.from},   {"phase", tensor.phase},     {"type", tensor.type},
           {"bytes", tensor.bytes}, {"reveals", tensor.reveals}, {"what", tensor.what}};
@@ -75,6 +83,7 @@ Json describe(const Plan::Cloud &cloud) {
                       {"trained", describe(cloud.trained)},
                       {"frozen", describe(cloud.frozen)},
                       {"buffers", describe(cloud.buffers)},
+                      {"weights", describe(cloud.delivery)},
                       {"receives", listOf(cloud.receives)},
                       {"learns", listOf(cloud.learns)},
                       {"mirror_to", orNull(cloud.mirrorTo)}},

@@ -105,6 +105,23 @@ std::string printVariables(std::string_view label, const Plan::Variables &variab
               fmt::format("{} values: {}", roundCount(variables.values), abridge(variables.names)));
 }
 
+std::string printDelivery(const Plan::Delivery &delivery) {
+  constexpr int64_t kWorthFetching = 20'000'000;
+  Texts parts{fmt::format("stores {} on its disk", formatBytes(delivery.storedBytes)),
+              fmt::format("is sent {} in its bundle", formatBytes(delivery.sentBytes))};
+  if (delivery.sendSeconds)
+    parts.back() += fmt::format(", which takes {}", formatSeconds(Seconds(*delivery.sendSeconds)));
+  if (delivery.fetchableBytes >= kWorthFetching)
+    parts.back() += fmt::format("; with --fetch-weights, only {}",
+                                formatBytes(delivery.sentBytes - delivery.fetchableBytes));
+  if (delivery.downloadedBytes > 0)
+    parts.push_back(fmt::format("downloads {}, which takes {} at {}",
+                                formatBytes(delivery.downloadedBytes),
+                                formatSeconds(Seconds(delivery.downloadSeconds())),
+                                formatBandwidth(Plan::Delivery::kAssumedDownload)));
+  return lines("weights", parts);
+}
+
 /// Each kind of tensor that a cloud receives, with or without its sender, and their bytes.
 std::vector<std::pair<std::string, int64_t>> groupReceived(const Plan::Cloud &cloud,
                                                            bool bySender) {
@@ -165,8 +182,8 @@ std::string printCloud(const Plan &plan, const Plan::Cloud &cloud) {
          (cloud.trainRows ? printRows(cloud.rows, fmt::format(", out of {}", *cloud.trainRows))
                           : "") +
          printVariables("trains", cloud.trained) + printVariables("frozen", cloud.frozen) +
-         printVariables("buffers", cloud.buffers) + lines("receives", received) +
-         lines("learns", learned) + lines("on host", cloud.hostWork) +
+         printVariables("buffers", cloud.buffers) + printDelivery(cloud.delivery) +
+         lines("receives", received) + lines("learns", learned) + lines("on host", cloud.hostWork) +
          (cloud.mirrorTo ? line("mirrors", "its weights and optimizer state to " + *cloud.mirrorTo)
                          : "") +
          line("keeps", fmt::format("up to {} in flight{}", countMicroBatches(utmost.inFlight),

@@ -1,9 +1,12 @@
 #include "bundle/Weights.h"
 
-#include "support/Elements.h"
+#include "runtime/format/Fetched.h"
 #include "support/Random.h"
 #include "support/Safetensors.h"
+#include "support/Sha256.h"
 #include "support/svd/TruncatedSvd.h"
+
+#include <llvm/ADT/StringSet.h>
 
 using namespace mlir;
 
@@ -22,11 +25,37 @@ std::vector<float> drawUniform(VariableOp variable, uint64_t seed, double bound)
   return values;
 }
 
+/// Its type in a bundle. What is narrower in the model's file is widened only when it is loaded.
+TensorSpec storedSpec(VariableOp variable) {
+  RankedTensorType type = variable.getTensorType();
+  return specOf(type.getElementType().isF32() && variable.getFileType()
+                    ? type.clone(*variable.getFileType())
+                    : type);
+}
+
 } // namespace
 
-bool InitialWeights::isStored(VariableOp variable) {
-  return !variable.getSliceOf() &&
-         (variable.isParameter() || variable.getKind() == VariableKind::Buffer);
+SmallVector<VariableOp> InitialWeights::stored(ArrayRef<VariableOp> variables) {
+  llvm::StringSet<> keys;
+  SmallVector<VariableOp> found;
+  for (VariableOp variable : variables)
+    if ((variable.isParameter() || variable.getKind() == VariableKind::Buffer) &&
+        !variable.getSliceOf() && keys.insert(variable.getKey()).second)
+      found.push_back(variable);
+  return found;
+}
+
+const WeightSource *InitialWeights::sourceOf(VariableOp variable) const {
+  return variable.getFactor()
+             ? nullptr
+             : model.findSource(variable.getScope(), variable.withoutScope(variable.getKey()));
+}
+
+Status InitialWeights::streamModel(StringRef scope, StringRef name,
+                                   function_ref<ByteSink(DType)> convert) const {
+  const WeightSource *source = model.findSource(scope, name);
+  return source ? sources.stream(*source, convert(source->spec.dtype))
+                : model.stream(scope, name, convert(DType::F32));
 }
 
 Result<InitialWeights::Factors> InitialWeights::factorMatrix(VariableOp factor) const {
@@ -35,14 +64,15 @@ Result<InitialWeights::Factors> InitialWeights::factorMatrix(VariableOp factor) 
           rank = *llvm::min_element(factor.getTensorType().getShape());
   std::vector<float> weight(rows * columns);
   std::span<std::byte> unfilled = std::as_writable_bytes(std::span(weight));
-  NEB_TRY(readModel(factor.getScope(), factor.withoutScope(of.getOf()),
-                    [&](std::span<const std::byte> piece) -> Status {
-                      if (piece.size() > unfilled.size())
-                        return systemFailure("{} is larger than its shape says", of.getOf().str());
-                      std::ranges::copy(piece, unfilled.begin());
-                      unfilled = unfilled.subspan(piece.size());
-                      return {};
-                    }));
+  ByteSink fill = [&](std::span<const std::byte> piece) -> Status {
+    if (piece.size() > unfilled.size())
+      return systemFailure("{} is larger than its shape says", of.getOf().str());
+    std::ranges::copy(piece, unfilled.begin());
+    unfilled = unfilled.subspan(piece.size());
+    return {};
+  };
+  NEB_TRY(streamModel(factor.getScope(), factor.withoutScope(of.getOf()),
+                      [&](DType given) { return convertInto(given, DType::F32, fill); }));
   std::vector<float> left(rows * rank), values(rank), middle(rank * rank), right(rank * columns);
   if (!neb::factorMatrix({rows, columns, rank}, weight.data(), left.data(), values.data(),
                          right.data()))
@@ -66,25 +96,80 @@ Status InitialWeights::stream(VariableOp variable, const ByteSink &sink) const {
     }
     return sink(std::as_bytes(std::span(factors[factor.getRole()])));
   }
-  ByteSink round = [&](std::span<const std::byte> piece) {
-    std::vector<std::byte> rounded(piece.size() / 2);
-    convertElements(DType::F32, piece, DType::BF16, rounded);
-    return sink(rounded);
-  };
-  return readModel(variable.getScope(), variable.withoutScope(variable.getKey()),
-                   variable.getStorage() == Storage::Rounded ? round : sink);
+  StringRef name = variable.withoutScope(variable.getKey());
+  DType wanted = storedSpec(variable).dtype;
+  return streamModel(variable.getScope(), name, [&](DType given) {
+    if (int bits = variable.getPackedBits())
+      return packInto(given, bits, name.str(), sink);
+    return isFloat(wanted) ? convertInto(given, wanted, sink) : sink;
+  });
 }
 
-Status InitialWeights::write(ArrayRef<VariableOp> variables,
-                             const std::filesystem::path &file) const {
+Status InitialWeights::identify(VariableOp variable, const ByteSink &sink) const {
+  const WeightSource *source = sourceOf(variable);
+  return source ? sink(asBytes(source->identity())) : stream(variable, sink);
+}
+
+Result<proto::Source> InitialWeights::describeSource(VariableOp variable) const {
+  WeightSource source = *sourceOf(variable);
+  if (auto *extent = std::get_if<ShardExtent>(&source.place);
+      extent && extent->shard.isAtHand() && !extent->shard.repository.empty()) {
+    Sha256 digest;
+    NEB_TRY(sources.stream(source, [&](std::span<const std::byte> piece) -> Status {
+      digest.update(piece);
+      return {};
+    }));
+    extent->sha256 = digest.finish();
+  }
+  return toProto(source, variable.getPackedBits());
+}
+
+Status InitialWeights::write(ArrayRef<VariableOp> variables, const std::filesystem::path &file,
+                             proto::Bundle &bundle) const {
+  SmallVector<VariableOp> held;
   std::vector<NamedSpec> specs;
-  for (VariableOp variable : llvm::make_filter_range(variables, isStored))
-    specs.push_back({variable.getKey().str(), specOf(variable.getType())});
+  llvm::StringMap<proto::Source> named;
+  for (VariableOp variable : stored(variables)) {
+    if (areFetched && sourceOf(variable)) {
+      NEB_ASSIGN(named[variable.getKey()], describeSource(variable));
+      continue;
+    }
+    held.push_back(variable);
+    specs.push_back({variable.getKey().str(), storedSpec(variable)});
+  }
+  for (proto::Variable &variable : *bundle.mutable_variables())
+    if (named.contains(variable.name()))
+      *variable.mutable_source() = named.at(variable.name());
+
   NEB_ASSIGN(SafetensorsWriter writer, SafetensorsWriter::create(file, specs));
-  for (VariableOp variable : llvm::make_filter_range(variables, isStored))
+  for (VariableOp variable : held)
     NEB_TRY(
         stream(variable, [&](std::span<const std::byte> bytes) { return writer.append(bytes); }));
   return writer.commit();
+}
+
+Plan::Delivery InitialWeights::measure(ArrayRef<VariableOp> variables) const {
+  Plan::Delivery delivery;
+  llvm::StringSet<> wholeShards;
+  for (VariableOp variable : stored(variables)) {
+    const WeightSource *source = sourceOf(variable);
+    int64_t bytes = storedSpec(variable).bytes();
+    if (!source || !areFetched) {
+      delivery.sentBytes += bytes;
+      delivery.storedBytes += bytes;
+      delivery.fetchableBytes += source ? bytes : 0;
+      continue;
+    }
+    delivery.storedBytes += fetchedFileBytes(toProto(*source, variable.getPackedBits()));
+    const ShardExtent *extent = source->extent();
+    if (!extent || extent->shard.repository.empty())
+      continue;
+    if (extent->shard.isAtHand())
+      delivery.downloadedBytes += source->spec.bytes();
+    else if (wholeShards.insert(extent->shard.sha256).second)
+      delivery.downloadedBytes += extent->shard.bytes;
+  }
+  return delivery;
 }
 
 } // namespace neb::bundle

@@ -13,6 +13,7 @@
 #include "frontends/job/Parts.h"
 #include "frontends/job/TensorData.h"
 
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/StringSet.h>
 
 using namespace mlir;
@@ -157,9 +158,10 @@ Status compileJob(const JobOptions &options, const OutputOptions &outputs) {
     NEB_ASSIGN(earlier, openEarlierRun(job, outputs.earlierRun));
   }
 
-  NEB_ASSIGN(
-      bundle::OutputFolder output,
-      bundle::OutputFolder::open(outputs.folder, bundle::takeFingerprint(job, source.files())));
+  std::string delivery = options.fetchesWeights ? "from " + llvm::join(options.hubModels, " ") : "";
+  NEB_ASSIGN(bundle::OutputFolder output,
+             bundle::OutputFolder::open(outputs.folder,
+                                        bundle::takeFingerprint(job, source.files(), delivery)));
   NEB_ASSIGN(bool isCurrent, earlier ? Result<bool>(false) : output.refresh(job, clouds));
   bool wasCarried = isCarriedOn(job, outputs.folder, clouds);
   if (!isCurrent)

@@ -3,6 +3,7 @@
 #include "bundle/Bundle.h"
 #include "driver/MakePlan.h"
 #include "driver/Memory.h"
+#include "driver/Savings.h"
 #include "frontends/job/JobModule.h"
 #include "passes/Pipeline.h"
 #include "runtime/format/BundleFile.h"
@@ -17,7 +18,7 @@ Status checkWeightsAtHome(const job::Job &job, ModuleOp module) {
   SymbolTable symbols(module);
   for (VariableOp weight : module.getOps<VariableOp>()) {
     const job::Model *model = job.findModel(weight.getScope());
-    if (!model || !weight.isParameter())
+    if (!model || !weight.isParameter() || weight.getStoredName())
       continue;
     if (StringRef cloud = symbols.lookup<DeviceOp>(*weight.getDevice()).getCloudName();
         cloud != job.clouds[model->member->cloud].name)
@@ -39,10 +40,8 @@ Status checkBundles(const bundle::Compilation &compilation) {
   return {};
 }
 
-} // namespace
-
-Result<bundle::Compilation> lowerJob(MLIRContext &context, const OpenJob &source,
-                                     const std::filesystem::path &scratch) {
+Result<bundle::Compilation> lowerToPlan(MLIRContext &context, const OpenJob &source,
+                                        const std::filesystem::path &scratch = {}) {
   const job::Job &job = source.job;
   Diagnostics diagnostics(context);
   NEB_ASSIGN(ImportedJob imported, importJob(context, diagnostics, source, scratch));
@@ -55,16 +54,35 @@ Result<bundle::Compilation> lowerJob(MLIRContext &context, const OpenJob &source
     if (part.data)
       NEB_TRY(job::checkLimits(module, part.firstDataSet, *part.data));
   NEB_TRY(checkWeightsAtHome(job, module));
-  bundle::Compilation compilation{
-      job,
-      std::move(imported.data),
-      {std::bind_front(&OpenJob::streamVariable, source), job.train.seed},
-      std::move(imported.module)};
+  bundle::Compilation compilation{job,
+                                  std::move(imported.data),
+                                  {source.values(), job.train.seed, source.fetchesWeights},
+                                  std::move(imported.module)};
   NEB_TRY(checkBundles(compilation));
   NEB_ASSIGN(llvm::StringMap<int64_t> compiledBytes, fitTightDevices(compilation));
   compilation.plan = makePlan(compilation, imported.parts, compiledBytes);
   compilation.plan.notes = diagnostics.warnings();
-  NEB_TRY(checkMemory(job, compilation.plan));
+  return compilation;
+}
+
+/// Only planning again can tell, since other settings lead to other cuts. Empty if none fits.
+std::string findSettingsThatFit(const OpenJob &source) {
+  for (Saving &saving : listSavings(source.job)) {
+    MLIRContext context;
+    Result<bundle::Compilation> other = lowerToPlan(context, source.select(std::move(saving.job)));
+    if (other && checkMemory(other->job, other->plan))
+      return saving.settings;
+  }
+  return "";
+}
+
+} // namespace
+
+Result<bundle::Compilation> lowerJob(MLIRContext &context, const OpenJob &source,
+                                     const std::filesystem::path &scratch) {
+  NEB_ASSIGN(bundle::Compilation compilation, lowerToPlan(context, source, scratch));
+  if (!checkMemory(source.job, compilation.plan))
+    NEB_TRY(checkMemory(source.job, compilation.plan, findSettingsThatFit(source)));
   return compilation;
 }
 

@@ -3,10 +3,10 @@
 #include "backends/Compilers.h"
 #include "bundle/CloudProgram.h"
 #include "driver/Predict.h"
+#include "passes/Topology.h"
 #include "passes/analysis/Trust.h"
 #include "passes/compress/Codecs.h"
 #include "passes/plan/Terms.h"
-
 #include "passes/schedule/Footprint.h"
 #include "support/Safetensors.h"
 
@@ -54,8 +54,8 @@ public:
   PlanReader(const bundle::Compilation &compilation, ArrayRef<Part> parts,
              const llvm::StringMap<int64_t> &compiledBytes)
       : job(compilation.job), data(compilation.data), parts(parts), compiledBytes(compiledBytes),
-        module(*compilation.module), symbols(module), step(predictStep(module)),
-        footprints(measureFootprints(module)) {}
+        weights(compilation.weights), module(*compilation.module), symbols(module),
+        step(predictStep(module)), footprints(measureFootprints(module)) {}
 
   Plan read() && {
     for (const bundle::DataSet &set : data) {
@@ -90,6 +90,18 @@ private:
   Plan::Cloud &cloudNamed(StringRef name) { return plan.clouds[*job.findCloud(name)]; }
   StringRef cloudOf(StringRef device) { return symbols.lookup<DeviceOp>(device).getCloudName(); }
 
+  /// That of the slowest link on the way from the first cloud, of those that state one.
+  std::optional<double> bandwidthTo(StringRef cloud) {
+    Topology topology(module);
+    SmallVector<int> path =
+        topology.findPath(topology.indexOf(job.clouds[0].name), topology.indexOf(cloud));
+    std::optional<double> least;
+    for (size_t hop = 1; hop < path.size(); ++hop)
+      if (auto own = topology.links[*topology.linkBetween(path[hop - 1], path[hop])].getBandwidth())
+        least = std::min(*own, least.value_or(*own));
+    return least;
+  }
+
   Plan::Cloud describeCloud(job::CloudId id) {
     const job::Cloud &spec = job.clouds[id];
     Plan::Cloud cloud{spec.name,    spec.device,   traitsOf(job.targetOf(spec)).isHost,
@@ -115,14 +127,15 @@ private:
     for (ArrayRef<StageOp> ofDevice : program.stages())
       llvm::append_range(stages, ofDevice);
     cloud.hostWork = listHostWork(job.targetOf(spec), stages);
-    for (VariableOp variable : program.variables()) {
+    cloud.delivery = weights.measure(program.variables());
+    if (std::optional<double> bandwidth = bandwidthTo(spec.name))
+      cloud.delivery.sendSeconds = 8.0 * cloud.delivery.sentBytes / *bandwidth;
+    for (VariableOp variable : bundle::InitialWeights::stored(program.variables())) {
       VariableKind kind = variable.getKind();
-      if (!variable.isParameter() && kind != VariableKind::Buffer)
-        continue;
       Plan::Variables &group = kind == VariableKind::Weight
                                    ? cloud.trained
                                    : (kind == VariableKind::Frozen ? cloud.frozen : cloud.buffers);
-      group.values += variable.getTensorType().getNumElements();
+      group.values += variable.countValues();
       group.names.push_back(variable.getKey().str());
     }
     return cloud;
@@ -223,6 +236,7 @@ private:
   ArrayRef<bundle::DataSet> data;
   ArrayRef<Part> parts;
   const llvm::StringMap<int64_t> &compiledBytes;
+  const bundle::InitialWeights &weights;
   ModuleOp module;
   SymbolTable symbols;
   StepPrediction step;

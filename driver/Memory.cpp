@@ -48,7 +48,8 @@ Result<llvm::StringMap<int64_t>> fitTightDevices(const bundle::Compilation &comp
   return compiled;
 }
 
-Status checkMemory(const job::Job &job, const bundle::Plan &plan) {
+Status checkMemory(const job::Job &job, const bundle::Plan &plan,
+                   std::string_view fittingSettings) {
   job::CloudId fullest = 0;
   int64_t most = 0, total = 0;
   for (auto [id, spec, cloud] : llvm::enumerate(job.clouds, plan.clouds)) {
@@ -64,11 +65,12 @@ Status checkMemory(const job::Job &job, const bundle::Plan &plan) {
     return {};
   const job::Cloud &cloud = job.clouds[fullest];
   return badInput(
-      "{}: cloud \"{}\" needs about {}, which is {} more than its memory{}; add memory, "
+      "{}: cloud \"{}\" needs about {}, which is {} more than its memory{}; {}add memory, "
       "devices or clouds, train fewer weights (freeze, lora), shorten the rows, or {}",
       job.where(fmt::format("cloud.{}.memory", fullest)), cloud.name,
       formatBytes(*cloud.memoryBytes + most), formatBytes(most),
       total > most ? fmt::format(", and all devices lack {}", formatBytes(total)) : "",
+      fittingSettings.empty() ? "" : fmt::format("it fits with {}; or else ", fittingSettings),
       job.train.dataParallel && job.clouds.size() > 1
           ? "use a pipeline, which holds no updates to exchange"
           : "leave any cuts, micro-batches and [plan] keys to the planner");

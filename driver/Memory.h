@@ -11,8 +11,10 @@ namespace neb {
 /// allocates at most. It covers all clouds, so that a plan and each owner's bundles agree.
 Result<llvm::StringMap<int64_t>> fitTightDevices(const bundle::Compilation &compilation);
 
-/// Says by how much the fullest device is over, and all devices together.
-Status checkMemory(const job::Job &job, const bundle::Plan &plan);
+/// Says by how much the fullest device is over, and all devices together. `fittingSettings` are
+/// those with which the job is known to fit, if any.
+Status checkMemory(const job::Job &job, const bundle::Plan &plan,
+                   std::string_view fittingSettings = "");
 
 /// Generates the code of the bundle's cloud in `folder`, notes in the plan what it allocates at
 /// most, and checks that.

@@ -18,7 +18,8 @@ Result<ModelIdentity> identifyModel(const job::Job &job, const OpenModels &model
   for (auto [spec, model] : llvm::zip(job.models, models))
     for (const OnnxVariable &variable : model->variables())
       if (!variable.isFresh || (variable.isHead && !spec.freeze.empty()))
-        NEB_TRY(model->streamVariable(variable.name, absorb));
+        NEB_TRY(variable.source ? absorb(asBytes(variable.source->identity()))
+                                : model->streamVariable(variable.name, absorb));
 
   std::vector<std::string> adapters;
   for (const job::Model &model : job.models)
@@ -34,10 +35,12 @@ Result<ModelIdentity> identifyModel(const job::Job &job, const OpenModels &model
 }
 
 Status checkCheckpoints(const JobOptions &options,
-                        std::span<const std::filesystem::path> checkpoints) {
+                        std::span<const std::filesystem::path> checkpoints, bool comparesWeights) {
   NEB_ASSIGN(job::Job job, job::readJob(options.file, options.overrides));
   NEB_ASSIGN(OpenModels models, openModels(job, options));
   NEB_ASSIGN(ModelIdentity identity, identifyModel(job, models));
+  if (!comparesWeights)
+    identity.erase(kWeightsIdentity);
   NEB_TRY(checkTrainedWeights(checkpoints, identity));
   for (const std::filesystem::path &checkpoint : checkpoints)
     NEB_TRY(checkOrigin(checkpoint, job));

@@ -11,6 +11,6 @@ Result<ModelIdentity> identifyModel(const job::Job &job, const OpenModels &model
 
 /// Checks that these `step-N` folders, one of each cloud, come from one run of the job's model.
 Status checkCheckpoints(const JobOptions &options,
-                        std::span<const std::filesystem::path> checkpoints);
+                        std::span<const std::filesystem::path> checkpoints, bool comparesWeights);
 
 } // namespace neb

@@ -11,23 +11,21 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// For each model, its ONNX file or nothing.
-Result<std::vector<fs::path>> findModelFiles(const job::Job &job, const JobOptions &options) {
-  std::vector<fs::path> files;
-  files.reserve(job.models.size());
-  for (const job::Model &model : job.models)
-    files.push_back(model.onnxFile);
-  for (const std::string &given : options.onnxFiles) {
-    auto [name, file] = llvm::StringRef(given).split('=');
+/// For each model, the value that an option of the form [NAME=]VALUE gives it, or nothing.
+Result<std::vector<std::string>> byModel(const job::Job &job, std::string_view option,
+                                         std::span<const std::string> given) {
+  std::vector<std::string> values(job.models.size());
+  for (const std::string &text : given) {
+    auto [name, value] = llvm::StringRef(text).split('=');
     if (!job.isEnsemble())
-      files[0] = given;
-    else if (const job::Model *model = job.findModel(name); model && !file.empty())
-      files[model->member->position] = file.str();
+      values[0] = text;
+    else if (const job::Model *model = job.findModel(name); model && !value.empty())
+      values[model->member->position] = value.str();
     else
-      return badInput("--onnx {}: the job has several models; write NAME=FILE with the name of one",
-                      given);
+      return badInput("{} {}: the job has several models; write NAME=FILE with the name of one",
+                      option, text);
   }
-  return files;
+  return values;
 }
 
 /// Two models that say what their ids mean must say the same.
@@ -72,15 +70,19 @@ Result<std::vector<fs::path>> findDataFolders(const job::Job &job, const JobOpti
 } // namespace
 
 Result<OpenModels> openModels(const job::Job &job, const JobOptions &options) {
-  NEB_ASSIGN(std::vector<fs::path> files, findModelFiles(job, options));
+  NEB_ASSIGN(auto exports, byModel(job, "--onnx", options.onnxFiles));
+  NEB_ASSIGN(auto folders, byModel(job, "--checkpoint", options.checkpoints));
+  NEB_ASSIGN(auto hubModels, byModel(job, "--hub", options.hubModels));
   OpenModels models;
-  for (auto [spec, file] : llvm::zip(job.models, files)) {
+  for (auto [spec, exported, folder, hub] : llvm::zip(job.models, exports, folders, hubModels)) {
+    fs::path file = exported.empty() ? spec.onnxFile : fs::path(exported);
+    auto [repository, commit] = llvm::StringRef(hub).rsplit('@');
     std::string place = job.where(spec.keyOf("source"));
     if (file.empty())
       return badInput("{}: model.source is a Hugging Face model, which must be exported first; run "
                       "`nebula compile`, or give its export with --onnx",
                       place);
-    Result<OnnxModel> model = OnnxModel::open(file);
+    Result<OnnxModel> model = OnnxModel::open(file, {folder, repository.str(), commit.str()});
     if (!model)
       return job::blame(place, model.error());
     models.push_back(std::make_shared<OnnxModel>(std::move(*model)));
@@ -96,11 +98,11 @@ Result<OpenJob> OpenJob::open(const JobOptions &options, const fs::path &output)
   NEB_ASSIGN(std::vector<fs::path> dataFolders, findDataFolders(job, options));
   assumeSpeeds(job, options.earlierPlan.empty() && !output.empty() ? output / "plan.json"
                                                                    : options.earlierPlan);
-  return OpenJob{std::move(job), std::move(models), std::move(dataFolders)};
+  return OpenJob{std::move(job), std::move(models), std::move(dataFolders), options.fetchesWeights};
 }
 
 OpenJob OpenJob::select(job::Job part) const {
-  OpenJob selected{std::move(part)};
+  OpenJob selected{.job = std::move(part), .fetchesWeights = fetchesWeights};
   for (const job::Model &model : selected.job.models)
     selected.models.push_back(models[model.member ? model.member->position : 0]);
   for (const job::Data &data : selected.job.dataSets)
@@ -140,10 +142,18 @@ Result<job::Manifest> OpenJob::describeData(size_t index) const {
   return manifest;
 }
 
-Status OpenJob::streamVariable(llvm::StringRef scope, llvm::StringRef name,
-                               const OnnxModel::ByteSink &sink) const {
-  const job::Model *model = job.findModel(scope);
-  return models[model ? model->member->position : 0]->streamVariable(name.str(), sink);
+bundle::ModelValues OpenJob::values() const {
+  auto modelOf = [whole = *this](llvm::StringRef scope) {
+    const job::Model *model = whole.job.findModel(scope);
+    return whole.models[model ? model->member->position : 0];
+  };
+  return {[=](llvm::StringRef scope, llvm::StringRef name) -> const WeightSource * {
+            const OnnxVariable *variable = modelOf(scope)->findVariable(name);
+            return variable && variable->source ? &*variable->source : nullptr;
+          },
+          [=](llvm::StringRef scope, llvm::StringRef name, const ByteSink &sink) {
+            return modelOf(scope)->streamVariable(name.str(), sink);
+          }};
 }
 
 } // namespace neb

@@ -1,6 +1,7 @@
 // A job with its ONNX models open and its data found.
 #pragma once
 
+#include "bundle/Weights.h"
 #include "driver/Options.h"
 #include "frontends/job/Job.h"
 #include "frontends/job/Manifest.h"
@@ -16,6 +17,7 @@ struct OpenJob {
   OpenModels models;
   /// For each data set; empty if it is .safetensors files that are still to be prepared.
   std::vector<std::filesystem::path> dataFolders;
+  bool fetchesWeights = false;
 
   /// `output` is the folder that the job will be compiled into, if any.
   static Result<OpenJob> open(const JobOptions &options, const std::filesystem::path &output = {});
@@ -29,9 +31,7 @@ struct OpenJob {
   /// Describes a data set and writes nothing.
   Result<job::Manifest> describeData(size_t index) const;
 
-  /// Gives `sink` the bytes of a variable of the model `scope`.
-  Status streamVariable(llvm::StringRef scope, llvm::StringRef name,
-                        const OnnxModel::ByteSink &sink) const;
+  bundle::ModelValues values() const;
 };
 
 /// The job's models, which need no data.

@@ -69,7 +69,8 @@ def Neb_VariableKind : Neb_Enum<"VariableKind", "kind of variable", [
   ["Accumulator", "accumulator"]]>;
 
 def Neb_Storage : Neb_Enum<"Storage", "way to hold a variable's values", [
-  ["Exact", "exact"], ["Rounded", "rounded"], ["WithRoundedCopy", "with_rounded_copy"]]>;
+  ["Exact", "exact"], ["Rounded", "rounded"], ["WithRoundedCopy", "with_rounded_copy"],
+  ["AsFiled", "as_filed"], ["Int8", "int8"], ["Int4", "int4"]]>;
 
 def Neb_Sharding : Neb_Enum<"Sharding", "way to share a variable among replicas", [
   ["Replicated", "replicated"], ["Sliced", "sliced"]]>;
@@ -94,7 +95,7 @@ def Neb_LossKind : Neb_Enum<"LossKind", "loss", [
   ["CrossEntropy", "cross_entropy"], ["Mse", "mse"], ["Output", "output"]]>;
 
 def Neb_OptimizerKind : Neb_Enum<"OptimizerKind", "optimizer", [
-  ["AdamW", "adamw"], ["Sgd", "sgd"]]>;
+  ["AdamW", "adamw"], ["Sgd", "sgd"], ["AdamW8Bit", "adamw8bit"]]>;
 
 def Neb_ScheduleKind : Neb_Enum<"ScheduleKind", "order of a step's stages", [
   ["Auto", "auto"], ["Blocking", "blocking"], ["GPipe", "gpipe"],

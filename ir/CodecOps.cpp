@@ -1,4 +1,5 @@
 #include "ir/Verify.h"
+#include "support/Packed.h"
 
 using namespace mlir;
 
@@ -46,6 +47,15 @@ LogicalResult QuantizeOp::verify() {
 
 LogicalResult DequantizeOp::verify() {
   return verifyBlocks(*this, getResult(), getCodes(), getScales(), getKeys());
+}
+
+LogicalResult UnpackOp::verify() {
+  if (getBits() != 4 && getBits() != 8)
+    return emitOpError() << "needs 4 or 8 bits";
+  if (rankOf(getResult()) == 0 || shapeOf(getResult()).back() % kBlockValues != 0)
+    return emitOpError() << "must give whole blocks of " << kBlockValues << " values";
+  int64_t bytes = packedBytes(shapeOf(getResult()).back(), int(getBits()));
+  return verifyShape(*this, "the input", getInput(), withWidth(getResult(), bytes));
 }
 
 LogicalResult TopKOp::verify() { return verifySparse(*this, getInput(), getValues(), getKept()); }

@@ -1,5 +1,5 @@
-// Ops that compress a tensor for a link. Their results are ordinary tensors, so they compose and
-// their types bound what crosses. `DefineCodecs.h` defines all but `svd` by primitives.
+// Ops that compress a tensor, mostly for a link. Their results are ordinary tensors, so they compose
+// and their types bound what crosses. `DefineCodecs.h` defines all but `svd` by primitives.
 
 #ifndef NEB_CODEC_OPS_TD
 #define NEB_CODEC_OPS_TD
@@ -47,6 +47,17 @@ def Neb_DequantizeOp : Neb_TensorOp<"dequantize"> {
   let arguments = (ins StaticShapeTensorOf<[I8]>:$codes, StaticShapeTensorOf<[BF16]>:$scales,
                        Optional<Neb_KeyTensor>:$keys, DefaultValuedAttr<I32Attr, "0">:$stream);
   let results = (outs StaticShapeTensorOf<[F32]>:$result);
+}
+
+def Neb_UnpackOp : Neb_TensorOp<"unpack"> {
+  let summary = "The values of a frozen weight that is held in `bits` bits, 8 or 4";
+  let description = [{
+    The input's last axis holds whole blocks, as `support/Packed.h` lays them out, and the result has
+    32 values for each. They are exact in `f32`, and rounded in `bf16`. A backend is to run this
+    inside a product that takes the result, and never to hold all of that.
+  }];
+  let arguments = (ins StaticShapeTensorOf<[I8]>:$input, I32Attr:$bits);
+  let results = (outs StaticShapeTensorOf<[F32, BF16]>:$result);
 }
 
 def Neb_TopKOp : Neb_TensorOp<"top_k"> {

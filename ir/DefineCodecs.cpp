@@ -1,6 +1,7 @@
 #include "ir/DefineCodecs.h"
 
 #include "ir/Decompose.h"
+#include "support/Packed.h"
 #include "support/Random.h"
 
 #include <llvm/ADT/TypeSwitch.h>
@@ -71,6 +72,37 @@ Values define(Builder &b, DequantizeOp op) {
   return {b.mul(steps, b.convert(op.getScales(), real))};
 }
 
+/// The bf16 in the first two bytes of each row. No op reads bytes as a float, so each byte looks up
+/// its own factor of it. A negative byte counts from its table's end, as its unsigned value does.
+Value buildScales(Builder &b, Value blocks) {
+  SmallVector<float> low, high;
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    low.push_back((1 + float(byte % 128) / 128) * (byte < 128 ? 1.0F : 2.0F));
+    high.push_back(std::bit_cast<float>(byte << 24));
+  }
+  auto lookUp = [&](ArrayRef<float> table, int64_t column) {
+    auto type = RankedTensorType::get({256}, b.ops.getF32Type());
+    return b.gather(b.constant(DenseElementsAttr::get(type, table)),
+                    b.convert(b.sliceAxis(blocks, 1, column, 1), b.ops.getI32Type()), 0);
+  };
+  Value fraction = lookUp(low, 0);
+  return b.mul(fraction, lookUp(high, 1));
+}
+
+Values define(Builder &b, UnpackOp op) {
+  int64_t count = sizeOf(op) / kBlockValues, bytes = blockBytes(int(op.getBits()));
+  Value blocks = b.reshape(op.getInput(), {count, bytes});
+  Value codes =
+      b.convert(b.sliceAxis(blocks, 1, kScaleBytes, bytes - kScaleBytes), b.ops.getI32Type());
+  if (op.getBits() == 4) {
+    Value high = b.binary(BinaryKind::Shr, codes, 4);
+    codes = b.sub(b.binary(BinaryKind::And, b.concat({codes, high}, 1), 15), 8);
+  }
+  codes = b.convert(codes, b.ops.getF32Type());
+  return {
+      b.reshape(b.convert(b.mul(codes, buildScales(b, blocks)), elementTypeOf(op)), shapeOf(op))};
+}
+
 /// `[..., N]` as `[tokens, N]`.
 Value asMatrix(Builder &b, Value tensor) {
   int64_t width = shapeOf(tensor).back();
@@ -139,7 +171,7 @@ bool rotationFlips(int64_t position) { return deriveKey(0, position) >> 31 == 1;
 
 Values defineCodec(Builder &b, Operation *op) {
   return llvm::TypeSwitch<Operation *, Values>(op)
-      .Case<NarrowOp, RotateOp, QuantizeOp, DequantizeOp, TopKOp, SpreadOp>(
+      .Case<NarrowOp, RotateOp, QuantizeOp, DequantizeOp, UnpackOp, TopKOp, SpreadOp>(
           [&](auto codec) { return define(b, codec); })
       .Default(Values());
 }

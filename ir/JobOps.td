@@ -137,6 +137,13 @@ def Neb_LoraOp : Neb_Op<"lora", [Neb_InModule]> {
   let assemblyFormat = "attr-dict";
 }
 
+def Neb_QuantizeWeightsOp : Neb_Op<"quantize_weights", [Neb_InModule]> {
+  let summary = "Asks `neb-choose-storage` to hold the frozen weights of its `scope` in `bits` bits";
+  let arguments = (ins ConfinedAttr<I32Attr, [IntMinValue<4>, IntMaxValue<8>]>:$bits,
+                       Neb_TextAttr:$scope);
+  let assemblyFormat = "attr-dict";
+}
+
 def Neb_LowRankSplitOp : Neb_Op<"low_rank_split", [Neb_InModule]> {
   let summary = "Asks `neb-low-rank-split` to narrow a block, counted from 1";
   let arguments = (ins Neb_CountAttr:$block, Neb_CountAttr:$rank);

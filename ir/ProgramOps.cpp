@@ -1,5 +1,6 @@
 #include "ir/Ops.h"
 #include "ir/Verify.h"
+#include "support/Packed.h"
 
 #include <llvm/ADT/TypeSwitch.h>
 
@@ -80,6 +81,12 @@ void VariableOp::build(OpBuilder &builder, OperationState &state, VariableKind k
   properties.of = of;
 }
 
+int64_t VariableOp::countValues() {
+  int64_t elements = getTensorType().getNumElements();
+  bool isPacked = getPackedBits() && !getTensorType().getElementType().isFloat();
+  return isPacked ? unpackedValues(elements, getPackedBits()) : elements;
+}
+
 LogicalResult VariableOp::verify() {
   if (getKind() == VariableKind::Weight && !getTensorType().getElementType().isFloat())
     return emitOpError() << "cannot train " << getTensorType().getElementType();
@@ -88,6 +95,13 @@ LogicalResult VariableOp::verify() {
   if (getStorage() == Storage::Rounded && getKind() != VariableKind::Frozen &&
       (getKind() != VariableKind::State || !getOf()))
     return emitOpError() << "is rounded, but is neither frozen nor a weight's copy";
+  if ((getStorage() == Storage::AsFiled || getPackedBits()) &&
+      (getKind() != VariableKind::Frozen || getTensorType().getRank() < 2))
+    return emitOpError() << "is held " << stringifyEnum(getStorage())
+                         << ", but is no frozen matrix";
+  if (getFileType() ? !getFileType()->isF16() && !getFileType()->isBF16()
+                    : getStorage() == Storage::AsFiled)
+    return emitOpError() << "needs a file_type of f16 or bf16";
   if (getSharding() == Sharding::Sliced && getKind() != VariableKind::State &&
       getStorage() != Storage::WithRoundedCopy)
     return emitOpError() << "is sliced, but is not for the update alone";

@@ -22,10 +22,14 @@ def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]>
     holds one of the loss's two sums.
 
     `storage` says how the values are held: as they are, `rounded` to `bf16`, or as they are
-    `with_rounded_copy` beside them. With `sharding` `sliced`, each replica keeps only its own slice,
-    and a variable that is a `slice_of` another stands for that slice. In a job of several models,
-    `scope` names the model, and the symbol starts with `<scope>/`. Where several clouds have a copy,
-    each has a symbol of its own, and all have one `stored_name`.
+    `with_rounded_copy` beside them. A frozen weight may also be held `as_filed`, in the 16-bit
+    `file_type` that the model's file has for it, or in `int8` or `int4`, as the bytes that `unpack`
+    takes. State that is `per_block` has one number for each block of its weight's elements.
+
+    With `sharding` `sliced`, each replica keeps only its own slice, and a variable that is a
+    `slice_of` another stands for that slice. In a job of several models, `scope` names the model,
+    and the symbol starts with `<scope>/`. Where several devices have a copy, each has a symbol of
+    its own, and all have one `stored_name`.
 
     A weight that a rewrite added is a `factor` of one of the model's. It starts `uniform` between
     that bound and its negative, if it has one. A `fresh` weight was drawn at random or is the task's
@@ -40,7 +44,7 @@ def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]>
                        OptionalAttr<FlatSymbolRefAttr>:$slice_of, Neb_TextAttr:$scope,
                        OptionalAttr<StrAttr>:$stored_name, OptionalAttr<Neb_FactorAttr>:$factor,
                        OptionalAttr<Neb_RealAttr>:$uniform, UnitAttr:$fresh, UnitAttr:$cut_here,
-                       UnitAttr:$total);
+                       UnitAttr:$total, OptionalAttr<TypeAttr>:$file_type, UnitAttr:$per_block);
   let assemblyFormat = [{
     $kind $sym_name (`in` $device^)? (`storage` $storage^)? (`sharding` $sharding^)? attr-dict
     `:` $type
@@ -57,6 +61,12 @@ def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]>
     }
     /// Whether it holds a parameter's values: as that parameter, or as its rounded copy.
     bool holdsParameter() { return isParameter() || getStorage() == Storage::Rounded; }
+    /// 8 or 4 if its storage packs it, and else 0.
+    int getPackedBits() {
+      return getStorage() == Storage::Int8 ? 8 : getStorage() == Storage::Int4 ? 4 : 0;
+    }
+    /// How many of the model's values it stands for.
+    int64_t countValues();
     /// Its name in files.
     ::llvm::StringRef getKey() { return getStoredName().value_or(getName()); }
     /// A name in files, as the variable's own model has it.

@@ -1,5 +1,6 @@
 #include "passes/Cost.h"
 
+#include "ir/Widening.h"
 #include "passes/Passes.h"
 
 #include <llvm/ADT/TypeSwitch.h>
@@ -62,8 +63,8 @@ Value viewedValue(Value value) {
 
 bool isWeightSized(Value value) {
   Value source = viewedValue(value);
-  if (auto convert = source.getDefiningOp<ConvertOp>())
-    source = viewedValue(convert.getInput());
+  if (isa_and_present<ConvertOp, UnpackOp>(source.getDefiningOp()))
+    source = viewedValue(source.getDefiningOp()->getOperand(0));
   while (value.hasOneUse() && isView(*value.user_begin()))
     value = value.user_begin()->getResult(0);
   return source.getDefiningOp<ReadOp>() ||
@@ -79,7 +80,8 @@ Work &Work::operator+=(const Work &other) {
 }
 
 Work workOf(Operation *op) {
-  if (isView(op) || isa<ConstantOp, IotaOp, ReadOp, InputOp, OutputOp, TransferOp, YieldOp>(op))
+  if (isView(op) || isWidenedInProducts(op) ||
+      isa<ConstantOp, IotaOp, ReadOp, InputOp, OutputOp, TransferOp, YieldOp>(op))
     return {};
   return llvm::TypeSwitch<Operation *, Work>(op)
       .Case(productWork)

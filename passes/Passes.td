@@ -74,10 +74,12 @@ def BoundInputsPass : Neb_Pass<"neb-bound-inputs"> {
 }
 
 def ChooseStoragePass : Neb_Pass<"neb-choose-storage"> {
-  let summary = "Sets the `storage` of the weights that bf16 products take";
+  let summary = "Sets each weight's `storage`";
   let description = [{
-    A trained one gets a rounded copy. A frozen one is itself held rounded, unless something other
-    than a product or a lookup reads it.
+    A frozen matrix that only products and lookups read is held in its file's type, or in the bits
+    that `neb.quantize_weights` asks for. A table and the model's head never get fewer than 8.
+    Under bf16, a trained weight of a product gets a rounded copy, and a frozen one that is not
+    quantized is itself held rounded.
   }];
 }
 
@@ -153,6 +155,8 @@ def LowerPrecisionPass : Neb_Pass<"neb-lower-precision"> {
     A tensor is rounded where it is made, so the backward pass keeps it at half its size, as it does
     the inputs of activation functions. Weights are rounded once a step, by the update. Sums, norms,
     the loss, transfers, gradients of weights and trained weights themselves stay `f32`.
+
+    On every device, it then gives each weight the type that its `storage` calls for.
   }];
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,6 +20,12 @@ inline std::span<const std::byte> asBytes(std::string_view text) {
 inline std::string_view asText(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char *>(bytes.data()), bytes.size()};
 }
+
+/// Takes a tensor's or a file's bytes in order, piece by piece.
+using ByteSink = std::function<Status(std::span<const std::byte>)>;
+
+/// How many elements of a tensor are read or made at a time.
+constexpr int64_t kPieceElements = int64_t{1} << 20;
 
 /// What `errno` says, such as "No space left on device".
 std::string lastSystemError();

@@ -18,6 +18,9 @@ inline void addJobOptions(CLI::App &app, CLI::Option *job, JobOptions &options) 
       ->type_name("[NAME=]FILE")
       ->allow_extra_args(false)
       ->needs(job);
+  // For `nebula`, which knows where the files are that its exports name.
+  app.add_option("--checkpoint", options.checkpoints)->allow_extra_args(false)->group("");
+  app.add_option("--hub", options.hubModels)->allow_extra_args(false)->group("");
   app.add_option("--data", options.dataFolder, "Prepared data, or a folder with only its manifest")
       ->type_name("DATA")
       ->needs(job);

@@ -8,7 +8,8 @@ static Traits describe(const DeviceTarget &target) {
           .precision = target.precision == Precision::Bf16 ? Precision::Bf16 : Precision::Fp32,
           .isHost = true,
           .leastChunkPositions = 256,
-          .skipsZeroTails = true};
+          .skipsZeroTails = true,
+          .widensWeights = true};
 }
 
 extern const Backend kBackend{.name = "cpu", .describe = describe};

@@ -39,6 +39,7 @@ Traits describe(const DeviceTarget &target) {
           .hasOwnMemory = true,
           .microBatchFactor = 32,
           .leastChunkPositions = 2048,
+          .widensWeights = true,
           .svdSeconds = svdSeconds};
 }
 

@@ -73,6 +73,9 @@ struct Call {
   mlir::Operation *op;
   llvm::SmallVector<Tensor> inputs;
   llvm::SmallVector<Tensor> outputs;
+  /// If not 0, a product's right-hand side is packed in so many bits, and its layout counts the
+  /// values that the bytes stand for.
+  int packedBits = 0;
 };
 
 int64_t byteWidth(mlir::Type element);

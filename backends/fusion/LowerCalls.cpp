@@ -8,9 +8,10 @@
 //   svd             dense input                                     -> the op's results, dense
 //
 // Matrices keep whatever strides BLAS can read. A `matmul` whose output overwrites a node adds to
-// it.
+// it. Its `rhs` may be a whole weight as it is held, in fewer bits than `lhs`; see ir/Widening.h.
 #include "backends/fusion/Lowering.h"
 #include "backends/fusion/Scores.h"
+#include "ir/Widening.h"
 
 #include <numeric>
 
@@ -66,13 +67,20 @@ llvm::ArrayRef<Tensor> Lowering::addCall(Call call, NodeId overwrites) {
 
 Call Lowering::matmulCall(MatmulOp op) {
   Tensor lhs = (*this)[op.getLhs()], rhs = matrices((*this)[op.getRhs()]);
+  bool isHeld = isWidenedInProducts(op.getRhs().getDefiningOp());
+  if (isHeld)
+    rhs.layout = Layout::dense(shapeOf(op.getRhs()));
   if (op.getTransposeRhs())
     rhs = swapLastAxes(rhs);
-  if (rhs.layout.rank() < lhs.layout.rank() && !op.getTransposeLhs()) {
+  if (isHeld || (rhs.layout.rank() < lhs.layout.rank() && !op.getTransposeLhs())) {
     // One large product is faster than many that share their right-hand side.
     int64_t rows = product(lhs.shape().drop_back());
     lhs = matrices(graph.reshape(lhs, {rows, lhs.shape().back()}));
-    return {op, {lhs, rhs}, {{kNoNode, Layout::dense({rows, rhs.shape().back()})}}};
+    auto unpack = isHeld ? op.getRhs().getDefiningOp<UnpackOp>() : UnpackOp();
+    return {op,
+            {lhs, rhs},
+            {{kNoNode, Layout::dense({rows, rhs.shape().back()})}},
+            unpack ? static_cast<int>(unpack.getBits()) : 0};
   }
   lhs = op.getTransposeLhs() ? swapLastAxes(matrices(lhs)) : matrices(lhs);
   Sizes batch = lhs.shape().drop_back(rhs.layout.rank());
@@ -129,7 +137,11 @@ Tensor Lowering::detached(const Tensor &tensor) const {
 }
 
 void Lowering::write(NodeId &variable, mlir::Value value) {
-  NodeId written = graph.copy(detached((*this)[value])).node;
+  Tensor source = detached((*this)[value]);
+  // In the shape in which it was computed, the store joins the kernel that computes it.
+  if (value.getDefiningOp<ReshapeOp>() && graph[source.node].isComputed() && graph.isWhole(source))
+    source.layout = Layout::dense(graph[source.node].shape);
+  NodeId written = graph.copy(source).node;
   graph[written].overwrites = std::exchange(variable, written);
 }
 

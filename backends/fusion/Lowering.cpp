@@ -1,6 +1,7 @@
 #include "backends/fusion/Lowering.h"
 
 #include "ir/Decompose.h"
+#include "ir/Widening.h"
 
 #include <llvm/ADT/TypeSwitch.h>
 
@@ -59,6 +60,10 @@ void Lowering::lowerStage(StageOp stage) {
 
 void Lowering::lowerOp(mlir::Operation *op) {
   bool hasEmpty = llvm::any_of(op->getOperands(), isEmpty) || isEmpty(op->getResult(0));
+  if (isWidenedInProducts(op)) {
+    tensors[op->getResult(0)] = (*this)[op->getOperand(0)];
+    return;
+  }
   if (isCall(op) && !hasEmpty)
     return lowerCall(op);
   // The parts of a composite take its place in the block, and keep its name as their origin.

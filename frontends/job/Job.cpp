@@ -28,14 +28,21 @@ Json withoutRunTimeValues(Json resolved) {
   for (Json &cloud : resolved["cloud"])
     for (const char *key : {"address", "public_key", "mirror_to", "away_after"})
       cloud.erase(key);
-  Json &data = resolved["data"];
-  for (Json &set :
-       data.is_object() ? std::span(&data, 1) : std::span(data.get_ref<Json::array_t &>())) {
+  auto eachOf = [](Json &tables) {
+    return tables.is_object() ? std::span(&tables, 1)
+                              : std::span(tables.get_ref<Json::array_t &>());
+  };
+  // A stored job's hash has none of the keys that came after release 0.1.0.
+  auto dropUnset = [](Json &table, std::initializer_list<const char *> keys) {
+    for (const char *key : keys)
+      if (table[key].is_null())
+        table.erase(key);
+  };
+  for (Json &model : eachOf(resolved["model"]))
+    dropUnset(model, {"quantize"});
+  for (Json &set : eachOf(resolved["data"])) {
     set.erase("trust");
-    // A stored job's hash has none of the keys that came after release 0.1.0.
-    for (const char *key : {"source_language", "target_language", "skip_broken_rows", "unlabelled"})
-      if (set[key].is_null())
-        set.erase(key);
+    dropUnset(set, {"source_language", "target_language", "skip_broken_rows", "unlabelled"});
   }
   return resolved;
 }

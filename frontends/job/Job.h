@@ -43,7 +43,7 @@ struct LowRankSplit {
 };
 
 struct Optimizer {
-  enum class Kind { AdamW, Sgd };
+  enum class Kind { AdamW, Sgd, AdamW8Bit };
   Kind kind = Kind::AdamW;
   double weightDecay = 0;
   double momentum = 0;
@@ -86,8 +86,11 @@ struct Model {
   bool shiftsLabels = false;
   /// The task's scores need the logits themselves, not only the likeliest class.
   bool keepsLogits = false;
+  bool startsAtRandom = false;
   std::vector<std::string> freeze;
   std::optional<Lora> lora;
+  /// 8 or 4 if frozen weights are quantized, and else 0.
+  int quantizedBits = 0;
   std::optional<LowRankSplit> lowRankSplit;
   std::optional<SharedInitializers> sharedInitializers;
   Optimizer optimizer;

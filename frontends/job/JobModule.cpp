@@ -99,6 +99,8 @@ private:
       LoraOp::create(ops, at(spec.keyOf("lora")), lora->rank, lora->alpha, lora->dropout,
                      textsAttr(lora->targets), textsAttr(lora->alsoTrain), spec.scope(),
                      spec.member ? spec.member->position * kLoraStreamsPerModel : 0);
+    if (spec.quantizedBits)
+      QuantizeWeightsOp::create(ops, at(spec.keyOf("quantize")), spec.quantizedBits, spec.scope());
     if (const std::optional<LowRankSplit> &split = spec.lowRankSplit)
       LowRankSplitOp::create(ops, at(spec.keyOf("low_rank_split")), split->block, split->rank);
   }

@@ -270,7 +270,7 @@ bool isPlainName(std::string_view name) {
 }
 
 Optimizer readOptimizer(Table &table, Optimizer optimizer) {
-  const std::vector<std::string_view> names{"adamw", "sgd"};
+  const std::vector<std::string_view> names{"adamw", "sgd", "adamw8bit"};
   if (std::optional<size_t> kind = table.choice("optimizer", names))
     optimizer.kind = Optimizer::Kind(*kind);
   bool isSgd = optimizer.kind == Optimizer::Kind::Sgd;
@@ -314,14 +314,16 @@ void readModel(Table &table, const fs::path &folder, Model &model) {
 
   if (table.text("revision") && !model.onnxFile.empty())
     table.fail("revision", "model.revision is for hub models, not .onnx files; remove it");
-  bool isRandom = table.choiceOrFirst<bool>("init", {"pretrained", "random"});
-  if (isRandom && !model.onnxFile.empty())
+  model.startsAtRandom = table.choiceOrFirst<bool>("init", {"pretrained", "random"});
+  if (model.startsAtRandom && !model.onnxFile.empty())
     table.fail("init", "an .onnx file does not say how to draw its weights; export an untrained "
                        "model and remove model.init");
 
   model.freeze = table.texts("freeze");
   if (table.raw("lora"))
     model.lora = readLora(table.table("lora"));
+  if (std::optional<size_t> choice = table.choice("quantize", {"int8", "int4"}))
+    model.quantizedBits = *choice == 0 ? 8 : 4;
   if (std::optional<size_t> choice = table.choice("shared_initializers", {"tie", "split"}))
     model.sharedInitializers = SharedInitializers(*choice);
   if (table.raw("low_rank_split"))

@@ -1,14 +1,11 @@
 #include "frontends/onnx/Initializers.h"
 
 #include "frontends/onnx/SharedGuess.h"
+#include "frontends/onnx/Sources.h"
 #include "frontends/onnx/WeightGuess.h"
-
-#include <llvm/Support/JSON.h>
 
 namespace neb::onnx_import {
 namespace {
-
-namespace json = llvm::json;
 
 constexpr const char *kWeightsKey = "nebula.weights";
 constexpr const char *kFrozenWeightsKey = "nebula.frozen_weights";
@@ -21,19 +18,6 @@ constexpr int64_t kMostInlineIntegers = 8192;
 constexpr int64_t kMostInlineFloats = 8;
 /// A stored causal mask must be a constant in order to be recognised.
 constexpr int64_t kMostInlineMaskElements = int64_t{2048} * 2048;
-
-template <typename T>
-Result<std::optional<T>> readMetadata(const ModelFile &file, const char *key) {
-  for (const onnx::StringStringEntryProto &entry : file.model().metadata_props()) {
-    if (entry.key() != key)
-      continue;
-    llvm::Expected<T> value = json::parse<T>(entry.value());
-    if (!value)
-      return badInput("the metadata {} is malformed: {}", key, toString(value.takeError()));
-    return std::move(*value);
-  }
-  return std::nullopt;
-}
 
 using Names = std::vector<std::string>;
 
@@ -57,12 +41,15 @@ bool isConstantInIR(const StoredTensor &tensor) {
 
 } // namespace
 
-Result<Initializers> Initializers::classify(const ModelFile &file) {
+Result<Initializers> Initializers::classify(const ModelFile &file,
+                                            const CheckpointPlace &checkpoint) {
   if (file.graph().sparse_initializer_size() > 0)
     return badInput("sparse initializers are not supported; store them dense");
   Initializers result;
+  NEB_ASSIGN(llvm::StringMap<WeightSource> sources, readSources(file, checkpoint));
   for (const onnx::TensorProto &proto : file.graph().initializer()) {
-    Result<StoredTensor> tensor = StoredTensor::describe(file, proto);
+    Result<StoredTensor> tensor =
+        StoredTensor::describe(file, proto, !sources.contains(proto.name()));
     if (!tensor)
       return badInput("initializer \"{}\": {}", proto.name(), tensor.error().message);
     if (proto.name().empty() || !result.tensors.try_emplace(proto.name(), *tensor).second)
@@ -82,9 +69,11 @@ Result<Initializers> Initializers::classify(const ModelFile &file) {
     bool isWeight = isFrozen || weights.contains(proto.name());
     bool isFresh = fresh && llvm::is_contained(*fresh, proto.name());
     bool isHead = head && llvm::is_contained(*head, proto.name());
-    if (isWeight || !isConstantInIR(tensor))
-      result.addVariable(
-          {proto.name(), tensor.spec(), isWeight, isFresh, std::nullopt, isFrozen, isHead});
+    auto source = sources.find(proto.name());
+    if (isWeight || source != sources.end() || !isConstantInIR(tensor))
+      result.addVariable({proto.name(), tensor.spec(), isWeight, isFresh, std::nullopt, isFrozen,
+                          isHead, tensor.fileType(),
+                          source == sources.end() ? std::nullopt : std::optional(source->second)});
   }
   NEB_TRY(result.readPaddingRows(file));
   if (!declared) {

@@ -9,7 +9,7 @@ namespace neb::onnx_import {
 class Initializers {
 public:
   /// `file` must outlive the result.
-  static Result<Initializers> classify(const ModelFile &file);
+  static Result<Initializers> classify(const ModelFile &file, const CheckpointPlace &checkpoint);
 
   const std::vector<OnnxVariable> &variables() const { return variableList; }
   const std::vector<SharedInitializer> &shared() const { return sharedList; }

@@ -3,6 +3,7 @@
 
 #include "support/Error.h"
 
+#include <llvm/Support/JSON.h>
 #include <onnx/onnx_pb.h>
 
 #include <filesystem>
@@ -41,5 +42,19 @@ private:
   std::unique_ptr<onnx::ModelProto> message = std::make_unique<onnx::ModelProto>();
   std::map<const onnx::TensorProto *, FileRange> leftInFile;
 };
+
+/// The JSON that the model has under `key`, if any.
+template <typename T>
+Result<std::optional<T>> readMetadata(const ModelFile &file, const char *key) {
+  for (const onnx::StringStringEntryProto &entry : file.model().metadata_props()) {
+    if (entry.key() != key)
+      continue;
+    llvm::Expected<T> value = llvm::json::parse<T>(entry.value());
+    if (!value)
+      return badInput("the metadata {} is malformed: {}", key, toString(value.takeError()));
+    return std::move(*value);
+  }
+  return std::nullopt;
+}
 
 } // namespace neb::onnx_import

@@ -12,7 +12,7 @@ using namespace onnx_import;
 
 struct OnnxModel::Contents {
   /// Reads all that `file` declares.
-  Status describe();
+  Status describe(const CheckpointPlace &checkpoint);
   Result<std::vector<std::string>> chooseOutputs(const OnnxImportOptions &options) const;
   Result<GraphOp> createGraph(ModuleOp module, StringRef name,
                               const OnnxImportOptions &options) const;
@@ -62,7 +62,7 @@ VariableKind kindOf(const OnnxVariable &variable) {
 
 } // namespace
 
-Status OnnxModel::Contents::describe() {
+Status OnnxModel::Contents::describe(const CheckpointPlace &checkpoint) {
   if (int64_t opset = findStandardOpset(file.model().opset_import()).value_or(0);
       opset > kNewestOpset)
     return badInput("opset {} is not supported; export with opset {} or lower", opset,
@@ -90,7 +90,7 @@ Status OnnxModel::Contents::describe() {
   }
   if (outputs.empty())
     return badInput("the model has no outputs");
-  NEB_ASSIGN(initializers, Initializers::classify(file));
+  NEB_ASSIGN(initializers, Initializers::classify(file, checkpoint));
   return {};
 }
 
@@ -130,10 +130,11 @@ OnnxModel::OnnxModel(OnnxModel &&) noexcept = default;
 OnnxModel &OnnxModel::operator=(OnnxModel &&) noexcept = default;
 OnnxModel::~OnnxModel() = default;
 
-Result<OnnxModel> OnnxModel::open(const std::filesystem::path &path) {
+Result<OnnxModel> OnnxModel::open(const std::filesystem::path &path,
+                                  const CheckpointPlace &checkpoint) {
   auto contents = std::make_unique<Contents>();
   NEB_ASSIGN(contents->file, ModelFile::read(path));
-  if (Status described = contents->describe(); !described)
+  if (Status described = contents->describe(checkpoint); !described)
     return contents->inFile(described.error());
   return OnnxModel(std::move(contents));
 }
@@ -143,6 +144,10 @@ const std::vector<OnnxPort> &OnnxModel::outputs() const { return contents->outpu
 
 const std::vector<OnnxVariable> &OnnxModel::variables() const {
   return contents->initializers.variables();
+}
+
+const OnnxVariable *OnnxModel::findVariable(StringRef name) const {
+  return contents->initializers.findVariable(name);
 }
 
 std::vector<std::filesystem::path> OnnxModel::files() const {
@@ -169,9 +174,11 @@ void OnnxModel::declareVariables(ModuleOp module) const {
   for (const OnnxVariable &variable : variables()) {
     auto type = RankedTensorType::get(variable.spec.shape,
                                       importElementType(variable.spec.dtype, ops.getContext()));
-    VariableOp::create(ops, NameLoc::get(ops.getStringAttr(variable.name)), kindOf(variable),
-                       variable.name, type)
-        .setFresh(variable.isFresh || variable.isHead);
+    auto op = VariableOp::create(ops, NameLoc::get(ops.getStringAttr(variable.name)),
+                                 kindOf(variable), variable.name, type);
+    op.setFresh(variable.isFresh || variable.isHead);
+    if (variable.fileType == DType::F16 || variable.fileType == DType::BF16)
+      op.setFileType(variable.fileType == DType::F16 ? Type(ops.getF16Type()) : ops.getBF16Type());
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include "ir/Ops.h"
 #include "support/Error.h"
-#include "support/TensorSpec.h"
+#include "support/WeightSource.h"
 
 #include <filesystem>
 #include <functional>
@@ -53,6 +53,16 @@ struct OnnxVariable {
   bool isFrozen = false;
   /// Whether it belongs to the task's head, which may be new or the source's own.
   bool isHead = false;
+  /// The type of its values in their file.
+  DType fileType = DType::F32;
+  /// Set if the model only names its values. Then `streamVariable` has none.
+  std::optional<WeightSource> source;
+};
+
+/// Where the files that a model's sources name are to be found; see `Shard`.
+struct CheckpointPlace {
+  std::filesystem::path folder;
+  std::string repository, commit;
 };
 
 /// A weight that `Identity` nodes give other names. Exporters write this both for real ties and
@@ -81,10 +91,9 @@ struct OnnxImportOptions {
 
 class OnnxModel {
 public:
-  using ByteSink = std::function<Status(std::span<const std::byte>)>;
-
   /// Reads the graph and leaves the weights in their files.
-  static Result<OnnxModel> open(const std::filesystem::path &path);
+  static Result<OnnxModel> open(const std::filesystem::path &path,
+                                const CheckpointPlace &checkpoint = {});
 
   OnnxModel(OnnxModel &&) noexcept;
   OnnxModel &operator=(OnnxModel &&) noexcept;
@@ -93,6 +102,8 @@ public:
   const std::vector<OnnxPort> &inputs() const;
   const std::vector<OnnxPort> &outputs() const;
   const std::vector<OnnxVariable> &variables() const;
+  /// Null if there is none of that name.
+  const OnnxVariable *findVariable(llvm::StringRef name) const;
 
   /// The model's file, then those of its initializers' external data.
   std::vector<std::filesystem::path> files() const;

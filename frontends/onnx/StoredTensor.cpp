@@ -2,11 +2,11 @@
 
 #include "frontends/onnx/Shapes.h"
 #include "support/Elements.h"
+#include "support/WeightSource.h"
 
 #include <cfloat>
 #include <cmath>
 #include <cstring>
-#include <fstream>
 
 using namespace mlir;
 
@@ -14,8 +14,6 @@ namespace neb::onnx_import {
 namespace {
 
 using onnx::TensorProto;
-
-constexpr int64_t kElementsPerPiece = 1 << 20;
 
 /// The names of the types from 17 on, which are newer than our copy of the schema.
 std::string typeName(int64_t onnxType) {
@@ -91,8 +89,10 @@ Type importElementType(DType dtype, MLIRContext *context) {
   return IntegerType::get(context, dtype == DType::Bool ? 1 : 8 * byteWidth(dtype));
 }
 
-Result<StoredTensor> StoredTensor::describe(const ModelFile &file, const TensorProto &proto) {
+Result<StoredTensor> StoredTensor::describe(const ModelFile &file, const TensorProto &proto,
+                                            bool hasValues) {
   StoredTensor tensor;
+  tensor.hasValues = hasValues;
   tensor.proto = &proto;
   // Older exporters keep masks as uint8; `convert` checks that they are nothing more.
   bool isByteMask = proto.data_type() == TensorProto::UINT8;
@@ -100,6 +100,8 @@ Result<StoredTensor> StoredTensor::describe(const ModelFile &file, const TensorP
   tensor.irSpec = {isFloat(tensor.storedType) ? DType::F32 : tensor.storedType,
                    {proto.dims().begin(), proto.dims().end()}};
   NEB_TRY(checkShape(tensor.irSpec.shape));
+  if (!hasValues)
+    return tensor;
   NEB_ASSIGN(tensor.range, file.locate(proto));
 
   uint64_t needed = tensor.irSpec.elements() * byteWidth(tensor.storedType);
@@ -112,7 +114,7 @@ Result<StoredTensor> StoredTensor::describe(const ModelFile &file, const TensorP
   return tensor;
 }
 
-Status StoredTensor::convert(std::span<const std::byte> stored, const Sink &sink) const {
+Status StoredTensor::convert(std::span<const std::byte> stored, const ByteSink &sink) const {
   if (storedType == DType::Bool || proto->data_type() == TensorProto::UINT8) {
     if (llvm::any_of(stored, [](std::byte value) { return value > std::byte{1}; }))
       return badInput("the element type {} is supported only for the values 0 and 1",
@@ -130,22 +132,15 @@ Status StoredTensor::convert(std::span<const std::byte> stored, const Sink &sink
   return sink(std::as_bytes(std::span(values)));
 }
 
-Status StoredTensor::stream(int64_t count, const Sink &sink) const {
-  size_t width = byteWidth(storedType);
+Status StoredTensor::stream(int64_t count, const ByteSink &sink) const {
+  if (!hasValues)
+    return badInput("the model names its values, and does not hold them");
   if (!range) {
     std::string bytes = bytesInMessage(*proto, storedType);
-    return convert(std::as_bytes(std::span(bytes)).first(count * width), sink);
+    return convert(std::as_bytes(std::span(bytes)).first(count * byteWidth(storedType)), sink);
   }
-  std::ifstream file(range->file, std::ios::binary);
-  file.seekg(range->offset);
-  std::vector<char> piece;
-  for (int64_t done = 0; done < count; done += kElementsPerPiece) {
-    piece.resize(std::min(count - done, kElementsPerPiece) * width);
-    if (!file.read(piece.data(), piece.size()))
-      return badInput("cannot read its values from {}", range->file.string());
-    NEB_TRY(convert(std::as_bytes(std::span(piece)), sink));
-  }
-  return {};
+  return streamTensor(range->file, range->offset, {storedType, {count}},
+                      [&](std::span<const std::byte> piece) { return convert(piece, sink); });
 }
 
 Result<DenseElementsAttr> StoredTensor::load(MLIRContext *context) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "frontends/onnx/ModelFile.h"
+#include "support/Files.h"
 #include "support/TensorSpec.h"
 
 #include <mlir/IR/BuiltinAttributes.h>
@@ -16,25 +17,27 @@ mlir::Type importElementType(DType dtype, mlir::MLIRContext *context);
 
 class StoredTensor {
 public:
-  using Sink = std::function<Status(std::span<const std::byte>)>;
-
-  /// Checks the tensor's type, shape and length. `proto` must outlive the result.
-  static Result<StoredTensor> describe(const ModelFile &file, const onnx::TensorProto &proto);
+  /// Checks the tensor's type, shape and length. `proto` must outlive the result. One that the
+  /// model only names has no values here.
+  static Result<StoredTensor> describe(const ModelFile &file, const onnx::TensorProto &proto,
+                                       bool hasValues = true);
 
   /// The type in the IR.
   const TensorSpec &spec() const { return irSpec; }
+  DType fileType() const { return storedType; }
   const std::optional<FileRange> &fileRange() const { return range; }
 
   /// Gives `sink` the first `count` elements in pieces.
-  Status stream(int64_t count, const Sink &sink) const;
+  Status stream(int64_t count, const ByteSink &sink) const;
   Result<mlir::DenseElementsAttr> load(mlir::MLIRContext *context) const;
   Result<std::vector<double>> leadingValues(int64_t count) const;
 
 private:
-  Status convert(std::span<const std::byte> stored, const Sink &sink) const;
+  Status convert(std::span<const std::byte> stored, const ByteSink &sink) const;
 
   const onnx::TensorProto *proto = nullptr;
   std::optional<FileRange> range;
+  bool hasValues = true;
   DType storedType = DType::F32;
   TensorSpec irSpec;
 };

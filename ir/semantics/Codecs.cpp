@@ -1,5 +1,6 @@
 #include "ir/DefineCodecs.h"
 #include "ir/semantics/Kernels.h"
+#include "support/Packed.h"
 #include "support/Random.h"
 
 #include <cmath>
@@ -94,6 +95,16 @@ void run(DequantizeOp op, Frame frame) {
     float steps = (codes.integers[i] + 1) - ditherAt(op, frame, index);
     frame.result().reals[i] = steps * scales.reals[i / codes.shape().back()];
   });
+}
+
+void run(UnpackOp op, Frame frame) {
+  std::vector<std::byte> bytes = frame[op.getInput()].toBytes();
+  auto unpack = op.getBits() == 4 ? unpackBlock<4> : unpackBlock<8>;
+  std::array<float, kBlockValues> block{};
+  for (int64_t start = 0; start < sizeOf(op); start += kBlockValues) {
+    unpack(&bytes[packedBytes(start, int(op.getBits()))], block.data());
+    std::ranges::copy(block, frame.result().reals.begin() + start);
+  }
 }
 
 /// Input and kept are [..., width], and values [..., count], in the order of their positions.

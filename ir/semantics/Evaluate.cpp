@@ -47,7 +47,7 @@ Result<Tensors> evaluate(Operation *op, ArrayRef<const Tensor *> operands) {
                  TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp, ScatterOp, ReduceOp,
                  ArgmaxOp, CumsumOp, MatmulOp, GeluOp, SiluOp, SoftmaxOp, LayerNormOp, RmsNormOp,
                  CrossEntropyOp, DropoutOp, AttentionOp, AttentionGradOp, NarrowOp, RotateOp,
-                 QuantizeOp, DequantizeOp, TopKOp, SpreadOp>([&](auto known) {
+                 QuantizeOp, DequantizeOp, UnpackOp, TopKOp, SpreadOp>([&](auto known) {
              kernels::run(known, frame);
              return Status();
            })

@@ -69,6 +69,7 @@ void run(NarrowOp op, Frame frame);
 void run(RotateOp op, Frame frame);
 void run(QuantizeOp op, Frame frame);
 void run(DequantizeOp op, Frame frame);
+void run(UnpackOp op, Frame frame);
 void run(TopKOp op, Frame frame);
 void run(SpreadOp op, Frame frame);
 Status run(SvdOp op, Frame frame);

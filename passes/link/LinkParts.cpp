@@ -24,7 +24,7 @@ void qualifyByCloud(ModuleOp part) {
   part.walk([&](Operation *op) {
     llvm::TypeSwitch<Operation *>(op)
         .Case([&](VariableOp variable) {
-          variable.setStoredName(variable.getName());
+          variable.setStoredName(variable.getKey());
           variable.setSymName(qualified(variable.getName()));
         })
         .Case([&](GraphOp graph) { graph.setSymName(qualified(graph.getName())); })

@@ -32,8 +32,8 @@ FailureOr<Cuts> readCuts(RouteOp op, const Route &route, const WeightOrder &orde
 /// Gives each segment its own copy of the ops between the skeleton's nodes.
 class Repeater {
 public:
-  Repeater(const Route &route, const DenseMap<Attribute, int> &weightSegments)
-      : route(route), weightSegments(weightSegments) {}
+  Repeater(const Route &route, const DenseMap<Attribute, int> &weightSegments, SymbolTable &symbols)
+      : route(route), weightSegments(weightSegments), symbols(symbols) {}
 
   void repeatOperands(Operation *user, int segment) {
     for (OpOperand &operand : user->getOpOperands())
@@ -45,22 +45,43 @@ private:
     Operation *op = value.getOwner();
     if (isa<InputOp>(op) || op->hasAttr(kPlaceAttr))
       return value;
-    // A weight of another device is read there, and sent.
+    // A trained weight of another device is read there, and sent. A frozen one stands on both.
+    VariableOp twin;
     if (auto home = weightSegments.find(accessedVariable(op));
-        home != weightSegments.end() && route[home->second] != route[segment])
-      segment = home->second;
+        home != weightSegments.end() && route[home->second] != route[segment]) {
+      auto weight = symbols.lookup<VariableOp>(accessedVariable(op).getValue());
+      if (weight.getKind() == VariableKind::Frozen)
+        twin = copyOn(route[segment], weight);
+      else
+        segment = home->second;
+    }
 
     Operation *copy = copies.lookup({op, segment});
     if (!copy) {
       copy = copies[{op, segment}] = OpBuilder(user).clone(*op);
       setPlace(copy, {segment});
+      if (twin)
+        cast<ReadOp>(copy).setVariable(twin.getName());
       repeatOperands(copy, segment);
     }
     return copy->getResult(value.getResultNumber());
   }
 
+  VariableOp copyOn(DeviceOp device, VariableOp weight) {
+    std::string name = (weight.getName() + "@" + device.getName()).str();
+    if (auto known = symbols.lookup<VariableOp>(name))
+      return known;
+    VariableOp copy = weight.clone();
+    copy.setSymName(name);
+    copy.setStoredName(weight.getKey());
+    copy.setDevice(device.getName());
+    symbols.insert(copy, std::next(Block::iterator(weight)));
+    return copy;
+  }
+
   const Route &route;
   const DenseMap<Attribute, int> &weightSegments;
+  SymbolTable &symbols;
   DenseMap<std::pair<Operation *, int>, Operation *> copies;
 };
 
@@ -110,7 +131,7 @@ struct PlaceOps : impl::PlacePassBase<PlaceOps> {
       VariableOp(weight).setDevice((*route)[placer.segmentOfWeight(i)].getName());
     }
     for (auto [graph, skeleton] : llvm::zip(graphs, skeletons)) {
-      Repeater repeater(*route, weightSegments);
+      Repeater repeater(*route, weightSegments, symbols);
       for (const Skeleton::Node &node : skeleton.nodes)
         repeater.repeatOperands(node.op, placeOf(node.op).segment);
       eraseDeadOps(*graph.getBody());
@@ -119,7 +140,7 @@ struct PlaceOps : impl::PlacePassBase<PlaceOps> {
     }
     // The loss does not depend on these, so no device holds them.
     for (VariableOp variable : llvm::make_early_inc_range(module.getOps<VariableOp>()))
-      if (variable.isParameter() && !order.contains(variable))
+      if (variable.isParameter() && !order.contains(variable) && !variable.getStoredName())
         variable.erase();
     return success();
   }

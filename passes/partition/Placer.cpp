@@ -145,7 +145,7 @@ bool Placer::mayReach(InputOp input, int segment) const {
 }
 
 std::optional<int> Placer::findSegment(const Skeleton::Node &node, int earliest) const {
-  // A tied weight is sent only if no later segment is on its device.
+  // A tied weight is sent or copied only if no later segment is on its device.
   std::optional<int> apart;
   for (int segment = earliest; segment < std::ssize(route); ++segment) {
     if (!llvm::all_of(node.rawInputs, [&](InputOp input) { return mayReach(input, segment); }))

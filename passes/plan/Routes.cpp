@@ -81,9 +81,11 @@ public:
   }
 
   /// Comes home at the end if the data or a tied weight needs that, or the job has a cut for it.
-  CandidateRoute complete(const Devices &order, size_t pinnedCuts = 0) const {
+  /// A frozen weight does not need it, but the way home spares a second copy.
+  CandidateRoute complete(const Devices &order, size_t pinnedCuts = 0,
+                          bool copiesFrozen = true) const {
     CandidateRoute route = through(order);
-    if (route.size() == 1 || (pinnedCuts < order.size() && !meetsHomeAgain(route)))
+    if (route.size() == 1 || (pinnedCuts < order.size() && !meetsHomeAgain(route, copiesFrozen)))
       return route;
     Devices devices = route.devices;
     llvm::append_range(devices, llvm::drop_begin(topology.findPath(devices.back(), owner)));
@@ -115,7 +117,7 @@ private:
     return seconds;
   }
 
-  bool meetsHomeAgain(const CandidateRoute &route) const {
+  bool meetsHomeAgain(const CandidateRoute &route, bool copiesFrozen) const {
     std::vector<int> segments;
     Placer placer = placeEarliest(route, segments);
     return segments.size() < workload.skeleton.nodes.size() ||
@@ -124,7 +126,9 @@ private:
                [&](auto placed) {
                  auto [node, segment] = placed;
                  return llvm::any_of(node.weights, [&](int weight) {
-                   return placer.segmentOfWeight(weight) != segment;
+                   bool trains =
+                       VariableOp(workload.order[weight]).getKind() == VariableKind::Weight;
+                   return placer.segmentOfWeight(weight) != segment && (trains || !copiesFrozen);
                  });
                });
   }
@@ -227,9 +231,10 @@ FailureOr<std::vector<CandidateRoute>> proposeRoutes(RouteOp op, const Topology 
   for (const Devices &order : builder.orderClouds()) {
     if (routes.size() > 1 && routes.size() * first->size() >= kMostSegmentsTried)
       break;
-    if (CandidateRoute route = builder.complete(order);
-        std::ranges::count(routes, route.devices, &CandidateRoute::devices) == 0)
-      markRelays(routes.emplace_back(std::move(route)));
+    for (bool copiesFrozen : {true, false})
+      if (CandidateRoute route = builder.complete(order, 0, copiesFrozen);
+          std::ranges::count(routes, route.devices, &CandidateRoute::devices) == 0)
+        markRelays(routes.emplace_back(std::move(route)));
   }
   return routes;
 }

@@ -101,11 +101,16 @@ void Sketch::sendWeight(int weight, int from, int to) {
     segments[to].holdings.replicated += holdings.trained;
     return;
   }
+  if (holdings.trained == 0) {
+    if (arrivals.try_emplace({-1 - weight, candidate.route->devices[to]}, to).second)
+      segments[to].holdings += profileOf(to).weights[weight];
+    return;
+  }
   cross(-1 - weight, from, to, [&](Crossing &crossing, Segment &sender, Segment &receiver) {
     crossing.weightBytes += holdings.bytes;
     for (Segment *end : {&sender, &receiver})
       end->messageBytes += holdings.bytes + holdings.trained;
-    crossing.hasGradient |= holdings.trained > 0;
+    crossing.hasGradient = true;
   });
 }
 

@@ -108,15 +108,15 @@ struct LowerPrecision : impl::LowerPrecisionPassBase<LowerPrecision> {
     FailureOr<Route> route = readRoute(module);
     if (failed(route))
       return signalPassFailure();
+    auto traits = llvm::map_to_vector<1>(*route, [](DeviceOp device) { return traitsOf(device); });
     auto rounds = llvm::map_to_vector(
-        *route, [](DeviceOp device) { return traitsOf(device).precision == Precision::Bf16; });
-    if (!llvm::is_contained(rounds, true))
-      return markAllAnalysesPreserved();
+        traits, [](const Traits &own) { return own.precision == Precision::Bf16; });
     SymbolTable symbols(module);
-    for (GraphMode mode : {GraphMode::Train, GraphMode::Eval})
-      for (GraphOp graph : graphsOf(module, mode))
-        GraphRounder(graph, symbols, rounds).run();
-    applyStorage(module, symbols);
+    if (llvm::is_contained(rounds, true))
+      for (GraphMode mode : {GraphMode::Train, GraphMode::Eval})
+        for (GraphOp graph : graphsOf(module, mode))
+          GraphRounder(graph, symbols, rounds).run();
+    applyStorage(module, symbols, traits);
   }
 };
 

@@ -1,17 +1,13 @@
 #include "passes/precision/Storage.h"
 
 #include "ir/Builder.h"
-#include "passes/Cost.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
+#include "support/Packed.h"
 
 using namespace mlir;
 
 namespace neb {
-
-#define GEN_PASS_DEF_CHOOSESTORAGEPASS
-#include "passes/Passes.h.inc"
-
 namespace {
 
 /// Where the program touches one weight.
@@ -53,75 +49,64 @@ void addRoundedCopy(VariableOp weight, const Accesses &accesses, SymbolTable &sy
   for (WriteOp write : accesses.writes) {
     ops.setInsertionPoint(write);
     Builder b(ops, write.getLoc());
-    b.create<WriteOp>(b.convert(write.getValue(), ops.getBF16Type()), copy.getName());
+    // It is rounded in the shape in which it was computed, and so in the same pass.
+    Value next = write.getValue();
+    if (auto reshape = next.getDefiningOp<ReshapeOp>())
+      next = reshape.getInput();
+    b.create<WriteOp>(b.reshape(b.convert(next, ops.getBF16Type()), shapeOf(write.getValue())),
+                      copy.getName());
   }
 }
 
-bool isLookup(OpOperand &use) {
-  return isa<GatherOp>(use.getOwner()) && use.getOperandNumber() == 0;
+/// The type in which `weight` holds values of the type `wide`: all of them, or some of its rows.
+RankedTensorType heldType(VariableOp weight, RankedTensorType wide) {
+  mlir::Builder types(weight);
+  if (int bits = weight.getPackedBits())
+    return RankedTensorType::get(packedSpec(specOf(wide), bits).shape, types.getI8Type());
+  return wide.clone(weight.getStorage() == Storage::Rounded ? types.getBF16Type()
+                                                            : *weight.getFileType());
 }
 
-/// A lookup, as of an embedding that is tied to the head, widens only the rows that it takes.
-void storeRounded(VariableOp weight, const Accesses &accesses) {
+/// A lookup widens only the rows that it takes, and a product does so as it goes.
+void holdNarrow(VariableOp weight, const Accesses &accesses) {
   PlacingBuilder ops(weight.getContext());
-  auto narrow = [&](Value value, function_ref<bool(OpOperand &)> needsF32) {
-    value.setType(typeOf(value).clone(ops.getBF16Type()));
-    ops.setInsertionPointAfterValue(value);
-    ops.place = placeOf(value);
-    Value wide = Builder(ops, value.getLoc()).convert(value, ops.getF32Type());
-    value.replaceUsesWithIf(wide, [&](OpOperand &use) {
-      return use.getOwner() != wide.getDefiningOp() && needsF32(use);
-    });
-  };
-  weight.setType(weight.getTensorType().clone(ops.getBF16Type()));
-  for (ReadOp read : accesses.reads) {
-    narrow(read, [](OpOperand &use) { return !isRounding(use.getOwner()) && !isLookup(use); });
-    for (Operation *user : llvm::to_vector(read->getUsers())) {
-      if (isRounding(user))
-        user->replaceAllUsesWith(read);
-      else if (isa<GatherOp>(user))
-        narrow(user->getResult(0), [](OpOperand &) { return true; });
+  auto narrow = [&](Value value) {
+    RankedTensorType wide = typeOf(value);
+    auto uses = llvm::to_vector(llvm::make_pointer_range(value.getUses()));
+    value.setType(heldType(weight, wide));
+    auto widen = [&](Type element) -> Value {
+      ops.setInsertionPointAfterValue(value);
+      ops.place = placeOf(value);
+      Builder b(ops, value.getLoc());
+      if (int bits = weight.getPackedBits())
+        return b.create<UnpackOp>(wide.clone(element), value, bits);
+      return b.convert(value, element);
+    };
+    Value exact = widen(ops.getF32Type()), rounded = widen(ops.getBF16Type());
+    for (OpOperand *use : uses) {
+      if (isRounding(use->getOwner()))
+        use->getOwner()->getResult(0).replaceAllUsesWith(rounded);
+      if (!isLookup(*use) || !value.getDefiningOp<ReadOp>())
+        use->set(exact);
     }
+  };
+  for (ReadOp read : accesses.reads) {
+    for (OpOperand &use : read->getUses())
+      if (isLookup(use))
+        narrow(use.getOwner()->getResult(0));
+    narrow(read);
   }
+  weight.setType(heldType(weight, weight.getTensorType()));
 }
 
-/// How the model uses one weight.
-struct Uses {
-  bool inProducts = false;
-  /// In anything but products and lookups, which could need all its digits.
-  bool elsewhere = false;
-
-  void add(Value weight) {
-    for (OpOperand &use : weight.getUses()) {
-      if (isView(use.getOwner()))
-        add(use.getOwner()->getResult(0));
-      else if (use.getOperandNumber() < factorsOf(use.getOwner()).size())
-        inProducts = true;
-      else
-        elsewhere |= !isLookup(use) || !weight.getDefiningOp<ReadOp>();
-    }
-  }
-};
-
-struct ChooseStorage : impl::ChooseStoragePassBase<ChooseStorage> {
-  void runOnOperation() override {
-    ModuleOp module = getOperation();
-    auto rounds = [](DeviceOp device) { return traitsOf(device).precision == Precision::Bf16; };
-    if (llvm::none_of(module.getOps<DeviceOp>(), rounds))
-      return markAllAnalysesPreserved();
-    llvm::StringMap<Uses> uses;
-    module.walk([&](ReadOp read) { uses[read.getVariable()].add(read); });
-    for (VariableOp weight : module.getOps<VariableOp>()) {
-      Uses own = uses.lookup(weight.getName());
-      if (!own.inProducts || !weight.getTensorType().getElementType().isF32())
-        continue;
-      if (weight.getKind() == VariableKind::Weight)
-        weight.setStorage(Storage::WithRoundedCopy);
-      else if (weight.getKind() == VariableKind::Frozen && !own.elsewhere)
-        weight.setStorage(Storage::Rounded);
-    }
-  }
-};
+/// Whether a weight's device has a use for its storage.
+bool suits(VariableOp weight, const Accesses &accesses, ArrayRef<Traits> traits) {
+  if (weight.getStorage() == Storage::WithRoundedCopy || accesses.reads.empty())
+    return llvm::any_of(accesses.users(), isRounding);
+  const Traits &own = traits[placeOf(ReadOp(accesses.reads.front()).getOperation()).segment];
+  return weight.getStorage() == Storage::Rounded ? own.precision == Precision::Bf16
+                                                 : own.widensWeights;
+}
 
 } // namespace
 
@@ -133,21 +118,26 @@ MutableArrayRef<OpOperand> factorsOf(Operation *op) {
   return op->getOpOperands().take_front(count);
 }
 
-void applyStorage(ModuleOp module, SymbolTable &symbols) {
+void applyStorage(ModuleOp module, SymbolTable &symbols, ArrayRef<Traits> traits) {
+  auto held = llvm::filter_to_vector(module.getOps<VariableOp>(), [](VariableOp variable) {
+    return variable.getStorage() != Storage::Exact;
+  });
+  if (held.empty())
+    return;
   DenseMap<StringRef, Accesses> accesses;
   for (GraphOp graph : module.getOps<GraphOp>()) {
     for (ReadOp read : graph.getOps<ReadOp>())
       accesses[read.getVariable()].reads.push_back(read);
     graph.walk([&](WriteOp write) { accesses[write.getVariable()].writes.push_back(write); });
   }
-  for (VariableOp weight : llvm::to_vector(module.getOps<VariableOp>())) {
+  for (VariableOp weight : held) {
     const Accesses &own = accesses[weight.getName()];
-    if (llvm::none_of(own.users(), isRounding))
+    if (!suits(weight, own, traits))
       weight.setStorage(Storage::Exact);
     else if (weight.getStorage() == Storage::WithRoundedCopy)
       addRoundedCopy(weight, own, symbols);
-    else if (weight.getStorage() == Storage::Rounded)
-      storeRounded(weight, own);
+    else
+      holdNarrow(weight, own);
   }
   for (GraphOp graph : module.getOps<GraphOp>())
     eraseDeadOps(*graph.getBody());

@@ -1,6 +1,7 @@
 #include "passes/replicate/SplitStage.h"
 
 #include "ir/Builder.h"
+#include "ir/Widening.h"
 #include "passes/Passes.h"
 
 using namespace mlir;
@@ -10,7 +11,7 @@ namespace {
 
 /// Whether `op` is cheaper to run again than to hand on.
 bool isRepeated(Operation *op) {
-  return op->getNumOperands() == 0 || (isView(op) && !isKeptTranspose(op));
+  return op->getNumOperands() == 0 || widensWeight(op) || (isView(op) && !isKeptTranspose(op));
 }
 
 class Splitter {

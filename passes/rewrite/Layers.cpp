@@ -39,6 +39,16 @@ Layers findLayers(ModuleOp module) {
   return layers;
 }
 
+bool isLast(MatmulOp product) {
+  SetVector<Operation *> reached(product->user_begin(), product->user_end());
+  for (size_t next = 0; next < reached.size(); ++next) {
+    if (isa<MatmulOp, AttentionOp>(reached[next]))
+      return false;
+    reached.insert_range(reached[next]->getUsers());
+  }
+  return true;
+}
+
 VariableOp declareFactor(OpBuilder &ops, VariableOp matrix, FactorRole role,
                          ArrayRef<int64_t> shape) {
   RankedTensorType type = matrix.getTensorType();

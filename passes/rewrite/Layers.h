@@ -24,6 +24,9 @@ using Layers = llvm::MapVector<VariableOp, Uses>;
 
 Layers findLayers(mlir::ModuleOp module);
 
+/// Whether no other product takes the result of `product`, as with the model's head.
+bool isLast(MatmulOp product);
+
 /// A new weight `<matrix>.<role>`.
 VariableOp declareFactor(mlir::OpBuilder &ops, VariableOp matrix, FactorRole role,
                          llvm::ArrayRef<int64_t> shape);

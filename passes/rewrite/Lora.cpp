@@ -16,17 +16,6 @@ namespace {
 /// Above the streams of the model's own dropout, which count its nodes.
 constexpr int64_t kFirstDropoutStream = 1 << 30;
 
-/// Whether no other product takes the result of `product`, as with the model's head.
-bool isLast(MatmulOp product) {
-  SetVector<Operation *> reached(product->user_begin(), product->user_end());
-  for (size_t next = 0; next < reached.size(); ++next) {
-    if (isa<MatmulOp, AttentionOp>(reached[next]))
-      return false;
-    reached.insert_range(reached[next]->getUsers());
-  }
-  return true;
-}
-
 /// The parameters among `candidates` that any of `patterns` selects. Each must select one.
 FailureOr<DenseSet<Operation *>> select(LoraOp request, ArrayAttr patterns,
                                         ArrayRef<VariableOp> candidates, StringRef key,

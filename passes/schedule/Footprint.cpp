@@ -1,5 +1,6 @@
 #include "passes/schedule/Footprint.h"
 
+#include "ir/Widening.h"
 #include "passes/Cost.h"
 #include "passes/Passes.h"
 
@@ -21,7 +22,8 @@ bool standsAlone(Operation *op) {
 bool mayTakeRoom(Value value) {
   Operation *op = value.getDefiningOp();
   if (!standsAlone(op))
-    return !isa<ReadOp, ConstantOp, IotaOp, PadOp, InputOp, TransferOp>(op);
+    return !isa<ReadOp, ConstantOp, IotaOp, PadOp, InputOp, TransferOp>(op) &&
+           !isWidenedInProducts(op);
   auto isTerm = [](Operation *user) {
     auto sum = dyn_cast<BinaryOp>(user);
     return isView(user) || (sum && sum.getKind() == BinaryKind::Add);
@@ -85,7 +87,7 @@ bool isRepeatedInStages(Operation *op, const Provenance &provenance) {
   if (op->getNumResults() == 0 || isa<InputOp, TransferOp, MatmulOp, SvdOp>(op) ||
       isKeptTranspose(op))
     return false;
-  return isa<ReadOp>(op) || isView(op) || !provenance[op->getResult(0)].learned;
+  return isa<ReadOp>(op) || isView(op) || widensWeight(op) || !provenance[op->getResult(0)].learned;
 }
 
 double lastingBytes(Operation *op, const Traits &traits) {

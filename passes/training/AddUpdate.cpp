@@ -187,7 +187,7 @@ private:
       if (double rate = own.getRateFactor(); !rule)
         rule = buildUpdateRule(b, symbols, own,
                                rate == 1 ? learningRate : b.mul(learningRate, rate), step);
-      rule(weight, b.mul(readSum(parts), factor));
+      rule(weight, readSum(parts), factor);
       for (VariableOp part : parts)
         clear(part);
     }

@@ -1,5 +1,6 @@
 #include "runtime/checkpoint/Variables.h"
 
+#include "runtime/format/Fetched.h"
 #include "support/Elements.h"
 #include "support/Slices.h"
 
@@ -28,8 +29,9 @@ Variables::Variables(const proto::Bundle &bundle, std::vector<Device *> devices)
     TensorSpec spec = toSpec(variable.type());
     Place place{variable.device(), totalBytes[variable.device()], spec.bytes()};
     if (isSliced[index]) {
-      place.sliceBytes =
-          sliceElements(spec.elements(), int64_t(layout.replicas)) * byteWidth(spec.dtype);
+      place.sliceBytes = std::max(variable.slice_elements(),
+                                  sliceElements(spec.elements(), int64_t(layout.replicas))) *
+                         byteWidth(spec.dtype);
       place.isSharded = !isUsedWhole[index];
       place.bytes = place.sliceBytes * (place.isSharded ? 1 : layout.replicas);
     }
@@ -88,8 +90,8 @@ Status Variables::fetch(size_t variable, size_t offset, std::span<std::byte> pie
   return deviceOf(variable, replica).download(range(variable, replica).start + offset, piece);
 }
 
-Status Variables::fill(size_t variable, const TensorView &tensor, const SafetensorsFile &file,
-                       size_t &residentBytes) {
+Status Variables::fill(size_t variable, const TensorView &tensor,
+                       const std::function<void()> &evict, size_t &residentBytes) {
   TensorSpec spec = toSpec(bundle.variables(int(variable)).type());
   size_t width = byteWidth(spec.dtype), storedWidth = byteWidth(tensor.spec.dtype);
   std::vector<std::byte> rounded;
@@ -104,15 +106,20 @@ Status Variables::fill(size_t variable, const TensorView &tensor, const Safetens
     NEB_TRY(store(variable, done, piece));
     residentBytes += piece.size();
     if (residentBytes >= kMostResidentBytes) {
-      file.evict();
+      evict();
       residentBytes = 0;
     }
   }
   return {};
 }
 
-Status Variables::load(Kind kind, const std::filesystem::path &path) {
+Status Variables::load(Kind kind, const std::filesystem::path &path,
+                       const std::filesystem::path &fetched) {
   NEB_ASSIGN(SafetensorsFile file, SafetensorsFile::open(path));
+  std::map<std::string_view, const proto::Source *> sources;
+  for (const proto::Variable &variable : bundle.variables())
+    if (variable.has_source() && !fetched.empty())
+      sources[variable.name()] = &variable.source();
   size_t residentBytes = 0;
   for (int index = 0; index < bundle.variables_size(); ++index) {
     const proto::Variable &variable = bundle.variables(index);
@@ -123,11 +130,17 @@ Status Variables::load(Kind kind, const std::filesystem::path &path) {
     TensorSpec spec = toSpec(variable.type());
     if (isRounded)
       spec.dtype = DType::F32;
-    const TensorView *tensor = file.find(name);
+    std::optional<FetchedTensor> own;
+    if (sources.contains(name)) {
+      NEB_ASSIGN(own, openFetched(fetched, *sources.at(name)));
+    }
+    const TensorView *tensor = own ? &own->view : file.find(name);
+    if (tensor && !fetched.empty() && isFloat(spec.dtype) && isFloat(tensor->spec.dtype))
+      spec.dtype = tensor->spec.dtype;
     if (!tensor || tensor->spec != spec)
       return badInput("{}: tensor \"{}\" should be {} and is {}", path.string(), name,
                       describe(spec), tensor ? describe(tensor->spec) : "missing");
-    NEB_TRY(fill(index, *tensor, file, residentBytes));
+    NEB_TRY(fill(index, *tensor, [&] { own ? own->file.evict() : file.evict(); }, residentBytes));
   }
   return {};
 }

@@ -28,8 +28,10 @@ public:
   Status reset();
 
   /// Reads the variables of one kind from a safetensors file. Weights also fill their rounded
-  /// copies.
-  Status load(Kind kind, const std::filesystem::path &path);
+  /// copies. For their starting values, `fetched` is the folder with those that have a source, and
+  /// floats may come in another type.
+  Status load(Kind kind, const std::filesystem::path &path,
+              const std::filesystem::path &fetched = {});
 
   /// Sees each piece of a variable before it is written, and may refuse it.
   using Inspector = std::function<Status(const proto::Variable &, std::span<const std::byte>)>;
@@ -62,7 +64,7 @@ private:
   size_t pieceAt(size_t variable, size_t offset, size_t bytes) const;
   Status store(size_t variable, size_t offset, std::span<const std::byte> piece);
   Status fetch(size_t variable, size_t offset, std::span<std::byte> piece) const;
-  Status fill(size_t variable, const TensorView &tensor, const SafetensorsFile &file,
+  Status fill(size_t variable, const TensorView &tensor, const std::function<void()> &evict,
               size_t &residentBytes);
   Device &deviceOf(size_t variable, size_t replica) const {
     return *devices[layout.rankOf(replica, places[variable].device)];

@@ -33,9 +33,10 @@ int64_t chooseCheckpoint(LocalCloud &cloud, Progress start) {
 Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step) {
   std::filesystem::path initial = cloud.bundleFolder / kBundleWeightsFile;
   NEB_TRY(cloud.variables.reset());
-  NEB_TRY(cloud.variables.load(proto::Variable::BUFFER, initial));
-  NEB_TRY(checkpoint == 0 ? cloud.variables.load(proto::Variable::WEIGHT, initial)
-                          : cloud.run.checkpoints().load(checkpoint, cloud.variables));
+  NEB_TRY(cloud.variables.load(proto::Variable::BUFFER, initial, cloud.fetchedFolder));
+  NEB_TRY(checkpoint == 0
+              ? cloud.variables.load(proto::Variable::WEIGHT, initial, cloud.fetchedFolder)
+              : cloud.run.checkpoints().load(checkpoint, cloud.variables));
   return cloud.run.rewind(checkpoint, checkpoint == step && cloud.evaluatesAt(step));
 }
 

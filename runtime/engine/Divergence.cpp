@@ -95,6 +95,10 @@ bool hasOverflowed(const LocalCloud &cloud, const proto::Variable &variable,
   if (!reaches(dtype, elements, limit) ||
       (isWeight && !reaches(dtype, elements, weightLimit(cloud.run))))
     return false;
+  if (variable.has_source()) {
+    Result<FetchedTensor> own = openFetched(cloud.fetchedFolder, variable.source());
+    return !own || !reaches(own->view.spec.dtype, own->view.bytes, limit);
+  }
   Result<SafetensorsFile> initial = SafetensorsFile::open(cloud.bundleFolder / kBundleWeightsFile);
   const TensorView *tensor = initial ? initial->find(variable.name()) : nullptr;
   return !tensor || !reaches(tensor->spec.dtype, tensor->bytes, limit);

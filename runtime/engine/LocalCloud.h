@@ -5,6 +5,7 @@
 #include "runtime/data/Dataset.h"
 #include "runtime/engine/Cluster.h"
 #include "runtime/engine/Program.h"
+#include "runtime/format/Fetched.h"
 #include "runtime/format/Settings.h"
 #include "runtime/log/Trace.h"
 
@@ -39,6 +40,8 @@ struct LocalCloud {
 
   const proto::Bundle &bundle;
   std::filesystem::path bundleFolder;
+  /// Has the weights that the bundle only names.
+  std::filesystem::path fetchedFolder = bundleFolder / kFetchedFolder;
   RunSettings settings;
   /// If it has finished, it waits for the others all the same, as one may have lost its results.
   bool reopens = false;

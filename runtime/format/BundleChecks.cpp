@@ -1,7 +1,10 @@
+#include "runtime/format/Fetched.h"
 #include "runtime/format/Layout.h"
 #include "runtime/format/Limits.h"
 #include "runtime/format/Settings.h"
+#include "support/Packed.h"
 #include "support/Safetensors.h"
+#include "support/Slices.h"
 #include "support/TensorNames.h"
 
 #include <algorithm>
@@ -66,6 +69,27 @@ Status checkLinks(const proto::Bundle &bundle) {
   return {};
 }
 
+Status checkSource(const proto::Variable &variable) {
+  const proto::Source &source = variable.source();
+  NEB_TRY(checkType(source.type()));
+  TensorSpec own = toSpec(variable.type()), given = toSpec(source.type());
+  uint32_t bits = source.packed_bits();
+  bool fits = bits == 0 ? isFloat(own.dtype) && own.shape == given.shape
+                        : (bits == 4 || bits == 8) && !given.shape.empty() &&
+                              given.shape.back() % kBlockValues == 0 && fetchedSpec(source) == own;
+  if (!fits || !fromProto(source).isValid())
+    return badInput("variable \"{}\" cannot be made from its source", variable.name());
+  return {};
+}
+
+Status checkSlices(const proto::Variable &variable, int64_t replicas) {
+  int64_t slice = variable.slice_elements();
+  if (slice != 0 && (slice % kSliceUnit != 0 || slice > int64_t(kMaxTensorBytes) ||
+                     slice < sliceElements(toSpec(variable.type()).elements(), replicas)))
+    return badInput("variable \"{}\" cannot be cut into slices of {}", variable.name(), slice);
+  return {};
+}
+
 Status checkVariables(const proto::Bundle &bundle) {
   std::set<std::pair<std::string_view, uint32_t>> names;
   for (const proto::Variable &variable : bundle.variables()) {
@@ -79,6 +103,9 @@ Status checkVariables(const proto::Bundle &bundle) {
       return badInput("variable \"{}\" is a rounded weight, and holds no floats", variable.name());
     if (!variable.role().empty() && variable.of().empty())
       return badInput(R"(variable "{}" is the {} of no weight)", variable.name(), variable.role());
+    if (variable.has_source())
+      NEB_TRY(checkSource(variable));
+    NEB_TRY(checkSlices(variable, std::max<int64_t>(1, bundle.replicas())));
   }
   return {};
 }

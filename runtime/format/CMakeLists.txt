@@ -9,5 +9,5 @@ foreach(schema Bundle Event Wire)
   list(APPEND generated ${stem}.cc ${stem}.h)
 endforeach()
 
-neb_library(NebFormat SOURCES BundleChecks.cpp BundleFile.cpp LayoutChecks.cpp ${generated}
+neb_library(NebFormat SOURCES BundleChecks.cpp BundleFile.cpp Fetched.cpp LayoutChecks.cpp ${generated}
   LINK NebSettings protobuf::libprotobuf)

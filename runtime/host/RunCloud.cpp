@@ -5,6 +5,7 @@
 #include "runtime/cluster/MpiCluster.h"
 #include "runtime/cluster/Watchdog.h"
 #include "runtime/engine/Engine.h"
+#include "runtime/fetch/FetchWeights.h"
 #include "runtime/log/Log.h"
 #include "support/Cores.h"
 
@@ -28,6 +29,11 @@ struct Process {
 
 const std::string &nameOf(const proto::Bundle &bundle) {
   return bundle.clouds(int(bundle.cloud())).name();
+}
+
+FetchOptions fetchOptionsOf(const RunOptions &options) {
+  return {options.fetchTo.empty() ? options.bundle / kFetchedFolder : options.fetchTo,
+          options.weights};
 }
 
 Status openData(const RunOptions &options, LocalCloud &cloud) {
@@ -96,6 +102,8 @@ Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSet
                    process.cluster);
   cloud.reopens = options.reopens;
   NEB_TRY(openData(options, cloud));
+  cloud.fetchedFolder = fetchOptionsOf(options).folder;
+  NEB_TRY(fetchWeights(bundle, fetchOptionsOf(options), process.stop));
 
   Status status = runEngine(cloud, std::move(network), process.loop, process.stop);
   if (options.profile)
@@ -112,6 +120,8 @@ Status runCloud(const RunOptions &options, const DeviceOpener &openDevice,
   NEB_ASSIGN(proto::Bundle bundle, readBundle(options.bundle));
   NEB_ASSIGN(RunSettings settings, applyAssignments(options.assignments, bundle));
   setLogName(nameOf(bundle));
+  if (options.onlyFetches)
+    return fetchWeights(bundle, fetchOptionsOf(options), stop);
   Layout layout(bundle);
   EventLoop loop;
   std::unique_ptr<Trace> trace;

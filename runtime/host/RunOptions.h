@@ -15,6 +15,9 @@ struct RunOptions {
   std::filesystem::path out;
   std::optional<std::filesystem::path> data;
   std::optional<std::filesystem::path> key;
+  /// For a bundle that names its weights; see `FetchOptions`.
+  std::filesystem::path weights, fetchTo;
+  bool onlyFetches = false;
   std::optional<std::string> listen;
   std::optional<int> listenDescriptor;
   std::vector<std::string> peers;       ///< NAME=HOST:PORT

@@ -13,6 +13,7 @@ int main(int argc, char **argv) {
   bool plans = false;
   bool asJson = false;
   bool prepares = false;
+  bool lacksWeights = false;
 
   neb::addJobOptions(app, app.add_option("JOB", job.file, "The job file")->required(), job);
   CLI::Option *out =
@@ -28,6 +29,8 @@ int main(int argc, char **argv) {
   app.add_flag("--rehearsal", job.isRehearsal,
                "Needs no data.trust; without it, the bundles run only on one machine")
       ->needs(out);
+  app.add_flag("--fetch-weights", job.fetchesWeights,
+               "Bundles name a Hugging Face model's weights, and neb-run fetches them");
   // For `nebula train`, which compiles beside a run's bundles before it replaces them.
   app.add_option("--earlier-plan", job.earlierPlan)->group("");
   // For `nebula compile`, which knows the hub's commits and the files that it exported from.
@@ -44,6 +47,8 @@ int main(int argc, char **argv) {
   app.add_option("--check", checkpoints, "Checks that these checkpoints are of the job's model")
       ->type_name("CHECKPOINT")
       ->excludes(out, plan);
+  // For `nebula export --adapter-only`, which may know only the model's shapes.
+  app.add_flag("--without-weights", lacksWeights)->group("");
   oneCloud->needs(out);
   plan->excludes(out);
 
@@ -51,7 +56,7 @@ int main(int argc, char **argv) {
     if (printsJob)
       return neb::printJob(job);
     if (!checkpoints.empty())
-      return neb::checkCheckpoints(job, checkpoints);
+      return neb::checkCheckpoints(job, checkpoints, !lacksWeights);
     if (plans) {
       job.isRehearsal = true;
       return neb::printPlan(job, asJson);

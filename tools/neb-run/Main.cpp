@@ -55,6 +55,12 @@ void addOptions(CLI::App &app, RunOptions &options) {
       ->allow_extra_args(false);
   app.add_option("--key", options.key, "This cloud's private key, if the bundle holds none")
       ->type_name("FILE");
+  app.add_option("--weights", options.weights,
+                 "Take the weights that the bundle names from this model folder, not from the hub")
+      ->type_name("DIR");
+  app.add_option("--fetch-to", options.fetchTo, "Keep those weights here, not in BUNDLE/fetched")
+      ->type_name("DIR");
+  app.add_flag("--fetch", options.onlyFetches, "Only get those weights")->excludes("--out");
   app.add_flag("--reopen", options.reopens,
                "Wait for the other clouds even if this one has finished");
   app.add_flag("--slow-links", options.slowLinks, "Slow each link to the job's figures");
@@ -104,7 +110,7 @@ Status printPublicKey(const std::filesystem::path &path) {
 }
 
 Status run(const RunOptions &options, const ProbeOptions &probe) {
-  if (options.bundle.empty() || (options.out.empty() && probe.file.empty()))
+  if (options.bundle.empty() || (options.out.empty() && probe.file.empty() && !options.onlyFetches))
     return badInput("name a bundle and a folder for the run: neb-run DIR/<cloud> --out RUN");
   std::signal(SIGINT, onSignal);
   std::signal(SIGTERM, onSignal);

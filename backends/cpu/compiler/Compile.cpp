@@ -138,7 +138,10 @@ private:
     matrices.mutable_batch_strides()->Assign(strides.begin(), strides.end() - 2);
     matrices.set_row_stride(strides[strides.size() - 2]);
     matrices.set_column_stride(strides.back());
-    matrices.set_bf16(schedule->graph.typeOf(tensor).isBF16());
+    mlir::Type element = schedule->graph.typeOf(tensor);
+    matrices.set_format(element.isBF16()  ? format::Matrices::BF16
+                        : element.isF16() ? format::Matrices::F16
+                                          : format::Matrices::F32);
     return matrices;
   }
 
@@ -161,11 +164,15 @@ private:
     matmul.set_k(call.inputs[0].shape().back());
     *matmul.mutable_lhs() = matricesOf(call.inputs[0]);
     *matmul.mutable_rhs() = matricesOf(call.inputs[1]);
+    if (call.packedBits)
+      matmul.mutable_rhs()->set_format(call.packedBits == 8 ? format::Matrices::PACKED_8
+                                                            : format::Matrices::PACKED_4);
     *matmul.mutable_result() = matricesOf(call.outputs[0]);
     matmul.set_accumulate(schedule->graph[call.outputs[0].node].overwrites != fusion::kNoNode);
     if (op->hasAttr(kZeroTailAttr) && batch.empty() && matmul.result().column_stride() == 1)
       matmul.set_zero_tail(op.getTransposeLhs() ? format::Matmul::COLUMNS : format::Matmul::ROWS);
-    program.set_multiplies_bf16(program.multiplies_bf16() || matmul.lhs().bf16());
+    program.set_multiplies_bf16(program.multiplies_bf16() ||
+                                matmul.lhs().format() == format::Matrices::BF16);
     step.set_label(
         fmt::format("matmul {}x{}x{}x{}", product(batch), matmul.m(), matmul.n(), matmul.k()));
   }

@@ -15,11 +15,11 @@ constexpr int kAvx2Lanes = 8;
 bool Gemm::operator()(const Product &p) {
   if (p.c.columnStride != 1 && p.n > 1)
     return (*this)(p.transposed());
-  if (p.a.isBf16 && p.b.isBf16 && p.alpha == 1 && p.m * p.n * p.k >= kLeastPrimitiveWork &&
+  if (p.a.isBf16() && p.b.isBf16() && p.alpha == 1 && p.m * p.n * p.k >= kLeastPrimitiveWork &&
       hasBf16Instructions() && primitives.multiply(p))
     return true;
   // With AVX2 the panels match oneDNN on large products too, and they allocate nothing.
-  if (!p.a.isBf16 && !p.b.isBf16 && lanes != kAvx2Lanes && std::min({p.m, p.n, p.k}) > kShortSide)
+  if (p.a.isF32() && p.b.isF32() && lanes != kAvx2Lanes && std::min({p.m, p.n, p.k}) > kShortSide)
     return multiplyByOneDnn(p);
   multiplyByPanels(p, lanes, workspace);
   return true;

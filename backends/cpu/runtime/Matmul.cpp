@@ -13,15 +13,15 @@ struct Tiling {
 };
 
 /// Each tile packs its own copy of the panels that it reads, so the best tiles are few and near
-/// to square.
-Tiling chooseTiling(int64_t m, int64_t n, int64_t k, int64_t wanted) {
+/// to square. Their columns come in whole units.
+Tiling chooseTiling(int64_t m, int64_t n, int64_t k, int64_t wanted, int64_t unit) {
   constexpr int64_t kLeastTileWork = 1 << 18;
   wanted = std::clamp<int64_t>(m * n * k / kLeastTileWork, 1, wanted);
   Tiling best = {m, n};
   for (int64_t across = 1; across <= wanted; ++across) {
     if (wanted % across != 0)
       continue;
-    Tiling tiling = {divideUp(m, wanted / across), roundUp(divideUp(n, across), kWidestVector)};
+    Tiling tiling = {divideUp(m, wanted / across), roundUp(divideUp(n, across), unit)};
     if (tiling.rows + tiling.columns < best.rows + best.columns)
       best = tiling;
   }
@@ -43,7 +43,7 @@ bool areZeros(const std::byte *elements, int64_t count) {
 /// A number of rows after which `matrix` has only zeros. It is at least one, and comes in few
 /// sizes, since each may need a primitive of its own.
 int64_t countLeadingRows(Factor matrix, int64_t rows, int64_t columns) {
-  auto isZero = matrix.isBf16 ? areZeros<uint16_t> : areZeros<uint32_t>;
+  auto isZero = matrix.isBf16() ? areZeros<uint16_t> : areZeros<uint32_t>;
   int64_t count = rows;
   while (matrix.columnStride == 1 && count > 1 && isZero(matrix.from(count - 1, 0).data, columns))
     --count;
@@ -75,7 +75,8 @@ Status runMatmul(const Frame &frame, const format::Matmul &matmul) {
     });
 
   int64_t matrices = product(matmul.batch());
-  Tiling tiling = chooseTiling(m, n, k, divideUp(frame.pool.size(), matrices));
+  Tiling tiling = chooseTiling(m, n, k, divideUp(frame.pool.size(), matrices),
+                               first.b.isPacked() ? kBlockValues : kWidestVector);
   int64_t across = divideUp(n, tiling.columns), tiles = divideUp(m, tiling.rows) * across;
   return forEachProduct(frame.pool, matrices * tiles, [&](int64_t task, int thread) {
     int64_t row = task % tiles / across * tiling.rows, column = task % across * tiling.columns;

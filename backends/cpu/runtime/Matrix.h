@@ -1,6 +1,8 @@
 // Matrices in memory, of which one stride is 1.
 #pragma once
 
+#include "support/Packed.h"
+
 #include <cstddef>
 #include <cstdint>
 
@@ -17,25 +19,35 @@ struct Matrix {
   }
 };
 
-/// A matrix that a product reads, of f32 or of bf16.
+/// In the order of `format::Matrices::Format`.
+enum class Encoding : uint8_t { F32, Bf16, F16, Packed8, Packed4 };
+
+/// A matrix that a product reads. Only a product's `b` may be in f16 or packed, and a packed one is
+/// cut only between its blocks.
 struct Factor {
-  Factor(const std::byte *data, int64_t rowStride, int64_t columnStride, bool isBf16)
-      : data(data), rowStride(rowStride), columnStride(columnStride), isBf16(isBf16) {}
+  Factor(const std::byte *data, int64_t rowStride, int64_t columnStride, Encoding encoding)
+      : data(data), rowStride(rowStride), columnStride(columnStride), encoding(encoding) {}
   Factor(Matrix matrix)
       : Factor(reinterpret_cast<std::byte *>(matrix.data), matrix.rowStride, matrix.columnStride,
-               false) {}
+               Encoding::F32) {}
 
-  int64_t elementBytes() const { return isBf16 ? 2 : 4; }
-  Factor transposed() const { return {data, columnStride, rowStride, isBf16}; }
+  bool isF32() const { return encoding == Encoding::F32; }
+  bool isBf16() const { return encoding == Encoding::Bf16; }
+  bool isPacked() const { return encoding >= Encoding::Packed8; }
+  int64_t bytesOf(int64_t elements) const {
+    return isPacked() ? packedBytes(elements, encoding == Encoding::Packed8 ? 8 : 4)
+                      : elements * (isF32() ? 4 : 2);
+  }
+  Factor transposed() const { return {data, columnStride, rowStride, encoding}; }
   Factor from(int64_t row, int64_t column) const {
-    return {data + (row * rowStride + column * columnStride) * elementBytes(), rowStride,
-            columnStride, isBf16};
+    return {data + bytesOf(row * rowStride + column * columnStride), rowStride, columnStride,
+            encoding};
   }
 
   const std::byte *data;
   int64_t rowStride;
   int64_t columnStride;
-  bool isBf16;
+  Encoding encoding;
 };
 
 /// c[m, n] = alpha a[m, k] b[k, n], or c += that. No size is zero.

@@ -40,7 +40,7 @@ Storage storageOf(Factor matrix, int64_t rows, int64_t columns) {
 struct Form {
   explicit Form(const Product &p)
       : m(p.m), n(p.n), k(p.k), a(storageOf(p.a, m, k)), b(storageOf(p.b, k, n)),
-        c(storageOf(p.c, m, n)), isBf16(p.a.isBf16), adds(p.adds) {}
+        c(storageOf(p.c, m, n)), isBf16(p.a.isBf16()), adds(p.adds) {}
   auto operator<=>(const Form &) const = default;
 
   int64_t m, n, k;

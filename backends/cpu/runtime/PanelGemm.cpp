@@ -4,7 +4,7 @@
 #include "backends/cpu/runtime/PanelGemm.h"
 
 #include "backends/cpu/Units.h"
-#include "backends/cpu/runtime/Panels.h"
+#include "backends/cpu/runtime/Decode.h"
 
 #include <algorithm>
 #include <array>
@@ -26,6 +26,9 @@ using namespace panels;
     [[__VA_ARGS__]] static void strip(Factor b, int64_t depth, int64_t columns, float *target) {   \
       packStrip<kWidth>(b, depth, columns, target);                                                \
     }                                                                                              \
+    [[__VA_ARGS__]] static Factor decode(const Product &p, float *target) {                        \
+      return decodeMatrix(p.b, p.k, p.n, p.a.isBf16(), target);                                    \
+    }                                                                                              \
     template <int Rows, int Vectors>                                                               \
     [[__VA_ARGS__]] static void tile(const Tile &tile) {                                           \
       multiplyTile<kLanes, kWidth, Rows, Vectors>(tile);                                           \
@@ -46,7 +49,7 @@ public:
       matrix = matrix.transposed();
       std::swap(rows, columns);
     }
-    int64_t bytes = columns * matrix.elementBytes(), perRow = divideUp(bytes, kLineBytes);
+    int64_t bytes = matrix.bytesOf(columns), perRow = divideUp(bytes, kLineBytes);
     rows = perRow == 0 ? 0 : std::min(rows, kMostLines / perRow);
     for (int64_t row = 0; row < rows; ++row)
       for (int64_t line = 0; line < perRow; ++line)
@@ -73,6 +76,7 @@ private:
 struct Workspace {
   alignas(kLineBytes) float block[kBlockRows * kBlockPitch];
   alignas(kLineBytes) float panel[kPanelFloats];
+  alignas(kLineBytes) float decoded[kPanelFloats];
   Lookahead lookahead;
 };
 static_assert(sizeof(Workspace) <= kPanelWorkspaceBytes);
@@ -95,19 +99,23 @@ void multiplyBlock(const Product &p, int64_t nextDepth, Workspace &space) {
   // A block that is read only once, as by LoRA's narrow factors, does not repay a copy.
   const auto *a = reinterpret_cast<const float *>(p.a.data);
   int64_t aPitch = p.a.rowStride;
-  if (p.n > Isa::kLanes || p.a.isBf16 || p.a.columnStride != 1) {
+  if (p.n > Isa::kLanes || p.a.isBf16() || p.a.columnStride != 1) {
     Isa::block(p.a, p.m, p.k, space.block);
     a = space.block;
     aPitch = kBlockPitch;
   }
 
   // A panel is b[k, span], packed as strips [k, kWidth]. A tile is a[kTileRows, k] times a strip.
-  int64_t span = kPanelFloats / (Isa::kWidth * p.k) * Isa::kWidth;
+  int64_t unit = p.b.isPacked() ? std::max(Isa::kWidth, kBlockValues) : Isa::kWidth;
+  int64_t span = kPanelFloats / (unit * p.k) * unit;
   for (int64_t first = 0; first < p.n; first += span) {
     int64_t end = std::min(first + span, p.n);
     auto stripAt = [&](int64_t column) { return space.panel + (column - first) * p.k; };
+    Factor b = p.b.from(0, first);
+    if (!b.isF32() && !b.isBf16())
+      b = Isa::decode({p.m, end - first, p.k, p.a, b, p.c}, space.decoded);
     for (int64_t column = first; column < end; column += Isa::kWidth)
-      Isa::strip(p.b.from(0, column), p.k, end - column, stripAt(column));
+      Isa::strip(b.from(0, column - first), p.k, end - column, stripAt(column));
     if (end < p.n)
       space.lookahead.aimAt(p.b.from(0, end), p.k, std::min(span, p.n - end));
     else
@@ -130,7 +138,8 @@ int64_t evenShare(int64_t size, int64_t most, int64_t unit) {
 template <typename Isa>
 void multiply(const Product &p, Workspace &space) {
   static_assert(kBlockDepth * Isa::kWidth <= kPanelFloats && kBlockRows % kTileRows == 0);
-  int64_t height = evenShare(p.m, kBlockRows, kTileRows), depth = evenShare(p.k, kBlockDepth, 8);
+  int64_t height = evenShare(p.m, kBlockRows, kTileRows);
+  int64_t depth = evenShare(p.k, kBlockDepth, p.b.isPacked() ? kBlockValues : 8);
   for (int64_t row = 0; row < p.m; row += height)
     for (int64_t step = 0; step < p.k; step += depth)
       multiplyBlock<Isa>({std::min(height, p.m - row), p.n, std::min(depth, p.k - step),

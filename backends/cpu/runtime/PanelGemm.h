@@ -8,7 +8,8 @@ namespace neb::cpu {
 constexpr size_t kPanelWorkspaceBytes = size_t{512} << 10;
 
 /// Runs on the calling thread, with vectors of `lanes` floats, which the processor must have. The
-/// rows of `c` must be contiguous. Factors of bf16 are widened, which changes no product.
+/// rows of `c` must be contiguous. Factors are widened a panel at a time, which changes no
+/// product. Beside an `a` of bf16, a packed `b` is rounded to that.
 void multiplyByPanels(const Product &product, int lanes, std::byte *workspace);
 
 } // namespace neb::cpu

@@ -97,7 +97,7 @@ NEB_INLINE void packAs(Factor matrix, int64_t rows, int64_t columns, float *targ
 /// Copies a corner of `matrix` into rows of floats that lie `pitch` apart.
 NEB_INLINE void packMatrix(Factor matrix, int64_t rows, int64_t columns, float *target,
                            int64_t pitch) {
-  if (matrix.isBf16)
+  if (matrix.isBf16())
     packAs<uint16_t>(matrix, rows, columns, target, pitch);
   else
     packAs<float>(matrix, rows, columns, target, pitch);

@@ -37,8 +37,8 @@ Matrix Frame::matrix(const format::Matrices &matrices, const Sizes &batch, int64
 
 Factor Frame::factor(const format::Matrices &matrices, const Sizes &batch, int64_t index) const {
   Factor result(resolve(matrices.address()), matrices.row_stride(), matrices.column_stride(),
-                matrices.bf16());
-  result.data += offsetOf(matrices, batch, index) * result.elementBytes();
+                static_cast<Encoding>(matrices.format()));
+  result.data += result.bytesOf(offsetOf(matrices, batch, index));
   return result;
 }
 

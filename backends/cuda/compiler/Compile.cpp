@@ -132,8 +132,11 @@ private:
       const fusion::Node &node = schedule.graph[call.outputs[0].node];
       takesTf32 = precision == Precision::Tf32 && node.origin == "matmul" &&
                   operands.inputs[0].shape.back() > 1;
-      multiply(operands.inputs[0], operands.inputs[1], operands.outputs[0],
-               node.overwrites != fusion::kNoNode);
+      bool accumulates = node.overwrites != fusion::kNoNode;
+      if (operands.inputs[0].element != operands.inputs[1].element)
+        writeHeldProduct(*this, operands, call.packedBits, accumulates);
+      else
+        multiply(operands.inputs[0], operands.inputs[1], operands.outputs[0], accumulates);
     } else if (llvm::isa<AttentionOp, AttentionGradOp>(call.op)) {
       fusion::Sizes keys = operands.inputs[llvm::isa<AttentionOp>(call.op) ? 1 : 2].shape;
       step->set_label(

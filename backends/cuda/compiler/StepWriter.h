@@ -58,6 +58,8 @@ public:
 void writeFused(StepWriter &step, fusion::Kernel kernel);
 Status writeAttention(StepWriter &step, mlir::Operation *op, const Operands &operands,
                       Precision precision);
+/// `packedBits` is that of `fusion::Call`.
+void writeHeldProduct(StepWriter &step, const Operands &operands, int packedBits, bool accumulate);
 void writeScatter(StepWriter &step, ScatterOp op, const Operands &operands);
 void writeCumsum(StepWriter &step, CumsumOp op, const Operands &operands);
 void writeSvd(StepWriter &step, const Operands &operands);

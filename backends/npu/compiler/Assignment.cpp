@@ -15,7 +15,7 @@ bool isView(Operation *op) { return isa<ReshapeOp, TransposeOp, BroadcastOp, Sli
 
 bool isCodec(Operation *op) {
   return op->hasAttr(kCodecAttr) ||
-         isa<NarrowOp, RotateOp, QuantizeOp, DequantizeOp, TopKOp, SpreadOp>(op);
+         isa<NarrowOp, RotateOp, QuantizeOp, DequantizeOp, UnpackOp, TopKOp, SpreadOp>(op);
 }
 
 /// Dropout and attention are taken apart, since their masks are integer work and the rest is not.

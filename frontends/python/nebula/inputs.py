@@ -1,5 +1,6 @@
 """A job's model and data, turned into the ONNX and tensor files that the compiler takes."""
 
+import json
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -9,10 +10,11 @@ from nebula.data.manifest import Manifest
 from nebula.data.tokenizer import hide_pytorch
 from nebula.errors import InputError
 from nebula.job import Job, prepared_override
-from nebula.models import hollow, hub
+from nebula.models import hub, size
+from nebula.models.shards import Stored
 from nebula.models.source import ModelSource
 from nebula.models.source_note import SourceNote
-from nebula.models.starting_model import StartingModel
+from nebula.models.starting_model import Making, StartingModel
 from nebula.tasks import PARTS, check_parts
 from nebula.tasks.preparation import prepare_cached
 
@@ -26,29 +28,42 @@ class Inputs:
         prepared: Path | None = None,
         *,
         stored: Mapping[str | None, Manifest] | None = None,
+        fetch_weights: bool = False,
     ) -> None:
-        """`stored` holds the data that a run began with, by the name of each data set."""
+        """`stored` holds the data that a run began with, by the name of each data set. With
+        `fetch_weights`, bundles name their pretrained weights in place of holding them."""
         if prepared and job.data_sets:
             raise InputError("the job has several data sets; write --data NAME=DATA for each")
         check_parts(job)
         self.job = job
+        self.fetch_weights = fetch_weights
         self._prepared = prepared
         self._stored = stored or {}
-        self._is_first_release = False
+        self._making = Making.USUAL
         self._has_announced = False
 
     def first_release(self) -> "Inputs":
         """The same data with the starting models of release 0.1.0, for a run that it began."""
-        earlier = Inputs(self.job, self._prepared, stored=self._stored)
-        earlier._is_first_release = True
-        return earlier
+        return self._made(Making.FIRST_RELEASE)
+
+    def shapes_only(self) -> "Inputs":
+        """The same data with a model whose weights are not even looked for."""
+        return self._made(Making.SHAPES_ONLY)
+
+    def _made(self, making: Making) -> "Inputs":
+        other = Inputs(
+            self.job, self._prepared, stored=self._stored, fetch_weights=self.fetch_weights
+        )
+        other._making = making
+        return other
 
     def fitting(self, check: Callable[["Inputs"], object]) -> "Inputs":
         """The inputs that a stored run began with: those for which `check` raises no error."""
         try:
             check(self)
         except InputError as failure:
-            if self._is_first_release or not any(map(hub.is_huggingface, self.job.by_model())):
+            is_usual = self._making is Making.USUAL
+            if not (is_usual and any(map(hub.is_huggingface, self.job.by_model()))):
                 raise
             try:
                 check(earlier := self.first_release())
@@ -100,63 +115,88 @@ class Inputs:
 
     def digest(self) -> str:
         """Equal digests compile to equal bundles."""
-        return cache.digest([self.job.settings, self.sources_digest()])
+        fetching = ["fetch"] * self.fetch_weights
+        return cache.digest([self.job.settings, self.sources_digest(), *fetching])
 
     def sources_digest(self) -> str:
         splits = [data.splits for data in self.data_sets]
         return cache.digest([*(model.digest() for model in self.models), *splits])
 
     def plan(self, *options: str) -> str:
-        """A large model is planned from its shapes, and its weights are not even fetched."""
-        is_large = (
-            not self.job.models and hub.is_huggingface(self.job) and hollow.is_large(self.job)
-        )
-        if not is_large:
-            return self.compile("--plan", *options)
-        graph = hollow.graph(self.job, self.data)
-        hollow.record(self.job, self.data).announce(self.job.model.source)
-        return self.compile("--plan", *options, graph=graph)
+        """A large model is planned from its shapes, unless the plan is to say what is fetched."""
+        job = self.job
+        is_large = not job.models and hub.is_huggingface(job) and size.estimate(job).is_large
+        inputs = self.shapes_only() if is_large and not self.fetch_weights else self
+        return inputs.compile("--plan", *options)
 
-    def compile(self, *options: str, graph: Path | None = None) -> str:
+    def compile(self, *options: str) -> str:
         """Runs `neb-compile`, and returns what it prints."""
         if not any(option.startswith("--from") for option in options):
-            return self._compile(*options, graph=graph)
+            return self._compile(*options)
         printed = []
-        self.fitting(lambda inputs: printed.append(inputs._compile(*options, graph=graph)))
+        self.fitting(lambda inputs: printed.append(inputs._compile(*options)))
         return printed[-1]
 
-    def call_compiler(self, *options: str, graph: Path | None = None) -> str:
+    def call_compiler(self, *options: str) -> str:
         """The same for what needs only the model."""
-        exports = [f"--onnx={graph}"] if graph else self._export_options()
         try:
-            return tools.run("neb-compile", *self.job.arguments(), *exports, *options)
+            return tools.run(
+                "neb-compile", *self.job.arguments(), *self._export_options(), *options
+            )
         except InputError as failure:
-            raise InputError(self._naming_sources(str(failure), graph)) from None
+            raise InputError(self._naming_sources(str(failure))) from None
 
-    def _compile(self, *options: str, graph: Path | None) -> str:
-        data = self._data_options()
-        if not graph and not self._has_announced:
+    def has_unpublished_shards(self) -> bool:
+        """Whether some weights can be fetched only from a copy of their folder."""
+        return any(model.shards and not hub.commit(job) for job, model in self._exports())
+
+    def _compile(self, *options: str) -> str:
+        options = (*self._data_options(), *options, *["--fetch-weights"] * self.fetch_weights)
+        if not self._has_announced:
             self._has_announced = True
             for job, model in self._exports():
                 model.record.announce(job.model.source)
         if "--plan" not in options:
+            self._download(next((it for it in options if it.startswith("--cloud=")), None))
             options = (*options, f"--origin={SourceNote.of(self.job, self.models)}")
-        return self.call_compiler(*data, *options, graph=graph)
+        return self.call_compiler(*options)
+
+    def _download(self, cloud_option: str | None) -> None:
+        """Gets the shards that the compiler will read."""
+        for job, model in self._exports():
+            if not model.shards or model.shards.are_here():
+                continue
+            # With a single file here, each cloud can download and check its own tensors alone.
+            if len(model.shards.files) == 1 or job.settings["model"].get("low_rank_split"):
+                model.shards.download()
+            elif not self.fetch_weights:
+                cloud = cloud_option.removeprefix("--cloud=") if cloud_option else None
+                model.shards.download(self._shards_of(cloud, job, model) if cloud else None)
+
+    def _shards_of(self, cloud: str, job: Job, model: StartingModel) -> set[str]:
+        plan = json.loads(self.call_compiler(*self._data_options(), "--plan", "--json"))
+        own = [it for it in plan["clouds"] if it["name"] == cloud]
+        names = {name for it in own for kind in ("trained", "frozen") for name in it[kind]["names"]}
+        prefix = f"{job.model.name}/" if self.job.models else ""
+        return {
+            source.shard.name
+            for name, source in model.weights.sources.items()
+            if prefix + name in names and isinstance(source, Stored)
+        }
 
     def _prepare(self, job: Job) -> Manifest:
         return self._stored.get(job.data.name) or prepare_cached(job)
 
-    def _naming_sources(self, message: str, graph: Path | None) -> str:
+    def _naming_sources(self, message: str) -> str:
         """The compiler names the exported file, which the user has never seen."""
-        files = [(self.job, graph)] if graph else [(j, model.graph) for j, model in self._exports()]
-        for job, file in files:
-            message = message.replace(str(file), f'model "{job.model.source}"')
+        for job, model in self._exports():
+            message = message.replace(str(model.graph), f'model "{job.model.source}"')
         return message
 
     def _open(self, job: Job) -> ModelSource:
         if hub.is_huggingface(job):
             manifest = None if job.model.task in PARTS else self.data_of(job)
-            return StartingModel(job, manifest, self._is_first_release)
+            return StartingModel(job, manifest, self._making)
         from nebula.models.onnx_file import OnnxFile
 
         return OnnxFile(job)
@@ -169,10 +209,13 @@ class Inputs:
         return [(job, model) for job, model in pairs if isinstance(model, StartingModel)]
 
     def _export_options(self) -> list[str]:
-        return [
-            f"--onnx={job.model.name}={model.graph}" if self.job.models else f"--onnx={model.graph}"
-            for job, model in self._exports()
-        ]
+        options = []
+        for job, model in self._exports():
+            values: dict[str, object] = {"onnx": model.graph, "hub": hub.repository(job)}
+            values["checkpoint"] = model.shards and model.shards.folder
+            name = f"{job.model.name}=" if self.job.models else ""
+            options += [f"--{key}={name}{value}" for key, value in values.items() if value]
+        return options
 
     def _data_options(self) -> list[str]:
         if not self.job.data_sets:

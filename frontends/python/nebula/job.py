@@ -23,6 +23,7 @@ class Model:
     tokenizer: str | None = None
     init: str | None = None
     lora: Mapping[str, Any] | None = None
+    quantize: str | None = None
     task_keys: Mapping[str, Any] = field(default_factory=dict)  # see `Job.task_key`
     # For one of several models:
     name: str | None = None

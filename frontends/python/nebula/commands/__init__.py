@@ -51,6 +51,14 @@ class _DataAction(argparse.Action):
             arguments.data = Path(str(value))
 
 
+def add_fetch_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--fetch-weights",
+        action="store_true",
+        help="leave a Hugging Face model's weights out of the bundles, for each cloud to fetch",
+    )
+
+
 def add_from_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--from",

@@ -31,6 +31,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--step", type=int, metavar="N", help="a saved step (default: the newest in every RUN)"
     )
 
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--adapter-only", action="store_true", help="write only adapter/; it needs no base weights"
+    )
+    form.add_argument(
+        "--float32", action="store_true", help="do not round the weights to the source's type"
+    )
+
 
 def run(arguments: argparse.Namespace) -> None:
     from nebula import export
@@ -39,5 +47,14 @@ def run(arguments: argparse.Namespace) -> None:
     job, runs = commands.load_job(arguments), cloud_runs(arguments.runs)
     if absent := [run for run in runs if not run.is_dir()]:
         raise InputError(f"{absent[0]}: there is no such folder; give the --out folder of a run")
-    step = export.write(job, runs, arguments.out, step=arguments.step, data=arguments.data)
-    console.say(f"The model after step {step} is in {arguments.out / 'model'}")
+    step = export.write(
+        job,
+        runs,
+        arguments.out,
+        step=arguments.step,
+        data=arguments.data,
+        adapter_only=arguments.adapter_only,
+        in_float32=arguments.float32,
+    )
+    name = "adapter" if arguments.adapter_only else "model"
+    console.say(f"The {name} after step {step} is in {arguments.out / name}")

@@ -42,6 +42,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     guess.add_argument(
         "--eval", type=Path, nargs="+", default=[], metavar="FILE", help="files to score on"
     )
+    guess.add_argument(
+        "--lora", action="store_true", help="train adapters, though the whole model would fit"
+    )
     guess.add_argument("--encoding", metavar="NAME", help="of text that is not UTF-8, as cp1252")
     guess.add_argument(
         "--tokenizer", metavar="MODEL", help="for an .onnx file that has none beside it"
@@ -100,6 +103,7 @@ def _check_out(out: Path, *, replaces: bool) -> None:
 def _given(arguments: argparse.Namespace) -> job.Job:
     """What the command line says, as a job whose errors name the arguments."""
     from nebula.starter.files import training_files
+    from nebula.starter.memory import USUAL_LORA
     from nebula.tasks import TASKS
 
     if arguments.task not in (None, *TASKS):
@@ -121,6 +125,7 @@ def _given(arguments: argparse.Namespace) -> job.Job:
         _source(arguments.model),
         arguments.task,
         tokenizer=arguments.tokenizer and _source(arguments.tokenizer),
+        lora=USUAL_LORA if arguments.lora else None,
     )
     data = job.Data(
         training_files(arguments.data),

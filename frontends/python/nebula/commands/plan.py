@@ -16,11 +16,14 @@ from nebula import commands
 def configure(parser: argparse.ArgumentParser) -> None:
     commands.add_job_arguments(parser)
     commands.add_data_argument(parser)
+    commands.add_fetch_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from nebula.inputs import Inputs
 
-    inputs = Inputs(commands.load_job(arguments), arguments.data)
+    inputs = Inputs(
+        commands.load_job(arguments), arguments.data, fetch_weights=arguments.fetch_weights
+    )
     print(inputs.plan(*(["--json"] if arguments.json else [])), end="")

@@ -17,6 +17,7 @@ from nebula.export import huggingface, safetensors_writer, text_settings
 from nebula.export.safetensors_writer import LazyTensor
 from nebula.export.trained_weights import Array, TrainedWeights
 from nebula.export.verification import TrainedModel
+from nebula.job import Job
 from nebula.models import hub, source_head
 from nebula.models.source_form import SourceForm
 from nebula.models.start_record import StartRecord
@@ -43,11 +44,15 @@ class _Layout:
     saved: list[str]  # modules, none inside another
 
 
+def is_wanted(job: Job) -> bool:
+    # An adapter is of no use without the weights that it adapts.
+    return bool(job.model.lora) and hub.is_huggingface(job) and job.model.init != "random"
+
+
 def write(model: TrainedModel, out: Path) -> bool:
     """Makes the folder `out` and returns True, if the model has an adapter."""
     job = model.job
-    # An adapter is of no use without the weights that it adapts.
-    if not (job.model.lora and hub.is_huggingface(job)) or job.model.init == "random":
+    if not (job.model.lora and is_wanted(job)):
         return False
     task = TASKS.get(job.model.task or "")
     task_type, heads = _PEFT_TASKS.get(task.auto_class if task else "", (None, ()))
@@ -163,7 +168,7 @@ def _in_both_releases(form: SourceForm, modules: Collection[str]) -> list[str]:
 
 
 def _held(factor: Array) -> LazyTensor:
-    return LazyTensor("F32", factor.shape, factor.nbytes, factor.tobytes)
+    return LazyTensor("F32", factor.shape, lambda: [factor])
 
 
 def _write_config(settings: dict[str, Any], architecture: str, out: Path) -> None:

@@ -29,6 +29,8 @@ def write(trained: TrainedModel, out: Path) -> None:
         low_rank_split.apply(model, weights.split, weights.split_factors())
     if hub.is_huggingface(trained.job):
         onnx_file.turn_off_dropout(model.graph)
+        kept = {it.key: it.value for it in model.metadata_props if it.key != "nebula.sources"}
+        onnx.helper.set_model_props(model, kept)
     widening.widen_types(model)
 
     protos = list(onnx_file.tensors(model))
@@ -75,6 +77,10 @@ def _value(
 
 
 def _open(proto: TensorProto, model: TrainedModel) -> ir.TensorProtocol:
+    if hub.is_huggingface(model.job) and proto.name in model.start.sources:
+        read = partial(model.start.read, proto.name)
+        shape = ir.Shape(proto.dims)
+        return ir.LazyTensor(lambda: ir.Tensor(read()), ir.DataType.FLOAT, shape, name=proto.name)
     tensor = ir.serde.deserialize_tensor(proto)
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor

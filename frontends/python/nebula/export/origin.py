@@ -43,6 +43,20 @@ class Origin:
             self._data[name] = stored or unrecorded_data.prepare_again(job, self._checkpoint)
         return self._data[name]
 
+    def evaluation_data(self, job: Job) -> Manifest | None:
+        """The run's own evaluation rows, if they are at hand."""
+        wanted = self.data(job).splits.get("eval", {}).get("sha256")
+
+        def candidates() -> Iterator[Manifest]:
+            yield from self._stored_data(job)
+            yield preparation.prepare_cached(job)
+
+        with suppress(InputError):
+            for data in candidates() if wanted else ():
+                if data.has_tensors("eval") and data.splits["eval"]["sha256"] == wanted:
+                    return data
+        return None
+
     def class_names(self, job: Job) -> list[str] | None:
         """A run that was compiled from the manifest alone has not seen the rare classes' names."""
         data = self.data(job)

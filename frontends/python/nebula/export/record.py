@@ -22,6 +22,8 @@ class Record:
     facts: Mapping[str, Any] = field(default_factory=dict)  # see `Setup.facts`
     head: Mapping[str, Any] | None = None  # what to load an adapter's base model with
     has_adapter: bool = False
+    # The merged model's own, after a run on quantized weights: `rows`, `loss` and so on.
+    scores: Mapping[str, Any] | None = None
     files: Sequence[str] | None = None
     is_whole: bool = True  # False while the files are being replaced
 

@@ -42,16 +42,24 @@ class TrainedWeights:
         if absent := sorted(trained - set(names)):
             raise _mismatch(f"trained {absent[0]}, but the job's model has no such weight")
 
-    def value(self, name: str, shape: Sequence[int], original: Callable[[], Array]) -> Array:
-        """The weight after training, with LoRA's product merged in."""
+    def value(
+        self,
+        name: str,
+        shape: Sequence[int],
+        original: Callable[[], Array],
+        rows: slice = slice(None),
+    ) -> Array:
+        """The weight after training, with LoRA's product merged in. Of an adapted weight it can
+        give some `rows`, which are then those of `original`."""
         if name in self.replaced:
-            values = _of_shape(name, self._tensors[name], shape)
+            values = self._tensors[name]
+            _check_shape(name, values.shape, shape)
         else:
             down, up = self.factors(name)
+            left, right = (down.T, up.T) if self.is_transposed(name) else (up, down)
+            _check_shape(name, (len(left), right.shape[1]), shape)
             with np.errstate(all="ignore"):
-                change = self._scale * (up @ down)
-                change = change.T if self.is_transposed(name) else change
-                values = original() + _of_shape(name, change, shape)
+                values = original() + self._scale * (left[rows] @ right)
         # A bias may forbid a token by minus infinity from the start.
         if (odd := ~np.isfinite(values)).any() and (values[odd] != original()[odd]).any():
             raise _diverged(name)
@@ -81,12 +89,11 @@ class TrainedWeights:
         return {name: self._tensors[name] for name in names}
 
 
-def _of_shape(name: str, values: Array, shape: Sequence[int]) -> Array:
-    if values.shape != tuple(shape):
+def _check_shape(name: str, trained: Sequence[int], shape: Sequence[int]) -> None:
+    if tuple(trained) != tuple(shape):
         raise _mismatch(
-            f"trained {name} of shape {list(values.shape)}, but the job's model has {list(shape)}"
+            f"trained {name} of shape {list(trained)}, but the job's model has {list(shape)}"
         )
-    return values
 
 
 def _mismatch(fact: str) -> InputError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,10 @@ from nebula.inputs import Inputs
 from nebula.job import Job
 from nebula.models import hub
 from nebula.models.onnx_file import OnnxFile
-from nebula.models.source import ModelSource, tokenizer_files
+from nebula.models.shards import Shards
+from nebula.models.source import INDEX_FILE, ModelSource, tokenizer_files
+from nebula.models.starting_model import StartingModel
+from nebula.models.starting_weights import StartingWeights
 from nebula.tasks import PARTS
 from nebula.tasks.preparation import is_text
 
@@ -36,25 +40,37 @@ class TrainedModel:
     # For each class that the starting model knows only by its number, the true name.
     true_names: Mapping[str, str] = field(default_factory=dict)
     facts: Mapping[str, Any] = field(default_factory=dict)  # see `Setup.facts`
+    shards: Shards | None = None  # those that a Hugging Face model's graph names
+
+    @cached_property
+    def start(self) -> StartingWeights:
+        """Of a Hugging Face model."""
+        return StartingWeights(self.graph.parent, self.shards)
 
 
-def verify(job: Job, checkpoint: Checkpoint, origin: Origin, watch: Watch) -> list[TrainedModel]:
+def verify(
+    job: Job, checkpoint: Checkpoint, origin: Origin, watch: Watch, adapter_only: bool = False
+) -> list[TrainedModel]:
     """The job's models, but for those of a cloud that gave no weights. `watch` gets their files."""
     if origin.sources:
         hub.pin(origin.sources.commits)
         job = replace(job, train=replace(job.train, seed=origin.sources.seed))
 
+    is_blind = adapter_only and not job.models and not _has_all_weights(job)
+
     def check(inputs: Inputs) -> None:
         for own, source in zip(job.by_model(), inputs.models, strict=True):
             _watch_source(own, source, watch)
-        inputs.call_compiler(*(f"--check={share.folder}" for share in checkpoint.shares))
+        folders = [f"--check={share.folder}" for share in checkpoint.shares]
+        inputs.call_compiler(*folders, *["--without-weights"] * is_blind)
         if origin.sources:
             origin.sources.check(job, inputs.models)
 
     stored = {own.data.name: origin.data(own) for own in job.by_model() if _needs_data(own)}
     inputs = Inputs(job, stored=stored)
     # The check leaves out drawn weights, which may be frozen, and release 0.1 drew other ones.
-    sources = (inputs if origin.is_recorded else inputs.first_release()).fitting(check).models
+    inputs = inputs if origin.is_recorded else inputs.first_release()
+    sources = (inputs.shapes_only() if is_blind else inputs).fitting(check).models
     models = []
     for own, source in zip(job.by_model(), sources, strict=True):
         is_producer = own.model.name != job.model.name
@@ -62,9 +78,20 @@ def verify(job: Job, checkpoint: Checkpoint, origin: Origin, watch: Watch) -> li
             with watch.reading():
                 tensors = checkpoint.weights(own.model.name if job.models else None)
                 weights = TrainedWeights(own, tensors, tensors.descriptions)
-            model = TrainedModel(own, source.graph, weights, _tokenizer(own, source))
+            shards = source.shards if isinstance(source, StartingModel) else None
+            if shards and not adapter_only:
+                shards.download()
+                watch.add(shards.folder / shard.name for shard in shards.files)
+                shards.checked_files()
+            model = TrainedModel(own, source.graph, weights, _tokenizer(own, source), shards=shards)
             models.append(_with_data(model, origin) if _needs_data(own) else model)
     return models
+
+
+def _has_all_weights(job: Job) -> bool:
+    folder = hub.description_folder(job)
+    files = hub.weight_files(folder)
+    return bool(files) and len(files) >= len(hub.standing_for(folder / INDEX_FILE))
 
 
 def _needs_data(job: Job) -> bool:

@@ -1,11 +1,22 @@
 """Finds a checkpoint, checks it against the job's model, stages the files and installs them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nebula import console
-from nebula.export import adapter, checkpoint, folders, huggingface, onnx_model, text_settings
+from nebula.errors import InputError
+from nebula.export import (
+    adapter,
+    checkpoint,
+    folders,
+    huggingface,
+    onnx_model,
+    scoring,
+    text_settings,
+)
 from nebula.export.origin import Origin
 from nebula.export.record import Record
 from nebula.export.verification import TrainedModel, verify
@@ -24,16 +35,20 @@ def write(
     step: int | None = None,
     data: Path | None = None,
     owns_folder: bool = False,
+    adapter_only: bool = False,
+    in_float32: bool = False,
 ) -> int:
     """Writes out/model/, and out/adapter/ if LoRA trained a Hugging Face model. Returns the step.
 
     `runs` are the clouds' folders. `data` is prepared data, for a run that did not record its own.
     An earlier export gives way if it is of the same run, or if the caller `owns_folder`.
     """
+    if adapter_only and not any(map(adapter.is_wanted, job.by_model())):
+        raise job.error("model", "--adapter-only is for LoRA on a pretrained Hugging Face model")
     found, watch = checkpoint.find(job, runs, step), Watch()
     watch.add(found.files())
     origin = Origin(found, data)
-    models = verify(job, found, origin, watch)
+    models = verify(job, found, origin, watch, adapter_only)
     last = models[-1]
     record = Record(
         found.plan_hash,
@@ -45,14 +60,21 @@ def write(
     )
 
     with folders.staging(out) as staged:
-        with watch.reading(), console.working("Writing the model"):
-            adapters = write_models(job, models, staged)
+        with watch.reading():
+            dtype, scores = "F32" if in_float32 else None, None
+            if not (adapter_only or job.models) and _is_folder(last):
+                dtype, scores = scoring.judge(
+                    last, partial(origin.evaluation_data, last.job), dtype
+                )
+            with console.working("Writing the adapter" if adapter_only else "Writing the model"):
+                adapters = write_models(job, models, staged, dtype, adapter_only)
+            if adapter_only and not adapters:
+                raise InputError("there is no adapter to write; leave out --adapter-only")
             head = huggingface.head_settings(last) if Path(_ADAPTER) in adapters else None
-            record = replace(record, head=head, has_adapter=bool(adapters))
+            record = replace(record, head=head, has_adapter=bool(adapters), scores=scores)
         # The model comes last, so that its record vouches for the adapter too.
-        replacements = [
-            folders.Replacement(staged / n, out / n, record) for n in (_ADAPTER, _MODEL)
-        ]
+        names = [_ADAPTER] if adapter_only else [_ADAPTER, _MODEL]
+        replacements = [folders.Replacement(staged / name, out / name, record) for name in names]
         for replacement in replacements:
             replacement.check(None if owns_folder else {found.plan_hash, *origin.earlier_plans})
         for replacement in reversed(replacements):
@@ -61,6 +83,8 @@ def write(
             replacement.install()
     for folder in adapters:
         console.say(f"The PEFT adapter is in {out / folder}")
+    if not adapter_only:
+        _say_which_base(models, scores)
     return found.step
 
 
@@ -72,23 +96,49 @@ def is_written(out: Path, plan_hash: str, step: int) -> bool:
     return are_whole and not folders.was_cut_short(out)
 
 
-def write_models(job: Job, models: Sequence[TrainedModel], out: Path) -> list[Path]:
-    """Fills model/, and adapter/ in the same layout. Returns the adapters' folders within `out`."""
+def write_models(
+    job: Job,
+    models: Sequence[TrainedModel],
+    out: Path,
+    dtype: str | None = "F32",
+    adapter_only: bool = False,
+) -> list[Path]:
+    """Fills model/, and adapter/ in the same layout. Returns the adapters' folders within `out`.
+    Without a `dtype`, each model has its source's."""
     adapters = []
     for model in reversed(models):  # The last one's folder holds those of the others.
         folder = job.folder_of(model.job.model)
-        _write_model(model, out / _MODEL / folder)
+        if not adapter_only:
+            _write_model(model, out / _MODEL / folder, dtype)
         if adapter.write(model, out / _ADAPTER / folder):
             adapters.append(_ADAPTER / folder)
     return adapters
 
 
-def _write_model(model: TrainedModel, out: Path) -> None:
-    out.mkdir()
-    is_huggingface = hub.is_huggingface(model.job)
+def _is_folder(model: TrainedModel) -> bool:
     # No class of transformers has the structure that the low-rank split leaves.
-    if is_huggingface and not model.weights.split:
-        huggingface.write(model, out)
+    return hub.is_huggingface(model.job) and not model.weights.split
+
+
+def _write_model(model: TrainedModel, out: Path, dtype: str | None) -> None:
+    out.mkdir()
+    if _is_folder(model):
+        huggingface.write(model, out, dtype or huggingface.source_type(model))
     else:
         onnx_model.write(model, out)
     text_settings.write(model, out)
+
+
+def _say_which_base(models: Sequence[TrainedModel], scores: Mapping[str, Any] | None) -> None:
+    if not (kinds := sorted({it.job.model.quantize for it in models if it.job.model.quantize})):
+        return
+    measured = "`nebula eval` gives them"
+    if scores:
+        listed = ", ".join(
+            f"{name} {value:.4g}" for name, value in scores.items() if name != "rows"
+        )
+        measured = f"on the first {scores['rows']} evaluation rows they are {listed}"
+    console.say(
+        f"The run trained beside {' and '.join(kinds)} weights, but the model is written with the "
+        f"source's own. So it has scores of its own: {measured}."
+    )

@@ -2,11 +2,12 @@
 
 Owners who compile one job apart must arrive at one plan. PyTorch's samplers and every library's
 logarithm differ between processors and releases, so only the raw bits of PCG64 are used here, and
-only those operations whose result IEEE 754 fixes.
+only those operations whose result IEEE 754 fixes. In a cloud, support/Draw.cpp does the same.
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +19,31 @@ _SQRT_HALF = 0.7071067811865476
 Doubles = NDArray[np.float64]
 
 
+@dataclass(frozen=True)
+class Draw:
+    """All that decides a tensor's values."""
+
+    key: str
+    distribution: str  # a method of `Stream`
+    parameters: Sequence[float]
+    zero_row: int | None = None
+
+    def values(self, shape: Sequence[int]) -> NDArray[np.float32]:
+        method = getattr(Stream(self.key), self.distribution)
+        values: NDArray[np.float32] = method(int(np.prod(shape)), *self.parameters).reshape(shape)
+        if self.zero_row is not None:
+            values[self.zero_row] = 0
+        return values
+
+
 class Stream:
     def __init__(self, key: str) -> None:
         self._bits = np.random.PCG64(int.from_bytes(hashlib.sha256(key.encode()).digest()))
+
+    def generator(self) -> list[int]:
+        """Its state and its increment, each as two halves with the high one first."""
+        state = self._bits.state["state"]
+        return [half for name in ("state", "inc") for half in divmod(state[name], 1 << 64)]
 
     def uniform(self, count: int, low: float, high: float) -> NDArray[np.float32]:
         return _gather(count, lambda: low + (high - low) * self._fractions())

@@ -14,10 +14,8 @@ from nebula.models import hub_failures, peft_loading
 
 _DESCRIPTION_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tiktoken")
 # In transformers' order of preference. An index names the shards that hold the weights.
-_WEIGHT_FILES = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
+SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
+_WEIGHT_FILES = (*SAFETENSORS_FILES, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 # A branch may move at any time, so all files come from the commit at which it was first seen.
 _commits: dict[str, str] = {}
@@ -32,8 +30,13 @@ def commit(job: Job) -> str | None:
     if not is_huggingface(job) or Path(job.model.source).is_absolute():
         return None
     if _reference(job) not in _commits:
-        _fetch(job, _DESCRIPTION_FILES)
+        fetch(job, _DESCRIPTION_FILES)
     return _commits[_reference(job)]
+
+
+def repository(job: Job) -> str | None:
+    """`name@commit` of a hub model."""
+    return f"{job.model.source}@{found}" if (found := commit(job)) else None
 
 
 def commits(job: Job) -> dict[str, str]:
@@ -54,7 +57,7 @@ def pin(recorded: Mapping[str, str]) -> None:
 
 def description_folder(job: Job) -> Path:
     """A folder with the model's configuration and tokenizer; no weights are downloaded."""
-    folder = _fetch(job, _DESCRIPTION_FILES)
+    folder = fetch(job, _DESCRIPTION_FILES)
     if peft_loading.is_adapter(folder):
         raise job.error(
             "model.source",
@@ -83,8 +86,8 @@ def fetch_weights(job: Job) -> str:
     """Puts the weights beside the description, and identifies them by their content."""
     folder = description_folder(job)
     for name in _WEIGHT_FILES:
-        names = _standing_for(folder / name)
-        if names and (files := _present(_fetch(job, names), names)):
+        names = standing_for(folder / name)
+        if names and (files := _present(fetch(job, names), names)):
             return _digest(files)
     raise job.error(
         "model.source",
@@ -96,11 +99,11 @@ def fetch_weights(job: Job) -> str:
 
 def weight_files(folder: Path) -> list[Path]:
     """Those that transformers reads, of a folder that has them."""
-    choices = (_present(folder, _standing_for(folder / name)) for name in _WEIGHT_FILES)
+    choices = (_present(folder, standing_for(folder / name)) for name in _WEIGHT_FILES)
     return next(filter(None, choices), [])
 
 
-def _standing_for(file: Path) -> list[str]:
+def standing_for(file: Path) -> list[str]:
     """A weights file's own name, or the names in an index."""
     if file.suffix != ".json":
         return [file.name]
@@ -120,7 +123,8 @@ def _digest(files: Sequence[Path]) -> str:
     return cache.digest({file.name: cache.file_digest(file) for file in files})
 
 
-def _fetch(job: Job, patterns: Sequence[str]) -> Path:
+def fetch(job: Job, patterns: Sequence[str]) -> Path:
+    """The model's folder, with those of its files in it that the patterns select."""
     source = Path(job.model.source)
     if not source.is_absolute():
         return _fetch_from_hub(job, tuple(patterns))

@@ -1,18 +1,12 @@
 """Exports a PyTorch model's training graph to ONNX.
 
-The graph holds no weights. Its initializers carry the model's own names and point into the
-safetensors file beside it, so one folder serves both transformers and the compiler.
+The graph holds no weights. Its initializers carry the model's own names, and either lie in the
+safetensors file beside it or name their source; see `starting_weights`.
 """
 
-import io
 import json
-import os
-import sys
-import tempfile
 import textwrap
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,59 +18,28 @@ import torch
 from safetensors.torch import save_file
 
 from nebula.errors import InputError
-from nebula.models import tensor_layout
+from nebula.models import pytorch_tracing, starting_weights, tensor_layout
 from nebula.models.onnx_file import turn_off_dropout
+from nebula.models.pytorch_tracing import WRAPPED, Graph, Signature, example, stored_names
 from nebula.models.source import GRAPH_FILE, WEIGHTS_FILE
+from nebula.models.starting_weights import Source
 
-_OPSET = 18
-_WRAPPED = "wrapped"
 _FIXED_DRAW = 0.5
 _LONGEST_CAUSE = 240
 
-Axes = Sequence[str | int]  # a symbol or a size for each
+Exporter = Callable[[Graph, Signature], onnx.ModelProto]
 
 
 @dataclass(frozen=True)
-class Signature:
-    """The graph's inputs and outputs with their axes, and how the model computes these."""
+class Weights:
+    """What an export must know of a model's weights, beyond what the model says."""
 
-    inputs: Mapping[str, Axes]
-    compute: Callable[[Any, dict[str, Any]], Any]  # gives a tuple if there are several outputs
-    outputs: Mapping[str, Axes | None] = field(default_factory=lambda: {"logits": None})
-    input_types: Mapping[str, Any] = field(default_factory=dict)  # of those that are not int64
-    denotations: Mapping[str, str] = field(default_factory=dict)  # what some of either mean
-
-
-class _Graph(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, model: Any, signature: Signature) -> None:
-        super().__init__()
-        self.add_module(_WRAPPED, model)
-        self.signature = signature
-
-    def forward(self, *tensors: Any) -> Any:
-        inputs = dict(zip(self.signature.inputs, tensors, strict=True))
-        return self.signature.compute(self.get_submodule(_WRAPPED), inputs)
-
-
-class _GraphOfInputs(torch.nn.Module):  # type: ignore[misc]
-    """Takes the weights as further inputs, because the exporter would copy those of a module."""
-
-    def __init__(self, model: Any, signature: Signature, order: Sequence[str]) -> None:
-        super().__init__()
-        self.graph = _Graph(model, signature)
-        names = stored_names(model)
-        self.places = []
-        for path, module in model.named_modules(remove_duplicate=False):
-            module._non_persistent_buffers_set.update(module._buffers)
-            for name, _ in list(module.named_parameters(recurse=False)):
-                delattr(module, name)
-                self.places.append((module, name, order.index(names[f"{path}.{name}".lstrip(".")])))
-
-    def forward(self, *tensors: Any) -> Any:
-        count = len(self.graph.signature.inputs)
-        for module, name, index in self.places:
-            setattr(module, name, tensors[count + index])
-        return self.graph(*tensors[:count])
+    sources: Mapping[str, Source] = field(default_factory=dict)  # of those that it need not hold
+    frozen: Collection[str] = ()
+    are_hollow: bool = False  # whether those with a source lack their values
+    # If so, a small model of the same kind to check the exporter on, or None to trust it.
+    cut_down: Any = None
+    narrow_type: Any = None  # the others are stored in this wherever that loses nothing
 
 
 class _FixedDraws(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -90,155 +53,43 @@ def export(
     signature: Signature,
     folder: Path,
     metadata: Mapping[str, Any],
-    frozen: Collection[str] = (),
+    weights: Weights | None = None,
 ) -> None:
-    """Writes GRAPH_FILE and WEIGHTS_FILE with the first exporter whose graph proves right.
+    """Writes the graph and its weights, with the first exporter whose graph proves right.
 
     Tracing is some twenty times faster than torch.export, but silently fixes whatever the model
     decides in Python. So each graph is compared with the model on inputs of another shape.
     """
-    names = stored_names(model)
-    state = model.state_dict()
-    tensors = {name: state[name].contiguous() for name in dict.fromkeys(names.values())}
-    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-
-    module = _Graph(model, signature)
+    weights = weights or Weights()
+    trace = pytorch_tracing.trace_hollow if weights.are_hollow else pytorch_tracing.trace
     failures = []
-    for label, exporter in (("tracing", trace), ("torch.export", capture)):
+    for label, exporter in (("tracing", trace), ("torch.export", pytorch_tracing.capture)):
         try:
-            graph = exporter(module.train(), signature)
-            _attach_weights(graph.graph, names, folder / WEIGHTS_FILE)
-            _declare_ports(graph.graph, signature)
-            _compare(graph, module.eval(), signature, folder)
+            if weights.cut_down:
+                _compare(
+                    _export(exporter, weights.cut_down, signature), weights.cut_down, signature
+                )
+            graph = _export(exporter, model, signature)
+            if not weights.are_hollow:
+                _compare(graph, model, signature)
         except Exception as failure:  # The exporters run model code, which may raise anything.
             failures.append(f"\n  by {label}: {_first_cause(failure)}")
             continue
         _seed_draws(graph.graph)
-        _save(graph, {**_describe(model, names, graph.graph, frozen), **metadata}, folder)
+        named = _store_weights(graph.graph, model, weights, folder)
+        described = _describe(model, stored_names(model), graph.graph, weights.frozen)
+        properties = {**described, "nebula.sources": named, **metadata}
+        onnx.helper.set_model_props(graph, {k: json.dumps(v) for k, v in properties.items()})
+        onnx.save(graph, folder / GRAPH_FILE)
         return
     raise InputError(f"PyTorch cannot export {type(model).__name__} to ONNX" + "".join(failures))
 
 
-def export_shapes(
-    model: Any, signature: Signature, weights: Mapping[str, Any], folder: Path, head: Sequence[str]
-) -> None:
-    """Writes GRAPH_FILE for the WEIGHTS_FILE that is there. It takes `model` apart, and cannot
-    check the graph against it."""
-    names = stored_names(model)
-    trained = {names[name] for name, value in model.named_parameters() if value.requires_grad}
-    further = {f"{_WRAPPED}.{name}": weight for name, weight in weights.items()}
-    graph = trace(_GraphOfInputs(model, signature, list(weights)).train(), signature, further)
-    _attach_weights(graph.graph, names, folder / WEIGHTS_FILE)
+def _export(exporter: Exporter, model: Any, signature: Signature) -> onnx.ModelProto:
+    graph = exporter(Graph(model, signature).train(), signature)
+    _declare_weights(graph.graph, model)
     _declare_ports(graph.graph, signature)
-    used = sorted(trained & {tensor.name for tensor in graph.graph.initializer})
-    _save(graph, {"nebula.weights": used, "nebula.head_weights": head}, folder)
-
-
-def _save(graph: onnx.ModelProto, metadata: Mapping[str, Any], folder: Path) -> None:
-    onnx.helper.set_model_props(graph, {key: json.dumps(value) for key, value in metadata.items()})
-    onnx.save(graph, folder / GRAPH_FILE)
-
-
-def stored_names(model: Any) -> dict[str, str]:
-    """Maps each name of the model's state to the one under which its tensor is stored.
-
-    Tied weights are stored once, under the name that transformers ties the others to.
-    """
-    followers = getattr(model, "all_tied_weights_keys", {})
-    state = model.state_dict(keep_vars=True)
-    leaders: dict[int, str] = {}
-    for name in sorted(state, key=lambda name: name in followers):
-        leaders.setdefault(id(state[name]), name)
-    return {name: leaders[id(tensor)] for name, tensor in state.items()}
-
-
-def trace(
-    module: Any, signature: Signature, further: Mapping[str, Any] | None = None
-) -> onnx.ModelProto:
-    """Exports through TorchScript. The module's state comes out as further inputs."""
-    inputs, further = signature.inputs, further or {}
-    with tempfile.TemporaryDirectory() as scratch, _silence():
-        file = Path(scratch, GRAPH_FILE)
-        torch.onnx.export(
-            module,
-            (*_example(signature, smallest_size=3), *further.values()),
-            file,
-            dynamo=False,
-            input_names=[*inputs, *further],
-            output_names=list(signature.outputs),
-            dynamic_axes={name: _symbols(axes) for name, axes in inputs.items()},
-            opset_version=_OPSET,
-            training=torch.onnx.TrainingMode.TRAINING,
-            do_constant_folding=False,
-            export_params=False,
-        )
-        return onnx.load(file)
-
-
-def capture(module: Any, signature: Signature) -> onnx.ModelProto:
-    """Exports through torch.export. The module's state comes out as further inputs."""
-    with _silence():
-        program = torch.onnx.export(
-            module,
-            _example(signature, smallest_size=3),
-            dynamo=True,
-            input_names=list(signature.inputs),
-            output_names=list(signature.outputs),
-            dynamic_shapes=(tuple(map(_symbols, signature.inputs.values())),),
-            opset_version=_OPSET,
-            optimize=False,  # It would fold and merge weights.
-            verbose=False,
-        )
-    graph = program.model.graph
-    for name in module.state_dict().keys() & graph.initializers.keys():
-        graph.inputs.append(graph.initializers.pop(name))
-    return program.model_proto
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    """An exporter that fails prints its whole graph, from Python and from C++."""
-    streams = (sys.stdout, sys.stderr)
-    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-
-    def point_at(targets: Mapping[int, int]) -> None:
-        for stream in streams:
-            stream.flush()
-        for descriptor, target in targets.items():
-            os.dup2(target, descriptor)
-
-    with Path(os.devnull).open("w") as nowhere, warnings.catch_warnings(action="ignore"):
-        try:
-            point_at(dict.fromkeys(originals, nowhere.fileno()))
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                yield
-        finally:
-            point_at(originals)
-            for original in originals.values():
-                os.close(original)
-
-
-def _symbols(axes: Axes) -> dict[int, str]:
-    return {index: axis for index, axis in enumerate(axes) if isinstance(axis, str)}
-
-
-def _example(signature: Signature, smallest_size: int) -> tuple[Any, ...]:
-    """Inputs in which no two axes are equally long and the first row is padded."""
-    axes = dict.fromkeys(a for shape in signature.inputs.values() for a in _symbols(shape).values())
-    sizes: dict[Any, int] = {axis: smallest_size + 4 * index for index, axis in enumerate(axes)}
-    random = torch.Generator().manual_seed(0)
-    tensors = []
-    for name, shape in signature.inputs.items():
-        size = [sizes.get(axis, axis) for axis in shape]
-        if dtype := signature.input_types.get(name):
-            tensors.append(torch.randn(size, generator=random).relu().to(dtype))
-            continue
-        # Every vocabulary has the ids below 8, but most have only two token types.
-        tensor = torch.randint(8 if name.endswith("input_ids") else 1, size, generator=random)
-        if name.endswith("attention_mask"):
-            tensor.fill_(1)[0, -2:] = 0
-        tensors.append(tensor)
-    return tuple(tensors)
+    return graph
 
 
 def _declare_ports(graph: onnx.GraphProto, signature: Signature) -> None:
@@ -267,32 +118,61 @@ def _seed_draws(graph: onnx.GraphProto) -> None:
         _set_attributes(node, seed=float(number))
 
 
-def _attach_weights(graph: onnx.GraphProto, names: Mapping[str, str], file: Path) -> None:
-    """Turns the inputs that stand for the model's state into initializers that lie in `file`."""
-    renamed = {f"{_WRAPPED}.{name}": stored for name, stored in names.items()}
+def _declare_weights(graph: onnx.GraphProto, model: Any) -> None:
+    """Turns the inputs that stand for the model's state into initializers, as yet without data."""
+    renamed = {f"{WRAPPED}.{name}": stored for name, stored in stored_names(model).items()}
     _rename(graph, renamed)
-    extents = tensor_layout.extents(file)
+    tensors = model.state_dict()
     state = {renamed[value.name]: value for value in graph.input if value.name in renamed}
     for name, value in sorted(state.items()):
-        extent = extents[name]
         tensor = graph.initializer.add(
             name=name,
-            dims=extent.shape,
+            dims=tensors[name].shape,
             data_type=value.type.tensor_type.elem_type,
             data_location=onnx.TensorProto.EXTERNAL,
         )
-        place = {"location": file.name, "offset": extent.offset, "length": extent.length}
-        for key, text in place.items():
-            tensor.external_data.add(key=key, value=str(text))
+        tensor.external_data.add(key="location", value=WEIGHTS_FILE)
     data_inputs = [value for value in graph.input if value.name not in renamed]
     del graph.input[:], graph.value_info[:]
     graph.input.extend(data_inputs)
 
 
+def _store_weights(
+    graph: onnx.GraphProto, model: Any, weights: Weights, folder: Path
+) -> dict[str, Any]:
+    """Writes those without a source. Returns what the compiler is to know of the others."""
+
+    def stored(tensor: Any) -> Any:
+        may_narrow = weights.narrow_type and tensor.is_floating_point() and tensor.dim() > 1
+        narrow = tensor.to(weights.narrow_type) if may_narrow else tensor
+        return (
+            narrow if may_narrow and torch.equal(narrow.float(), tensor) else tensor
+        ).contiguous()
+
+    state, sources = model.state_dict(), weights.sources
+    own = [name for name in dict.fromkeys(stored_names(model).values()) if name not in sources]
+    save_file({n: stored(state[n]) for n in own}, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    starting_weights.save(sources, folder)
+    extents, named = tensor_layout.extents(folder / WEIGHTS_FILE), {}
+    for tensor in graph.initializer:
+        if not tensor.external_data:
+            continue
+        if source := sources.get(tensor.name):
+            extent, named[tensor.name] = source.extent, starting_weights.for_compiler(source)
+            del tensor.external_data[:]
+        else:
+            extent = extents[tensor.name]
+            for key, number in (("offset", extent.offset), ("length", extent.length)):
+                tensor.external_data.add(key=key, value=str(number))
+        element = np.dtype(tensor_layout.numpy_type(extent.dtype))
+        tensor.data_type = onnx.helper.np_dtype_to_tensor_dtype(element)
+    return named
+
+
 def _rename(graph: onnx.GraphProto, renamed: Mapping[str, str]) -> None:
     taken = {node.name for node in graph.node}
     for node in graph.node:
-        if (shorter := node.name.removeprefix(f"/{_WRAPPED}")) not in taken:
+        if (shorter := node.name.removeprefix(f"/{WRAPPED}")) not in taken:
             node.name = shorter
         node.input[:] = [renamed.get(name, name) for name in node.input]
         for attribute in node.attribute:
@@ -300,7 +180,7 @@ def _rename(graph: onnx.GraphProto, renamed: Mapping[str, str]) -> None:
                 _rename(attribute.g, renamed)
 
 
-def _compare(graph: onnx.ModelProto, module: Any, signature: Signature, folder: Path) -> None:
+def _compare(graph: onnx.ModelProto, model: Any, signature: Signature) -> None:
     certain = onnx.ModelProto()
     certain.CopyFrom(graph)
     turn_off_dropout(certain.graph)
@@ -310,15 +190,17 @@ def _compare(graph: onnx.ModelProto, module: Any, signature: Signature, folder: 
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(folder)
-    )
+    state = model.state_dict()
+    names = [it.name for it in graph.graph.initializer if it.external_data]
+    arrays = [state[name].contiguous().numpy() for name in names]
+    values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in arrays]
+    options.add_external_initializers(names, values)
     session = onnxruntime.InferenceSession(certain.SerializeToString(), options)
 
-    example = dict(zip(signature.inputs, _example(signature, smallest_size=2), strict=True))
-    feed = {value.name: example[value.name].numpy() for value in session.get_inputs()}
+    inputs = dict(zip(signature.inputs, example(signature, smallest_size=2), strict=True))
+    feed = {value.name: inputs[value.name].numpy() for value in session.get_inputs()}
     with torch.no_grad(), _FixedDraws():
-        outputs = module(*example.values())
+        outputs = Graph(model, signature).eval()(*inputs.values())
     expected = outputs if isinstance(outputs, tuple) else (outputs,)
     if not all(map(_is_close, session.run(None, feed), (tensor.numpy() for tensor in expected))):
         raise ValueError("the graph's output differs from the model's on inputs of another shape")

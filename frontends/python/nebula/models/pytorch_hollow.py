@@ -1,97 +1,103 @@
-"""Traces a PyTorch model whose weights take no memory and whose products take no time."""
+"""PyTorch models whose weights take no memory, and whose products take no time.
 
-import json
-from collections.abc import Mapping
-from pathlib import Path
+A hollow tensor has its true shape, and one element that stands for all.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from nebula.data.manifest import Manifest
-from nebula.errors import InputError
-from nebula.job import Job
-from nebula.models import (
-    pytorch_export,
-    pytorch_heads,
-    pytorch_loading,
-    pytorch_structure,
-    source_head,
-)
-from nebula.models.heads import Head
-from nebula.models.source import WEIGHTS_FILE
-from nebula.tasks import task_of
+
+def hollow(shape: Sequence[int], value: float = 0.0) -> Any:
+    return torch.tensor(value, dtype=torch.float32).expand(tuple(shape))
 
 
-def _is_hollow(value: Any) -> bool:
+def is_hollow_matrix(value: Any) -> bool:
     return (
-        isinstance(value, torch.Tensor) and value.stride() == (0, 0) and value.is_floating_point()
+        isinstance(value, torch.Tensor)
+        and value.is_floating_point()
+        and value.dim() > 1
+        and value.numel() > 1
+        and not any(value.stride())
     )
 
 
-class _SkipWeights(TorchDispatchMode):  # type: ignore[misc]
+def build(make: Callable[[], Any]) -> Any:
+    """The model that `make` builds, with its matrices on the meta device. Vectors and buffers, such
+    as rotary tables, keep their values."""
+
+    def leave_out(module: Any, name: str, weight: Any) -> Any:
+        if weight.is_meta or weight.dim() < 2:
+            return None
+        return torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(leave_out):
+        return make()
+
+
+def replace_meta(model: Any) -> Any:
+    """Makes the parameters on the meta device hollow. Those that are tied stay so."""
+    replaced: dict[int, tuple[Any, Any]] = {}
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.is_meta:
+                new = torch.nn.Parameter(hollow(weight.shape), weight.requires_grad)
+                setattr(module, name, replaced.setdefault(id(weight), (weight, new))[1])
+    return model
+
+
+class SkipProducts(TorchDispatchMode):  # type: ignore[misc]
     """Answers each op that would read a hollow matrix with zeros of the right shape."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.is_view or not any(map(_is_hollow, args)):
+        if op.is_view or not any(map(is_hollow_matrix, args)):
             return op(*args, **kwargs)
         args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
         shapes = op(*args, **kwargs)
         return tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), shapes)
 
 
-def export(job: Job, manifest: Manifest, head: Head, source: Path, out: Path) -> None:
-    task = task_of(job)
+class ReadOnUse(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Gives each function that takes one of these weights its true values, and keeps none."""
 
-    def logits(model: Any, inputs: dict[str, Any]) -> Any:
-        with _SkipWeights():
-            return task.logits(model, inputs)
+    def __init__(self, readers: Mapping[int, Callable[[], Any]]) -> None:
+        """`readers` go by the `id` of the weight."""
+        super().__init__()
+        self._readers = readers
 
-    signature = pytorch_export.Signature(task.graph_inputs(manifest), logits)
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def read(tensor: Any) -> Any:
+            return self._readers[id(tensor)]() if id(tensor) in self._readers else tensor
+
+        asked = getattr(getattr(op, "__self__", None), "__name__", op.__name__)
+        if asked not in ("dtype", "device", "shape", "size", "ndim", "dim", "requires_grad"):
+            args, kwargs = tree_map_only(torch.Tensor, read, (args, kwargs))
+        return op(*args, **kwargs or {})
+
+
+@contextmanager
+def taken_apart(model: Any) -> Iterator[list[tuple[Any, str, str]]]:
+    """Leaves the model with no state, since the exporter would copy that. Yields where each
+    parameter stood: its module, its name there, and its whole name."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    before = [
+        (m, dict(m._parameters), set(m._non_persistent_buffers_set)) for m in modules.values()
+    ]
+    places = []
+    for path, module in modules.items():
+        module._non_persistent_buffers_set.update(module._buffers)
+        for name, _ in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            delattr(module, name)
+            places.append((module, name, f"{path}.{name}".lstrip(".")))
     try:
-        model = _build(task.auto_class, head.settings, source)
-        pytorch_structure.check(job, model)
-        pytorch_structure.turn_off_layer_drop(model)
-        names = pytorch_export.stored_names(model)
-        weights = {
-            names[name]: torch.zeros(()).expand(w.shape) for name, w in model.named_parameters()
-        }
-        _write_holes(weights, out / WEIGHTS_FILE)
-        has_task_head = job.model.init != "random" and source_head.kind_of(task.auto_class)
-        own = pytorch_heads.head_weights(model) if has_task_head else []
-        pytorch_export.export_shapes(model, signature, weights, out, own)
-    except InputError:
-        raise
-    except Exception as failure:  # Tracing runs model code, which may raise anything.
-        cause = str(failure).strip().partition("\n")[0]
-        raise job.error(
-            "model.source", f'cannot trace "{job.model.source}" without its weights: {cause}'
-        ) from failure
-
-
-def _build(class_name: str, settings: Mapping[str, Any], source: Path) -> Any:
-    """Only the parameters are left out. Buffers, such as rotary tables, keep their values."""
-
-    def leave_out(module: Any, name: str, weight: Any) -> Any:
-        return (
-            None if weight.is_meta else torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
-        )
-
-    config = pytorch_loading.read_config(source, settings)
-    with torch.nn.modules.module.register_module_parameter_registration_hook(leave_out):
-        return pytorch_loading.from_config(class_name, config)
-
-
-def _write_holes(weights: Mapping[str, Any], file: Path) -> None:
-    """All tensors lie over one hole in a sparse file, which takes no room on the disk."""
-    header = json.dumps(
-        {
-            name: {"dtype": "F32", "shape": weight.shape, "data_offsets": [0, weight.nbytes]}
-            for name, weight in weights.items()
-        }
-    ).encode()
-    with file.open("wb") as stream:
-        stream.write(len(header).to_bytes(8, "little") + header)
-        stream.truncate(stream.tell() + max(weight.nbytes for weight in weights.values()))
+        yield places
+    finally:
+        for module, name, _ in places:
+            vars(module).pop(name, None)
+        for module, parameters, transient in before:
+            module._parameters, module._non_persistent_buffers_set = parameters, transient

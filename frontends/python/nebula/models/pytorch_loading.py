@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,33 @@ import transformers
 from nebula.errors import InputError
 from nebula.job import Job
 from nebula.models import (
+    hub,
     peft_loading,
+    pytorch_cut_down,
     pytorch_export,
     pytorch_heads,
+    pytorch_hollow,
+    pytorch_shards,
     pytorch_structure,
+    shards,
     source_form,
     source_head,
 )
 from nebula.models.heads import Head, absence_note
 from nebula.models.pytorch_draws import drawing
+from nebula.models.pytorch_shards import Opened
+from nebula.models.pytorch_tracing import Signature, stored_names
+from nebula.models.shards import Shards
 from nebula.models.start_record import StartRecord
+from nebula.models.starting_weights import Drawn, Source
+from nebula.models.tensor_layout import Extent
 
 # Both of PyTorch's exporters lose the dropout inside fused attention.
 OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager"}
+_LOADING = {"ignore_mismatched_sizes": True, "output_loading_info": True, **OPTIONS}
 _GENERATING_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
+# Up to here a model is its own cut-down copy.
+MOST_PARAMETERS_TO_FILL = 5e7
 
 
 @dataclass
@@ -34,37 +47,55 @@ class Loaded:
     model: Any
     record: StartRecord = field(default_factory=StartRecord)
     head: list[str] = field(default_factory=list)  # the task's own weights, and any that are drawn
+    weights: pytorch_export.Weights = field(default_factory=pytorch_export.Weights)
 
 
-def load(job: Job, class_name: str, head: Head, source: Path) -> Loaded:
+def load(
+    job: Job, class_name: str, head: Head, source: Path, may_be_hollow: bool = False
+) -> Loaded:
     with explaining(job):
         config = read_config(source, head.settings)
-        pytorch_structure.check(job, _skeleton(class_name, read_config(source, head.settings)))
+        skeleton = _skeleton(class_name, read_config(source, head.settings))
+        pytorch_structure.check(job, skeleton)
+        cut_down = None
+        if may_be_hollow and skeleton.num_parameters() > MOST_PARAMETERS_TO_FILL:
+            cut_down = pytorch_cut_down.build(config, partial(from_config, class_name))
+        files = None if job.model.init == "random" else shards.find(job)
         if job.model.init == "random":
-            with drawing(job.train.seed, "model"):
-                loaded = Loaded(from_config(class_name, config))
+            loaded = _draw(job, class_name, config, as_hollow=bool(cut_down))
         else:
-            loaded = _load_pretrained(job, class_name, config, head, source)
+            loaded = _load_pretrained(job, class_name, config, head, source, files)
+        sources = loaded.weights.sources
+        if cut_down and sources:
+            pytorch_structure.turn_off_layer_drop(cut_down)
+            loaded.weights = replace(loaded.weights, are_hollow=True, cut_down=cut_down)
+        else:
+            pytorch_shards.fill(loaded.model, sources, files, sources)
         if class_name == "AutoModelForCausalLM":
-            pytorch_structure.check_causal(job, loaded.model)
+            pytorch_structure.check_causal(job, loaded.weights.cut_down or loaded.model)
+    complete(loaded, head, source)
+    return loaded
+
+
+def complete(loaded: Loaded, head: Head, source: Path) -> None:
+    """Notes how the model differs from its source's configuration."""
     loaded.record.config_changes = config_changes(loaded.model, head.settings, source)
     if head.binary_classes:
         loaded.record.config_changes[source_head.BINARY_CLASSES_KEY] = list(head.binary_classes)
         setattr(loaded.model.config, source_head.BINARY_CLASSES_KEY, list(head.binary_classes))
     if pytorch_structure.turn_off_layer_drop(loaded.model):
         loaded.record.notes.append("LayerDrop is turned off, so every layer runs in every step")
-    return loaded
 
 
 def save(
     job: Job,
     loaded: Loaded,
-    signature: pytorch_export.Signature,
+    signature: Signature,
     source: Path,
     out: Path,
     frozen: Collection[str] = (),
 ) -> None:
-    """Fills `out` with a Hugging Face folder that also holds an ONNX graph."""
+    """Fills `out` with the model's configuration, its ONNX graph and what that does not name."""
     model = loaded.model
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(out)
@@ -72,7 +103,9 @@ def save(
     loaded.record.save(out)
     metadata = {"nebula.fresh_weights": loaded.record.fresh, "nebula.head_weights": loaded.head}
     try:
-        pytorch_export.export(model, signature, out, metadata, frozen)
+        pytorch_export.export(
+            model, signature, out, metadata, replace(loaded.weights, frozen=frozen)
+        )
     except InputError as failure:
         raise job.error("model.source", f'cannot train "{job.model.source}": {failure}') from None
 
@@ -103,12 +136,7 @@ def from_config(class_name: str, config: Any) -> Any:
 def from_files(class_name: str, config: Any, source: Path) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' report of the weights that did not fit."""
     model, report = getattr(transformers, class_name).from_pretrained(
-        source,
-        config=config,
-        trust_remote_code=False,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        **OPTIONS,
+        source, config=config, trust_remote_code=False, **_LOADING
     )
     return model, report
 
@@ -132,7 +160,43 @@ def _skeleton(class_name: str, config: Any) -> Any:
         return from_config(class_name, config)
 
 
-def _load_pretrained(job: Job, class_name: str, config: Any, head: Head, source: Path) -> Loaded:
+def _draw(job: Job, class_name: str, config: Any, as_hollow: bool) -> Loaded:
+    make = partial(from_config, class_name, config)
+    if as_hollow:
+        with drawing(job.train.seed, "model", notes=True) as draws:
+            model = pytorch_hollow.build(make)
+        names = stored_names(model)
+        matrices = {names[name]: w for name, w in model.named_parameters() if w.is_meta}
+        sources: dict[str, Source] = {
+            name: Drawn(draw, Extent("F32", tuple(weight.shape), 0, weight.nbytes))
+            for name, weight in matrices.items()
+            if weight.dim() == 2 and (draw := draws.noted(weight))
+        }
+        if len(sources) == len(matrices):
+            weights = pytorch_export.Weights(sources)
+            return Loaded(pytorch_hollow.replace_meta(model), weights=weights)
+    with drawing(job.train.seed, "model"):
+        return Loaded(make())
+
+
+def _open(job: Job, class_name: str, config: Any, files: Shards | None) -> tuple[Opened, set[str]]:
+    """Hollow if it can be. Also returns the weights that were drawn."""
+    skeleton = _skeleton(class_name, config)
+    with drawing(job.train.seed, "head") as draws:
+        opened = files and pytorch_shards.open_hollow(skeleton, files, _LOADING)
+    if not opened:
+        hub.fetch_weights(job)
+        if files:
+            files.checked_files()
+        with drawing(job.train.seed, "head") as draws:
+            opened = Opened(*from_files(class_name, config, hub.description_folder(job)), {})
+    # Some families keep the weights that they can do without out of the report.
+    return opened, {name for name, w in opened.model.named_parameters() if draws.has_filled(w)}
+
+
+def _load_pretrained(
+    job: Job, class_name: str, config: Any, head: Head, source: Path, files: Shards | None
+) -> Loaded:
     # transformers would put PEFT's layers into the model, and report on their weights alone.
     if (source / peft_loading.CONFIG_FILE).exists():
         raise ValueError(
@@ -140,11 +204,10 @@ def _load_pretrained(job: Job, class_name: str, config: Any, head: Head, source:
             f"{peft_loading.CONFIG_FILE}, after `merge_and_unload` if the weights lack the adapter"
         )
     stored_classes = list(config.architectures or ())
-    with drawing(job.train.seed, "head") as draws:
-        model, report = from_files(class_name, config, source)
+    stored_type = config.dtype if config.dtype in (torch.bfloat16, torch.float16) else None
+    opened, drawn = _open(job, class_name, config, files)
+    model, report, sources = opened.model, opened.report, opened.sources
     resized = {name for name, *_ in report["mismatched_keys"]}
-    # Some families keep the weights that they can do without out of the report.
-    drawn = {name for name, weight in model.named_parameters() if draws.has_filled(weight)}
     missing = (set(report["missing_keys"]) & _learned_names(model) | drawn) - resized
 
     own = pytorch_heads.head_weights(model)
@@ -164,7 +227,10 @@ def _load_pretrained(job: Job, class_name: str, config: Any, head: Head, source:
 
     record, fresh = StartRecord(), set(missing)
     if has_head or head.is_foreign:
-        load_source = partial(_load_as_stored, class_name, source)
+        if head.is_foreign or head.rows:
+            pytorch_shards.fill(model, sources, files, own)
+            sources = {name: it for name, it in sources.items() if name not in own}
+        load_source = partial(_load_as_stored, job, class_name, source, files)
         with drawing(job.train.seed, "head"):
             fresh |= set(pytorch_heads.fit(model, head, bool(resized), load_source))
         record.remark_on(head)
@@ -177,11 +243,16 @@ def _load_pretrained(job: Job, class_name: str, config: Any, head: Head, source:
     if unused := _unused_in_body(model, report["unexpected_keys"]):
         record.warnings.append(f"config.json has no place for {_some(unused)} of its files")
     record.fresh = sorted(fresh & dict(model.named_parameters()).keys())
-    return Loaded(model, record, sorted({*record.fresh, *(own if outputs else ())}))
+    weights = pytorch_export.Weights(sources, narrow_type=stored_type)
+    return Loaded(model, record, sorted({*record.fresh, *(own if outputs else ())}), weights)
 
 
-def _load_as_stored(class_name: str, source: Path) -> Any:
-    return getattr(transformers, class_name).from_pretrained(source, trust_remote_code=False)
+def _load_as_stored(job: Job, class_name: str, source: Path, files: Shards | None) -> Any:
+    """With the source's own head. The rest may be hollow."""
+    opened, _ = _open(job, class_name, read_config(source, {}), files)
+    own = pytorch_heads.head_weights(opened.model)
+    pytorch_shards.fill(opened.model, opened.sources, files, own)
+    return opened.model
 
 
 def _learned_names(model: Any) -> set[str]:

@@ -7,7 +7,7 @@ from typing import Protocol
 from nebula.models import hub
 
 GRAPH_FILE = "model.onnx"
-WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_FILE, INDEX_FILE = hub.SAFETENSORS_FILES
 
 _TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template*"),

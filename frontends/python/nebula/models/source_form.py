@@ -39,7 +39,7 @@ def save(model: Any, source: Path, out: Path) -> None:
     import torch
     from transformers.pytorch_utils import Conv1D
 
-    from nebula.models.pytorch_export import stored_names
+    from nebula.models.pytorch_tracing import stored_names
 
     modules = dict(model.named_modules(remove_duplicate=False))
     output = model.get_output_embeddings()
@@ -47,7 +47,7 @@ def save(model: Any, source: Path, out: Path) -> None:
     form = SourceForm(
         config=config,
         generation=_generation_settings(config, source) if model.can_generate() else None,
-        file_names=_file_names(model),
+        file_names=file_names(model),
         stored_as=stored_names(model),
         output_weight=next((f"{n}.weight" for n, m in modules.items() if m is output), None),
         linear_layers=[n for n, m in modules.items() if isinstance(m, torch.nn.Linear | Conv1D)],
@@ -71,7 +71,8 @@ def _generation_settings(config: Mapping[str, Any], source: Path) -> dict[str, A
     return {key: value for key, value in config.items() if key in keys and value is not None}
 
 
-def _file_names(model: Any) -> dict[str, str] | None:
+def file_names(model: Any) -> dict[str, str] | None:
+    """See `SourceForm`."""
     from transformers.core_model_loading import revert_weight_conversion
 
     shapes = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}

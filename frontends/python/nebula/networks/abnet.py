@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nebula.data.tokenizer import Tokenizer, tokenizer_folder
 from nebula.job import Job
-from nebula.models.pytorch_export import Signature
+from nebula.models.pytorch_tracing import Signature
 from nebula.networks.network import (
     LOSS_OUTPUTS,
     TOKENS,

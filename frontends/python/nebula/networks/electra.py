@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nebula import cache
 from nebula.data.tokenizer import Tokenizer
 from nebula.job import Job
-from nebula.models.pytorch_export import Signature
+from nebula.models.pytorch_tracing import Signature
 from nebula.networks.network import (
     LOSS_OUTPUTS,
     TOKENS,

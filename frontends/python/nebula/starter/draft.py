@@ -14,8 +14,8 @@ from nebula.data.records import quote, quote_all
 from nebula.data.tokenizer import Tokenizer, tokenizer_folder
 from nebula.errors import InputError
 from nebula.job import Job
-from nebula.models import hollow, hub
-from nebula.starter import files, recipe, roles
+from nebula.models import hub, size
+from nebula.starter import files, memory, recipe, roles
 from nebula.starter.job_text import Setting, Tables
 from nebula.starter.survey import Sample
 from nebula.tasks import screening, task_of
@@ -137,21 +137,17 @@ def _tables(
     if name := job.model.tokenizer:
         model.append(Setting("tokenizer", Path(name) if Path(name).is_absolute() else name))
     is_fresh = hub.is_huggingface(job) and source.is_absolute() and not _has_weights(job)
-    has_lora = hub.is_huggingface(job) and not is_fresh and hollow.is_large(job)
     if is_fresh:
         model.append(Setting("init", "random", "the folder holds no weights"))
-    if has_lora:
-        model.append(Setting("lora", {"rank": 16, "alpha": 32}, "a large model: trains adapters"))
-    rate = recipe.learning_rate(config, is_fresh=is_fresh, has_lora=has_lora)
+    known = size.estimate(job) if hub.is_huggingface(job) and not is_fresh else size.Size()
+    savings = memory.settings(known, memory.of_machine(), wants_lora=bool(job.model.lora))
+    model += savings
+    rate = recipe.learning_rate(config, is_fresh=is_fresh, has_lora=bool(savings))
     return {"model": model, "data": data, "train": [*schedule[:2], rate, *schedule[2:]]}
 
 
 def _has_weights(job: Job) -> bool:
-    try:
-        hub.fetch_weights(job)
-    except InputError:
-        return False
-    return True
+    return bool(hub.weight_files(hub.description_folder(job)))
 
 
 def _rows(job: Job, paths: Sequence[Path]) -> Iterator[Row]:

@@ -3,11 +3,10 @@
 import json
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from nebula import console
@@ -15,14 +14,14 @@ from nebula.data.classes import Classes
 from nebula.data.columns import Row
 from nebula.data.manifest import Manifest
 from nebula.data.tokenizer import Tokenizer, tokenizer_folder
-from nebula.data.writer import IGNORED
 from nebula.errors import InputError
 from nebula.export.record import Record
 from nebula.job import Job
 from nebula.models import hub, peft_loading, source_head
-from nebula.tasks import TASKS, preparation, scores, screening, task_of
+from nebula.tasks import preparation, scores, screening, task_of
 from nebula.tasks.engines import OnnxEngine, TransformersEngine
 from nebula.tasks.task import Decoding, Model, Setup, batches
+from nebula.tasks.totals import Totals
 
 _CHUNK_ROWS = 256
 
@@ -55,7 +54,7 @@ def evaluate(job: Job, path: Path) -> dict[str, Any]:
     model, setup = load_trained(job, path)
     with tempfile.TemporaryDirectory() as scratch:
         data = preparation.prepare_evaluation(job, setup, Path(scratch))
-        totals = _Totals.of(job)
+        totals = Totals.of(job)
         for inputs, labels in _chunks(data):
             for logits, row_labels in zip(model.logits(inputs), labels, strict=True):
                 totals.add(logits, row_labels)
@@ -148,7 +147,7 @@ def _evaluate_tensors(job: Job, path: Path) -> dict[str, Any]:
         raise job.error(
             "model.loss", "`nebula eval` needs a task, cross_entropy or mse; see summary.json"
         )
-    data, totals = preparation.prepare_cached(job), _Totals.of(job)
+    data, totals = preparation.prepare_cached(job), Totals.of(job)
     model: OnnxEngine | TransformersEngine
     if path.is_file():
         model = OnnxEngine(path, None)
@@ -166,53 +165,3 @@ def _evaluate_tensors(job: Job, path: Path) -> dict[str, Any]:
                 totals.add(logits, labels)
             advance(len(outputs))
     return scores.complete(job, data, totals.means(), None)
-
-
-@dataclass
-class _Totals:
-    """Sums the loss row by row, and keeps predictions as the runtime does."""
-
-    squared_error: bool
-    shifts_labels: bool
-    keeps_logits: bool
-    outputs: list[NDArray[Any]]
-    loss: float = 0.0
-    targets: int = 0
-    correct: int = 0
-
-    @classmethod
-    def of(cls, job: Job) -> "_Totals":
-        if not (task := TASKS.get(job.model.task or "")):
-            return cls(job.model.loss == "mse", False, False, [])
-        declared = task.declared
-        return cls(declared.loss == "mse", declared.shifts_labels, declared.keeps_logits, [])
-
-    def add(self, logits: NDArray[Any], labels: NDArray[Any]) -> None:
-        is_kept = self.keeps_logits or self.squared_error
-        self.outputs.append(logits if is_kept else np.asarray(logits.argmax(-1)))
-        if self.squared_error:
-            self.loss += float(np.sum((logits.ravel().astype(float) - labels.ravel()) ** 2))
-            self.targets += labels.size
-            return
-        logits = logits.reshape(-1, logits.shape[-1])
-        labels = labels.astype(np.int64).ravel()[int(self.shifts_labels) :]
-        (positions,) = (labels != IGNORED).nonzero()
-        logits, labels = logits[positions], labels[positions]
-        logits -= logits.max(-1, keepdims=True)
-        losses = np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(labels)), labels]
-        self.loss += float(losses.sum(dtype=float))
-        self.targets += len(labels)
-        self.correct += int((logits.argmax(-1) == labels).sum())
-
-    def means(self) -> dict[str, float]:
-        targets = max(self.targets, 1)
-        accuracy = {} if self.squared_error else {"accuracy": self.correct / targets}
-        return {"loss": self.loss / targets, **accuracy}
-
-    def predictions(self) -> NDArray[Any]:
-        shape = np.max([output.shape for output in self.outputs], axis=0)
-        joined = np.zeros((len(self.outputs), *shape), self.outputs[0].dtype)
-        for row, output in enumerate(self.outputs):
-            corner: tuple[Any, ...] = (row, *map(slice, output.shape))
-            joined[corner] = output
-        return joined

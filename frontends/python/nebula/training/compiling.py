@@ -28,7 +28,9 @@ _REPLANNED_KEYS = (
 )
 
 
-def compile_job(job: Job, folder: TrainingFolder, earlier: Sequence[Path]) -> tuple[Inputs, Plan]:
+def compile_job(
+    job: Job, folder: TrainingFolder, earlier: Sequence[Path], fetch_weights: bool = False
+) -> tuple[Inputs, Plan]:
     """A run that has saved nothing gives way to any job, and starts from the `earlier` one."""
     staging.finish(folder)
     _undo_stranded_move(folder)
@@ -43,6 +45,7 @@ def compile_job(job: Job, folder: TrainingFolder, earlier: Sequence[Path]) -> tu
         earlier = ()
     source = folder if held else _training_folder(earlier)
     inputs = resuming.inputs_of(job, source) if source else Inputs(job)
+    inputs.fetch_weights = fetch_weights
 
     record = folder.record()
     is_unchanged = record and record.inputs == inputs.digest() and not earlier

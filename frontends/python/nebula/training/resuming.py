@@ -14,7 +14,7 @@ from nebula.data.manifest import Manifest
 from nebula.errors import InputError
 from nebula.inputs import Inputs
 from nebula.job import Job
-from nebula.models import hub
+from nebula.models import hub, shards
 from nebula.tasks import preparation
 from nebula.training.folder import TrainingFolder
 
@@ -62,7 +62,7 @@ def model_digest(inputs: Inputs) -> str:
             continue
         digests.append(hub.description_digest(hub.description_folder(job)))
         if job.model.init != "random":
-            digests.append(hub.fetch_weights(job))
+            digests.append(shards.weights_digest(job))
     return cache.digest(digests)
 
 

@@ -1,0 +1,36 @@
+// A frozen weight that is held in fewer bits than its product takes. The IR widens it by an op of
+// its own, and a backend does that inside the product, a part at a time:
+//
+//   %held = neb.read @w : tensor<64x36xi8>
+//   %wide = neb.unpack %held {bits = 4} : (tensor<64x36xi8>) -> tensor<64x64xf32>
+//   %y = neb.matmul %x, %wide {transpose_rhs}
+#pragma once
+
+#include "ir/Ops.h"
+
+namespace neb {
+
+/// Whether `op` unpacks a matrix that was just read, or converts one from 16 bits.
+inline bool widensWeight(mlir::Operation *op) {
+  if (!llvm::isa_and_present<ConvertOp, UnpackOp>(op))
+    return false;
+  mlir::Value held = op->getOperand(0);
+  mlir::Type element = elementTypeOf(held);
+  return held.getDefiningOp<ReadOp>() && rankOf(held) == 2 &&
+         (llvm::isa<UnpackOp>(op) ||
+          ((element.isF16() || element.isBF16()) && elementTypeOf(op->getResult(0)).isF32()));
+}
+
+/// Whether this is a use that can widen a matrix as it goes.
+inline bool takesAsHeld(mlir::OpOperand &use) {
+  auto product = llvm::dyn_cast<MatmulOp>(use.getOwner());
+  return product && use == product.getRhsMutable() && !product.getTransposeLhs() &&
+         rankOf(use.get()) == 2;
+}
+
+/// Whether `op` widens a weight for such uses alone, so that its result is never in memory.
+inline bool isWidenedInProducts(mlir::Operation *op) {
+  return widensWeight(op) && llvm::all_of(op->getUses(), takesAsHeld);
+}
+
+} // namespace neb
