@@ -21,7 +21,8 @@ bool LinkGauge::wantsMore(Seconds now) const {
   Seconds spent = now - flow.start.value_or(now);
   if (phase == Phase::Ping)
     return flow.replies < (spent < duration / 2 ? kMostPings : kLeastPings);
-  return spent < loadTime() || !flow.settled || flow.sentBytes == flow.settled->bytes;
+  bool hasRoom = spent < loadTime() && flow.sentBytes < mostBytes;
+  return hasRoom || !flow.settled || flow.sentBytes == flow.settled->bytes;
 }
 
 double LinkGauge::windowBytes() const {
@@ -64,7 +65,8 @@ void LinkGauge::onReply(Seconds now) {
   if (phase == Phase::Ping && (flow.replies == 0 || journey < found.rtt_seconds()))
     found.set_rtt_seconds(journey);
   ++flow.replies;
-  if (!flow.settled && now - *flow.start >= loadTime() / 2)
+  if (!flow.settled &&
+      (now - *flow.start >= loadTime() / 2 || flow.deliveredBytes >= mostBytes / 2))
     flow.settled = {now, flow.deliveredBytes};
   if (!flow.underWay.empty() || wantsMore(now))
     return;

@@ -14,8 +14,9 @@ class LinkGauge {
 public:
   static constexpr size_t kMostBytesInRequest = 256 << 10;
 
-  /// Each direction is loaded for `duration`, or for longer if the round trip needs that.
-  explicit LinkGauge(Seconds duration) : duration(duration) {}
+  /// Each direction is loaded for `duration`, or for longer if the round trip needs that, but with
+  /// not much more than `mostBytes`. Too few for a fast, long link make it seem slower than it is.
+  LinkGauge(Seconds duration, double mostBytes) : duration(duration), mostBytes(mostBytes) {}
 
   /// A request to send now, if there is room for one.
   std::optional<proto::Probe::Request> nextRequest(Seconds now);
@@ -48,6 +49,7 @@ private:
   double windowBytes() const;
 
   Seconds duration;
+  double mostBytes;
   Phase phase = Phase::Ping;
   Flow flow;
   proto::Probe::LinkFinding found;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 namespace neb {
 namespace {
@@ -20,13 +21,16 @@ bool isFigure(double value) { return std::isfinite(value) && value > 0; }
 } // namespace
 
 Survey::Survey(const proto::Bundle &bundle, Clock &clock, Transport &transport, Limits limits,
-               const proto::Probe::CloudFinding &own)
+               const std::optional<proto::Probe::CloudFinding> &own)
     : bundle(bundle), clock(clock), transport(transport), limits(limits),
-      findings(bundle.clouds_size() + bundle.links_size()), lastFinding(clock.now()) {
+      findings(bundle.clouds_size() + bundle.links_size()),
+      firstWanted(own ? 0 : bundle.clouds_size()), lastFinding(clock.now()) {
   for (CloudId peer : peersOf(bundle))
     peers.emplace(peer, Peer());
+  if (!own)
+    return;
   proto::Probe finding;
-  *finding.mutable_cloud() = own;
+  *finding.mutable_cloud() = *own;
   learn(bundle.cloud(), finding);
 }
 
@@ -127,7 +131,7 @@ void Survey::learn(size_t place, const proto::Probe &finding) {
 void Survey::measure(size_t link) {
   gaugedPeer = bundle.links(int(link)).second();
   if (!gauge)
-    gauge.emplace(limits.duration);
+    gauge.emplace(limits.duration, limits.mostBytes);
   while (std::optional<proto::Probe::Request> request = gauge->nextRequest(clock.now())) {
     proto::Probe probe;
     *probe.mutable_request() = std::move(*request);
@@ -145,16 +149,20 @@ void Survey::advance() {
   if (verdict)
     return;
   Seconds idle = clock.now() - lastFinding;
-  size_t missing =
-      std::ranges::find_if(findings, [](auto &found) { return !found; }) - findings.begin();
+  size_t missing = firstWanted;
+  while (missing < findings.size() && findings[missing])
+    ++missing;
   if (missing == findings.size()) {
-    auto knowsAll = [&](const auto &peer) { return peer.second.knows.size() == findings.size(); };
+    auto knowsAll = [&](const auto &peer) {
+      return firstWanted + peer.second.knows.size() >= findings.size();
+    };
     if (idle >= kFarewell || std::ranges::all_of(peers, knowsAll))
       verdict = report();
     return;
   }
   int link = int(missing) - bundle.clouds_size();
-  if (idle >= limits.patience)
+  bool hasMetAll = std::ranges::all_of(peers, [](auto &peer) { return peer.second.hasSession; });
+  if (idle >= (hasMetAll ? limits.patience : limits.meeting))
     return fail(fmt::format("it gave up after {} of waiting for {}", formatSeconds(idle),
                             describeWait(missing)));
   if (link < 0 && idle >= kQuietWait && !std::exchange(hasSaidWaiting, true))
@@ -178,7 +186,7 @@ std::string Survey::describeWait(size_t missing) const {
 /// Four digits are more than a measurement has, and a cloud's name needs no escaping.
 std::string Survey::report() const {
   std::vector<std::string> clouds, links;
-  for (const std::optional<proto::Probe> &finding : findings) {
+  for (const std::optional<proto::Probe> &finding : std::span(findings).subspan(firstWanted)) {
     if (finding->has_cloud()) {
       const proto::Probe::CloudFinding &found = finding->cloud();
       clouds.push_back(fmt::format("\n    \"{}\": {{\"speed\": {:.4g}, \"memory_bytes\": {}}}",

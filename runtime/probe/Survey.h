@@ -8,6 +8,7 @@
 #include "runtime/engine/Host.h"
 #include "runtime/probe/LinkGauge.h"
 
+#include <limits>
 #include <map>
 #include <set>
 
@@ -17,12 +18,15 @@ namespace neb {
 class Survey : public PeerEvents {
 public:
   struct Limits {
-    Seconds duration; ///< See `LinkGauge`.
-    Seconds patience; ///< How long to wait for the next finding.
+    Seconds duration;           ///< See `LinkGauge`.
+    Seconds patience;           ///< How long to wait for the next finding,
+    Seconds meeting = patience; ///< and for a peer that has never connected.
+    double mostBytes = std::numeric_limits<double>::infinity(); ///< See `LinkGauge`.
   };
 
+  /// If no cloud has a finding of its `own`, only the links are measured.
   Survey(const proto::Bundle &bundle, Clock &clock, Transport &transport, Limits limits,
-         const proto::Probe::CloudFinding &own);
+         const std::optional<proto::Probe::CloudFinding> &own);
 
   void onConnected(CloudId peer, bool isNewSession) override;
   void onDisconnected(CloudId peer, std::string reason) override;
@@ -59,6 +63,7 @@ private:
   std::map<CloudId, Peer> peers;
   /// Those of the clouds, and then those of the links.
   std::vector<std::optional<proto::Probe>> findings;
+  size_t firstWanted; ///< Of those.
   std::optional<LinkGauge> gauge;
   CloudId gaugedPeer = 0;
   Seconds lastFinding;

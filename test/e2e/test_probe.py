@@ -1,12 +1,14 @@
 """`nebula probe` on this machine, and between two hosts whose cable has a known rate."""
 
 import json
+import socket
 import subprocess
 from contextlib import ExitStack
 
 import pytest
 
 import namespaces
+import ssh_hosts
 from harness import TIMEOUT_SECONDS, nebula, settings, tool
 
 
@@ -65,3 +67,21 @@ def test_between_hosts(mlp_job, tmp_path, megabits):
     print(f"measured {bandwidth / 1e6:.3f} of {megabits} Mbit/s")
     # The cable also carries the headers of TCP, IP and Ethernet.
     assert 0.85 < bandwidth / (megabits * 1e6) < 1
+
+
+def test_a_link_is_measured_without_bundles_within_a_budget_of_bytes(tmp_path):
+    keys = {n: nebula("keygen", tmp_path / f"{n}.pem").stdout.strip() for n in ("home", "rented")}
+    common = [tool("neb-run"), "--probe-link", *(f"{name}={key}" for name, key in keys.items())]
+    common.append("--probe-bytes=1000000")
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        cable = ssh_hosts.Cable(port.getsockname()[1])
+        listening = [*common, f"--key={tmp_path}/rented.pem", f"--listen-fd={port.fileno()}"]
+        with subprocess.Popen(listening, pass_fds=[port.fileno()], stdout=subprocess.PIPE) as far:
+            dialling = [f"--key={tmp_path}/home.pem", f"--peer=rented=127.0.0.1:{cable.port}"]
+            found = subprocess.check_output([*common, *dialling])
+            assert far.stdout.read() == found
+        cable.close()
+    (link,) = json.loads(found)["links"]
+    assert link["between"] == ["home", "rented"]
+    assert link["bandwidth"] > 0
+    assert 1_000_000 < cable.sent < 1_300_000

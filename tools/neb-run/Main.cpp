@@ -1,4 +1,6 @@
 // neb-run: runs one cloud's bundle.
+#include "machine/Contents.h"
+#include "machine/Hardware.h"
 #include "runtime/checkpoint/SavedRun.h"
 #include "runtime/host/RunCloud.h"
 #include "runtime/log/Log.h"
@@ -73,8 +75,27 @@ void addProbeOptions(CLI::App &app, ProbeOptions &probe) {
           ->type_name("FILE")
           ->excludes("--out", "--data", "--profile");
   app.add_option("--probe-seconds", probe.seconds, "How long to load the device and each link")
-      ->type_name("S")
-      ->needs(file);
+      ->type_name("S");
+  app.add_option("--probe-bytes", probe.mostBytes, "About the most to send each way over a link")
+      ->type_name("N");
+  app.add_option("--probe-link", probe.linkEnds, "Only measure the link between these two clouds")
+      ->type_name("NAME=PUBLIC_KEY")
+      ->expected(2)
+      ->excludes(file)
+      ->excludes("BUNDLE", "--out");
+}
+
+/// What `nebula run` asks of a machine before it sends a bundle there.
+void addMachineOptions(CLI::App &app, std::string &device,
+                       std::vector<std::filesystem::path> &listed) {
+  app.add_option("--describe-machine", device, "Only print, as JSON, the device to train on")
+      ->type_name("[DEVICE]")
+      ->expected(0, 1)
+      ->excludes("BUNDLE");
+  app.add_option("--list-contents", listed,
+                 "Only print, as JSON, the digests of these files' parts")
+      ->type_name("PATH")
+      ->excludes("BUNDLE");
 }
 
 void addSearchOptions(CLI::App &app, std::vector<std::filesystem::path> &runFolders,
@@ -109,8 +130,13 @@ Status printPublicKey(const std::filesystem::path &path) {
   return {};
 }
 
+Status print(const Result<std::string> &text) {
+  return text.map([](const std::string &whole) { fmt::print("{}", whole); });
+}
+
 Status run(const RunOptions &options, const ProbeOptions &probe) {
-  if (options.bundle.empty() || (options.out.empty() && probe.file.empty() && !options.onlyFetches))
+  const bool writesNoRun = !probe.file.empty() || options.onlyFetches;
+  if (probe.linkEnds.empty() && (options.bundle.empty() || (options.out.empty() && !writesNoRun)))
     return badInput("name a bundle and a folder for the run: neb-run DIR/<cloud> --out RUN");
   std::signal(SIGINT, onSignal);
   std::signal(SIGTERM, onSignal);
@@ -121,6 +147,8 @@ Status run(const RunOptions &options, const ProbeOptions &probe) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   startLogging();
+  if (!probe.linkEnds.empty())
+    return probeLink(options, probe, stopRequested);
   if (!probe.file.empty())
     return probeCloud(options, probe, openDevice, stopRequested);
   return runCloud(options, openDevice, stopRequested);
@@ -150,6 +178,9 @@ int main(int argc, char **argv) {
   std::vector<std::filesystem::path> searchedRuns;
   CheckpointQuery query;
   addSearchOptions(app, searchedRuns, query);
+  std::string describedDevice;
+  std::vector<std::filesystem::path> listed;
+  addMachineOptions(app, describedDevice, listed);
   std::optional<std::filesystem::path> newKey;
   app.add_option("--keygen", newKey,
                  "Only make a private key, or keep it, and print its public half")
@@ -178,6 +209,13 @@ int main(int argc, char **argv) {
     fmt::print("{}", SavedRun(searchedRuns).describeAsJson(query));
     return report({});
   }
+  if (app.count("--describe-machine") > 0)
+    return report(print(machine::describeHardware(describedDevice)));
+  if (!listed.empty())
+    return report(print(machine::listContents(listed)));
+  if (app.count("--probe-seconds") + app.count("--probe-bytes") > 0 && probe.file.empty() &&
+      probe.linkEnds.empty())
+    return report(badInput("--probe-seconds and --probe-bytes need --probe or --probe-link"));
   if (*selfTest)
     return report(
         selftest::runSelfTest(cases.empty() ? selftest::usualFolder() : cases, testedDevice));

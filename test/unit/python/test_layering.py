@@ -50,14 +50,15 @@ ALLOWED = {
     ],
     "backends/*/*": [BACKEND, TRAITS, *DEVICE],
     "backends/*": ["backends/", *COMPILER, *DEVICE],
+    "machine/*": ["machine/", "backends/", "runtime/"],
     "bundle/*": ["bundle/", "frontends/job/", "runtime/format/", *COMPILER],
     "driver/*": ["driver/", "frontends/", "passes/", "bundle/", "backends/", "runtime/", *COMPILER],
-    "tools/neb-run/*": ["tools/neb-run/", "runtime/"],
+    "tools/neb-run/*": ["tools/neb-run/", "machine/", "runtime/"],
     "tools/neb-opt/*": ["passes/", *COMPILER],
     "tools/*": ["tools/", "driver/"],
 }
 GUARDED = ("ir/", "mlir/", "llvm/", "passes/", "frontends/", "runtime/", "backends/", "bundle/")
-GUARDED += ("driver/", "tools/", "test/")
+GUARDED += ("machine/", "driver/", "tools/", "test/")
 
 # Libraries that stay in one folder.
 CONFINED = {
