@@ -119,6 +119,11 @@ Status applyOverride(Document &document, const std::string &assignment) {
   if (parts[0] == "link" && !document.root.contains("link"))
     document.root["link"] = Json::array();
   std::string text = assignment.substr(equals + 1);
+  if (parts.size() == 2 && parts[0] == "cloud" && text.empty() &&
+      document.root["cloud"].is_array()) {
+    NEB_ASSIGN(size_t index, findEntry(document.root["cloud"], parts[0], parts[1]));
+    return leaveCloudOut(document, index);
+  }
 
   Json *parent = nullptr;
   Json *value = &document.root;

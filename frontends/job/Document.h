@@ -30,6 +30,9 @@ struct Document {
   std::vector<std::string> removed;
 };
 
+/// For `--set cloud.NAME=`: removes the cloud at `index`, its links and every other mention of it.
+Status leaveCloudOut(Document &document, size_t index);
+
 /// Parses a TOML file and applies `overrides`, each of the form `train.steps=10`.
 Result<Document> loadDocument(const std::filesystem::path &file,
                               std::span<const std::string> overrides);

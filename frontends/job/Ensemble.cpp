@@ -232,11 +232,7 @@ void readModels(Table &root, const fs::path &folder, Job &job) {
 
 void checkEnsemble(Table &root, const Job &job) {
   if (job.isEnsemble() && !job.clouds.empty())
-    return EnsembleChecker(root, job).run();
-  for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
-    if (job.clouds[cloud].awayAfter)
-      root.fail(fmt::format("cloud.{}.away_after", cloud),
-                "away_after is for a cloud that only streams to another [[model]]; remove it");
+    EnsembleChecker(root, job).run();
 }
 
 } // namespace neb::job

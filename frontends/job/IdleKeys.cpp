@@ -17,9 +17,7 @@ public:
     for (const Model &model : job.models)
       checkModel(model);
     for (size_t index = 0; index < job.clouds.size(); ++index)
-      note(traitsOf(job.targetOf(job.clouds[index])).hasOwnMemory,
-           fmt::format("cloud.{}.target", index),
-           "this device runs no code that is built for the host");
+      checkCloud(index, fmt::format("cloud.{}", index));
     for (size_t index = 0; index < job.links.size(); ++index)
       checkLink(job.links[index], fmt::format("link.{}", index));
   }
@@ -32,6 +30,10 @@ private:
       warnings.push_back(fmt::format("{}: {} has no effect: {}", job.where(key), key, reason));
   }
 
+  bool hasSsh(const Cloud &cloud) const {
+    return job.states(fmt::format("cloud.{}.ssh", &cloud - job.clouds.data()));
+  }
+
   void checkTraining() {
     const Training &train = job.train;
     auto follows = [&](const Cloud &cloud) {
@@ -39,8 +41,9 @@ private:
     };
     note(std::ranges::none_of(job.clouds, follows), "train.precision",
          "no cloud's device takes that precision");
-    note(std::ranges::none_of(job.clouds, [](const Cloud &cloud) { return bool(cloud.mirror); }),
-         "train.mirror_every", "no cloud has mirror_to");
+    auto isMirrored = [&](const Cloud &cloud) { return cloud.mirror || hasSsh(cloud); };
+    note(std::ranges::none_of(job.clouds, isMirrored), "train.mirror_every",
+         "no cloud has mirror_to or ssh");
     note(job.clouds.size() == 1, "train.peer_timeout", "the job has one cloud");
     auto mayEvaluate = [](const Data &data) {
       return !data.eval.empty() || data.evalFraction || !data.prepared.empty();
@@ -69,6 +72,19 @@ private:
          "the data is tensors already");
     note(model.lora && model.lora->dropout > 0 && !job.train.dropout, model.keyOf("lora.dropout"),
          "train.dropout is false");
+  }
+
+  void checkCloud(CloudId id, const std::string &key) {
+    const Cloud &cloud = job.clouds[id];
+    note(traitsOf(job.targetOf(cloud)).hasOwnMemory, key + ".target",
+         "this device runs no code that is built for the host");
+    if (job.isEnsemble())
+      return;
+    if (!hasSsh(cloud))
+      note(true, key + ".away_after", "`nebula run` goes on only without a cloud that has ssh");
+    else
+      note(!job.train.dataParallel && job.data().owner == id, key + ".away_after",
+           "the others cannot go on without the cloud that owns the data");
   }
 
   void checkLink(const Link &link, const std::string &key) {

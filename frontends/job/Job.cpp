@@ -18,6 +18,11 @@ void readTables(Table root, const std::filesystem::path &folder, Job &job) {
   job.partition = readPartition(root.table("partition"), job);
   readDataSets(root, folder, job);
   checkEnsemble(root, job);
+  // Only without a stream can the others go on under the same plan. Else `nebula run` makes
+  // another.
+  if (!job.isEnsemble())
+    for (Cloud &cloud : job.clouds)
+      cloud.awayAfter.reset();
   readPlanning(root, folder, job);
 }
 
@@ -26,7 +31,8 @@ Json withoutRunTimeValues(Json resolved) {
     resolved["train"].erase(key);
   resolved["train"].erase("epochs");
   for (Json &cloud : resolved["cloud"])
-    for (const char *key : {"address", "public_key", "mirror_to", "away_after"})
+    for (const char *key :
+         {"address", "ssh", "folder", "slurm", "public_key", "mirror_to", "away_after"})
       cloud.erase(key);
   auto eachOf = [](Json &tables) {
     return tables.is_object() ? std::span(&tables, 1)
@@ -45,6 +51,22 @@ Json withoutRunTimeValues(Json resolved) {
     dropUnset(set, {"source_language", "target_language", "skip_broken_rows", "unlabelled"});
   }
   return resolved;
+}
+
+Json describeTraits(const Job &job, CloudId id) {
+  const Cloud &cloud = job.clouds[id];
+  auto states = [&](std::string_view key) {
+    return job.states(fmt::format("cloud.{}.{}", id, key));
+  };
+  // In the form that `neb-run --describe-machine` takes.
+  std::string device = cloud.device;
+  if (states(findBackend(cloud.device)->variantKey))
+    device += ":" + cloud.variant;
+  Traits traits = traitsOf(job.targetOf(cloud));
+  return {{"is_host", traits.isHost},
+          {"has_own_memory", traits.hasOwnMemory},
+          {"may_be_away", cloud.awayAfter.has_value()},
+          {"stated_device", states("device") ? Json(device) : Json()}};
 }
 
 std::string print(const Json &json) {
@@ -126,11 +148,8 @@ Result<Job> readJob(const std::filesystem::path &file, std::span<const std::stri
   }
   job.compiledJson = print(withoutRunTimeValues(reading.resolved));
   reading.resolved["locations"] = job.locations;
-  for (const Cloud &cloud : job.clouds) {
-    Traits traits = traitsOf(job.targetOf(cloud));
-    reading.resolved["traits"][cloud.name] = {{"is_host", traits.isHost},
-                                              {"has_own_memory", traits.hasOwnMemory}};
-  }
+  for (CloudId id = 0; id < job.clouds.size(); ++id)
+    reading.resolved["traits"][job.clouds[id].name] = describeTraits(job, id);
   job.json = print(reading.resolved);
   return job;
 }

@@ -2,6 +2,9 @@
 #include "frontends/job/Sections.h"
 #include "runtime/format/Keys.h"
 
+#include <cctype>
+#include <cstring>
+
 namespace neb::job {
 namespace {
 
@@ -36,6 +39,34 @@ void readDevice(Table &table, Cloud &cloud) {
   }
 }
 
+/// A configuration's `ProxyCommand` hands parts of a destination to a shell, so it may hold only
+/// what the names of users and hosts need.
+bool isDestination(std::string_view text) {
+  return !text.starts_with('-') && std::ranges::all_of(text, [](unsigned char letter) {
+    return std::isalnum(letter) || letter > 127 || (letter && std::strchr("_.-+@:/[]%", letter));
+  });
+}
+
+/// Checks the keys that say how `nebula run` reaches the cloud. Nothing else reads them.
+void checkAccess(Table &table) {
+  if (!isDestination(table.text("ssh").value_or("")))
+    table.reject("ssh",
+                 R"(a destination such as "gpu", "me@gpu.example.org" or "ssh://me@host:22")",
+                 "; options go in your SSH configuration");
+  if (table.text("folder").value_or("").find('\0') != std::string::npos)
+    table.reject("folder", "a path");
+
+  const Json *slurm = table.raw("slurm");
+  if (slurm && *slurm != false && !table.has("ssh"))
+    table.fail("slurm", "a cloud under Slurm needs ssh, the destination of its login node");
+  if (!slurm || slurm->is_boolean())
+    return;
+  for (const std::string &option : table.texts("slurm"))
+    if (!option.starts_with("--") || option.find(' ') < option.find('=') ||
+        option.find('\0') != std::string::npos)
+      table.reject("slurm", R"(true, false or options of sbatch, as in ["--partition=gpu"])");
+}
+
 /// A mirror may be a cloud that is listed later, so its name waits in `mirrorName`.
 Cloud readCloud(Table table, const Job &job, std::string_view usualTarget,
                 std::string &mirrorName) {
@@ -57,6 +88,7 @@ Cloud readCloud(Table table, const Job &job, std::string_view usualTarget,
   cloud.address = table.text("address").value_or("");
   if (Result<Address> address = parseAddress(cloud.address); !address && !cloud.address.empty())
     table.fail("address", address.error().message);
+  checkAccess(table);
   cloud.publicKey = table.text("public_key").value_or("");
   if (!cloud.publicKey.empty() && !isPublicKeyText(cloud.publicKey))
     table.reject("public_key", "what `nebula keygen` printed: ed25519: and 64 hexadecimal digits");

@@ -69,7 +69,15 @@ class Cloud:
     threads: int | None = None
     devices: int = 1
     replicas: int = 1
-    away_after: float | str | None = None
+    away_after: float | None = None  # seconds
+    may_be_away: bool = False  # it only streams, so the others go on without it under the same plan
+    stated_device: str | None = None  # as `neb-run --describe-machine` takes it
+    address: str | None = None
+    public_key: str | None = None
+    mirror_to: str | None = None
+    ssh: str | None = None
+    folder: str | None = None
+    slurm: bool | Sequence[str] | None = None
 
     @property
     def ranks(self) -> int:
@@ -106,7 +114,14 @@ class Job:
     @property
     def may_be_away(self) -> list[str]:
         """The clouds that the others can go on without."""
-        return [cloud.name for cloud in self.clouds if cloud.away_after]
+        return [cloud.name for cloud in self.clouds if cloud.may_be_away]
+
+    @property
+    def patience_seconds(self) -> float:
+        return float(self.settings["train"]["peer_timeout"].removesuffix("s"))
+
+    def overridden(self, overrides: Sequence[str]) -> "Job":
+        return load(self.path, [*self.overrides, *overrides]) if overrides else self
 
     def task_key(self, key: str) -> Any:
         """The value or the default of a key that the task declares, such as "data.stride"."""

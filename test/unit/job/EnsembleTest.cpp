@@ -71,7 +71,9 @@ TEST_F(EnsembleTest, WhatCannotBeJoinedIsRefused) {
   };
   for (const auto &[override, phrase] : cases)
     EXPECT_THAT(faultOf(read(kJob, {override})), HasSubstr(phrase)) << override;
-  EXPECT_THAT(faultOf(readTwoClouds({"cloud.home.away_after=1s"})), HasSubstr("only streams"));
+  // The engine goes on only without a stream. Any other cloud is left to `nebula run`.
+  EXPECT_TRUE(read(kJob)->clouds[3].awayAfter);
+  EXPECT_FALSE(readTwoClouds({"cloud.rented.away_after=1s"})->clouds[1].awayAfter);
   EXPECT_THAT(faultOf(readTwoClouds({"data.weight=2"})), HasSubstr("several [[model]]"));
 }
 
