@@ -139,3 +139,16 @@ def test_views_end_as_the_clouds_files_whenever_those_are_cut_and_read(folder, s
     pairs = zip(*lines.values(), strict=True)
     assert records.read(folder.metrics) == [records.merge_step(pair) for pair in pairs]
     assert records.read(folder.evaluations) == lines["home"][2::3]
+
+
+def test_no_step_waits_for_a_cloud_that_is_absent(folder):
+    write(folder, "home", [step(n, 5) for n in (1, 2, 3)])
+    write(folder, "far", [step(1)])
+    write(folder, "home", [{"step": 2, "loss": 4}], "eval.jsonl")
+    history = History(folder, ["home", "far"], None, {}, 0)
+    assert [line["step"] for line in history.poll()[0]] == [1]
+    assert [(line["step"], line["wire_bytes"]) for line in history.poll(["far"])[0]] == [
+        (2, 1),
+        (3, 1),
+    ]
+    assert not history.evaluations

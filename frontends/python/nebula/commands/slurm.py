@@ -14,35 +14,9 @@ import shlex
 from pathlib import Path
 
 from nebula import commands, console, tools
-from nebula.errors import InputError, Status
+from nebula.errors import InputError
 from nebula.job import Cloud, Job
-
-_SCRIPT = """\
-#!/bin/bash
-# Runs cloud "{name}" of a Nebula job. Arguments go to neb-run.
-{directives}
-
-# Slurm ends a job's ranks once this shell has ended, so it must outlast their save.
-trap : TERM USR1
-
-# srun does not take the cores of a task over from sbatch in every release.
-export SRUN_CPUS_PER_TASK=${{SLURM_CPUS_PER_TASK:-1}}
-
-{command} "$@"
-status=$?
-
-# The run has stopped and saved. A job that no longer runs was cancelled, or is queued already.
-if [ $status = {stopped} ]; then
-  case $(squeue -h -j "$SLURM_JOB_ID" -o %T) in
-    RUNNING | SIGNALING) scontrol requeue "$SLURM_JOB_ID" ;;
-  esac
-fi
-exit $status
-"""
-
-# Ranks end together, so one that ends alone has died. Killing the rest at once would also hit
-# those that are still leaving after a save, and srun would report that in place of the save.
-_MPI_OPTIONS = ["--mpi=pmix", "--kill-on-bad-exit=0", "--wait=10"]
+from nebula.training import batch_script
 
 # The most that sbatch takes.
 _LONGEST_NOTICE = 65535
@@ -61,9 +35,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--notice",
         type=int,
-        default=120,
+        default=batch_script.USUAL_NOTICE_SECONDS,
         metavar="SECONDS",
-        help="save this long before the time limit; allow two steps and a save (default: 120)",
+        help="save this long before the time limit; allow two steps and a save "
+        "(default: %(default)s)",
     )
 
 
@@ -76,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
         _as_operand(arguments.bundle or Path("bundles", cloud.name)),
         f"--out={arguments.folder or Path('runs', cloud.name)}",
     ]
-    script = _script(cloud, neb_run, arguments.notice)
+    script = batch_script.write(cloud, neb_run, arguments.notice)
     if arguments.out:
         arguments.out.write_text(script)
         console.say(f"Submit it with: sbatch {shlex.quote(str(arguments.out))}")
@@ -94,18 +69,3 @@ def _choose_cloud(job: Job, name: str | None) -> Cloud:
 
 def _as_operand(path: Path) -> str:
     return f"./{path}" if str(path).startswith("-") else str(path)
-
-
-def _script(cloud: Cloud, neb_run: list[str], notice: int) -> str:
-    cores = [f"--cpus-per-task={cloud.threads}"] if cloud.threads else []
-    options = [f"--job-name=nebula-{cloud.name}", f"--ntasks={cloud.ranks}", *cores]
-    if cloud.has_own_memory:
-        options += ["--gpus-per-task=1", "--gpu-bind=none"]
-    options += [f"--signal=USR1@{notice}", "--requeue", "--open-mode=append"]
-    mpi = _MPI_OPTIONS if cloud.ranks > 1 else []
-    return _SCRIPT.format(
-        name=cloud.name,
-        directives="\n".join(f"#SBATCH {option}" for option in options),
-        command=shlex.join(["srun", *mpi, *neb_run]),
-        stopped=int(Status.STOPPED),
-    )

@@ -10,6 +10,7 @@ from nebula.errors import InputError
 from nebula.report import timeline
 from nebula.report.files import is_number, read_lines, read_object
 from nebula.report.timeline import Timeline
+from nebula.training.folder import TrainingFolder
 from nebula.training.records import Record, merge_step
 
 _PLAN_VERSION = 1
@@ -48,6 +49,7 @@ class Run:
     job: Record
     shares_clock: bool = False  # its clouds ran on one machine
     classes: Sequence[str] = field(default_factory=list)
+    is_merged: bool = False  # it has a folder of its own, with the metrics of all clouds
 
     @property
     def sync_every(self) -> int:
@@ -91,8 +93,8 @@ class Run:
 
     @cached_property
     def unrecorded(self) -> list[str]:
-        """The clouds whose metrics are not in `steps`. `nebula train` has merged them all."""
-        if self.shares_clock or not self.clouds:
+        """The clouds whose metrics are not in `steps`."""
+        if self.is_merged or not self.clouds:
             return []
         recorded = {name for name, cloud in self.clouds.items() if cloud.steps}
         return [name for name in self.cloud_names if name not in recorded]
@@ -167,7 +169,8 @@ def _trained(path: Path) -> Run:
         _in_order(clouds, plan),
         plan,
         read_object(path / "run.json").get("job", {}),
-        shares_clock=True,
+        shares_clock=not TrainingFolder(path).remote_state.exists(),
+        is_merged=True,
         classes=next((manifest.get("label_names") or [] for manifest in manifests), []),
     )
 
@@ -209,7 +212,7 @@ def _named_apart(runs: Sequence[Run]) -> list[Run]:
     """By their folders' own names, and by whole paths only where those are alike."""
     short = [
         Path(run.name).resolve().name
-        if run.shares_clock
+        if run.is_merged
         else " + ".join(cloud.folder.resolve().name for cloud in run.clouds.values())
         for run in runs
     ]

@@ -34,27 +34,24 @@ def compile_job(
     """A run that has saved nothing gives way to any job, and starts from the `earlier` one."""
     staging.finish(folder)
     _undo_stranded_move(folder)
-    held = _HeldRun.find(job, folder)
+    held = HeldRun.find(job, folder)
     carried_from = [str(path.resolve()) for path in earlier]
-    if held and earlier and carried_from != list(held.record.carried_from):
-        raise InputError(
-            f"{folder.path} holds a run already; leave out --from to go on with it, or choose a "
-            "new --out folder"
-        )
+    if held:
+        held.check_carried_from(carried_from)
     if held and held.saved.step:
         earlier = ()
-    source = folder if held else _training_folder(earlier)
+    source = folder if held else training_folder(earlier)
     inputs = resuming.inputs_of(job, source) if source else Inputs(job)
     inputs.fetch_weights = fetch_weights
 
     record = folder.record()
     is_unchanged = record and record.inputs == inputs.digest() and not earlier
     if record and is_unchanged and staging.are_whole(folder, record):
-        return inputs, _read_plan(folder)
+        return inputs, read_plan(folder)
 
     with staging.staged(folder) as stage:
         plan = _compile(inputs, folder, stage, cloud_runs(earlier))
-        record = _describe(inputs, plan, carried_from, source.record_if_sound() if source else None)
+        record = describe(inputs, plan, carried_from, source.record_if_sound() if source else None)
         if held:
             held.check_continues(record, plan)
             if held.saved.plan_hashes - {plan["plan_hash"]} and not earlier:
@@ -76,7 +73,7 @@ def _undo_stranded_move(folder: TrainingFolder) -> None:
         aside.rename(folder.clouds)
 
 
-def _training_folder(paths: Sequence[Path]) -> TrainingFolder | None:
+def training_folder(paths: Sequence[Path]) -> TrainingFolder | None:
     return next((folder for folder in map(TrainingFolder, paths) if folder.clouds.is_dir()), None)
 
 
@@ -86,14 +83,14 @@ def _compile(
     options = [f"--out={stage.bundles}", f"--earlier-plan={folder.plan}", "--rehearsal"]
     with console.working("Carrying the run over" if runs else "Compiling"):
         inputs.compile(*options, *(f"--from={run}" for run in runs))
-    return _read_plan(stage)
+    return read_plan(stage)
 
 
-def _read_plan(folder: TrainingFolder) -> Plan:
+def read_plan(folder: TrainingFolder) -> Plan:
     return json.loads(folder.plan.read_bytes())
 
 
-def _describe(
+def describe(
     inputs: Inputs, plan: Plan, carried_from: Sequence[str], earlier: RunRecord | None
 ) -> RunRecord:
     return RunRecord(
@@ -109,7 +106,7 @@ def _describe(
 
 
 @dataclass(frozen=True)
-class _HeldRun:
+class HeldRun:
     """A run with something to lose."""
 
     folder: TrainingFolder
@@ -117,11 +114,18 @@ class _HeldRun:
     saved: Saved
 
     @classmethod
-    def find(cls, job: Job, folder: TrainingFolder) -> "_HeldRun | None":
+    def find(cls, job: Job, folder: TrainingFolder) -> "HeldRun | None":
         record, found = folder.record(), saved.find(job, folder.runs())
         if record and (found.has_work or folder.model.exists() or folder.has_lost_all_runs()):
             return cls(folder, record, found)
         return None
+
+    def check_carried_from(self, carried_from: Sequence[str]) -> None:
+        if carried_from and list(carried_from) != list(self.record.carried_from):
+            raise InputError(
+                f"{self.folder.path} holds a run already; leave out --from to go on with it, or "
+                "choose a new --out folder"
+            )
 
     def check_continues(self, record: RunRecord, plan: Plan) -> None:
         changes = run_record.changes(self.record.job, record.job)

@@ -14,7 +14,7 @@ from nebula.console import console, format_bytes, format_duration, say
 from nebula.training.records import Record
 
 _SECONDS_BETWEEN_LINES = 5
-_STEPS_AVERAGED = 20
+STEPS_AVERAGED = 20
 
 
 def format_scores(scores: Mapping[str, Any]) -> str:
@@ -25,7 +25,7 @@ def format_scores(scores: Mapping[str, Any]) -> str:
 class Display:
     def __init__(self, total_steps: int, earlier: Sequence[Record]) -> None:
         self._total = total_steps
-        self._recent = deque(earlier, maxlen=_STEPS_AVERAGED)
+        self._recent = deque(earlier, maxlen=STEPS_AVERAGED)
         self._next_line_at = 0.0
         self._bar = Progress(
             TextColumn("step {task.completed}/{task.total}"),

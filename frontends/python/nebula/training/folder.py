@@ -1,6 +1,6 @@
-"""The output folder of `nebula train`: its layout, and whose it is.
+"""The output folder of `nebula train` or `nebula run`: its layout, and whose it is.
 
-What lies in clouds/ is written by `neb-run` alone.
+What lies in clouds/ is written by `neb-run` alone, or under `nebula run` copied from what it wrote.
 """
 
 import json
@@ -21,6 +21,10 @@ _OUTPUTS = (
     *("model", "adapter", "bundles", "clouds", "logs"),
     *("metrics.jsonl", "eval.jsonl", "summary.json"),
 )
+
+
+class InUse(InputError):
+    """Another command holds the folder."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,16 @@ class TrainingFolder:
     @property
     def staging(self) -> Path:
         """Where the next bundles and their record wait."""
-        return self._private / "next"
+        return self.private / "next"
+
+    @property
+    def private(self) -> Path:
+        return self.path / ".nebula"
+
+    @property
+    def remote_state(self) -> Path:
+        """Only a folder of `nebula run` has it."""
+        return self.private / "remote.json"
 
     def bundle(self, cloud: str) -> Path:
         return self.bundles / cloud
@@ -96,33 +109,30 @@ class TrainingFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Holds the folder against a second `nebula train`. An unused new one is removed again."""
+        """Holds the folder against a second command. An unused new one is removed again."""
         self._check_unclaimed()
         is_new = not self.path.exists()
         try:
-            self._private.mkdir(parents=True, exist_ok=True)
+            self.private.mkdir(parents=True, exist_ok=True)
         except OSError as failure:
             raise InputError(f"cannot make the folder {self.path}: {failure.strerror}") from None
         # NFS shares a file's lock between machines, but not a directory's.
-        lock = FileLock(self._private / "lock")
+        lock = FileLock(self.private / "lock")
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            raise InputError(f"another `nebula train` is using {self.path}") from None
+            command = "run" if self.remote_state.exists() else "train"
+            raise InUse(f"another `nebula {command}` is using {self.path}") from None
         try:
             yield
         finally:
             if not self.record_file.exists() and not self.staging.exists():
                 with suppress(OSError):
                     Path(lock.lock_file).unlink()
-                    self._private.rmdir()
+                    self.private.rmdir()
                     if is_new:
                         self.path.rmdir()
             lock.release()
-
-    @property
-    def _private(self) -> Path:
-        return self.path / ".nebula"
 
     def _check_unclaimed(self) -> None:
         if self.record() or (self.staging / self.record_file.name).exists():

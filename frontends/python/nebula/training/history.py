@@ -8,7 +8,7 @@ views keep what they had. They drop a step only if it is unsaved and no cloud ha
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from nebula.training import records
@@ -25,13 +25,16 @@ class History:
         self,
         folder: TrainingFolder,
         clouds: Sequence[str],
-        score: Scorer,
+        score: Scorer | None,
         data_of: Mapping[str, str | None],
         saved_step: int,
     ) -> None:
-        """If the job has several data sets, `data_of` names the one that each cloud evaluates."""
+        """If the job has several data sets, `data_of` names the one that each cloud evaluates.
+
+        Without `score`, the evaluations are left as they are.
+        """
         runs = {cloud: folder.run(cloud) for cloud in clouds}
-        files = [run / "metrics.jsonl" for run in runs.values()]
+        files = {cloud: run / "metrics.jsonl" for cloud, run in runs.items()}
         self._steps = _Steps(files, folder.metrics, saved_step)
         self._sources = {cloud: _Source(run / "eval.jsonl") for cloud, run in runs.items()}
         self._evaluations = _View(folder.evaluations)
@@ -47,18 +50,23 @@ class History:
         """By step, and then in the order of the data sets."""
         return self._evaluations.records
 
-    def poll(self) -> tuple[list[Record], list[Record]]:
-        """Takes in what the clouds have written, and returns the new steps and evaluations."""
-        steps, has_started_over = self._steps.poll()
+    def poll(self, absent: Collection[str] = ()) -> tuple[list[Record], list[Record]]:
+        """Takes in what the clouds have written, and returns the new steps and evaluations.
+
+        No step waits for the line of a cloud that is `absent`.
+        """
+        steps, has_started_over = self._steps.poll(absent)
         have_changed = [source.poll() for source in self._sources.values()]
-        return steps, self._derive_evaluations() if has_started_over or any(have_changed) else []
+        if self._score and (has_started_over or any(have_changed)):
+            return steps, self._derive_evaluations(self._score)
+        return steps, []
 
     def save(self) -> None:
         """After a failure, the next call writes what this one could not."""
         self._steps.view.save()
         self._evaluations.save()
 
-    def _derive_evaluations(self) -> list[Record]:
+    def _derive_evaluations(self, score: Scorer) -> list[Record]:
         earlier = {(line["step"], line.get("data")): line for line in self.evaluations}
         derived, fresh = {}, []
         for cloud, source in self._sources.items():
@@ -71,7 +79,7 @@ class History:
                     derived[key] = earlier[key]
                 else:
                     named = {"data": data} if data else {}
-                    derived[key] = {"step": line["step"], **named, **self._score(line, cloud)}
+                    derived[key] = {"step": line["step"], **named, **score(line, cloud)}
                     fresh.append(derived[key])
         kept = {key: line for key, line in earlier.items() if key[0] in self._steps.incomplete}
         rank = {data: index for index, data in enumerate(self._data_of.values())}
@@ -85,7 +93,7 @@ class History:
 class _Steps:
     """Merges a step once every cloud has passed it."""
 
-    def __init__(self, files: Sequence[Path], out: Path, saved_step: int) -> None:
+    def __init__(self, files: Mapping[str, Path], out: Path, saved_step: int) -> None:
         self.view = _View(out)
         self.incomplete: set[int] = set()  # the view's steps that some cloud has no line for
         self._files = files
@@ -93,11 +101,11 @@ class _Steps:
         self._tails: list[Tail] = []
         self._queues: list[deque[Record]] = []
 
-    def poll(self) -> tuple[list[Record], bool]:
+    def poll(self, absent: Collection[str]) -> tuple[list[Record], bool]:
         """Returns the new steps, and whether the clouds' files were read anew."""
         starts_over = not self._tails or any(tail.was_cut() for tail in self._tails)
         if starts_over:
-            self._tails = [Tail(file) for file in self._files]
+            self._tails = [Tail(file) for file in self._files.values()]
             self._queues = [deque() for _ in self._files]
         for tail, queue in zip(self._tails, self._queues, strict=True):
             queue.extend(records.parse(tail.read()))
@@ -107,13 +115,15 @@ class _Steps:
             )
             self.view.replace([line for line in self.view.records if line["step"] <= reached])
             self.incomplete = {line["step"] for line in self.view.records}
-        return self._merge_queued(), starts_over
+        return self._merge_queued(absent), starts_over
 
-    def _merge_queued(self) -> list[Record]:
+    def _merge_queued(self, absent: Collection[str]) -> list[Record]:
+        queues = zip(self._files, self._queues, strict=True)
+        awaited = [queue for cloud, queue in queues if cloud not in absent]
         merged = []
-        while all(self._queues):
-            step = min(queue[0]["step"] for queue in self._queues)
-            lines = [queue.popleft() for queue in self._queues if queue[0]["step"] == step]
+        while all(awaited) and (filled := list(filter(None, self._queues))):
+            step = min(queue[0]["step"] for queue in filled)
+            lines = [queue.popleft() for queue in filled if queue[0]["step"] == step]
             if len(lines) == len(self._queues):
                 self.incomplete.discard(step)
             elif step in self.incomplete:

@@ -1,8 +1,9 @@
-"""What a run's results come to: the task's scores, and summary.json."""
+"""What a run's results come to: the task's scores, the model, and summary.json."""
 
 import json
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,17 @@ from nebula import console, processes
 from nebula.console import format_bytes, format_duration
 from nebula.inputs import Inputs
 from nebula.tasks import PARTS, TASKS, scores
+from nebula.training import disk
 from nebula.training.display import format_scores
-from nebula.training.folder import TrainingFolder
+from nebula.training.folder import TrainingFolder, write_json
 from nebula.training.history import History
 from nebula.training.records import Record
 
 
-def open_history(inputs: Inputs, folder: TrainingFolder, saved_step: int) -> History:
+def open_history(
+    inputs: Inputs, folder: TrainingFolder, saved_step: int, clouds: Sequence[str] = ()
+) -> History:
+    """The `clouds` whose folders it reads are the job's, unless they are named."""
     job = inputs.job
     # Several models have one evaluation between them, which is the last one's loss.
     data_of = {} if job.models else {data.cloud or "": data.name for data in job.data_sets}
@@ -33,10 +38,43 @@ def open_history(inputs: Inputs, folder: TrainingFolder, saved_step: int) -> His
             _warn_of_missing_scores(failure)
             return scores.score(owner, data, evaluation, None)
 
-    return History(folder, [cloud.name for cloud in job.clouds], score, data_of, saved_step)
+    clouds = clouds or [cloud.name for cloud in job.clouds]
+    return History(folder, clouds, score, data_of, saved_step)
 
 
-def summarize(
+def conclude(
+    inputs: Inputs, folder: TrainingFolder, plan: Mapping[str, Any], history: History
+) -> Record:
+    """Writes the model of a run that has taken all its steps, and then the summary."""
+    # Imported earlier, its libraries would hold their memory for as long as training lasts.
+    from nebula import export
+
+    job, patience = inputs.job, inputs.job.patience_seconds
+    disk.when_there_is_room(history.save, patience)
+    runs, step = folder.runs(), plan["steps"]
+    write = partial(export.write, job, runs, folder.path, step=step, owns_folder=True)
+    disk.when_there_is_room(write, patience)
+    summary = _summarize(inputs, folder, plan, history)
+    disk.when_there_is_room(partial(write_json, folder.summary, summary), patience)
+    return summary
+
+
+def finished_summary(folder: TrainingFolder, plan: Mapping[str, Any], done: int) -> Record | None:
+    """The summary is written last, and removed when training goes on."""
+    # The clouds' folders may have been deleted since, to free the disk.
+    if not folder.summary.exists() or (done != plan["steps"] and folder.runs()):
+        return None
+    from nebula import export
+
+    if not export.is_written(folder.path, plan["plan_hash"], plan["steps"]):
+        return None
+    try:
+        return json.loads(folder.summary.read_bytes())
+    except ValueError:
+        return None
+
+
+def _summarize(
     inputs: Inputs, folder: TrainingFolder, plan: Mapping[str, Any], history: History
 ) -> Record:
     evaluation = next((line for line in history.evaluations if line["step"] == plan["steps"]), None)
@@ -44,7 +82,10 @@ def summarize(
     tensor_peaks: dict[str, int] = {}
     ranks: dict[str, list[Record]] = {}
     for cloud in inputs.job.clouds:
-        summary = json.loads((folder.run(cloud.name) / "summary.json").read_bytes())
+        file = folder.run(cloud.name) / "summary.json"
+        if not file.exists():  # The cloud was away at the end.
+            continue
+        summary = json.loads(file.read_bytes())
         peaks |= summary["peak_memory_bytes"]
         tensor_peaks |= summary.get("peak_tensor_bytes", {})  # Release 0.1.0 wrote none.
         ranks |= summary["ranks"]

@@ -4,9 +4,22 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from nebula import tools
-from nebula.job import Job
+
+
+class Clouds(Protocol):
+    @property
+    def may_be_away(self) -> Sequence[str]: ...
+
+
+@dataclass(frozen=True)
+class Share:
+    """One cloud's part of a checkpoint."""
+
+    cloud: str
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -14,13 +27,21 @@ class Saved:
     step: int = 0  # the one after which the clouds resume
     has_work: bool = False  # some cloud holds a checkpoint, even if the others lack it
     plan_hashes: frozenset[str] = frozenset()  # those that the folders were last run under
+    shares: Sequence[Share] = ()  # of that step
 
 
-def find(job: Job, runs: Sequence[Path]) -> Saved:
+def find(job: Clouds, runs: Sequence[Path]) -> Saved:
     if not runs:
         return Saved()
     options = [f"--may-be-away={cloud}" for cloud in job.may_be_away]
     folders = (run.absolute() for run in runs)
     found = json.loads(tools.run("neb-run", "--quick", *options, "--find-checkpoint", *folders))
     plan_hashes = frozenset(found["folder_plans"])
-    return Saved(found["step"], found["has_work"], plan_hashes)
+    shares = [Share(it["cloud"], Path(it["path"])) for it in found["checkpoints"]]
+    return Saved(found["step"], found["has_work"], plan_hashes, shares)
+
+
+def find_damage(run: Path, step: int) -> str | None:
+    """What is wrong with the folder's own checkpoint of that step."""
+    options = [f"--find-checkpoint={run}", "--any-cloud", f"--step={step}"]
+    return json.loads(tools.run("neb-run", *options))["problem"]

@@ -1,8 +1,7 @@
 """One invocation of `nebula train`: compile, run the clouds, export."""
 
-import json
+import shlex
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from nebula import console
@@ -13,7 +12,7 @@ from nebula.job import Job, Link
 from nebula.training import compiling, disk, results, saved, supervision, workers
 from nebula.training.compiling import Plan
 from nebula.training.display import Display
-from nebula.training.folder import TrainingFolder, write_json
+from nebula.training.folder import TrainingFolder
 from nebula.training.history import History
 from nebula.training.records import Record
 
@@ -21,29 +20,19 @@ from nebula.training.records import Record
 def train(job: Job, folder: TrainingFolder, earlier: Sequence[Path] = ()) -> None:
     """A new run starts from the checkpoint in the `earlier` folders, if there are any."""
     with folder.locked():
+        if folder.remote_state.exists():
+            raise InputError(
+                f"{folder.path} holds a run of `nebula run`; go on with that command, or choose "
+                f"another --out folder and add --from {shlex.quote(str(folder.path))}"
+            )
         inputs, plan = compiling.compile_job(job, folder, earlier)
         found = saved.find(job, folder.runs())
-        if summary := _finished_summary(folder, plan, found.step):
+        if summary := results.finished_summary(folder, plan, found.step):
             console.say(f"{folder.path} already holds all {plan['steps']} steps of this job.")
         else:
             _check_none_lost(folder, plan, found.has_work)
             summary = _train_and_export(inputs, folder, plan, found.step)
         results.report(folder, summary)
-
-
-def _finished_summary(folder: TrainingFolder, plan: Plan, done: int) -> Record | None:
-    """The summary is written last, and removed when training goes on."""
-    # The clouds' folders may have been deleted since, to free the disk.
-    if not folder.summary.exists() or (done != plan["steps"] and folder.runs()):
-        return None
-    from nebula import export
-
-    if not export.is_written(folder.path, plan["plan_hash"], plan["steps"]):
-        return None
-    try:
-        return json.loads(folder.summary.read_bytes())
-    except ValueError:
-        return None
 
 
 def _check_none_lost(folder: TrainingFolder, plan: Plan, has_work: bool) -> None:
@@ -64,7 +53,6 @@ def _check_none_lost(folder: TrainingFolder, plan: Plan, has_work: bool) -> None
 
 def _train_and_export(inputs: Inputs, folder: TrainingFolder, plan: Plan, done: int) -> Record:
     job, steps = inputs.job, plan["steps"]
-    patience = float(job.settings["train"]["peer_timeout"].removesuffix("s"))
     history = results.open_history(inputs, folder, done)
     _announce(job, plan, done)
     folder.summary.unlink(missing_ok=True)
@@ -74,15 +62,7 @@ def _train_and_export(inputs: Inputs, folder: TrainingFolder, plan: Plan, done: 
         state = f"with step {step} of {steps} saved" if step else "before any step was saved"
         raise Stopped(f"Stopped {state}. The same command resumes.")
 
-    # Imported earlier, its libraries would hold their memory for as long as training lasts.
-    from nebula import export
-
-    disk.when_there_is_room(history.save, patience)
-    write = partial(export.write, job, folder.runs(), folder.path, step=steps, owns_folder=True)
-    disk.when_there_is_room(write, patience)
-    summary = results.summarize(inputs, folder, plan, history)
-    disk.when_there_is_room(partial(write_json, folder.summary, summary), patience)
-    return summary
+    return results.conclude(inputs, folder, plan, history)
 
 
 def _announce(job: Job, plan: Plan, done: int) -> None:

@@ -17,6 +17,7 @@ from nebula.training.folder import TrainingFolder
 
 # mpirun passes this signal on. At SIGTERM it kills its ranks before they can save.
 _STOP = signal.SIGUSR1
+_ERROR = "error: "
 
 
 class Worker:
@@ -70,13 +71,9 @@ class Worker:
         text = self._output.read() or b""
         self._append_to_log(text)
         *lines, self._unfinished_line = (self._unfinished_line + text).split(b"\n")
-        warnings = []
-        for line in (line.decode(errors="replace") for line in lines):
-            if line.startswith("error: "):
-                self._error = line.removeprefix("error: ")
-            elif warning := line.partition("warning: ")[2]:
-                warnings.append(warning)
-        return warnings
+        said = [line.decode(errors="replace") for line in lines]
+        self._error = last_error(said) or self._error
+        return warnings_in(said)
 
     def failure(self) -> NebulaError:
         name, status = self.cloud.name, self.status or Status.FAILURE
@@ -97,6 +94,17 @@ class Worker:
                 self._log.parent.mkdir(exist_ok=True)
                 with self._log.open("ab", buffering=0) as log:
                     self._unlogged = self._unlogged[log.write(self._unlogged) :]
+
+
+def last_error(lines: Sequence[str]) -> str | None:
+    """Of what `neb-run` has said."""
+    errors = (line for line in reversed(lines) if line.startswith(_ERROR))
+    return next((line.removeprefix(_ERROR) for line in errors), None)
+
+
+def warnings_in(lines: Sequence[str]) -> list[str]:
+    others = (line for line in lines if not line.startswith(_ERROR))
+    return [warning for line in others if (warning := line.partition("warning: ")[2])]
 
 
 @contextmanager
