@@ -7,7 +7,8 @@ RUN /src/tools/dev package --out /dist
 
 FROM debian:12-slim
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends ca-certificates openmpi-bin python3-venv \
+ && apt-get install --yes --no-install-recommends ca-certificates openmpi-bin openssh-client \
+    python3-venv \
  && rm -rf /var/lib/apt/lists/*
 ARG EXTRAS=huggingface
 RUN --mount=from=build,source=/dist,target=/dist python3 -m venv /opt/nebula \

@@ -4,6 +4,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import mlp
+import ssh_hosts
 from harness import topology, write_job
 
 
@@ -23,3 +24,10 @@ def mlp_job(tmp_path):
         train={"steps": 40, "batch_size": 16, "learning_rate": 0.02, "checkpoint_every": 10},
         **topology(2),
     )
+
+
+@pytest.fixture
+def hosts(tmp_path_factory):
+    """Machines with SSH servers, which a test adds as it needs them."""
+    with ssh_hosts.Hosts(tmp_path_factory.mktemp("hosts")) as machines:
+        yield machines

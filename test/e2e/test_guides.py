@@ -27,7 +27,7 @@ def model(tmp_path_factory):
 
 def set_up(page, model, folder):
     """Writes the page's job and its data, and returns its shell blocks."""
-    text = (ROOT / page).read_text().replace(MODEL, str(model))
+    text = (ROOT / page).read_text().replace(MODEL, str(model)).replace(f"me@{HOST}", "gpu")
     with socket.create_server(("127.0.0.1", 0)) as spare:
         text = text.replace(f"{HOST}:7400", f"127.0.0.1:{spare.getsockname()[1]}")
     job = re.search(r"```toml\n(.*?)```", text, re.DOTALL)[1]
@@ -67,11 +67,28 @@ def test_the_guide_to_two_clusters(model, tmp_path):
     assert "Predicted against measured" in (tmp_path / "report.html").read_text()
 
 
+def on_our_machines(command, hosts):
+    return command.replace("nebula run ", f"nebula run --ssh-config {hosts.config} ")
+
+
 @pytest.mark.soak
-def test_the_readme(model, tmp_path):
+def test_the_guide_to_real_machines(model, hosts, tmp_path):
+    hosts.add("gpu")
+    run, watch, *_ = set_up("docs/guides/real-machines.md", model, tmp_path)
+    for script in (on_our_machines(run, hosts), watch):
+        run_together([script], tmp_path)
+    assert len(losses(tmp_path / "runs/real")) == STEPS
+    assert "accuracy" in json.loads((tmp_path / "runs/real/summary.json").read_text())["eval"]
+
+
+@pytest.mark.soak
+def test_the_readme(model, hosts, tmp_path):
     blocks = [block for block in set_up("README.md", model, tmp_path) if block.startswith("nebula")]
-    assert len(blocks) == 2
-    first, two_clouds = blocks
+    assert len(blocks) == 3
+    real, first, two_clouds = blocks
+    hosts.add("gpu")
+    run_together([on_our_machines(real, hosts)], tmp_path)
+    assert (tmp_path / "runs/real/model/model.safetensors").exists()
     run_together([two_clouds], tmp_path)
     assert len(losses(tmp_path / "runs/two")) == STEPS
     (tmp_path / "job.toml").unlink()

@@ -18,6 +18,7 @@ _EPILOG = """\
 examples:
   nebula init sentence-transformers/all-MiniLM-L6-v2 reviews.csv
   nebula train job.toml --out runs/first
+  nebula run job.toml --out runs/real
   nebula report runs/first
 
 `nebula COMMAND --help` tells more. The exit status is 0 on success, 2 for a fault in the input,

@@ -13,6 +13,9 @@ from nebula import job
 NAMES = (
     "init",
     "train",
+    "run",
+    "status",
+    "stop",
     "report",
     "plan",
     "probe",

@@ -42,7 +42,9 @@ def check(job: Job, only: str | None) -> Iterator[Finding]:
         subject = f"link {' - '.join(link.between)}"
         listening = [addresses[end] for end in link.between if end in addresses]
         others = [address for address in listening if address.cloud != only]
-        if not listening:
+        if not listening and any(cloud.ssh for cloud in job.clouds if cloud.name in link.between):
+            yield Finding(Verdict.OK, subject, "`nebula run` leads it through SSH, and checks it")
+        elif not listening:
             text = (
                 "neither cloud has an address, which will do for `nebula train`; for real clouds "
                 "give one an address, or give neb-run --listen and --peer"

@@ -22,8 +22,8 @@ _CLOUDS = """\
 
 # [[cloud]]
 # name = "rented"
-# device = "cpu"  # or cuda, npu
-# address = "gpu.example.org:7400"  # where it listens, under neb-run
+# ssh = "me@gpu.example.org"  # how `nebula run` logs in there
+# device = "cpu"  # or cuda, npu; without this key, `nebula run` takes a GPU if there is one
 
 # [[link]]
 # between = ["home", "rented"]

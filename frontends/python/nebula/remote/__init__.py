@@ -1,0 +1,1 @@
+"""`nebula run`, `status` and `stop`: a run on real machines; see docs/internals/remote.md."""
