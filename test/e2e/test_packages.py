@@ -74,6 +74,10 @@ def test_the_packages_work_in_a_fresh_debian(mlp_job, tmp_path_factory):
     """)
     assert_learned(work / "run")
 
+    inside("""
+        tar -xf dist/nebula-worker-*.tar.gz -C /opt
+        /opt/nebula-worker-*/bin/neb-run --self-test --device cpu
+    """)
     inside("apt-get install --yes --no-install-recommends ./dist/nebula-worker_*.deb")
     assert "llvm" not in inside("dpkg-query --show")
     with socket.create_server(("127.0.0.1", 0)) as port:
@@ -93,7 +97,9 @@ def test_the_readmes_two_commands_work_in_a_fresh_debian(tmp_path_factory):
     debian = FreshDebian.create(tmp_path_factory.mktemp("debian"))
     call("git", "clone", ROOT, debian.path(ROOT))
     debian.shared["/root/.cache/ccache"] = call("ccache", "--get-config", "cache_dir").strip()
-    commands = re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    commands = re.search(r"```sh\n(tools/dev .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[
+        1
+    ]
     assert re.findall(r"^tools/dev (\w+)", commands, re.MULTILINE) == ["demo", "test"]
     printed = debian.run(commands, ROOT)
     assert "100% tests passed" in printed

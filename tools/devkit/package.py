@@ -1,4 +1,4 @@
-"""Packs what is in build/ as a wheel that carries its libraries, and as a worker's Debian package.
+"""Packs what is in build/ as a wheel that carries its libraries, and as two forms of the worker.
 
 So the packages hold the very binaries that the tests ran, and nothing is compiled twice.
 """
@@ -13,6 +13,8 @@ import tempfile
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
+
+from nebula.remote import worker_folder
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
@@ -63,13 +65,13 @@ def install(prefix: Path, cpu_self_tests: Path, *options: str) -> None:
         shutil.copytree(target, prefix / SELF_TEST / target.name)
 
 
-def add_licences(programs: Iterable[Path], folder: Path) -> None:
-    """Those of the Debian packages that hold the programs' libraries."""
+def add_licences(programs: Iterable[Path], folder: Path, *packages: str) -> None:
+    """Those of these Debian packages, and of the ones that hold the programs' libraries."""
     needed = {path for file in programs for path in re.findall(r"=> (/\S+)", call("ldd", file))}
     # dpkg knows a library under /lib or under /usr/lib, whichever its package said.
     patterns = (str(Path(path).resolve()).replace("/usr", "*", 1) for path in needed)
     owners = call("dpkg-query", "--search", *patterns)
-    for package in {"lld-22", *re.findall(r"^[^:, ]+", owners, re.MULTILINE)}:
+    for package in {*packages, *re.findall(r"^[^:, ]+", owners, re.MULTILINE)}:
         shutil.copy(f"/usr/share/doc/{package}/copyright", folder / f"{package}.copyright")
 
 
@@ -83,7 +85,7 @@ def pack_wheel(scratch: Path, cpu_self_tests: Path, out: Path) -> Path:
     install(native, cpu_self_tests)
     # The compiler links a cloud's kernels with it.
     shutil.copy(shutil.which(LINKER) or LINKER, native / "bin" / LINKER)
-    add_licences(native.glob("bin/*"), only(tree.glob("*.dist-info")) / "licenses")
+    add_licences(native.glob("bin/*"), only(tree.glob("*.dist-info")) / "licenses", "lld-22")
     call(*module, "wheel", "pack", tree, "--dest-dir", scratch)
     call(*module, "auditwheel", "repair", only(scratch.glob("*.whl")), "-w", scratch / "whole")
     wheel = only(scratch.glob("whole/*.whl"))
@@ -114,6 +116,23 @@ def pack_worker(scratch: Path, cpu_self_tests: Path, out: Path) -> Path:
     return package
 
 
+def pack_worker_folder(scratch: Path, cpu_self_tests: Path, out: Path) -> Path:
+    """The folder that `nebula run` sends, with the self-test and the licences."""
+    tree = scratch / f"nebula-worker-{VERSION}"
+    install(tree, cpu_self_tests, "--component", "worker")
+    program = (tree / "bin/neb-run").rename(scratch / "neb-run")
+    for name, file in worker_folder.list_files(program).items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, tree / name)
+        (tree / name).chmod(0o755)
+    (documents := tree / "share/doc").mkdir()
+    shutil.copy(ROOT / "LICENSE", documents / "copyright")
+    add_licences([program], documents)
+    archive = out / f"{tree.name}-{platform.machine()}.tar.gz"
+    call("tar", "--owner=0", "--group=0", "-czf", archive, "-C", scratch, tree.name)
+    return archive
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/dev package", description=__doc__)
     parser.add_argument("--out", type=Path, default=BUILD / "dist", help="default: build/dist")
@@ -121,7 +140,7 @@ def main() -> None:
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         write_cpu_self_tests(cpu_self_tests := Path(scratch, "self-test"))
-        for pack in (pack_worker, pack_wheel):
+        for pack in (pack_worker, pack_worker_folder, pack_wheel):
             file = pack(Path(scratch), cpu_self_tests, out)
             print(f"{file}: {file.stat().st_size / 1e6:.1f} MB", flush=True)
 
