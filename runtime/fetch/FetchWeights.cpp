@@ -54,9 +54,12 @@ public:
     NEB_TRY(createFolder(options.folder));
     NEB_ASSIGN(FileLock lock, awaitLock());
     Wanted local, remote;
-    for (const proto::Variable *variable : lacking(named))
+    for (const proto::Variable *variable : lacking(named)) {
+      // So whoever brings the rest in another way can tell by the names what is missing.
+      NEB_TRY(removeAll(options.folder / fetchedName(variable->source())));
       (variable->source().has_extent() && options.weights.empty() ? remote : local)
           .push_back(variable);
+    }
     NEB_TRY(checkRoom(local, remote));
     NEB_TRY(readLocal(local));
     NEB_ASSIGN(bool isDone, download(cutIntoPieces(remote, /*mayTakeParts=*/true)));
@@ -142,6 +145,16 @@ private:
     return checkStop();
   }
 
+  /// Two models' files may have the same name, and even the same size.
+  fs::path folderWith(const Shard &shard) {
+    auto [known, isNew] = folders.try_emplace(shard.sha256, options.weights.front());
+    if (isNew && options.weights.size() > 1)
+      for (const fs::path &folder : options.weights)
+        if (sha256OfFile(folder / shard.name).value_or("") == shard.sha256)
+          return known->second = folder;
+    return known->second;
+  }
+
   Status readLocal(const Wanted &variables) {
     uint64_t bytes = 0;
     for (const proto::Variable *variable : variables)
@@ -151,7 +164,7 @@ private:
     for (const proto::Variable *variable : variables) {
       WeightSource source = fromProto(variable->source());
       if (auto *extent = std::get_if<ShardExtent>(&source.place))
-        extent->shard.folder = options.weights;
+        extent->shard.folder = folderWith(extent->shard);
       NEB_TRY(writeFetched(options.folder, *variable,
                            [&](const ByteSink &sink) { return reader.stream(source, sink); }));
       NEB_TRY(advance(source.spec.bytes()));
@@ -211,6 +224,7 @@ private:
 
   const FetchOptions &options;
   const std::atomic<bool> &stop;
+  std::map<std::string, fs::path> folders; // by a shard's digest
   std::string_view doing;
   uint64_t total = 0, done = 0;
   Clock::time_point start, lastReport;

@@ -10,8 +10,8 @@ namespace neb {
 struct FetchOptions {
   /// Where the tensors are kept.
   std::filesystem::path folder;
-  /// If not empty, it has the checkpoint's files, and nothing is downloaded.
-  std::filesystem::path weights;
+  /// If there are any, they have the files of the job's models, and nothing is downloaded.
+  std::vector<std::filesystem::path> weights;
 };
 
 /// Makes each tensor that the folder lacks or holds damaged. Whatever ends it early, a later call

@@ -16,7 +16,8 @@ struct RunOptions {
   std::optional<std::filesystem::path> data;
   std::optional<std::filesystem::path> key;
   /// For a bundle that names its weights; see `FetchOptions`.
-  std::filesystem::path weights, fetchTo;
+  std::vector<std::filesystem::path> weights;
+  std::filesystem::path fetchTo;
   bool onlyFetches = false;
   std::optional<std::string> listen;
   std::optional<int> listenDescriptor;

@@ -199,12 +199,12 @@ class Hosts(ExitStack):
         for host in self._hosts.values():
             host.cable.delay = seconds
 
-    def start(self, job, out, *arguments, prefix=(), config=None):
+    def start(self, job, out, *arguments, prefix=(), config=None, env=None):
         command = [*prefix, tool("nebula"), "run", job, "--out", out, *arguments]
         command += ["--ssh-config", config or self.config]
         self.callback(kill_all_in, out)
         log = self.folder / f"nebula-{time.monotonic_ns()}.log"
-        return self.enter_context(Command(command, job, out, log))
+        return self.enter_context(Command(command, job, out, log, env))
 
     def run(self, job, out, *arguments, status=0, **options):
         return self.start(job, out, *arguments, **options).finish(status)
@@ -213,10 +213,12 @@ class Hosts(ExitStack):
 class Command(subprocess.Popen):
     """A `nebula run` in the background."""
 
-    def __init__(self, command, job, out, log):
+    def __init__(self, command, job, out, log, env):
         self.job, self.out, self._log = job, out, log
         with log.open("w") as said:
-            super().__init__(command, stdin=subprocess.DEVNULL, stderr=said, cwd=out.parent)
+            super().__init__(
+                command, stdin=subprocess.DEVNULL, stderr=said, cwd=out.parent, env=env
+            )
 
     def __exit__(self, *failure):
         self.kill()

@@ -59,7 +59,8 @@ void addOptions(CLI::App &app, RunOptions &options) {
       ->type_name("FILE");
   app.add_option("--weights", options.weights,
                  "Take the weights that the bundle names from this model folder, not from the hub")
-      ->type_name("DIR");
+      ->type_name("DIR")
+      ->allow_extra_args(false);
   app.add_option("--fetch-to", options.fetchTo, "Keep those weights here, not in BUNDLE/fetched")
       ->type_name("DIR");
   app.add_flag("--fetch", options.onlyFetches, "Only get those weights")->excludes("--out");

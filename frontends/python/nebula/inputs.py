@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from nebula import cache, console, tools
 from nebula.data.manifest import Manifest
@@ -150,6 +151,20 @@ class Inputs:
         """Whether some weights can be fetched only from a copy of their folder."""
         return any(model.shards and not hub.commit(job) for job, model in self._exports())
 
+    def download_share(self, plan: Mapping[str, Any], cloud: str) -> list[Path]:
+        """Gets the shards that hold a cloud's weights, and returns their folders."""
+        own = [it for it in plan["clouds"] if it["name"] == cloud]
+        names = {name for it in own for kind in ("trained", "frozen") for name in it[kind]["names"]}
+        folders = []
+        for job, model in self._exports():
+            if model.shards:
+                prefix = f"{job.model.name}/" if self.job.models else ""
+                sources = model.weights.sources.items()
+                held = (source for name, source in sources if prefix + name in names)
+                model.shards.download({it.shard.name for it in held if isinstance(it, Stored)})
+                folders.append(model.shards.folder)
+        return folders
+
     def _compile(self, *options: str) -> str:
         options = (*self._data_options(), *options, *["--fetch-weights"] * self.fetch_weights)
         if not self._has_announced:
@@ -169,20 +184,13 @@ class Inputs:
             # With a single file here, each cloud can download and check its own tensors alone.
             if len(model.shards.files) == 1 or job.settings["model"].get("low_rank_split"):
                 model.shards.download()
-            elif not self.fetch_weights:
-                cloud = cloud_option.removeprefix("--cloud=") if cloud_option else None
-                model.shards.download(self._shards_of(cloud, job, model) if cloud else None)
-
-    def _shards_of(self, cloud: str, job: Job, model: StartingModel) -> set[str]:
-        plan = json.loads(self.call_compiler(*self._data_options(), "--plan", "--json"))
-        own = [it for it in plan["clouds"] if it["name"] == cloud]
-        names = {name for it in own for kind in ("trained", "frozen") for name in it[kind]["names"]}
-        prefix = f"{job.model.name}/" if self.job.models else ""
-        return {
-            source.shard.name
-            for name, source in model.weights.sources.items()
-            if prefix + name in names and isinstance(source, Stored)
-        }
+            elif self.fetch_weights:
+                continue
+            elif cloud_option:
+                plan = json.loads(self.call_compiler(*self._data_options(), "--plan", "--json"))
+                self.download_share(plan, cloud_option.removeprefix("--cloud="))
+            else:
+                model.shards.download()
 
     def _prepare(self, job: Job) -> Manifest:
         return self._stored.get(job.data.name) or prepare_cached(job)

@@ -27,6 +27,13 @@ _MOVABLE_KEYS = {
 }
 
 
+def inputs_of(job: Job, folder: TrainingFolder | None) -> Inputs:
+    """Those of the run in `folder`, for bundles that only name their pretrained weights."""
+    inputs = resuming.inputs_of(job, folder) if folder else Inputs(job)
+    inputs.fetch_weights = True
+    return inputs
+
+
 def are_current(inputs: Inputs, folder: TrainingFolder) -> bool:
     record = folder.record()
     return bool(record and record.inputs == inputs.digest() and staging.are_whole(folder, record))
@@ -52,7 +59,7 @@ def update(
         held.check_carried_from(carried_from)
         carried_from, earlier = list(held.record.carried_from), ()
     source = folder if held else compiling.training_folder(earlier)
-    inputs = resuming.inputs_of(job, source) if source else Inputs(job)
+    inputs = inputs_of(job, source)
     is_usable = record and (record.plan_hash == plan_in_place or start_step(folder) == found.step)
     if is_usable and not earlier and are_current(inputs, folder):
         return compiling.read_plan(folder)

@@ -1,7 +1,6 @@
 """Gives a machine some files, and sends only the tensors that it does not hold in any file."""
 
 import gzip
-import io
 import json
 import shlex
 import shutil
@@ -22,7 +21,7 @@ Pieces = Sequence[tuple[int, str]]  # the size and digest of each
 
 
 @dataclass(frozen=True)
-class _Range:
+class Range:
     file: str
     offset: int
     size: int
@@ -39,8 +38,8 @@ class Delivery:
         self.site, self._files, self._replacing = site, files, replacing
         self._wanted: dict[str, Pieces] = {}
         self._stale: list[str] = []
-        self._held: dict[str, _Range] = {}
-        self._missing: dict[str, _Range] = {}
+        self._held: dict[str, Range] = {}
+        self._missing: dict[str, Range] = {}
         if site.is_here or not files:
             return
         listed = [f"--list-contents={path}" for path in (replacing, *others, _INCOMING) if path]
@@ -75,23 +74,9 @@ class Delivery:
                 link(file, self.site.path / name)
             return
         if self._missing:
-            self._send(advance)
+            upload(self.site, _INCOMING, self._missing, advance)
         if self._wanted or self._stale:
             self.site.call("assemble", text="\n".join(self._commands()))
-
-    def _send(self, advance: Callable[[float], None]) -> None:
-        with (
-            self.site.session("unpack", _INCOMING) as session,
-            gzip.GzipFile(fileobj=session.input, mode="wb", compresslevel=1) as stream,
-            tarfile.open(fileobj=stream, mode="w|") as archive,
-        ):
-            for digest, piece in self._missing.items():
-                member = tarfile.TarInfo(digest)
-                member.size = piece.size
-                with Path(piece.file).open("rb") as file:
-                    file.seek(piece.offset)
-                    archive.addfile(member, io.BytesIO(file.read(piece.size)))
-                advance(piece.size)
 
     def _commands(self) -> Iterator[str]:
         """No file is replaced until all are whole, as each may give pieces to another."""
@@ -110,10 +95,10 @@ class Delivery:
             yield f"find {shlex.quote(self._replacing)} -depth -type d -exec rmdir {{}} + 2>&- || :"
         yield f"rm -rf {_ASSEMBLED} {_INCOMING}"
 
-    def _joined(self, pieces: Pieces) -> list[_Range]:
-        parts: list[_Range] = []
+    def _joined(self, pieces: Pieces) -> list[Range]:
+        parts: list[Range] = []
         for size, digest in pieces:
-            part = self._held.get(digest) or _Range(f"{_INCOMING}/{digest}", 0, size)
+            part = self._held.get(digest) or Range(f"{_INCOMING}/{digest}", 0, size)
             last = parts[-1] if parts else None
             if last and (last.file, last.offset + last.size) == (part.file, part.offset):
                 parts[-1] = replace(last, size=last.size + size)
@@ -122,8 +107,26 @@ class Delivery:
         return parts
 
 
-def _ranges(file: str, pieces: Pieces) -> Iterator[tuple[str, _Range]]:
+def upload(
+    site: Site, folder: str, files: Mapping[str, Range], advance: Callable[[float], None]
+) -> None:
+    """Makes a file in `folder` of each range."""
+    with (
+        site.session("unpack", folder) as session,
+        gzip.GzipFile(fileobj=session.input, mode="wb", compresslevel=1) as stream,
+        tarfile.open(fileobj=stream, mode="w|") as archive,
+    ):
+        for name, part in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = part.size
+            with Path(part.file).open("rb") as file:
+                file.seek(part.offset)
+                archive.addfile(member, file)
+            advance(part.size)
+
+
+def _ranges(file: str, pieces: Pieces) -> Iterator[tuple[str, Range]]:
     offset = 0
     for size, digest in pieces:
-        yield digest, _Range(file, offset, size)
+        yield digest, Range(file, offset, size)
         offset += size

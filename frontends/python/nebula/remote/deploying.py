@@ -12,7 +12,7 @@ from nebula.remote.site import Site
 from nebula.remote.state import Deployment, State
 from nebula.remote.supervision import Supervision
 from nebula.remote.wiring import Wiring
-from nebula.training import results, resuming
+from nebula.training import results
 from nebula.training.folder import TrainingFolder, write_json
 from nebula.training.history import History
 
@@ -22,7 +22,7 @@ def running_inputs(fleet: Fleet, state: State, folder: TrainingFolder) -> Inputs
     deployment, added = state.deployment, figures.overrides(fleet.job, state)
     if not (deployment and state.is_running and added is not None):
         return None
-    inputs = resuming.inputs_of(fleet.job.overridden(added), folder)
+    inputs = bundling.inputs_of(fleet.job.overridden(added), folder)
     record = folder.record()
     is_same = record and record.inputs == inputs.digest()
     return inputs if is_same and deployment.basis == _basis(inputs, fleet.sites, state) else None
@@ -47,7 +47,7 @@ def deploy(
     with figures.blaming_the_job(fleet.job, added):
         job = fleet.job.overridden(added)
         plan = bundling.update(job, folder, earlier, plan_in_place)
-    inputs = resuming.inputs_of(job, folder)
+    inputs = bundling.inputs_of(job, folder)
     moves = plan["plan_hash"] != plan_in_place
     if before and moves:
         _complete_history(inputs, before, folder)

@@ -8,11 +8,10 @@ from nebula import console
 from nebula.console import format_duration
 from nebula.errors import InputError, from_status
 from nebula.job import Cloud, Job
-from nebula.remote import figures, machines, parallel, worker_folder
+from nebula.remote import bundling, figures, machines, parallel, worker_folder
 from nebula.remote.site import Site
 from nebula.remote.ssh import Disconnected
 from nebula.remote.state import Place, State
-from nebula.training import resuming
 from nebula.training.folder import TrainingFolder
 
 _SECONDS_BETWEEN_LOGINS = 3
@@ -68,7 +67,7 @@ class Fleet:
             job = self._whole.overridden(_omitting([*self.left_out, cloud]))
             added = figures.overrides(job, self._state) or []
             with figures.blaming_the_job(job, added):
-                resuming.inputs_of(job.overridden(added), self._folder).plan("--json")
+                bundling.inputs_of(job.overridden(added), self._folder).plan("--json")
         except InputError as failure:
             console.warn(f'the run cannot go on without cloud "{cloud}", and waits: {failure}')
             return False

@@ -11,6 +11,8 @@ from nebula.remote.wiring import Ends
 from nebula.training import batch_script
 
 BUNDLE = "bundle"
+# Every run on a machine shares this folder, as it does the worker.
+WEIGHTS = "../../weights"
 
 # The first rank runs where the script does, so that is where the cloud's links must lead.
 _NOTES_OF_A_BATCH = """
@@ -29,7 +31,7 @@ def describe(
         site, machine = sites[cloud.name], state.machines[cloud.name]
         own = ends.get(cloud.name, Ends())
         command = [machines.program(site), BUNDLE, f"--out={run_name(generation)}", "--reopen"]
-        command += [f"--key={machines.KEY_FILE}", *own.options]
+        command += [f"--key={machines.KEY_FILE}", f"--fetch-to={WEIGHTS}", *own.options]
         script = None
         if machine.is_batch:
             script = batch_script.write(cloud, command, preamble=_NOTES_OF_A_BATCH)

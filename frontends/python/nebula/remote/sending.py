@@ -1,4 +1,4 @@
-"""Gives each cloud its bundle."""
+"""Gives each cloud its bundle and its weights."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from nebula import console
 from nebula.console import format_bytes
 from nebula.inputs import Inputs
-from nebula.remote import bundling, parallel
+from nebula.remote import bundling, parallel, weights
 from nebula.remote.delivery import Delivery
 from nebula.remote.launching import BUNDLE
 from nebula.remote.site import Site
@@ -32,7 +32,8 @@ def send(
     step = bundling.start_step(folder) if with_start else 0
     # Most of what a cloud starts from is what it has saved itself.
     earlier = [f"{run_name(it)}/checkpoints/step-{step}" for it in range(deployment.generation)]
-    plans = {cloud["name"]: cloud for cloud in compiling.read_plan(folder)["clouds"]}
+    plan = compiling.read_plan(folder)
+    plans = {cloud["name"]: cloud for cloud in plan["clouds"]}
 
     def compare(site: Site) -> Delivery:
         files = _files(folder.bundle(site.cloud).absolute(), with_start)
@@ -43,6 +44,7 @@ def send(
 
     deliveries = parallel.each(compare, sites.values())
     deliver(deliveries)
+    weights.provide(inputs, plan, list(sites.values()), folder)
     # With every checkpoint to be kept, so are the earlier run folders.
     only = [deployment.run_name] if deployment.keep_checkpoints else []
     parallel.each(lambda site: site.call("approve", deployment.stamp, *only), sites.values())

@@ -20,7 +20,7 @@ from nebula.remote.site import Site
 from nebula.remote.ssh import Disconnected
 from nebula.remote.state import Deployment, State
 from nebula.remote.supervision import Outcome, Supervision
-from nebula.training import compiling, disk, results, resuming, staging
+from nebula.training import compiling, disk, results, staging
 from nebula.training.display import Display
 from nebula.training.folder import TrainingFolder
 from nebula.training.history import History
@@ -164,7 +164,7 @@ def _trained_inputs(job: Job, request: str, state: State, folder: TrainingFolder
     deployment, record = state.deployment, folder.record()
     if not (deployment and record and state.is_trained and deployment.request == request):
         return None
-    inputs = resuming.inputs_of(job.overridden(deployment.overrides), folder)
+    inputs = bundling.inputs_of(job.overridden(deployment.overrides), folder)
     is_here = folder.summary.exists() or checkpoints.at_home(job, folder).step == deployment.steps
     return inputs if is_here and inputs.digest() == record.inputs else None
 

@@ -110,6 +110,12 @@ assemble() {
 # execute COMMAND...
 execute() { "$@"; }
 
+# narrate COMMAND...: prints its messages as they come, and last of all its exit status.
+narrate() {
+  "$@" 2>&1
+  echo $?
+}
+
 # on_a_node OPTION...: runs the batch script in the input, and waits for what it prints.
 on_a_node() {
   cat >trial.sh || exit
