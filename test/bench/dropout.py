@@ -27,6 +27,7 @@ from numpy.typing import NDArray
 import draws
 import harness
 import pytorch_training
+import starting
 from nebula import commands
 from nebula.inputs import Inputs
 from nebula.job import Job
@@ -46,9 +47,15 @@ def dropout_streams(run: Path) -> list[int]:
 
 def starting_model(job: Job) -> Any:
     """With the head that Nebula drew. Fused attention would draw its own masks."""
-    return getattr(transformers, task_of(job).auto_class).from_pretrained(
-        Inputs(job).model.graph.parent, dtype=torch.float32, attn_implementation="eager"
+    source = Inputs(job).model
+    model = getattr(transformers, task_of(job).auto_class).from_config(
+        transformers.AutoConfig.from_pretrained(source.folder),
+        dtype=torch.float32,
+        attn_implementation="eager",
     )
+    weights = {name: torch.from_numpy(it) for name, it in starting.weights(source).items()}
+    model.load_state_dict(weights, strict=False)
+    return model
 
 
 def replay(job: Job, model: Any, streams: Sequence[int]) -> list[float]:

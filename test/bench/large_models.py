@@ -5,11 +5,12 @@
 compiling  SmolLM2-1.7B with LoRA on two clouds: memory, cache, bundles, and losses beside PEFT's
 quantized  its memory, step time and loss in int8 and int4, beside PEFT with and without NF4
 tuning     it trains in int4 in two clouds of 1.25 GB, and PEFT scores the adapter
+uploading  what `nebula run` sends for it to a cloud behind SSH, at first and for a new rate
 8b         random weights of Llama 3.1 8B's shape train in two clouds of 4 GB, and resume
 70b        each cloud of examples/llama-70b compiles
 adamw8bit  its evaluation loss and memory beside AdamW's
 
-The first three download 3.4 GB and read WikiText-2 from NEBULA_DATA_DIR. 8b takes 22 GB of disk.
+The first four download 3.4 GB and read WikiText-2 from NEBULA_DATA_DIR. 8b takes 22 GB of disk.
 """
 
 import argparse
@@ -36,6 +37,9 @@ from bare_clouds import Run
 from harness import read_lines, settings, write_job
 from nebula import cache
 from nebula.export.safetensors_writer import LazyTensor, write_shards
+from nebula.remote.state import State
+from nebula.training.folder import TrainingFolder
+from ssh_hosts import Hosts
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CLOUDS = ("home", "rented")
@@ -115,7 +119,9 @@ def two_clouds(folder, model, train, cloud=None, link=None):
 
 def compile_job(job, *options):
     shutil.rmtree(job.parent / "bundles", ignore_errors=True)
-    return watched("nebula", "compile", job, "--fetch-weights", "--out", job.parent / "bundles", *options)
+    return watched(
+        "nebula", "compile", job, "--fetch-weights", "--out", job.parent / "bundles", *options
+    )
 
 
 def train(job, name, weights, *flags):
@@ -205,6 +211,25 @@ def tuning(folder):
         f"Held-out loss in PEFT, on the unquantized base: {scores.base:.4f} without the adapter, "
         f"{scores.adapted:.4f} with it, and {scores.merged:.4f} for the merged model in bfloat16."
     )
+
+
+def uploading(folder):
+    write_wikitext(folder)
+    job, out = two_clouds(folder, {}, {"steps": 100}, link={"forward": "int8"}), folder / "run"
+    home = TrainingFolder(out)
+    (folder / "hosts").mkdir()
+    with Hosts(folder / "hosts") as hosts:
+        hub = {key: value for key, value in os.environ.items() if key == "HF_ENDPOINT"}
+        cable = hosts.add("far", environment=hub).cable
+        for purpose, rate in (("the first step", 2e-4), ("a new learning rate", 1e-4)):
+            before = cable.sent
+            choices = settings({"cloud.rented.ssh": "far", "train.learning_rate": rate})
+            command = hosts.start(job, out, *choices)
+            command.wait_until(lambda: (state := State.load(home)) and state.is_running)
+            print(f"Home sent {(cable.sent - before) / 1e6:.2f} MB for {purpose}.")
+            command.wait_for_steps(1)
+            subprocess.run(["nebula", "stop", out], check=True)
+            print(command.finish(75))
 
 
 def write_random_llama(folder, config):
@@ -312,6 +337,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parts = {"compiling": compiling, "quantized": quantized, "tuning": tuning, "8b": llama_8b}
+    parts |= {"uploading": uploading}
     parts |= {"70b": lambda folder: llama_70b(folder, arguments.cloud), "adamw8bit": adamw8bit}
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--cloud", action="append", help="for 70b; the default is every one")

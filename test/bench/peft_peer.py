@@ -37,7 +37,9 @@ def train(arguments):
         for file in arguments.folder.glob("bundles/*/weights.safetensors"):
             for name, factor in load_file(file).items():
                 layer, _, role = name.partition(".weight.")
-                getattr(model.base_model.model.get_submodule(layer), role).default.weight.data = factor
+                getattr(
+                    model.base_model.model.get_submodule(layer), role
+                ).default.weight.data = factor
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, arguments.learning_rate, weight_decay=0, fused=True)
     # What loading took is not counted.
@@ -52,7 +54,11 @@ def train(arguments):
         optimizer.zero_grad()
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
-    return {"losses": losses, "seconds": statistics.median(seconds[1:]), "memory": peak_memory_bytes()}
+    return {
+        "losses": losses,
+        "seconds": statistics.median(seconds[1:]),
+        "memory": peak_memory_bytes(),
+    }
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 #include "backends/reference/Interpreter.h"
 #include "runtime/selftest/Cases.h"
 #include "runtime/selftest/SelfTest.h"
+#include "support/Packed.h"
 #include "test/conformance/Suite.h"
 
 #include <llvm/ADT/StringExtras.h>
@@ -41,6 +42,20 @@ Tensor drawTensor(mlir::Type type, const Draw &draw, std::mt19937_64 &random) {
   return tensor;
 }
 
+/// Any bytes would give scales of any size, so a packed variable holds normal values.
+Tensor drawVariable(VariableOp variable, const Draw &draw, std::mt19937_64 &random) {
+  Tensor tensor = drawTensor(variable.getType(), draw, random);
+  if (int bits = variable.getPackedBits()) {
+    std::vector<float> values(variable.countValues());
+    for (float &value : values)
+      value = std::normal_distribution<float>()(random);
+    std::vector<std::byte> bytes(tensor.integers.size());
+    if (packBlocks(values, bits, bytes))
+      llvm::transform(bytes, tensor.integers.begin(), [](std::byte it) { return int8_t(it); });
+  }
+  return tensor;
+}
+
 /// `storage` holds what the result views.
 Result<selftest::Case> interpret(const Case &test, std::deque<std::vector<std::byte>> &storage) {
   auto view = [&](const Tensor &tensor) {
@@ -56,7 +71,7 @@ Result<selftest::Case> interpret(const Case &test, std::deque<std::vector<std::b
   Interpreter interpreter;
   for (mlir::FlatSymbolRefAttr name : stage.getVariables()) {
     auto variable = mlir::SymbolTable::lookupNearestSymbolFrom<VariableOp>(stage, name);
-    Tensor value = drawTensor(variable.getType(), test.variableDraw, random);
+    Tensor value = drawVariable(variable, test.variableDraw, random);
     recorded.variables.push_back(view(value));
     interpreter.variables.emplace(name.getValue(), std::move(value));
   }

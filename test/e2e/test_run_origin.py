@@ -152,9 +152,10 @@ def test_a_folder_that_is_behind_is_named(run, capsys):
 def test_a_damaged_cache_is_made_again(run, monkeypatch):
     assert run.export() == 0
     whole = {file.name: file.read_bytes() for file in (run.out / "model").iterdir()}
-    for file in cache.root().glob("models/*/model.safetensors"):
-        if file.stat().st_size == len(whole["model.safetensors"]):
-            file.write_bytes(file.read_bytes()[:-64] + bytes(range(64)))
+    files = list(cache.root().glob("models/*/sources.json"))
+    assert files
+    for file in files:
+        file.write_text(file.read_text().replace('"offset": ', '"offset": 1'))
     assert run.export() == 0
     assert {file.name: file.read_bytes() for file in (run.out / "model").iterdir()} == whole
 

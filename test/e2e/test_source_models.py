@@ -163,7 +163,7 @@ def test_a_recipe_takes_over_its_layers_from_a_pickled_source_whole_or_not_at_al
         source, jobs.Model(str(source), "electra-discriminator"), jobs.Data(), jobs.Train()
     )
     start = StartingModel(job, None)
-    assert torch.equal(load_file(start.folder / "model.safetensors")[last], weights.pop(last))
+    assert torch.equal(torch.from_numpy(start.weights.read(last)), weights.pop(last))
     assert not start.record.fresh
 
     torch.save(weights, source / "pytorch_model.bin")

@@ -1,11 +1,11 @@
 """Each task from text files to a scored model on two clouds, against PyTorch and transformers."""
 
 import json
-import shutil
 
 import pytest
 
 import pytorch_training
+import starting
 from harness import losses, nebula, read_lines, topology, write_job
 from nebula import job as jobs
 from nebula.inputs import Inputs
@@ -73,7 +73,7 @@ def test_an_adapter_scores_as_the_merged_model(tmp_path):
 
 def test_an_onnx_source_trains_on_text_and_predicts_without_the_data(tmp_path):
     exported = write_task(tmp_path, "classification")
-    shutil.copytree(Inputs(exported).model.graph.parent, tmp_path / "onnx")
+    starting.onnx_file(exported, tmp_path / "onnx")
     job = jobs.load(exported.path, ["model.source=onnx/model.onnx"])
     train_and_rescore(job, tmp_path / "out")
     (tmp_path / "train.jsonl").unlink()

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import load_file
 
 import draws
 import pytorch_reference as pytorch
+import starting
 import text_tasks
 from nebula import job as jobs
 from nebula.inputs import Inputs
@@ -26,7 +26,7 @@ def export(job, *overrides):
     """Each model's starting weights. Exported here, the commands need not import PyTorch."""
     inputs = Inputs(jobs.load(job, overrides))
     return {
-        model.name: load_file(source.graph.with_name("model.safetensors"))
+        model.name: {name: torch.from_numpy(it) for name, it in starting.weights(source).items()}
         for model, source in zip(inputs.job.models, inputs.models, strict=True)
     }
 

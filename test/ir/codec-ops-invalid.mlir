@@ -49,3 +49,21 @@
 %k = neb.constant dense<true> : tensor<2x7xi1>
 // expected-error @+1 {{kept has shape [2, 7], but must have [2, 8]}}
 %r = neb.spread %a, %k : (tensor<2x3xf32>, tensor<2x7xi1>) -> tensor<2x8xf32>
+
+// -----
+
+%a = neb.constant dense<0> : tensor<2x18xi8>
+// expected-error @+1 {{needs 4 or 8 bits}}
+%r = neb.unpack %a {bits = 5 : i32} : (tensor<2x18xi8>) -> tensor<2x32xf32>
+
+// -----
+
+%a = neb.constant dense<0> : tensor<2x18xi8>
+// expected-error @+1 {{must give whole blocks of 32 values}}
+%r = neb.unpack %a {bits = 4 : i32} : (tensor<2x18xi8>) -> tensor<2x36xf32>
+
+// -----
+
+%a = neb.constant dense<0> : tensor<2x18xi8>
+// expected-error @+1 {{the input has shape [2, 18], but must have [2, 34]}}
+%r = neb.unpack %a {bits = 8 : i32} : (tensor<2x18xi8>) -> tensor<2x32xf32>

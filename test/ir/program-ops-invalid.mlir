@@ -208,3 +208,13 @@ neb.write %x to @w : tensor<f32>
 
 // expected-error @+1 {{it has only its own attributes}}
 neb.device @a data = owner {memroy = 5}
+
+// -----
+
+// expected-error @+1 {{is held int4, but is no frozen matrix}}
+neb.variable weight @w storage int4 : tensor<4x32xf32>
+
+// -----
+
+// expected-error @+1 {{needs a file_type of f16 or bf16}}
+neb.variable frozen @w storage as_filed : tensor<4x32xf32>

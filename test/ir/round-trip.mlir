@@ -59,6 +59,8 @@ neb.graph forward @tensors attributes {rows = 2, lengths = {sequence = 4}} {
   %27:3 = neb.attention_grad %26 of %h, %h, %h {scale = 0.5} : (!h, !h, !h, !h) -> (!h, !h, !h)
   %28 = neb.narrow %x : (!m) -> tensor<2x4xf16>
   %29:2 = neb.quantize %x, %i {bits = 4 : i32} : (!m, !i) -> (tensor<2x4xi8>, tensor<2x1xbf16>)
+  %bytes = neb.constant dense<0> : tensor<2x18xi8>
+  %unpacked = neb.unpack %bytes {bits = 4 : i32} : (tensor<2x18xi8>) -> tensor<2x32xf32>
   %30 = neb.dequantize %29#0, %29#1 : (tensor<2x4xi8>, tensor<2x1xbf16>) -> !m
   %31 = neb.reshape %x : (!m) -> tensor<1x2x4xf32>
   %32:3 = neb.svd %31 : (tensor<1x2x4xf32>) -> (tensor<1x2x1xf32>, tensor<1x1xf32>, tensor<1x1x4xf32>)

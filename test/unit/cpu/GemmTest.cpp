@@ -30,7 +30,8 @@ struct Stored {
   }
 
   Factor as(bool isBf16) const {
-    return isBf16 ? Factor(halves.data(), matrix.rowStride, matrix.columnStride, true) : matrix;
+    return isBf16 ? Factor(halves.data(), matrix.rowStride, matrix.columnStride, Encoding::Bf16)
+                  : matrix;
   }
 
   std::vector<float> values;
@@ -91,6 +92,56 @@ TEST(Gemm, PanelsMultiplyWithEachInstructionSet) {
         multiplyByPanels(product, target.lanes, workspace->address());
         return true;
       });
+  }
+}
+
+/// A weight as it is held, and the floats that it stands for.
+struct Held {
+  Held(std::mt19937 &random, Encoding encoding, int64_t count) : values(count) {
+    for (float &value : values)
+      value = std::normal_distribution<float>()(random) * (random() % 50 ? 1 : 1e-5F);
+    auto floats = std::as_writable_bytes(std::span(values));
+    if (encoding == Encoding::F16) {
+      bytes.resize(2 * count);
+      convertElements(DType::F32, floats, DType::F16, bytes);
+      convertElements(DType::F16, bytes, DType::F32, floats);
+      return;
+    }
+    int bits = encoding == Encoding::Packed8 ? 8 : 4;
+    bytes.resize(packedBytes(count, bits));
+    EXPECT_TRUE(packBlocks(values, bits, bytes));
+    for (int64_t at = 0; at < count; at += kBlockValues)
+      (bits == 8 ? unpackBlock<8> : unpackBlock<4>)(&bytes[packedBytes(at, bits)], &values[at]);
+  }
+
+  std::vector<float> values;
+  std::vector<std::byte> bytes;
+};
+
+TEST(Gemm, AHeldWeightGivesTheProductOfItsValues) {
+  auto workspace = allocatePages(kPanelWorkspaceBytes).value();
+  std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  for (int round = 0; round < 36; ++round) {
+    Encoding encoding = std::array{Encoding::F16, Encoding::Packed8, Encoding::Packed4}[round % 3];
+    bool byRows = round % 2 == 0;
+    int64_t m = 1 + random() % 40, lines = 2 + random() % 400;
+    int64_t length = kBlockValues * (1 + random() % 20);
+    int64_t k = byRows ? lines : length, n = byRows ? length : lines;
+    SCOPED_TRACE(fmt::format("round {}: {}x{}x{}", round, m, n, k));
+    Stored a(random, m, k, true);
+    Held held(random, encoding, k * n);
+    Matrix wide = {held.values.data(), byRows ? n : 1, byRows ? 1 : k};
+    Factor b(held.bytes.data(), wide.rowStride, wide.columnStride, encoding);
+    std::vector<float> found(m * n), expected(m * n);
+    for (const Target &target : knownTargets()) {
+      if (!target.runsHere)
+        continue;
+      Gemm gemm(target.lanes, workspace->address());
+      ASSERT_TRUE(gemm({m, n, k, a.matrix, b, {found.data(), n, 1}}));
+      ASSERT_TRUE(gemm({m, n, k, a.matrix, wide, {expected.data(), n, 1}}));
+      for (size_t i = 0; i < found.size(); ++i)
+        ASSERT_NEAR(found[i], expected[i], 2e-4) << target.name << " at " << i;
+    }
   }
 }
 

@@ -1,22 +1,17 @@
 """Models from a stand-in for the Hugging Face hub, whose branch moves and whose network fails."""
 
-import hashlib
 import json
-import os
 import shutil
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import pytest
 
 from families import BERT, GPT2
 from harness import losses, nebula, write_job
+from mock_hub import FIRST, SECOND, serving
 
-FIRST, SECOND = "1" * 40, "2" * 40
 # The client reads its settings when it is imported, so each case needs a process.
 SCRIPT = f"""
 import json, pathlib, sys
@@ -37,74 +32,19 @@ except InputError as failure:
 """
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Has org/model."""
-
-    def do_GET(self):
-        server, parts = self.server, urlsplit(self.path).path.split("/")[1:]
-        if server.failure:
-            return self.answer(*server.failure)
-        is_api = parts[0] == "api"
-        name, (route, revision) = (
-            parts[2 * is_api :][:2],
-            [*parts[2 * is_api + 2 :], "", "main"][:2],
-        )
-        commit = server.main if revision in ("main", "") else revision
-        if name != ["org", "model"]:
-            return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if commit not in server.commits:
-            return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        files = server.commits[commit]
-        blobs = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
-        if route == "resolve":
-            headers = {"X-Repo-Commit": commit, "ETag": blobs[parts[-1]]}
-            return self.answer(200, files[parts[-1]], headers)
-        if route == "tree":
-            tree = [
-                {"type": "file", "path": name, "size": len(files[name]), "oid": blob}
-                for name, blob in blobs.items()
-            ]
-            return self.answer(200, json.dumps(tree).encode())
-        server.main = SECOND  # It moves as soon as somebody has looked.
-        about = {"id": "org/model", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-        return self.answer(200, json.dumps(about).encode())
-
-    do_HEAD = do_CONNECT = do_GET
-
-    def answer(self, status, body, headers=None):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def hub():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.main, server.failure = FIRST, None
-        names = ("config.json", "model.safetensors")
+    with serving() as server:
+        server.next_main, names = SECOND, ("config.json", "model.safetensors")
         server.commits = {
             commit: dict.fromkeys(names, commit.encode()) for commit in (FIRST, SECOND)
         }
-        server.address = f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
 def environment(hub, tmp_path):
-    inherited = {
-        key: value
-        for key, value in os.environ.items()
-        if not key.startswith(("HF_", "HUGGING")) and not key.lower().endswith("_proxy")
-    }
-    return inherited | {"HF_ENDPOINT": f"http://{hub.address}", "HF_HOME": str(tmp_path / "hf")}
+    return hub.environment(tmp_path / "hf")
 
 
 @pytest.fixture
@@ -120,9 +60,7 @@ def fetch(environment):
 def test_a_run_resumes_and_exports_with_the_commit_that_it_began_with(hub, environment, tmp_path):
     for commit, family in ((FIRST, BERT), (SECOND, GPT2)):
         family.build().save_pretrained(tmp_path / commit)
-        hub.commits[commit] = {
-            file.name: file.read_bytes() for file in (tmp_path / commit).iterdir()
-        }
+        hub.publish(tmp_path / commit, commit)
     BERT.save(tmp_path)
     job = write_job(
         tmp_path / "job.toml",

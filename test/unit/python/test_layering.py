@@ -64,6 +64,7 @@ GUARDED += ("machine/", "driver/", "tools/", "test/")
 CONFINED = {
     r"(boost/)?asio": "runtime/net/",
     r"(oneapi/)?dnnl": "backends/cpu/",
+    r"curl/": "runtime/fetch/Hub.cpp",
     r"mpi\.h": "runtime/cluster/",
     r"onnx/": ("frontends/onnx/", "backends/onnx/"),
     r"toml\+\+/": "frontends/job/",

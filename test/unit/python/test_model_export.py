@@ -10,14 +10,15 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from safetensors.numpy import load_file
 
+import starting
 from families import BERT, GPT2, Family
 from harness import write_job
 from nebula import job as jobs
 from nebula.errors import InputError
 from nebula.inputs import Inputs
 from nebula.models import pytorch_export
+from nebula.models.pytorch_tracing import Signature
 
 
 def job_for(family, folder):
@@ -28,8 +29,8 @@ def job_for(family, folder):
 
 def exported(job, *overrides):
     """The graph's file, and the weights that it refers to."""
-    graph = Inputs(jobs.load(job, overrides)).model.graph
-    return graph, load_file(graph.with_name("model.safetensors"))
+    source = Inputs(jobs.load(job, overrides)).model
+    return source.graph, starting.weights(source)
 
 
 def metadata(model):
@@ -38,14 +39,12 @@ def metadata(model):
 
 @pytest.mark.parametrize(("family", "dropouts"), [(BERT, 11), (GPT2, 10)], ids=str)
 def test_names_ties_and_dropout_are_kept(family, dropouts, tmp_path):
-    graph, _ = exported(job_for(family, tmp_path))
-    model = onnx.load(graph)
+    graph, weights = exported(job_for(family, tmp_path))
+    model = onnx.load(graph, load_external_data=False)
     parameters = dict(family.build().named_parameters())
     assert metadata(model)["nebula.weights"] == sorted(parameters)
     for tensor in model.graph.initializer:
-        np.testing.assert_equal(
-            onnx.numpy_helper.to_array(tensor), parameters[tensor.name].detach().numpy()
-        )
+        np.testing.assert_equal(weights[tensor.name], parameters[tensor.name].detach().numpy())
     assert [len(node.input) for node in model.graph.node if node.op_type == "Dropout"] == [
         3
     ] * dropouts
@@ -57,7 +56,10 @@ def test_the_seed_draws_a_new_head_and_random_weights(tmp_path):
     body, head = "bert.pooler.dense.weight", "classifier.weight"
 
     graph, first = exported(job)
-    assert metadata(onnx.load(graph))["nebula.fresh_weights"] == ["classifier.bias", head]
+    assert metadata(onnx.load(graph, load_external_data=False))["nebula.fresh_weights"] == [
+        "classifier.bias",
+        head,
+    ]
     _, second = exported(job, "train.seed=1")
     assert np.array_equal(first[body], second[body])
     assert not np.array_equal(first[head], second[head])
@@ -72,14 +74,14 @@ def test_the_first_releases_model_has_pytorchs_draws_and_a_head_kept_by_size(tmp
     job = job_for(BERT, tmp_path)
     tagger = Family("bert", "token-classification", BERT.config).build()
     tagger.save_pretrained(tmp_path / "model")
-    graph = Inputs(jobs.load(job)).first_release().model.graph
+    source = Inputs(jobs.load(job)).first_release().model
     torch.manual_seed(0)
     plain = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
     np.testing.assert_equal(
-        load_file(graph.with_name("model.safetensors")),
+        starting.weights(source),
         {name: tensor.numpy() for name, tensor in plain.state_dict().items()},
     )
-    described = metadata(onnx.load(graph))
+    described = metadata(onnx.load(source.graph, load_external_data=False))
     assert described["nebula.fresh_weights"] == [
         "bert.pooler.dense.bias",
         "bert.pooler.dense.weight",
@@ -119,7 +121,7 @@ class Tiny(torch.nn.Module):
 
 def export_tiny(model, folder):
     inputs = {"input_ids": ("batch", "sequence")}
-    signature = pytorch_export.Signature(inputs, lambda model, inputs: model(**inputs))
+    signature = Signature(inputs, lambda model, inputs: model(**inputs))
     pytorch_export.export(model, signature, folder, {})
 
 

@@ -13,7 +13,14 @@ from families import LLAMA, Family
 from nebula.data.manifest import Manifest
 from nebula.errors import InputError
 from nebula.job import Data, Job, Model, Train
-from nebula.models import heads, hollow, hub, pytorch_first_release, pytorch_loading, source_head
+from nebula.models import (
+    heads,
+    hub,
+    pytorch_first_release,
+    pytorch_loading,
+    pytorch_shapes,
+    source_head,
+)
 from nebula.models.source import tokenizer_files
 from nebula.tasks import TASKS
 
@@ -219,9 +226,10 @@ def test_an_encoder_is_no_causal_language_model(tmp_path):
 @pytest.mark.parametrize("task", ["classification", "token-classification", "masked-lm"])
 def test_a_plan_without_weights_says_the_same_of_the_head(task, tmp_path):
     save(tmp_path, task=task, names=MOODS)
-    names = ["glad", "sad"]
+    names, job = ["glad", "sad"], job_of(tmp_path)
+    head = heads.choose(job, Manifest(tmp_path, {}, names, {}))
     said, true = (
-        hollow.record(job_of(tmp_path), Manifest(tmp_path, {}, names, {})),
+        pytorch_shapes.expected_record(job, TASKS["classification"].auto_class, head),
         load(tmp_path, names=names).record,
     )
     assert said.notes + said.warnings

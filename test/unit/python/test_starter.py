@@ -9,7 +9,8 @@ import pytest
 import text_tasks
 from nebula.errors import InputError
 from nebula.job import Data, Job, Model, Train
-from nebula.starter import draft, files, job_text, recipe
+from nebula.models.size import Size
+from nebula.starter import draft, files, job_text, memory, recipe
 
 
 def drafted(source, path, task=None, **data):
@@ -207,3 +208,19 @@ def test_instructions_with_short_answers_are_no_classes(description, tmp_path):
     columns = {"instruction": sentences(40), "output": ["yes", "no"] * 20}
     job = drafted(description("gpt2"), write_table(tmp_path / "rows.csv", columns))
     assert job["model"]["task"] == "causal-lm"
+
+
+@pytest.mark.parametrize(
+    ("billions", "gigabytes", "wants_lora", "expected"),
+    [
+        (0.1, 16, False, {}),
+        (0.1, 16, True, {"lora"}),
+        (0.4, 8, False, {"lora"}),
+        (7, 32, False, {"lora"}),
+        (7, 16, False, {"lora", "int8"}),
+        (7, 8, False, {"lora", "int4"}),
+    ],
+)
+def test_the_mildest_settings_that_fit_are_proposed(billions, gigabytes, wants_lora, expected):
+    found = memory.settings(Size(billions * 1e9, 1e7, 2), gigabytes * 10**9, wants_lora=wants_lora)
+    assert {it.value if it.key == "quantize" else it.key for it in found} == set(expected)

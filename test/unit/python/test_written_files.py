@@ -12,12 +12,19 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
+import starting
 from families import Family
 from nebula.errors import InputError
-from nebula.export import adapter, descriptions, huggingface, text_settings, writing
+from nebula.export import (
+    adapter,
+    descriptions,
+    huggingface,
+    safetensors_writer,
+    text_settings,
+    writing,
+)
+from nebula.export.rounding import round_fairly
 from nebula.export.trained_weights import TrainedWeights
-from nebula.export.verification import TrainedModel
-from nebula.inputs import Inputs
 from nebula.models import peft_loading, source_form
 from nebula.models.start_record import StartRecord
 from nebula.tasks import TASKS
@@ -28,10 +35,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # PEFT's, about ties, and the
 RANK = 2
 
 
-def starting(job):
-    job = replace(job, model=replace(job.model, lora={"rank": RANK, "alpha": 6, "dropout": 0}))
-    graph = Inputs(job).model.graph
-    return TrainedModel(job, graph, TrainedWeights(job, {}, []), graph.parent)
+def with_lora(job):
+    lora = {"rank": RANK, "alpha": 6, "dropout": 0}
+    return starting.untrained(replace(job, model=replace(job.model, lora=lora)))
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +55,7 @@ def untrained(tmp_path_factory, description):
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
         model.save_pretrained(source, max_shard_size="5KB")
         rows = write_records(folder / "rows.jsonl", random_records(task, 9, 0))
-        return starting(make_job(source, task, rows))
+        return with_lora(make_job(source, task, rows))
 
     return for_task
 
@@ -68,7 +74,8 @@ def trained_at_random(model, seed):
     def noise(*shape):
         return random.normal(0, 0.1, shape).astype(np.float32)
 
-    for name, weight in load_file(model.graph.with_name("model.safetensors")).items():
+    for name in model.start.extents:
+        weight = model.start.read(name)
         is_linear = weight.ndim == 2 and not any(s in name for s in ("embeddings", "wte", "wpe"))
         if is_linear and name not in fresh and random.random() < 0.7:
             shapes = (RANK, weight.shape[1]), (weight.shape[0], RANK)
@@ -96,6 +103,35 @@ def test_the_adapter_equals_the_merged_model(untrained, tmp_path, task, seed):
     named = config.task_type or config.auto_mapping["base_model_class"]
     kinds = {"masked-lm": "BertForMaskedLM", "classification": "SEQ_CLS", "causal-lm": "CAUSAL_LM"}
     assert named == kinds[task]
+
+
+def test_shards_in_the_sources_type_load_and_repeat(untrained, tmp_path, monkeypatch):
+    monkeypatch.setattr(safetensors_writer, "MOST_SHARD_BYTES", 8000)
+    model = trained_at_random(untrained("causal-lm"), 0)
+    for name, dtype in (("wide", "F32"), ("narrow", "BF16"), ("again", "BF16")):
+        (tmp_path / name).mkdir()
+        huggingface.write(model, tmp_path / name, dtype)
+    shards = sorted(tmp_path.glob("narrow/model-*.safetensors"))
+    assert len(shards) > 2
+    assert all(it.read_bytes() == (tmp_path / "again" / it.name).read_bytes() for it in shards)
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    wide, narrow = load(tmp_path / "wide"), load(tmp_path / "narrow")
+    assert huggingface.source_type(model) == "BF16"
+    assert (wide.dtype, narrow.dtype) == (torch.float32, torch.bfloat16)
+    torch.testing.assert_close(narrow.float().state_dict(), wide.state_dict(), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "step"), [("BF16", 2**-7), ("F16", 2**-10)])
+def test_a_change_below_half_a_step_survives_rounding_on_average(dtype, step):
+    for sign in (1, -1):
+        exact = np.full(100_000, sign * 1.5, np.float32)
+        np.testing.assert_equal(round_fairly(exact, dtype, "w").astype("f"), exact)
+        moved = round_fairly(exact + np.float32(step / 10), dtype, "w").astype("d") - exact
+        assert set(moved) == {0, step}
+        assert moved.mean() == pytest.approx(step / 10, rel=0.03)
+    odd = np.float32([-np.inf, np.inf, 0])
+    np.testing.assert_equal(round_fairly(odd, dtype, "w").astype("f"), odd)
 
 
 @pytest.mark.parametrize("adapted", [["first"], ["first", "last"]])
@@ -126,7 +162,7 @@ def test_an_adapter_with_a_frozen_head_whose_classes_have_moved(description, tmp
     names = {"id2label": dict(enumerate(["no", "maybe", "yes"]))}
     Family("distilbert", "classification", sizes | names).build().half().save_pretrained(source)
     rows = write_records(tmp_path / "rows.jsonl", random_records("classification", 9, 0))
-    model = starting(make_job(source, "classification", rows, label_names=["yes", "no", "maybe"]))
+    model = with_lora(make_job(source, "classification", rows, label_names=["yes", "no", "maybe"]))
     weight = "distilbert.transformer.layer.0.ffn.lin1.weight"
     factors = {f"{weight}.lora_A": np.eye(RANK, 32, dtype="f")}
     factors[f"{weight}.lora_B"] = np.eye(8, RANK, dtype="f")

@@ -60,7 +60,10 @@ def parse(read: Callable[[int, int], bytes], size: int) -> dict[str, Extent]:
             if it.offset < start or it.offset + it.length > size:
                 raise ValueError(f"it ends before {name} does")
             is_known = it.dtype in FLOATS or it.dtype in INTEGERS
-            if is_known and it.length != math.prod(it.shape) * np.dtype(numpy_type(it.dtype)).itemsize:
+            if (
+                is_known
+                and it.length != math.prod(it.shape) * np.dtype(numpy_type(it.dtype)).itemsize
+            ):
                 raise ValueError(f"{name} has other bytes than its shape needs")
     except (AttributeError, KeyError, TypeError):
         raise ValueError("its header is malformed") from None

@@ -5,15 +5,14 @@ import json
 import shutil
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import transformers
 
+import starting
 from nebula.cli import main
 from nebula.data.tokenizer import Tokenizer
 from nebula.data.writer import IGNORED
-from nebula.inputs import Inputs
 from nebula.tasks import TASKS, preparation, trained
 from nebula.tasks.engines import OnnxEngine
 from nebula.tasks.task import Decoding
@@ -172,9 +171,9 @@ def test_misuse_is_refused(saved, capsys, name, arguments, message):
 
 @pytest.mark.filterwarnings("ignore")  # the exporter's, about tracing
 @pytest.mark.parametrize("name", ["classification", "question-answering", "causal-lm", "seq2seq"])
-def test_onnx_runtime_gives_what_transformers_gives(saved, predict, name):
+def test_onnx_runtime_gives_what_transformers_gives(saved, predict, name, tmp_path):
     folder, job = saved(name)
-    onnx_file = Inputs(job).model.graph
+    onnx_file = starting.onnx_file(job, tmp_path)
     assert trained.evaluate(job, onnx_file) == pytest.approx(
         trained.evaluate(job, folder), rel=1e-4
     )
@@ -186,7 +185,7 @@ def test_onnx_runtime_gives_what_transformers_gives(saved, predict, name):
 @pytest.mark.filterwarnings("ignore")
 def test_an_onnx_model_stops_at_the_tokens_noted_beside_it(saved, tmp_path):
     folder, job = saved("causal-lm")
-    onnx.save(onnx.load(Inputs(job).model.graph), tmp_path / "model.onnx")
+    shutil.copy(starting.onnx_file(job, tmp_path / "whole"), tmp_path)
     tokenizer, rows = Tokenizer(job, folder / "model"), [{"input_ids": [5], "attention_mask": [1]}]
 
     def written():
