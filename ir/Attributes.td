@@ -24,7 +24,7 @@ def Neb_CodecsAttr : Neb_Attr<"Codecs", "codecs"> {
 }
 
 def Neb_PrecisionAttr : Neb_Attr<"Precision", "precision"> {
-  let summary = "The arithmetic that the job asks for in matrix products: `fp32`, `tf32` or `bf16`";
+  let summary = "The arithmetic that the job asks for in matrix products: `fp32`, `tf32`, `bf16` or `int8`";
   let parameters = (ins "::neb::Precision":$value);
   let assemblyFormat = "`<` custom<Precision>($value) `>`";
 }

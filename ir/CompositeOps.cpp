@@ -1,3 +1,4 @@
+#include "ir/Attention.h"
 #include "ir/Verify.h"
 
 using namespace mlir;
@@ -32,19 +33,25 @@ LogicalResult verifyAttention(Op op, Value output) {
   for (Value value : op->getOperands().take_front(isa<AttentionOp>(op.getOperation()) ? 3 : 4))
     if (elementTypeOf(value) != elementTypeOf(op.getQuery()))
       return op.emitOpError() << "mixes element types";
-  for (Value value : {Value(op.getBias()), Value(op->getResult(0))})
+  for (Value value : {Value(op.getBias()), Value(op.getLogSumExp()), Value(op->getResult(0))})
     if (value && elementTypeOf(value) != productTypeOf(op.getQuery()))
       return op.emitOpError() << "mixes element types";
 
   ArrayRef<int64_t> query = shapeOf(op.getQuery());
   int64_t keys = shapeOf(op.getKey())[2], width = shapeOf(op.getValue())[3];
-  auto matrices = [&](StringRef what, Value value, int64_t rows, int64_t columns) {
-    return !value || succeeded(verifyShape(op, what, value, {query[0], query[1], rows, columns}));
+  int64_t heads = query[1], groups = shapeOf(op.getKey())[1];
+  if (groups != heads && (groups == 0 || heads % groups != 0))
+    return op.emitOpError() << "needs as many heads of queries for each head of keys";
+  if (!(op.getCap() >= 0))
+    return op.emitOpError() << "needs a cap that is not negative";
+  auto has = [&](StringRef what, Value value, ArrayRef<int64_t> shape) {
+    return !value || succeeded(verifyShape(op, what, value, shape));
   };
-  if (!matrices("key", op.getKey(), keys, query[3]) ||
-      !matrices("value", op.getValue(), keys, width) ||
-      !matrices("bias", op.getBias(), query[2], keys) ||
-      !matrices("the output", output, query[2], width))
+  if (!has("key", op.getKey(), {query[0], groups, keys, query[3]}) ||
+      !has("value", op.getValue(), {query[0], groups, keys, width}) ||
+      !has("bias", op.getBias(), {query[0], heads, query[2], keys}) ||
+      !has("the output", output, {query[0], heads, query[2], width}) ||
+      !has("log_sum_exp", op.getLogSumExp(), {2, query[0], heads, query[2]}))
     return failure();
   if (!op.getDropoutKeys())
     return success();
@@ -73,14 +80,25 @@ LogicalResult CrossEntropyOp::verify() {
 
 LogicalResult DropoutOp::verify() { return verifyDropout(*this, getInput(), getKeys(), getRate()); }
 
+LogicalResult RotaryOp::verify() {
+  if (rankOf(getInput()) == 0 || shapeOf(getInput()).back() % 2 != 0)
+    return emitOpError() << "needs a last axis of even size";
+  return success();
+}
+
 LogicalResult AttentionOp::verify() { return verifyAttention(*this, getResult()); }
 
 LogicalResult AttentionGradOp::verify() {
   if (failed(verifyAttention(*this, getGradient())))
     return failure();
+  if (static_cast<bool>(getLogSumExp()) != static_cast<bool>(getMeanGradient()))
+    return emitOpError() << "needs both log_sum_exp and mean_gradient, or neither";
+  if (getMeanGradient() && failed(verifyShape(*this, "mean_gradient", getMeanGradient(),
+                                              reduceShape(shapeOf(getQuery()), 3))))
+    return failure();
   for (auto [gradient, operand] :
        llvm::zip(getResults(), std::array<Value, 4>{getQuery(), getKey(), getValue(), getBias()}))
-    if (!operand || gradient.getType() != typeOf(operand).clone(productTypeOf(operand)))
+    if (!operand || gradient.getType() != forEachHead(operand, getQuery()))
       return emitOpError() << "result " << gradient.getResultNumber()
                            << " lacks an operand of its type";
   return success();

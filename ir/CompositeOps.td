@@ -68,37 +68,68 @@ def Neb_DropoutOp : Neb_TensorOp<"dropout", [AllTypesMatch<["input", "result"]>]
   let results = (outs Neb_FloatTensor:$result);
 }
 
+def Neb_RotaryOp : Neb_TensorOp<"rotary", [SameOperandsAndResultType]> {
+  let summary = "Rotary position embedding, which pairs the two halves of the last axis";
+  let description = [{
+    With `x`, `cos` and `sin` each cut into halves, it gives `x1 cos1 - x2 sin1` and then
+    `x2 cos2 + x1 sin2`. The tables are as a rule broadcasts. `transposed` gives the transposed map,
+    which is the gradient: `x1 cos1 + x2 sin2` and `x2 cos2 - x1 sin1`.
+  }];
+  let arguments = (ins Neb_FloatTensor:$input, Neb_FloatTensor:$cos, Neb_FloatTensor:$sin,
+                       UnitAttr:$transposed);
+  let results = (outs Neb_FloatTensor:$result);
+  let assemblyFormat = "operands attr-dict `:` type($result)";
+}
+
 defvar Neb_AttentionInputs = (ins
     Neb_FactorTensor:$query, Neb_FactorTensor:$key, Neb_FactorTensor:$value,
-    Optional<Neb_FloatTensor>:$bias, Optional<Neb_KeyTensor>:$dropout_keys,
-    Neb_RealAttr:$scale, UnitAttr:$causal, DefaultValuedAttr<Neb_RealAttr, "0.0">:$rate,
-    DefaultValuedAttr<I64Attr, "0">:$stream);
+    Optional<Neb_FloatTensor>:$bias, Optional<Neb_KeyTensor>:$dropout_keys);
 
-defvar Neb_AttentionFormat = [{
-  $query `,` $key `,` $value (`bias` $bias^)? (`dropout` $dropout_keys^)? attr-dict `:`
-  functional-type(operands, results)
-}];
+defvar Neb_AttentionSettings = (ins
+    Neb_RealAttr:$scale, UnitAttr:$causal, DefaultValuedAttr<Neb_RealAttr, "0.0">:$rate,
+    DefaultValuedAttr<I64Attr, "0">:$stream, DefaultValuedAttr<Neb_NaturalAttr, "0">:$window,
+    DefaultValuedAttr<Neb_RealAttr, "0.0">:$cap);
+
+defvar Neb_AttentionFormat = "$query `,` $key `,` $value (`bias` $bias^)? (`dropout` $dropout_keys^)? ";
+defvar Neb_AttentionTypes = "attr-dict `:` functional-type(operands, results)";
 
 def Neb_AttentionOp : Neb_TensorOp<"attention", [AttrSizedOperandSegments]> {
   let summary = "`dropout(softmax(scale * query x key^T + bias)) x value`";
   let description = [{
-    `query` is `[B, H, Q, D]`, `key` is `[B, H, K, D]`, `value` is `[B, H, K, E]`, `bias` is
-    `[B, H, Q, K]` (as a rule a broadcast) and the result is `[B, H, Q, E]`. If `causal`, query `i`
-    sees the keys up to `i`. Dropout is as `neb.dropout`, and applies if `dropout_keys` is given.
+    `query` is `[B, H, Q, D]`, `key` is `[B, G, K, D]`, `value` is `[B, G, K, E]`, `bias` is
+    `[B, H, Q, K]` (as a rule a broadcast) and the result is `[B, H, Q, E]`. Each run of `H / G` heads
+    shares one head of keys and values.
+
+    If `causal`, query `i` sees the keys up to `i`. With a `window`, it sees only those that are less
+    than that far from `i`. With a `cap`, a scaled product `s` becomes `cap * tanh(s / cap)` before
+    the bias. Dropout is as `neb.dropout`, and applies if `dropout_keys` is given.
+
+    `log_sum_exp` is `[2, B, H, Q]`: that of each query's scores, as two terms so that a mask's huge
+    scores cost it no digits. They are the largest score, and the log-sum-exp of the scores less
+    that. A query that sees nothing has the lowest `f32` and zero.
+
     With `bf16` matrices, the bias and the results are `f32`, and a backend may round probabilities
     and their gradients to `bf16`.
   }];
-  let arguments = Neb_AttentionInputs;
-  let results = (outs Neb_FloatTensor:$result);
-  let assemblyFormat = Neb_AttentionFormat;
+  let arguments = !con(Neb_AttentionInputs, Neb_AttentionSettings);
+  let results = (outs Neb_FloatTensor:$result, Optional<Neb_FloatTensor>:$log_sum_exp);
+  let assemblyFormat = !strconcat(Neb_AttentionFormat, Neb_AttentionTypes);
 }
 
 def Neb_AttentionGradOp : Neb_TensorOp<"attention_grad", [AttrSizedOperandSegments]> {
   let summary = "The gradients of `attention`, which compute its probabilities again";
-  let arguments = !con((ins Neb_FactorTensor:$gradient), Neb_AttentionInputs);
+  let description = [{
+    The keys' and values' gradients have a head for each head of queries, to be summed afterwards.
+    Two operands that follow from the others spare a backend a pass over the keys: that attention's
+    `log_sum_exp`, and `mean_gradient` of `[B, H, Q, 1]`, the sum of `gradient` times its result.
+  }];
+  let arguments = !con((ins Neb_FactorTensor:$gradient), Neb_AttentionInputs,
+                       (ins Optional<Neb_FloatTensor>:$log_sum_exp,
+                            Optional<Neb_FloatTensor>:$mean_gradient), Neb_AttentionSettings);
   let results = (outs Neb_FloatTensor:$query_gradient, Neb_FloatTensor:$key_gradient,
                       Neb_FloatTensor:$value_gradient, Optional<Neb_FloatTensor>:$bias_gradient);
-  let assemblyFormat = !strconcat("$gradient `of` ", Neb_AttentionFormat);
+  let assemblyFormat = !strconcat("$gradient `of` ", Neb_AttentionFormat,
+                                  "(`given` $log_sum_exp^ `,` $mean_gradient)? ", Neb_AttentionTypes);
 }
 
 #endif // NEB_COMPOSITE_OPS_TD

@@ -18,9 +18,13 @@ using Values = SmallVector<Value, 4>;
 /// An unsigned constant as the `i32` with the same bits.
 int asSigned(uint32_t bits) { return static_cast<int32_t>(bits); }
 
-Value shiftedByMaximum(Builder &b, Value input) {
-  // The floor keeps a row of minus infinities from becoming NaN.
-  return b.sub(input, b.max(b.reduce(ReduceKind::Max, input, -1), -FLT_MAX));
+/// The floor keeps a row of minus infinities from becoming NaN.
+Value largestOf(Builder &b, Value input) {
+  return b.max(b.reduce(ReduceKind::Max, input, -1), -FLT_MAX);
+}
+
+Value powersOf(Builder &b, Value input, Value largest) {
+  return b.unary(UnaryKind::Exp, b.sub(input, largest));
 }
 
 Values define(Builder &b, GeluOp op) {
@@ -32,7 +36,7 @@ Values define(Builder &b, SiluOp op) {
 }
 
 Values define(Builder &b, SoftmaxOp op) {
-  Value powers = b.unary(UnaryKind::Exp, shiftedByMaximum(b, op.getInput()));
+  Value powers = powersOf(b, op.getInput(), largestOf(b, op.getInput()));
   Value total = b.sum(powers, -1);
   return {b.mul(powers, b.select(b.compare(Predicate::Eq, total, 0), 0, b.div(1, total)))};
 }
@@ -56,11 +60,15 @@ Values define(Builder &b, ArgmaxOp op) {
   return {b.convert(b.reduce(ReduceKind::Min, candidates, axis), b.ops.getI64Type())};
 }
 
-/// With z = logits - max(logits), of [..., classes], the loss is log(sum(exp(z))) - z[label].
+/// With z = logits - max(logits), of [..., classes], the loss is log(sum(exp(z))) - z[label]. No
+/// reduction but that sum waits for the maximum, and the sum is the one that softmax makes too.
 Values define(Builder &b, CrossEntropyOp op) {
-  Value shifted = shiftedByMaximum(b, op.getLogits());
-  Value logTotal = b.unary(UnaryKind::Log, b.sum(b.unary(UnaryKind::Exp, shifted), -1));
-  Value picked = b.sum(b.select(buildOneHot(b, shifted, op.getLabels()), shifted, 0), -1);
+  Value logits = op.getLogits(), largest = largestOf(b, logits);
+  Value logTotal = b.unary(UnaryKind::Log, b.sum(powersOf(b, logits, largest), -1));
+  Value picked = b.sum(b.select(buildOneHot(b, logits, op.getLabels()), logits, 0), -1);
+  Value isClass = b.compare(Predicate::Lt, b.unsqueeze(op.getLabels(), -1),
+                            static_cast<double>(shapeOf(logits).back()));
+  picked = b.select(isClass, b.sub(picked, largest), 0);
   Value counted = b.compare(Predicate::Ge, b.unsqueeze(op.getLabels(), -1), 0);
   return {b.reshape(b.select(counted, b.sub(logTotal, picked), 0), shapeOf(op))};
 }
@@ -79,18 +87,51 @@ Value multiplyBy(Builder &b, Value computed, Value factor, bool transposeCompute
   return b.matmul(b.convert(computed, elementTypeOf(factor)), factor, transposeComputed);
 }
 
-/// P [B, H, Q, K] = softmax(scale query [B, H, Q, D] x key [B, H, K, D]^T + bias)
+Values define(Builder &b, RotaryOp op) {
+  Value x = op.getInput(), straight = b.mul(x, op.getCos());
+  if (op.getTransposed())
+    return {b.sub(straight, buildQuarterTurn(b, b.mul(x, op.getSin())))};
+  return {b.add(straight, b.mul(buildQuarterTurn(b, x), op.getSin()))};
+}
+
+/// Keys or values, with each head repeated for the heads of `query` that share it.
+Value repeatHeads(Builder &b, Value shared, Value query) {
+  ArrayRef<int64_t> from = shapeOf(shared);
+  int64_t heads = shapeOf(query)[1];
+  if (from[1] == heads)
+    return shared;
+  Value repeated =
+      b.broadcast(b.unsqueeze(shared, 2), {from[0], from[1], heads / from[1], from[2], from[3]});
+  return b.reshape(repeated, {from[0], heads, from[2], from[3]});
+}
+
+/// Both are [B, H, Q, K].
+struct Scores {
+  Value values; ///< What the softmax takes.
+  Value capped; ///< tanh(scale query x key^T / cap), if there is a cap.
+};
+
 template <typename Op>
-Value attentionProbabilities(Builder &b, Op op) {
-  Value scores = b.mul(b.matmul(op.getQuery(), op.getKey(), false, true), op.getScale());
+Scores attentionScores(Builder &b, Op op) {
+  Value key = repeatHeads(b, op.getKey(), op.getQuery()), capped;
+  Value scores = b.mul(b.matmul(op.getQuery(), key, false, true), op.getScale());
+  if (op.getCap() > 0) {
+    capped = b.unary(UnaryKind::Tanh, b.mul(scores, 1 / op.getCap()));
+    scores = b.mul(capped, op.getCap());
+  }
   if (op.getBias())
     scores = b.add(scores, op.getBias());
+  auto position = [&](int64_t axis) { return b.iota(shapeOf(scores), b.ops.getI32Type(), axis); };
+  auto hideUnless = [&](Value seen) { scores = b.select(seen, scores, -HUGE_VAL); };
   if (op.getCausal()) {
-    auto position = [&](int64_t axis) { return b.iota(shapeOf(scores), b.ops.getI32Type(), axis); };
-    Value query = position(2), key = position(3);
-    scores = b.select(b.compare(Predicate::Le, key, query), scores, -HUGE_VAL);
+    Value query = position(2);
+    hideUnless(b.compare(Predicate::Le, position(3), query));
   }
-  return b.create<SoftmaxOp>(scores);
+  if (op.getWindow() > 0) {
+    Value query = position(2), distance = b.unary(UnaryKind::Abs, b.sub(position(3), query));
+    hideUnless(b.compare(Predicate::Lt, distance, static_cast<double>(op.getWindow())));
+  }
+  return {scores, capped};
 }
 
 template <typename Op>
@@ -101,18 +142,30 @@ Value attentionDropout(Builder &b, Op op, Value input) {
 }
 
 Values define(Builder &b, AttentionOp op) {
-  return {multiplyBy(b, attentionDropout(b, op, attentionProbabilities(b, op)), op.getValue())};
+  Value scores = attentionScores(b, op).values;
+  Value weights = attentionDropout(b, op, b.create<SoftmaxOp>(scores));
+  Values results = {multiplyBy(b, weights, repeatHeads(b, op.getValue(), op.getQuery()))};
+  if (op.getLogSumExp()) {
+    Value largest = largestOf(b, scores), total = b.sum(powersOf(b, scores, largest), -1);
+    results.push_back(b.reshape(b.concat({largest, b.unary(UnaryKind::Log, b.max(total, 1))}, 0),
+                                shapeOf(op.getLogSumExp())));
+  }
+  return results;
 }
 
 /// With g [B, H, Q, E] the result's gradient, dP = dropout(g x value^T) and dS are [B, H, Q, K].
 Values define(Builder &b, AttentionGradOp op) {
-  Value probabilities = attentionProbabilities(b, op);
-  Value ofProbabilities =
-      attentionDropout(b, op, b.matmul(op.getGradient(), op.getValue(), false, true));
+  auto [scores, capped] = attentionScores(b, op);
+  Value probabilities = b.create<SoftmaxOp>(scores);
+  Value key = repeatHeads(b, op.getKey(), op.getQuery());
+  Value value = repeatHeads(b, op.getValue(), op.getQuery());
+  Value ofProbabilities = attentionDropout(b, op, b.matmul(op.getGradient(), value, false, true));
   Value ofScores = buildSoftmaxGradient(b, probabilities, ofProbabilities);
   Value ofProducts = b.mul(ofScores, op.getScale());
+  if (capped)
+    ofProducts = b.mul(ofProducts, b.sub(1, b.mul(capped, capped)));
   Values gradients = {
-      multiplyBy(b, ofProducts, op.getKey()),         // dquery = scale dS x key
+      multiplyBy(b, ofProducts, key),                 // dquery = scale dS x key
       multiplyBy(b, ofProducts, op.getQuery(), true), // dkey = scale dS^T x query
       // dvalue = dropout(P)^T x g
       multiplyBy(b, attentionDropout(b, op, probabilities), op.getGradient(), true)};
@@ -148,6 +201,12 @@ Value buildOneHot(Builder &b, Value logits, Value labels) {
   return b.compare(Predicate::Eq, b.iota(shapeOf(logits), index, -1), named);
 }
 
+Value buildQuarterTurn(Builder &b, Value input) {
+  int64_t half = shapeOf(input).back() / 2;
+  Value second = b.unary(UnaryKind::Neg, b.sliceAxis(input, -1, half, half));
+  return b.concat({second, b.sliceAxis(input, -1, 0, half)}, -1);
+}
+
 Value buildSoftmaxGradient(Builder &b, Value result, Value gradient) {
   return b.mul(result, b.sub(gradient, b.sum(b.mul(gradient, result), -1)));
 }
@@ -179,7 +238,7 @@ bool decompose(Operation *op) {
   Builder b(ops, op->getLoc());
   Values results = llvm::TypeSwitch<Operation *, Values>(op)
                        .Case<GeluOp, SiluOp, SoftmaxOp, LayerNormOp, RmsNormOp, ArgmaxOp,
-                             CrossEntropyOp, DropoutOp, AttentionOp, AttentionGradOp>(
+                             CrossEntropyOp, DropoutOp, RotaryOp, AttentionOp, AttentionGradOp>(
                            [&](auto composite) { return define(b, composite); })
                        .Default([&](Operation *other) { return defineCodec(b, other); });
   if (results.empty())

@@ -29,6 +29,9 @@ constexpr double kGeluTanhCubic = 0.044715;
 /// Whether each class on the last axis of `logits` is the one that `labels` names.
 mlir::Value buildOneHot(Builder &b, mlir::Value logits, mlir::Value labels);
 
+/// `[-x2, x1]`, of the two halves of the last axis.
+mlir::Value buildQuarterTurn(Builder &b, mlir::Value input);
+
 /// The gradient of softmax's input, from its result and that result's gradient.
 mlir::Value buildSoftmaxGradient(Builder &b, mlir::Value result, mlir::Value gradient);
 

@@ -11,12 +11,12 @@ using namespace mlir;
 namespace neb {
 namespace {
 
-constexpr std::array<StringRef, 3> kPrecisionNames{"fp32", "tf32", "bf16"};
+constexpr std::array<StringRef, 4> kPrecisionNames{"fp32", "tf32", "bf16", "int8"};
 
 ParseResult parsePrecision(AsmParser &parser, Precision &precision) {
   StringRef name;
   if (failed(parser.parseOptionalKeyword(&name, kPrecisionNames)))
-    return parser.emitError(parser.getCurrentLocation(), "expected fp32, tf32 or bf16");
+    return parser.emitError(parser.getCurrentLocation(), "expected fp32, tf32, bf16 or int8");
   precision = static_cast<Precision>(llvm::find(kPrecisionNames, name) - kPrecisionNames.begin());
   return success();
 }

@@ -20,6 +20,10 @@ constexpr llvm::StringLiteral kBoundsAttr = "neb.bounds";
 /// so does the result's gradient. A backend may look, and skip them.
 constexpr llvm::StringLiteral kZeroTailAttr = "neb.zero_tail";
 
+/// A unit, on a `matmul` of `f32` whose `rhs` is an `unpack`: a backend may multiply in integers,
+/// with an error of about a thousandth of the result.
+constexpr llvm::StringLiteral kInIntegersAttr = "neb.in_integers";
+
 /// An integer, on the ops that make one chunk of logits and its loss: the chunk's number. They are
 /// to run just before that chunk's gradient, so that no two chunks are alive at once.
 constexpr llvm::StringLiteral kChunkAttr = "neb.chunk";

@@ -90,9 +90,7 @@ Value KeyedRows::arrange(Builder &b, Value tensor) const {
 }
 
 Value KeyedRows::restore(Builder &b, Value arranged) const {
-  Shape inverse(order.size());
-  for (auto [position, axis] : llvm::enumerate(order))
-    inverse[axis] = static_cast<int64_t>(position);
+  Shape inverse = inversePermutation(order);
   return b.reshape(b.transpose(b.reshape(arranged, shape()), inverse), original);
 }
 

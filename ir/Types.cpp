@@ -73,6 +73,13 @@ std::optional<Shape> matmulShape(ArrayRef<int64_t> lhs, ArrayRef<int64_t> rhs, b
   return shape;
 }
 
+Shape inversePermutation(ArrayRef<int64_t> permutation) {
+  Shape inverse(permutation.size());
+  for (auto [position, axis] : llvm::enumerate(permutation))
+    inverse[axis] = static_cast<int64_t>(position);
+  return inverse;
+}
+
 std::string formatShape(ArrayRef<int64_t> shape) {
   std::string text;
   llvm::raw_string_ostream stream(text);

@@ -35,6 +35,9 @@ Shape reduceShape(llvm::ArrayRef<int64_t> input, llvm::ArrayRef<int64_t> axes);
 std::optional<Shape> matmulShape(llvm::ArrayRef<int64_t> lhs, llvm::ArrayRef<int64_t> rhs,
                                  bool transposeLhs, bool transposeRhs);
 
+/// The permutation that undoes this one.
+Shape inversePermutation(llvm::ArrayRef<int64_t> permutation);
+
 /// A shape as messages show it: `[8, 64]`.
 std::string formatShape(llvm::ArrayRef<int64_t> shape);
 

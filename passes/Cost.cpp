@@ -18,10 +18,14 @@ constexpr double kMessageBytes = 64;
 
 /// Elementwise ops fuse, so most of their results never reach memory.
 constexpr double kFusedShare = 0.15;
+/// With AVX2.
+constexpr double kIntegerSpeedUp = 1.6;
 
 Work productWork(MatmulOp product) {
   double depth = shapeOf(product.getLhs()).end()[product.getTransposeLhs() ? -2 : -1];
   Work work{.flops = 2 * depth * sizeOf(product), .kernels = 1};
+  if (product->hasAttr(kInIntegersAttr))
+    work.flops /= kIntegerSpeedUp;
   for (Value matrix : {Value(product.getLhs()), Value(product.getRhs()), Value(product)}) {
     bool isWeight = isWeightSized(matrix);
     // Activations are mostly still in the cache, and weights arrive while the arithmetic goes on.
@@ -33,7 +37,11 @@ Work productWork(MatmulOp product) {
 /// Small products and the softmax between them run at about half a large product's speed.
 template <typename Op>
 Work attentionWork(Op op, int products) {
-  return {.flops = 4.0 * products * sizeOf(op.getQuery()) * shapeOf(op.getKey())[2], .kernels = 1};
+  int64_t keys = shapeOf(op.getKey())[2];
+  // A window leaves as much as the causal half of twice its length.
+  if (op.getWindow() > 0)
+    keys = std::min(keys, 2 * op.getWindow());
+  return {.flops = 4.0 * products * sizeOf(op.getQuery()) * keys, .kernels = 1};
 }
 
 SvdSize measure(SvdOp svd) {

@@ -120,7 +120,8 @@ def ChunkLogitsPass : Neb_Pass<"neb-chunk-logits"> {
   let description = [{
     In training, `neb-differentiate` then moves each chunk next to its gradient, so logits are
     neither kept nor computed twice. Where the backend's products skip rows of zeros, the
-    positions with a label come first and the others are zeros.
+    positions with a label come first and the others are zeros. A bias, a scale or a soft cap may
+    lie between the head and the loss.
   }];
 }
 
@@ -130,6 +131,14 @@ def DifferentiatePass : Neb_Pass<"neb-differentiate"> {
     The gradient of `loss_sum` is added to an accumulator for each weight and segment. A gradient op
     stands in its forward op's segment, and a transfer's gradient is the reverse transfer. The ops
     that only a matrix's gradient needs form the phase `weight_gradient`, which can wait.
+  }];
+}
+
+def SaveSoftmaxPass : Neb_Pass<"neb-save-softmax"> {
+  let summary = "Lets attention hand its log-sum-exp to its gradient";
+  let description = [{
+    The gradient then finds each probability by itself, with no pass over the other keys. It is left
+    as it is on a device that holds all scores at once.
   }];
 }
 
@@ -156,7 +165,8 @@ def LowerPrecisionPass : Neb_Pass<"neb-lower-precision"> {
     the inputs of activation functions. Weights are rounded once a step, by the update. Sums, norms,
     the loss, transfers, gradients of weights and trained weights themselves stay `f32`.
 
-    On every device, it then gives each weight the type that its `storage` calls for.
+    On every device, it then gives each weight the type that its `storage` calls for. Where the
+    `precision` is `int8`, it marks the products with quantized weights as `neb.in_integers`.
   }];
 }
 

@@ -48,6 +48,7 @@ void buildPartPipeline(OpPassManager &passes) {
   // After placement, so that no cut falls between two chunks.
   passes.addPass(createChunkLogitsPass());
   passes.addPass(createDifferentiatePass());
+  passes.addPass(createSaveSoftmaxPass());
   passes.addPass(createRecomputePass());
   passes.addPass(createAddUpdatePass());
   // Gradient rules know only f32, and the products within codecs must keep it.

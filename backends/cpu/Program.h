@@ -4,6 +4,7 @@
 #include "backends/cpu/Program.pb.h"
 #include "backends/cpu/Units.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -22,6 +23,9 @@ using KernelFunction = void (*)(std::byte *const *operands, const int64_t *param
 /// A multiple of every target's lanes.
 constexpr int64_t kWidestVector = 16;
 
+/// No step has more products.
+constexpr size_t kMostJoined = 3;
+
 /// Attention holds the scores of this many queries at a time, in each thread.
 constexpr int64_t kQueriesPerTile = 64;
 static_assert(kQueriesPerTile % kWidestVector == 0, "causal tiles must end on whole vectors");
@@ -35,9 +39,21 @@ inline int64_t taskCount(const format::Kernel &kernel) {
   return divideUp(kernel.rows(), kernel.rows_per_task());
 }
 
+/// How many keys on either side of a tile a window lets it see, in whole vectors.
+inline int64_t reachOf(const format::Attention &attention) {
+  return roundUp(attention.window() - 1, kWidestVector);
+}
+
+/// The most keys that a tile sees. They end in the same part of a vector as all keys do.
+inline int64_t keysPerTile(const format::Attention &attention) {
+  int64_t near = kQueriesPerTile + reachOf(attention) * (attention.skip_later_keys() ? 1 : 2);
+  near += attention.keys() % kWidestVector;
+  return attention.window() > 0 ? std::min(near, attention.keys()) : attention.keys();
+}
+
 /// A thread's memory holds two score tiles of this size, and then the kernel's temporaries.
 inline int64_t tileBytes(const format::Attention &attention) {
-  return kQueriesPerTile * attention.keys() * static_cast<int64_t>(sizeof(float));
+  return kQueriesPerTile * keysPerTile(attention) * static_cast<int64_t>(sizeof(float));
 }
 
 } // namespace neb::cpu

@@ -5,7 +5,7 @@ namespace neb::cpu {
 static Traits describe(const DeviceTarget &target) {
   double threads = speedUpOf(target.threads);
   return {.rates = {threads * kNominalThreadFlops, threads * 19e9, 2e-6},
-          .precision = target.precision == Precision::Bf16 ? Precision::Bf16 : Precision::Fp32,
+          .precision = target.precision == Precision::Tf32 ? Precision::Fp32 : target.precision,
           .isHost = true,
           .leastChunkPositions = 256,
           .skipsZeroTails = true,

@@ -76,6 +76,10 @@ struct Call {
   /// If not 0, a product's right-hand side is packed in so many bits, and its layout counts the
   /// values that the bytes stand for.
   int packedBits = 0;
+
+  /// Of a product: the greatest rank of a low-rank pair, and whether it has one.
+  static constexpr int64_t kMostRank = 64;
+  bool hasLowRank() const { return inputs.size() == 4; }
 };
 
 int64_t byteWidth(mlir::Type element);

@@ -19,6 +19,8 @@ namespace {
 constexpr size_t kMostMembers = 96;
 /// How many of the latest other readers of an operand a node tries to join.
 constexpr size_t kMostSiblings = 4;
+/// The results of joined products are all in memory at once.
+constexpr size_t kMostProducts = 3;
 
 /// `to` reads `from`, or overwrites what `from` reads.
 struct Edge {
@@ -85,6 +87,8 @@ private:
     const Node &node = graph[id];
     leader[id] = node.kind == NodeKind::CallResult ? graph.calls[node.call].outputs[0].node : id;
     groups[leader[id]].members.push_back(id);
+    if (node.kind == NodeKind::CallResult)
+      joinProducts(id);
     if (!isFusible(id))
       return;
     if (!joinAsRowValue(id)) {
@@ -95,6 +99,32 @@ private:
       tryToMerge(edge.from, id);
     for (const Tensor &operand : node.operands)
       joinSiblings(id, operand);
+  }
+
+  /// Projections of one tensor, as into queries, keys and values, are one step that reads it once.
+  /// Narrow ones, as LoRA's first factors, are joined apart, since the wide ones wait for them.
+  void joinProducts(NodeId id) {
+    const Call &call = graph.calls[graph[id].call];
+    if (!isProjection(id))
+      return;
+    NodeId earlier = std::exchange(lastProjections[graph[id].shape.back() <= Call::kMostRank], id);
+    if (earlier == kNoNode)
+      return;
+    const Call &other = graph.calls[graph[earlier].call];
+    auto kindOf = [&](const Call &it) {
+      return std::tuple(graph.typeOf(it.inputs[1]), it.packedBits, it.op->hasAttr(kInIntegersAttr));
+    };
+    if (other.inputs[0] == call.inputs[0] && kindOf(other) == kindOf(call) &&
+        groups[leader[earlier]].members.size() < kMostProducts &&
+        flowsOnlyDirectly(leader[earlier], id))
+      merge(leader[earlier], id);
+  }
+
+  bool isProjection(NodeId id) const {
+    const Call &call = graph.calls[graph[id].call];
+    return llvm::isa<MatmulOp>(call.op) && !call.op->hasAttr(kZeroTailAttr) &&
+           graph[id].overwrites == kNoNode && call.outputs[0].layout.rank() == 2 &&
+           call.outputs[0].layout.isDense() && graph[call.inputs[1].node].kind == NodeKind::Input;
   }
 
   /// Arithmetic on the result of a row's reduction stays in that kernel, once for each row.
@@ -148,7 +178,7 @@ private:
         for (const Edge &edge : outgoing[member]) {
           NodeId next = leader[edge.to];
           if (next == second) {
-            if (group != first || !staysInKernel(edge, groups[first].domain))
+            if (group != first || !isFusible(first) || !staysInKernel(edge, groups[first].domain))
               return false;
           } else if (std::exchange(visits[next], visit) != visit) {
             pending.push_back(next);
@@ -164,11 +194,15 @@ private:
         groups[first].members.size() + groups[second].members.size() > kMostMembers ||
         !flowsOnlyDirectly(second, first) || !flowsOnlyDirectly(first, second))
       return false;
+    merge(first, second);
+    return true;
+  }
+
+  void merge(NodeId first, NodeId second) {
     for (NodeId member : std::exchange(groups[second].members, {})) {
       leader[member] = first;
       groups[first].members.push_back(member);
     }
-    return true;
   }
 
   void finish(Group &group) const {
@@ -227,6 +261,7 @@ private:
   std::vector<Group> groups;
   std::vector<int> visits;
   int visit = 0;
+  std::array<NodeId, 2> lastProjections = {kNoNode, kNoNode}; ///< The wide and the narrow one.
 };
 
 } // namespace

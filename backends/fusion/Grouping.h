@@ -19,7 +19,7 @@ struct Domain {
   bool operator==(const Domain &) const = default;
 };
 
-/// One kernel, or the results of one call.
+/// One kernel, the results of one call, or those of several products with one left-hand side.
 struct Group {
   Domain domain;
   llvm::SmallVector<NodeId> members; ///< Ascending.

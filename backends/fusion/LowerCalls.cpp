@@ -1,14 +1,17 @@
 // Calls, and stores to variables. The inputs and outputs of each call are:
 //
-//   matmul          lhs [.., M, K], rhs [.., K, N]                  -> [.., M, N]
-//   attention       query, key, value, bias?, row keys?             -> result
-//   attention_grad  gradient, query, key, value, bias?, row keys?   -> the op's results
+//   matmul          lhs [.., M, K], rhs [.., K, N], low-rank pair?  -> [.., M, N]
+//   attention       query, key, value, bias?, row keys?             -> the op's results
+//   attention_grad  gradient, query, key, value, log-sum-exp,
+//                   mean gradient, bias?, row keys?                 -> the op's results
 //   scatter         dense i64 indices within the axis, dense updates -> the target, in place
 //   cumsum                                                          -> the target, in place
 //   svd             dense input                                     -> the op's results, dense
 //
 // Matrices keep whatever strides BLAS can read. A `matmul` whose output overwrites a node adds to
 // it. Its `rhs` may be a whole weight as it is held, in fewer bits than `lhs`; see ir/Widening.h.
+// The product of a low-rank pair, [M, R] and [R, N], is added too. So LoRA takes no pass of its
+// own.
 #include "backends/fusion/Lowering.h"
 #include "backends/fusion/Scores.h"
 #include "ir/Widening.h"
@@ -30,9 +33,7 @@ static Tensor outputFor(mlir::Value result) {
     auto transpose = llvm::dyn_cast<TransposeOp>(user);
     if (!transpose || llvm::any_of(result.getUsers(), isYield))
       continue;
-    Shape inverse(rankOf(result));
-    for (auto [axis, source] : llvm::enumerate(transpose.getPermutation()))
-      inverse[source] = static_cast<int64_t>(axis);
+    Shape inverse = inversePermutation(transpose.getPermutation());
     Layout layout = Layout::dense(shapeOf(transpose)).permuted(inverse);
     if (layout.holdsMatrices())
       return {kNoNode, layout};
@@ -94,6 +95,9 @@ Call Lowering::attentionCall(mlir::Operation *op) {
   Call call = {op};
   for (mlir::Value operand : op->getOperands().take_front(options.matrixInputs()))
     call.inputs.push_back(matrices((*this)[operand]));
+  if (auto gradient = llvm::dyn_cast<AttentionGradOp>(op))
+    call.inputs.append({dense((*this)[gradient.getLogSumExp()]),
+                        graph.inMemory((*this)[gradient.getMeanGradient()])});
   if (options.bias) {
     Tensor bias = (*this)[options.bias];
     // Only a splat or an iota is not in memory. It need not be written out where it repeats.
@@ -105,7 +109,9 @@ Call Lowering::attentionCall(mlir::Operation *op) {
   if (options.dropoutKeys)
     call.inputs.push_back(deriveRowKeys(graph, (*this)[options.dropoutKeys], options));
   for (mlir::OpResult result : op->getResults())
-    call.outputs.push_back(result.getResultNumber() < 3 ? outputFor(result) : denseOutput(result));
+    call.outputs.push_back(result.getResultNumber() < (options.isGradient ? 3 : 1)
+                               ? outputFor(result)
+                               : denseOutput(result));
   return call;
 }
 
@@ -151,13 +157,42 @@ static mlir::Operation *soleProducer(mlir::Value value) {
   return llvm::isa_and_present<ReshapeOp, TransposeOp>(op) ? soleProducer(op->getOperand(0)) : op;
 }
 
+/// Whether `call` is one product of f32 matrices, which are lying row by row.
+static bool isPlainProduct(const Graph &graph, const Call &call) {
+  return llvm::isa<MatmulOp>(call.op) && !call.op->hasAttr(kZeroTailAttr) && !call.hasLowRank() &&
+         call.outputs[0].layout.rank() == 2 && call.outputs[0].layout.isDense() &&
+         graph.typeOf(call.inputs[0]).isF32();
+}
+
+/// One call for both products, if one has a low rank and the other has not.
+static std::optional<Call> foldLowRank(const Graph &graph, Call wide, Call narrow) {
+  auto depthOf = [](const Call &call) { return call.inputs[0].shape().back(); };
+  if (!isPlainProduct(graph, wide) || !isPlainProduct(graph, narrow) ||
+      wide.outputs[0].shape() != narrow.outputs[0].shape())
+    return std::nullopt;
+  if (depthOf(wide) < depthOf(narrow))
+    std::swap(wide, narrow);
+  if (depthOf(narrow) > Call::kMostRank || depthOf(wide) <= Call::kMostRank ||
+      !graph.typeOf(narrow.inputs[1]).isF32() || narrow.inputs[0].layout.strides.back() > 1)
+    return std::nullopt;
+  wide.inputs.append(narrow.inputs);
+  return wide;
+}
+
 /// A sum of products, as a gradient with several paths is, builds up in the first one's memory.
 std::optional<Tensor> Lowering::sumInCall(BinaryOp sum) {
   Tensor first = (*this)[sum.getLhs()];
   mlir::Operation *producer = soleProducer(sum.getLhs());
   if (!llvm::isa_and_present<MatmulOp, BinaryOp>(producer) || !graph.isWhole(first) ||
-      graph[first.node].kind != NodeKind::CallResult || !accumulateInCall(first.node, sum.getRhs()))
+      graph[first.node].kind != NodeKind::CallResult)
     return std::nullopt;
+  NodeId earlier = first.node;
+  if (!accumulateInCall(first.node, sum.getRhs()))
+    return std::nullopt;
+  if (auto both = foldLowRank(graph, graph.calls[graph[earlier].call], graph.calls.back())) {
+    graph.origin = graph[earlier].origin;
+    first.node = addCall(*both, graph[earlier].overwrites).front().node;
+  }
   return first;
 }
 

@@ -1,9 +1,11 @@
 #include "backends/fusion/Lowering.h"
 
+#include "ir/Attention.h"
 #include "ir/Decompose.h"
 #include "ir/Widening.h"
 
 #include <llvm/ADT/TypeSwitch.h>
+#include <mlir/IR/OperationSupport.h>
 
 #include <numeric>
 
@@ -20,6 +22,13 @@ void Lowering::lowerStage(StageOp stage) {
   for (mlir::BlockArgument argument : body.getArguments())
     tensors[argument] = graph.input({Space::Argument, argument.getArgNumber()},
                                     elementTypeOf(argument), shapeOf(argument));
+
+  for (AttentionGradOp gradient : body.getOps<AttentionGradOp>())
+    if (!gradient.getLogSumExp()) {
+      mlir::OpBuilder ops(gradient);
+      Builder b(ops, gradient.getLoc());
+      shareSoftmax(b, buildAttention(b, gradient), gradient);
+    }
 
   graph.origin = "copy";
   llvm::SmallVector<mlir::Operation *> ops, stores;
@@ -58,6 +67,27 @@ void Lowering::lowerStage(StageOp stage) {
   }
 }
 
+/// Cross-entropy, or the softmax in its gradient.
+bool Lowering::takesPartInLoss(mlir::Operation *op) {
+  if (llvm::isa<CrossEntropyOp>(op) &&
+      std::exchange(logits, op->getOperand(0)) != op->getOperand(0))
+    lossParts.clear();
+  return llvm::isa<CrossEntropyOp, SoftmaxOp>(op) && op->getOperand(0) == logits;
+}
+
+/// The two start alike, and so find the largest logit and the sum of powers once.
+bool Lowering::reuseLossPart(mlir::Operation *part) {
+  using Equivalence = mlir::OperationEquivalence;
+  for (mlir::Operation *earlier : lossParts)
+    if (Equivalence::isEquivalentTo(earlier, part, Equivalence::exactValueMatch, nullptr,
+                                    Equivalence::IgnoreLocations)) {
+      part->replaceAllUsesWith(earlier);
+      return true;
+    }
+  lossParts.push_back(part);
+  return false;
+}
+
 void Lowering::lowerOp(mlir::Operation *op) {
   bool hasEmpty = llvm::any_of(op->getOperands(), isEmpty) || isEmpty(op->getResult(0));
   if (isWidenedInProducts(op)) {
@@ -66,12 +96,19 @@ void Lowering::lowerOp(mlir::Operation *op) {
   }
   if (isCall(op) && !hasEmpty)
     return lowerCall(op);
+  if (auto rotaryOp = llvm::dyn_cast<RotaryOp>(op); rotaryOp && !hasEmpty) {
+    tensors[rotaryOp] = rotary(rotaryOp);
+    return;
+  }
   // The parts of a composite take its place in the block, and keep its name as their origin.
   mlir::Operation *previous = op->getPrevNode(), *next = op->getNextNode();
+  bool sharesParts = takesPartInLoss(op);
   if (decompose(op)) {
     mlir::Operation *part = previous ? previous->getNextNode() : &next->getBlock()->front();
     while (part != next)
-      lowerOp(std::exchange(part, part->getNextNode()));
+      if (mlir::Operation *own = std::exchange(part, part->getNextNode());
+          !sharesParts || !reuseLossPart(own))
+        lowerOp(own);
     return;
   }
   Tensor result = hasEmpty ? lowerEmptyOperands(op) : lowerPrimitive(op);
@@ -165,6 +202,33 @@ Tensor Lowering::power(BinaryOp op) {
     }
   }
   return map(BinaryKind::Pow, op);
+}
+
+/// With the last axis as [2, half], an element's partner is a view that runs backward along the
+/// two. So it is one kernel, with no masked read.
+Tensor Lowering::rotary(RotaryOp op) {
+  Shape shape(shapeOf(op));
+  shape.insert(shape.end() - 1, 2);
+  shape.back() /= 2;
+  int64_t axis = std::ssize(shape) - 2;
+  auto halves = [&](mlir::Value value) { return graph.reshape((*this)[value], shape); };
+  auto partners = [&](Tensor tensor) {
+    tensor.layout.offset += tensor.layout.strides[axis];
+    tensor.layout.strides[axis] *= -1;
+    return tensor;
+  };
+  mlir::Type type = elementTypeOf(op);
+  float first = op.getTransposed() ? 1 : -1;
+  Tensor signs = constant(mlir::DenseElementsAttr::get(mlir::RankedTensorType::get({2, 1}, type),
+                                                       llvm::ArrayRef{first, -first}));
+  Shape line(shape.size(), 1);
+  line[axis] = 2;
+  Tensor input = halves(op.getInput()), sin = halves(op.getSin());
+  Tensor straight = graph.map(BinaryKind::Mul, {input, halves(op.getCos())});
+  Tensor across =
+      graph.map(BinaryKind::Mul, {partners(input), op.getTransposed() ? partners(sin) : sin});
+  across = graph.map(BinaryKind::Mul, {across, resized(graph.reshape(signs, line), shape)});
+  return graph.reshape(graph.map(BinaryKind::Add, {straight, across}), shapeOf(op));
 }
 
 /// `base`, with `piece` in place of its elements from `start` along `axis`.

@@ -16,11 +16,14 @@ public:
 
 private:
   void lowerOp(mlir::Operation *op);
+  bool takesPartInLoss(mlir::Operation *op);
+  bool reuseLossPart(mlir::Operation *part);
   Tensor lowerPrimitive(mlir::Operation *op);
   Tensor lowerEmptyOperands(mlir::Operation *op);
   Tensor constant(mlir::DenseElementsAttr elements);
   Tensor map(Function function, mlir::Operation *op);
   Tensor power(BinaryOp op);
+  Tensor rotary(RotaryOp op);
   Tensor insert(const Tensor &base, const Tensor &piece, int64_t axis, int64_t start);
   Tensor pad(PadOp op);
   Tensor concat(ConcatOp op);
@@ -51,6 +54,9 @@ private:
   llvm::DenseMap<mlir::Attribute, NodeId> variables;
   /// A copy of each variable that the stage stores to. Most are never read, and fall dead.
   llvm::DenseMap<NodeId, NodeId> snapshots;
+  /// The operand of the last cross-entropy, and the ops that have been made of it.
+  mlir::Value logits;
+  llvm::SmallVector<mlir::Operation *> lossParts;
 };
 
 } // namespace neb::fusion

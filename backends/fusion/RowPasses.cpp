@@ -2,7 +2,25 @@
 
 namespace neb::fusion {
 
-RowPasses::RowPasses(const Kernel &kernel) {
+static std::optional<RowPasses::SumOfPowers> matchSumOfPowers(llvm::ArrayRef<Instruction> code,
+                                                              int sum) {
+  // That operand of an instruction with this function, or -1.
+  auto operandOf = [&](int i, Function function, int index = 0) {
+    bool isArithmetic =
+        i >= 0 && (code[i].opcode == Opcode::Map || code[i].opcode == Opcode::RowReduce);
+    return isArithmetic && code[i].function == function ? code[i].operands[index] : -1;
+  };
+  int difference = operandOf(operandOf(sum, ReduceKind::Sum), UnaryKind::Exp);
+  int values = operandOf(difference, BinaryKind::Sub),
+      shift = operandOf(difference, BinaryKind::Sub, 1);
+  int largest = operandOf(shift, BinaryKind::Max), floor = operandOf(shift, BinaryKind::Max, 1);
+  if (floor < 0 || code[floor].opcode != Opcode::Constant ||
+      operandOf(largest, ReduceKind::Max) != values)
+    return std::nullopt;
+  return RowPasses::SumOfPowers{values, largest, shift};
+}
+
+RowPasses::RowPasses(const Kernel &kernel, bool rescalesSums) {
   const std::vector<Instruction> &code = kernel.instructions;
   int count = static_cast<int>(code.size());
 
@@ -18,6 +36,10 @@ RowPasses::RowPasses(const Kernel &kernel) {
       operandVaries |= varies[operand];
       earliest[i] =
           std::max(earliest[i], earliest[operand] + (code[operand].opcode == Opcode::RowReduce));
+    }
+    if (auto sum = rescalesSums ? matchSumOfPowers(code, i) : std::nullopt) {
+      rescaled[i] = *sum;
+      earliest[i] = earliest[sum->largest];
     }
     varies.push_back(code[i].opcode != Opcode::RowReduce &&
                      (operandVaries || code[i].addressing.columnStride != 0));
@@ -50,7 +72,7 @@ RowPasses::RowPasses(const Kernel &kernel) {
       }
       computed[i] = true;
       pass.loop.push_back(i);
-      for (int operand : code[i].operands)
+      for (int operand : rescaled.contains(i) ? llvm::ArrayRef<int>() : code[i].operands)
         needed[operand] = varies[operand];
     }
     std::ranges::reverse(pass.loop);

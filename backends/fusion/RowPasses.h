@@ -4,6 +4,8 @@
 
 #include "backends/fusion/Kernel.h"
 
+#include <llvm/ADT/MapVector.h>
+
 namespace neb::fusion {
 
 struct RowPasses {
@@ -13,8 +15,19 @@ struct RowPasses {
     std::vector<int> loop;   ///< The instructions that run for each vector of columns.
   };
 
-  explicit RowPasses(const Kernel &kernel);
+  /// The sum of exp(`values` - max(`largest`, a constant)), where `largest` reduces `values`.
+  struct SumOfPowers {
+    int values;
+    int largest;
+    int shift; ///< What is taken from each value.
+  };
 
+  /// If it `rescalesSums`, a softmax's sum shares the pass of its largest value, and is scaled down
+  /// whenever that grows. That takes more exponentials, and so pays only if a row is in no cache.
+  explicit RowPasses(const Kernel &kernel, bool rescalesSums = false);
+
+  /// Those sums, by instruction.
+  llvm::MapVector<int, SumOfPowers> rescaled;
   std::vector<Pass> passes;
   /// Whether an instruction has a value for each column, and not one for the row.
   std::vector<bool> varies;

@@ -7,9 +7,12 @@
 
 namespace neb::fusion {
 
-const Call *Schedule::callOf(const Group &step) const {
-  const Node &node = graph[step.members.front()];
-  return node.kind == NodeKind::CallResult ? &graph.calls[node.call] : nullptr;
+llvm::SmallVector<const Call *, 1> Schedule::callsOf(const Group &step) const {
+  llvm::SmallVector<const Call *, 1> calls;
+  for (NodeId member : step.members)
+    if (int32_t call = graph[member].call; call >= 0 && graph.calls[call].outputs[0].node == member)
+      calls.push_back(&graph.calls[call]);
+  return calls;
 }
 
 Place Schedule::placeOf(const Tensor &tensor) const {

@@ -15,8 +15,9 @@ struct Schedule {
   std::vector<Group> steps;
   int64_t scratchBytes = 0;
 
-  /// The call that a step makes, or null if the step is a kernel (see `buildKernel`).
-  const Call *callOf(const Group &step) const;
+  /// The calls that a step makes: none if it is a kernel (see `buildKernel`), and several only if
+  /// they are products with one left-hand side.
+  llvm::SmallVector<const Call *, 1> callsOf(const Group &step) const;
   /// Where a tensor's first element lies.
   Place placeOf(const Tensor &tensor) const;
   /// Names a kernel in a profile, by the ops that it fuses.

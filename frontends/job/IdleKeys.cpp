@@ -41,6 +41,9 @@ private:
     };
     note(std::ranges::none_of(job.clouds, follows), "train.precision",
          "no cloud's device takes that precision");
+    note(train.precision == Precision::Int8 &&
+             std::ranges::none_of(job.models, &Model::quantizedBits),
+         "train.precision", "\"int8\" is for quantized weights, and the job has no model.quantize");
     auto isMirrored = [&](const Cloud &cloud) { return cloud.mirror || hasSsh(cloud); };
     note(std::ranges::none_of(job.clouds, isMirrored), "train.mirror_every",
          "no cloud has mirror_to or ssh");

@@ -376,7 +376,7 @@ Training readTraining(Table table) {
   readEpochs(table, train);
   readBatching(table, train);
   train.optimizer = readOptimizer(table, {});
-  train.precision = table.choiceOrFirst<Precision>("precision", {"fp32", "tf32", "bf16"});
+  train.precision = table.choiceOrFirst<Precision>("precision", {"fp32", "tf32", "bf16", "int8"});
   train.dropout = table.flag("dropout", true);
   train.shuffle = table.flag("shuffle", true);
   train.seed = table.integerOr("seed", 0, 0, std::numeric_limits<int64_t>::max());

@@ -3,6 +3,7 @@
 #include "ir/semantics/Kernels.h"
 #include "support/Random.h"
 
+#include <cfloat>
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -67,9 +68,11 @@ double dropoutFactor(const Tensor &keys, Index index, double rate, uint32_t stre
 /// What one query attends to.
 struct Attended {
   int64_t query;    ///< The query's row.
-  int64_t firstKey; ///< The row of the first key and value of its head.
+  int64_t firstKey; ///< The row of the first key and value that its head sees.
   std::vector<double> probabilities;
   std::vector<double> dropout;
+  std::vector<double> slopes;    ///< Of each score, by its product.
+  double largest = 0, total = 0; ///< Of the scores, and of their powers less that.
 };
 
 template <typename Op>
@@ -77,20 +80,28 @@ void forEachQuery(Op op, Frame frame, llvm::function_ref<void(const Attended &)>
   const Tensor &query = frame[op.getQuery()], &key = frame[op.getKey()];
   int64_t keys = key.shape()[2];
   forEachIndex(query.shape().drop_back(), [&](Index index, int64_t row) {
-    Attended seen{row, row / query.shape()[2] * keys, std::vector(keys, 0.0),
-                  std::vector(keys, 1.0)};
+    int64_t head = row / query.shape()[2], sharers = query.shape()[1] / key.shape()[1];
+    Attended seen{row, head / sharers * keys, std::vector(keys, 0.0), std::vector(keys, 1.0),
+                  std::vector(keys, op.getScale())};
     for (int64_t k = 0; k < keys; ++k) {
       double &score = seen.probabilities[k];
       score = op.getScale() * dot(rowOf(query, row), rowOf(key, seen.firstKey + k));
+      if (double cap = op.getCap(); cap > 0) {
+        seen.slopes[k] /= std::pow(std::cosh(score / cap), 2);
+        score = cap * std::tanh(score / cap);
+      }
       if (op.getBias())
         score += frame[op.getBias()].reals[row * keys + k];
-      if (op.getCausal() && k > index[2])
+      if ((op.getCausal() && k > index[2]) ||
+          (op.getWindow() > 0 && std::abs(k - index[2]) >= op.getWindow()))
         score = -HUGE_VAL;
       if (op.getDropoutKeys())
         seen.dropout[k] =
             dropoutFactor(frame[op.getDropoutKeys()], {index[0], index[1], index[2], k},
                           op.getRate(), op.getStream());
     }
+    seen.largest = std::max<double>(largestOf(seen.probabilities), -FLT_MAX);
+    seen.total = sumOfPowers(seen.probabilities, seen.largest);
     softmax(seen.probabilities);
     visit(seen);
   });
@@ -157,17 +168,34 @@ void run(DropoutOp op, Frame frame) {
   });
 }
 
+void run(RotaryOp op, Frame frame) {
+  ConstRow x = frame[op.getInput()].reals, cos = frame[op.getCos()].reals;
+  ConstRow sin = frame[op.getSin()].reals;
+  size_t half = shapeOf(op).back() / 2;
+  for (auto [i, y] : llvm::enumerate(frame.result().reals)) {
+    bool isFirst = i / half % 2 == 0;
+    size_t other = isFirst ? i + half : i - half;
+    double across = x[other] * (op.getTransposed() ? -sin[other] : sin[i]);
+    y = x[i] * cos[i] + (isFirst ? -across : across);
+  }
+}
+
 void run(AttentionOp op, Frame frame) {
   forEachQuery(op, frame, [&](const Attended &seen) {
     for (auto [k, probability] : llvm::enumerate(seen.probabilities))
       addScaled(rowOf(frame.result(), seen.query), probability * seen.dropout[k],
                 rowOf(frame[op.getValue()], seen.firstKey + k));
+    if (op.getLogSumExp()) {
+      Row terms = frame.result(1).reals;
+      terms[seen.query] = seen.largest;
+      terms[terms.size() / 2 + seen.query] = std::log(std::max(seen.total, 1.0));
+    }
   });
 }
 
 /// For one query q with probabilities p, dropout factors f and the result's gradient g, and each
-/// key k with its value v: dp = f (g . v) and ds = p (dp - sum(p dp)). Then dq += scale ds k,
-/// dk += scale ds q, dv += p f g and dbias = ds.
+/// key k with its value v: dp = f (g . v) and ds = p (dp - sum(p dp)). Then dq += slope ds k,
+/// dk += slope ds q, dv += p f g and dbias = ds.
 void run(AttentionGradOp op, Frame frame) {
   const Tensor &query = frame[op.getQuery()], &key = frame[op.getKey()];
   forEachQuery(op, frame, [&](const Attended &seen) {
@@ -178,11 +206,12 @@ void run(AttentionGradOp op, Frame frame) {
     double expected = dot(ofProbabilities, seen.probabilities);
 
     for (auto [k, probability] : llvm::enumerate(seen.probabilities)) {
-      int64_t keyRow = seen.firstKey + k;
+      int64_t ownRow = seen.query / query.shape()[2] * key.shape()[2] + k;
       double ofScore = probability * (ofProbabilities[k] - expected);
-      addScaled(rowOf(frame.result(0), seen.query), ofScore * op.getScale(), rowOf(key, keyRow));
-      addScaled(rowOf(frame.result(1), keyRow), ofScore * op.getScale(), rowOf(query, seen.query));
-      addScaled(rowOf(frame.result(2), keyRow), probability * seen.dropout[k], gradient);
+      double ofProduct = ofScore * seen.slopes[k];
+      addScaled(rowOf(frame.result(0), seen.query), ofProduct, rowOf(key, seen.firstKey + k));
+      addScaled(rowOf(frame.result(1), ownRow), ofProduct, rowOf(query, seen.query));
+      addScaled(rowOf(frame.result(2), ownRow), probability * seen.dropout[k], gradient);
       if (op.getBiasGradient())
         rowOf(frame.result(3), seen.query)[k] = ofScore;
     }

@@ -46,8 +46,8 @@ Result<Tensors> evaluate(Operation *op, ArrayRef<const Tensor *> operands) {
            .Case<ConstantOp, IotaOp, UnaryOp, BinaryOp, CompareOp, SelectOp, ConvertOp, ReshapeOp,
                  TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp, ScatterOp, ReduceOp,
                  ArgmaxOp, CumsumOp, MatmulOp, GeluOp, SiluOp, SoftmaxOp, LayerNormOp, RmsNormOp,
-                 CrossEntropyOp, DropoutOp, AttentionOp, AttentionGradOp, NarrowOp, RotateOp,
-                 QuantizeOp, DequantizeOp, UnpackOp, TopKOp, SpreadOp>([&](auto known) {
+                 CrossEntropyOp, DropoutOp, RotaryOp, AttentionOp, AttentionGradOp, NarrowOp,
+                 RotateOp, QuantizeOp, DequantizeOp, UnpackOp, TopKOp, SpreadOp>([&](auto known) {
              kernels::run(known, frame);
              return Status();
            })

@@ -61,6 +61,7 @@ void run(LayerNormOp op, Frame frame);
 void run(RmsNormOp op, Frame frame);
 void run(CrossEntropyOp op, Frame frame);
 void run(DropoutOp op, Frame frame);
+void run(RotaryOp op, Frame frame);
 void run(AttentionOp op, Frame frame);
 void run(AttentionGradOp op, Frame frame);
 

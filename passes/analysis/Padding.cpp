@@ -55,7 +55,8 @@ private:
     return llvm::TypeSwitch<Operation *, bool>(op)
         .Case<TransferOp, ConvertOp, BroadcastOp, CompareOp, GeluOp, SiluOp, DropoutOp>(
             [&](auto) { return passOn(); })
-        .Case<SoftmaxOp, LayerNormOp, RmsNormOp>([&](auto) { return isTokenwise && passOn(); })
+        .Case<SoftmaxOp, LayerNormOp, RmsNormOp, RotaryOp>(
+            [&](auto) { return isTokenwise && passOn(); })
         .Case([&](MatmulOp matmul) { return isTokenwise && !matmul.getTransposeLhs() && passOn(); })
         .Case([&](UnaryOp unary) { return isFiniteAtZero(unary.getKind()) && passOn(); })
         .Case([&](BinaryOp binary) {

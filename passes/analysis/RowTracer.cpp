@@ -131,8 +131,12 @@ bool RowTracer::followAxis(Operation *op, RowAxis axis, Role role) {
         return axis.index + 1 < rankOf(operands[0]) && requireAll(operands.take_front()) &&
                areShared(operands.drop_front());
       })
+      .Case(
+          [&](RotaryOp rotary) { return axis.index + 1 < rankOf(rotary) && requireAll(operands); })
       .Case([&](AttentionOp attention) {
-        return axis.index < 2 && requireAll(operands.drop_back(attention.getDropoutKeys() ? 1 : 0));
+        bool sharesKeys = shapeOf(attention.getKey())[1] != shapeOf(attention.getQuery())[1];
+        return axis.index < (sharesKeys ? 1 : 2) &&
+               requireAll(operands.drop_back(attention.getDropoutKeys() ? 1 : 0));
       })
       .Case([&](MatmulOp matmul) { return followMatmul(matmul, axis); })
       .Case([&](GatherOp gather) { return followGather(gather, axis); })

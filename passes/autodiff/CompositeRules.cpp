@@ -1,6 +1,7 @@
 // These rules compute cheap parts of the forward pass again, so that only an op's input is saved.
 // In the formulas, g is the gradient of the op's result, and dx that of its operand x.
 
+#include "ir/Attention.h"
 #include "ir/Decompose.h"
 #include "passes/autodiff/Rules.h"
 
@@ -70,15 +71,32 @@ void rule(DropoutOp op, Pullback &p) {
          p.create<DropoutOp>(p.gradient, op.getKeys(), op.getRate(), op.getStream()));
 }
 
+void rule(RotaryOp op, Pullback &p) {
+  Value x = op.getInput(), g = p.gradient;
+  p.give(x, p.create<RotaryOp>(g, op.getCos(), op.getSin(), !op.getTransposed()));
+  p.give(op.getCos(), p.mul(g, x));
+  if (op.getTransposed())
+    std::swap(g, x);
+  p.give(op.getSin(), p.mul(g, buildQuarterTurn(p, x)));
+}
+
+/// Sums over the heads of queries that share each head of `shared`. It does so with the positions
+/// outermost, as the projection that made `shared` has them.
+Value sumOverSharers(Builder &b, Value gradient, Value shared) {
+  ArrayRef<int64_t> to = shapeOf(shared);
+  int64_t heads = shapeOf(gradient)[1];
+  if (heads == to[1])
+    return gradient;
+  Shape swap = {0, 2, 1, 3};
+  Value split = b.reshape(b.transpose(gradient, swap), {to[0], to[2], to[1], heads / to[1], to[3]});
+  return b.transpose(b.reshape(b.sum(split, 3), {to[0], to[2], to[1], to[3]}), swap);
+}
+
 void rule(AttentionOp op, Pullback &p) {
-  Value bias = op.getBias();
-  auto gradients = p.create<AttentionGradOp>(
-      op.getQuery().getType(), op.getKey().getType(), op.getValue().getType(),
-      bias && p.needs(bias) ? bias.getType() : Type(), p.gradient, op.getQuery(), op.getKey(),
-      op.getValue(), bias, op.getDropoutKeys(), op.getScale(), op.getCausal(), op.getRate(),
-      op.getStream());
+  Operation *gradients =
+      buildAttentionGradient(p, op, p.gradient, op.getBias() && p.needs(op.getBias()));
   for (auto [operand, gradient] : llvm::zip(op->getOperands(), gradients->getResults()))
-    p.give(operand, gradient);
+    p.give(operand, sumOverSharers(p, gradient, operand));
 }
 
 } // namespace
@@ -91,6 +109,7 @@ void attachCompositeRules(MLIRContext &context) {
   attachRule<RmsNormOp, rule>(context);
   attachRule<CrossEntropyOp, rule>(context);
   attachRule<DropoutOp, rule>(context);
+  attachRule<RotaryOp, rule>(context);
   attachRule<AttentionOp, rule>(context);
 }
 

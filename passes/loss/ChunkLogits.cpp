@@ -16,11 +16,13 @@ constexpr int64_t kLeastClasses = 1024;
 /// Each chunk adds steps to the program.
 constexpr int64_t kMostChunks = 16;
 
-/// `cross_entropy(states x weight + bias, labels)`, where nothing needs the logits whole.
+/// `cross_entropy(shape(states x weight + bias), labels)`, where nothing needs the logits whole.
 struct Head {
   CrossEntropyOp loss;
   MatmulOp product;
-  Value bias;       ///< Null if there is none.
+  Value bias; ///< Null if there is none.
+  /// The ops of `shape`, such as a soft cap, from the last.
+  SmallVector<Operation *> shaping;
   ArgmaxOp classes; ///< Only in evaluation.
   Traits traits;    ///< Of its device.
 
@@ -36,6 +38,30 @@ Value repeatedVector(Value value) {
   if (auto broadcast = value.getDefiningOp<BroadcastOp>())
     value = broadcast.getInput();
   return sizeOf(value) == size && shapeOf(value).back() == size ? value : Value();
+}
+
+bool isNumber(Value value) {
+  SplatElementsAttr number;
+  return matchPattern(value, m_Constant(&number));
+}
+
+/// The operand of a function of each element alone, such as a scale or `tanh`, or null.
+Value shapedOperand(Operation *op) {
+  if (!isa<UnaryOp, BinaryOp>(op))
+    return nullptr;
+  auto tensors = llvm::filter_to_vector(op->getOperands(), [](Value it) { return !isNumber(it); });
+  return tensors.size() == 1 ? tensors.front() : nullptr;
+}
+
+Value buildShaping(Builder &b, Operation *op, Value input) {
+  Operation *copy = op->clone();
+  for (OpOperand &operand : copy->getOpOperands()) {
+    SplatElementsAttr number;
+    bool isSplat = matchPattern(operand.get(), m_Constant(&number));
+    operand.set(isSplat ? b.constant(number.resizeSplat(typeOf(input))) : input);
+  }
+  copy->getResult(0).setType(input.getType());
+  return b.ops.insert(copy)->getResult(0);
 }
 
 std::optional<Head> matchHead(CrossEntropyOp loss, const Route &route) {
@@ -56,6 +82,9 @@ std::optional<Head> matchHead(CrossEntropyOp loss, const Route &route) {
     auto sum = value.getDefiningOp<BinaryOp>();
     if (auto reshape = value.getDefiningOp<ReshapeOp>()) {
       value = reshape.getInput();
+    } else if (Value input = head.bias ? Value() : shapedOperand(value.getDefiningOp())) {
+      head.shaping.push_back(value.getDefiningOp());
+      value = input;
     } else if (sum && sum.getKind() == BinaryKind::Add && !head.bias) {
       bool biasIsLast = repeatedVector(sum.getRhs()) != nullptr;
       head.bias = repeatedVector(sum->getOperand(biasIsLast));
@@ -112,6 +141,8 @@ void chunk(Head head, bool isTraining, bool followsGradient) {
     Value product = b.matmul(b.sliceAxis(states, 0, start, size), head.product.getRhs(), false,
                              head.product.getTransposeRhs());
     Value logits = bias ? b.add(product, bias) : product;
+    for (Operation *op : llvm::reverse(head.shaping))
+      logits = buildShaping(b, op, logits);
     losses.push_back(b.create<CrossEntropyOp>(typeOf(ownLabels).clone(elementTypeOf(logits)),
                                               logits, ownLabels));
     if (head.classes)
@@ -163,7 +194,13 @@ struct ChunkLogits : impl::ChunkLogitsPassBase<ChunkLogits> {
                                         [&](GraphOp graph) { return findHead(graph, *route); });
     if (!llvm::all_of(heads, [](const std::optional<Head> &head) { return head.has_value(); }))
       return;
-    bool followsGradient = llvm::any_of(heads, isCut);
+    // One chunk would give up deferring its weight's gradient for nothing, if it has one.
+    auto weight =
+        heads.empty() ? ReadOp() : heads.front()->product.getRhs().getDefiningOp<ReadOp>();
+    bool followsGradient =
+        llvm::any_of(heads, isCut) ||
+        (weight && getOperation().lookupSymbol<VariableOp>(weight.getVariable()).getKind() !=
+                       VariableKind::Weight);
     for (std::optional<Head> &head : heads) {
       Block &body = *head->loss->getBlock();
       chunk(*head, /*isTraining=*/true, followsGradient);

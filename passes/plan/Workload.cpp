@@ -67,7 +67,8 @@ public:
   }
 
   FailureOr<Profile> run() {
-    if (failed(lower(createChunkLogitsPass())) || failed(lower(createDifferentiatePass())))
+    if (failed(lower(createChunkLogitsPass())) || failed(lower(createDifferentiatePass())) ||
+        failed(lower(createSaveSoftmaxPass())))
       return failure();
     measurePoints();
     bool updates = findOp<OptimizerOp>(*module) && graph.findOutput(kTargetsOutput);

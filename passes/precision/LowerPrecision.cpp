@@ -43,6 +43,10 @@ public:
         for (Value input : activationInputsOf(op))
           if (isRoundable(input) && !isVariable(input))
             saveRounded(input);
+      // Attention's gradient reads its result, which the next product keeps rounded anyway.
+      if (placeOf(op).phase == Phase::Forward && (isa<AttentionOp>(op) || isKeptTranspose(op)) &&
+          isRoundable(op->getResult(0)))
+        saveRounded(op->getResult(0));
     }
     eraseDeadOps(body);
   }
@@ -117,6 +121,11 @@ struct LowerPrecision : impl::LowerPrecisionPassBase<LowerPrecision> {
         for (GraphOp graph : graphsOf(module, mode))
           GraphRounder(graph, symbols, rounds).run();
     applyStorage(module, symbols, traits);
+    module.walk([&](MatmulOp product) {
+      if (product.getRhs().getDefiningOp<UnpackOp>() &&
+          traits[placeOf(product.getOperation()).segment].precision == Precision::Int8)
+        product->setAttr(kInIntegersAttr, UnitAttr::get(&getContext()));
+    });
   }
 };
 

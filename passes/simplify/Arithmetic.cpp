@@ -110,7 +110,7 @@ Value dropZeroBias(AttentionOp op, Builder &b) {
     return nullptr;
   auto unbiased = cast<AttentionOp>(b.ops.clone(*op));
   unbiased.getBiasMutable().clear();
-  return unbiased;
+  return unbiased.getResult();
 }
 
 } // namespace

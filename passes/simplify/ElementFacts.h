@@ -14,7 +14,7 @@ struct Band {
 
   auto operator<=>(const Band &) const = default;
 };
-constexpr Band kEverywhere, kAboveDiagonal{.least = 1}, kUpToDiagonal{.most = 0};
+constexpr Band kEverywhere;
 
 /// The element at `index` is `first + sum(steps[axis] * index[axis])`. All of these are whole
 /// numbers that the tensor's type holds exactly, and an axis of size one has a step of zero.

@@ -68,10 +68,12 @@ struct RaisePass : impl::RaisePassBase<RaisePass> {
     addActivationRules(rules);
     addNormalizationRules(rules);
     addAttentionRules(rules);
+    addRotaryRules(rules);
     for (GraphOp graph : forwardGraphs(getOperation())) {
-      if (rules.applyTo(graph))
+      // What one rule raises may show to the next only once it is simplified.
+      while (rules.applyTo(graph))
         simplifyGraph(graph);
-      if (findCausalAttention(graph))
+      if (findBandedAttention(graph))
         simplifyGraph(graph);
     }
   }

@@ -20,9 +20,10 @@ def SimplifyPass : Pass<"neb-simplify", "::mlir::ModuleOp"> {
 def RaisePass : Pass<"neb-raise", "::mlir::ModuleOp"> {
   let summary = "Finds the composite ops that exporters write as loose arithmetic";
   let description = [{
-    Raises softmax, layer and RMS norm, both GELUs, SiLU and attention in simplified forward graphs,
-    by their structure alone. Attention takes in its scales, masks and dropout. Where its bias
-    blocks every later key, it becomes `causal`, and only the rest of the bias is kept.
+    Raises softmax, layer and RMS norm, both GELUs, SiLU, rotary embedding and attention in simplified
+    forward graphs, by their structure alone. Attention takes in its scales, soft cap, masks, dropout
+    and repeated keys. Where its bias blocks every later key, it becomes `causal`. Where that blocks
+    every distant key, it gets a `window`. Only the rest of the bias is kept.
 
     A score of -10000 or less counts as blocked. So a query whose every key is blocked, as that of a
     padding token may be, can get another finite result than the loose ops gave.

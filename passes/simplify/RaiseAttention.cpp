@@ -1,6 +1,7 @@
 // Raises `dropout(softmax(scores)) x value`, where the scores come from one product of queries and
 // keys through any sequence of scales, added terms and masked fills. Such scores are
-// `scale * product + bias`, and the bias is what the same sequence makes of a product of zero.
+// `scale * product + bias`, and the bias is what the same sequence makes of a product of zero. A
+// `tanh` after nothing but scales is a soft cap.
 //
 //   %s = matmul %q, %k {transpose_rhs}
 //   %p = softmax (%s / 8 + %mask)        =>   %y = attention %q, %k, %v bias %mask {scale = 0.125}
@@ -15,7 +16,7 @@ namespace neb::simplify {
 namespace {
 
 /// Bounds the search, which tries both operands of each sum.
-constexpr size_t kLongestPath = 10;
+constexpr size_t kLongestPath = 14;
 
 /// Whether `op` only regroups the axes before the matrices, as from `[B * H]` to `[B, H]`.
 bool keepsMatrices(ReshapeOp op) {
@@ -41,6 +42,8 @@ std::optional<double> findStepFactor(OpOperand &use) {
   Operation *op = use.getOwner();
   unsigned index = use.getOperandNumber();
   if (auto reshape = dyn_cast<ReshapeOp>(op); reshape && keepsMatrices(reshape))
+    return 1;
+  if (matchUnary(op->getResult(0), UnaryKind::Tanh))
     return 1;
   if (isa<SelectOp>(op) && index > 0 && isBlocking(op->getOperand(3 - index)))
     return 1;
@@ -78,6 +81,26 @@ MatmulOp findProduct(Value scores, SmallVector<OpOperand *> &path) {
     path.pop_back();
   }
   return nullptr;
+}
+
+struct Scaling {
+  double scale = 1, cap = 0;
+};
+
+/// With `before` and `after` the factors on either side of a `tanh`, the cap is `after`.
+std::optional<Scaling> findScaling(ArrayRef<OpOperand *> path) {
+  Scaling scaling;
+  for (OpOperand *use : path) {
+    Value step = use->getOwner()->getResult(0);
+    bool onlyScales = step.getDefiningOp<ReshapeOp>() || matchBinary(step, BinaryKind::Mul) ||
+                      matchBinary(step, BinaryKind::Div);
+    if (scaling.cap > 0 && !onlyScales)
+      return std::nullopt;
+    if (matchUnary(step, UnaryKind::Tanh))
+      scaling.cap = scaling.scale;
+    scaling.scale *= *findStepFactor(*use);
+  }
+  return scaling;
 }
 
 Value buildBias(Builder &b, MatmulOp product, ArrayRef<OpOperand *> path) {
@@ -123,7 +146,8 @@ Value raiseAttention(MatmulOp op, Builder &b) {
   SmallVector<OpOperand *> path;
   MatmulOp product = findProduct(softmax.getInput(), path);
   std::optional<Shape> heads = chooseHeads(op, dropout);
-  if (!product || !heads)
+  std::optional<Scaling> scaling = findScaling(path);
+  if (!product || !heads || !scaling)
     return nullptr;
 
   b.loc = softmax.getLoc();
@@ -134,23 +158,55 @@ Value raiseAttention(MatmulOp op, Builder &b) {
     llvm::append_range(shape, shapeOf(matrices).take_back(2));
     return b.reshape(matrices, shape);
   };
-  double scale = 1;
-  for (OpOperand *use : path)
-    scale *= *findStepFactor(*use);
+  auto [scale, cap] = *scaling;
   Value query = byHead(takeScale(product.getLhs(), scale));
   Value key = byHead(takeScale(product.getRhs(), scale), !product.getTransposeRhs());
   Value value = byHead(op.getRhs(), op.getTransposeRhs());
   Value bias = byHead(buildBias(b, product, path));
   Shape shape(shapeOf(query));
   shape.back() = shapeOf(value).back();
-  Value result = b.create<AttentionOp>(
-      typeOf(query).clone(shape), query, key, value, bias, dropout ? dropout.getKeys() : Value(),
-      scale, /*causal=*/false, dropout ? dropout.getRate() : 0, dropout ? dropout.getStream() : 0);
-  return b.reshape(result, shapeOf(op));
+  auto attention = b.create<AttentionOp>(typeOf(query).clone(shape), Type(), query, key, value,
+                                         bias, dropout ? dropout.getKeys() : Value(), scale,
+                                         /*causal=*/false, dropout ? dropout.getRate() : 0,
+                                         dropout ? dropout.getStream() : 0, /*window=*/0, cap);
+  return b.reshape(attention.getResult(), shapeOf(op));
+}
+
+/// What `heads` repeats each head of, as `[B, G, 1, K, D]` or `[B, 1, K, D]`, or null.
+Value matchRepeatedHeads(Value heads) {
+  ArrayRef<int64_t> to = shapeOf(heads);
+  auto reshape = heads.getDefiningOp<ReshapeOp>();
+  auto broadcast = (reshape ? reshape.getInput() : heads).getDefiningOp<BroadcastOp>();
+  if (!broadcast || rankOf(broadcast) != (reshape ? 5 : 4))
+    return nullptr;
+  Shape from(shapeOf(broadcast));
+  from.end()[-3] = 1;
+  bool fits = shapeOf(broadcast.getInput()).equals(from) && from[0] == to[0] &&
+              ArrayRef(from).take_back(2) == to.take_back(2);
+  return fits ? broadcast.getInput() : nullptr;
+}
+
+/// Models copy each head of keys and values for the heads of queries that share it.
+Value shareHeads(AttentionOp op, Builder &b) {
+  Value key = matchRepeatedHeads(op.getKey()), value = matchRepeatedHeads(op.getValue());
+  if (!key || !value || shapeOf(key)[1] != shapeOf(value)[1] ||
+      shapeOf(key)[1] == shapeOf(op.getKey())[1])
+    return nullptr;
+  auto byHead = [&](Value shared) {
+    ArrayRef<int64_t> shape = shapeOf(shared);
+    return b.reshape(shared, {shape[0], shape[1], shape.end()[-2], shape.back()});
+  };
+  SmallVector<Value> operands = op->getOperands();
+  operands[1] = byHead(key);
+  operands[2] = byHead(value);
+  return cloneWith(b, op, operands, shapeOf(op.getResult()));
 }
 
 } // namespace
 
-void addAttentionRules(RuleSet &rules) { rules.add(raiseAttention); }
+void addAttentionRules(RuleSet &rules) {
+  rules.add(raiseAttention);
+  rules.add(shareHeads);
+}
 
 } // namespace neb::simplify

@@ -41,9 +41,10 @@ void addMovementRules(RuleSet &rules);
 void addActivationRules(RuleSet &rules);
 void addNormalizationRules(RuleSet &rules);
 void addAttentionRules(RuleSet &rules);
+void addRotaryRules(RuleSet &rules);
 
-/// Marks attention as causal where its bias says so, and says whether there was any.
-bool findCausalAttention(GraphOp graph);
+/// Marks attention as causal or windowed where its bias says so, and says whether there was any.
+bool findBandedAttention(GraphOp graph);
 
 /// A score at or below this gives its key no weight. Exporters write anything from here down to
 /// minus infinity.

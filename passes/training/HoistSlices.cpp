@@ -47,7 +47,8 @@ std::optional<OperandAxes> followAxis(Operation *op, int64_t axis) {
   int64_t last = rankOf(op->getResult(0)) - 1;
   OperandAxes all(op->getNumOperands(), axis), first(op->getNumOperands(), kWhole);
   first[0] = axis;
-  if (isa<UnaryOp, BinaryOp, CompareOp, SelectOp, ConvertOp, GeluOp, SiluOp>(op))
+  if (isa<UnaryOp, BinaryOp, CompareOp, SelectOp, ConvertOp, GeluOp, SiluOp>(op) ||
+      (isa<RotaryOp>(op) && axis != last))
     return all;
   if ((isa<SoftmaxOp, LayerNormOp, RmsNormOp>(op) && axis != last) ||
       (isa<DropoutOp>(op) && axis != 0))

@@ -2,15 +2,16 @@
 
 Both sides take the same cores, model, batches, optimizer, clipping and dropout, in fp32. They run
 in turn, and each figure is the median over the rounds of a round's mean step. The peer is the
-faster of eager PyTorch and torch.compile.
+faster of eager PyTorch and torch.compile. With LoRA, Nebula also runs in int8.
 
   tools/dev bench reference
   tools/dev bench reference sst2 bert-base distilgpt2 smollm2-lora --peer eager
   tools/dev bench reference --peer none --threads 1 --set train.micro_batches=32
-  tools/dev bench reference long-rows start-up
+  tools/dev bench reference long-rows windows start-up
 
-`long-rows` gives Nebula's peak memory from 512 to 4,096 tokens. `start-up` gives the time from
-BERT-Base's ONNX file to the first step, and to the next one after a stop.
+`long-rows` gives Nebula's peak memory from 512 to 4,096 tokens. `windows` gives its time and memory
+with a sliding window, from 2,048 to 32,768. `start-up` gives the time from BERT-Base's ONNX file to
+the first step, and to the next one after a stop.
 """
 
 import argparse
@@ -34,13 +35,15 @@ from typing import Any
 
 import numpy as np
 
-from workloads import WARMUP_STEPS, WORKLOADS, long_rows, write_job
+from workloads import WARMUP_STEPS, WORKLOADS, long_rows, windowed, write_job
 
 MEBIBYTE = 1 << 20
 PEERS = {"both": ["eager", "compiled"], "eager": ["eager"], "compiled": ["compiled"], "none": []}
+IN_INTEGERS = ["--set=model.quantize=int8", "--set=train.precision=int8"]
 # The arithmetic of an op in a profile, for each unit of the product of the sizes in its name.
 FLOPS = {
     "matmul": 2,
+    "integer_matmul": 2,
     "attention": 4,
     "attention_grad": 10,
     "causal_attention": 2,
@@ -71,8 +74,8 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 class Nebula:
-    def __init__(self, job: Path, settings: list[str]) -> None:
-        self.bundles, self.run = job.parent / "bundles", job.parent / "run"
+    def __init__(self, job: Path, settings: list[str], name: str = "") -> None:
+        self.bundles, self.run = job.parent / f"bundles{name}", job.parent / f"run{name}"
         shutil.rmtree(self.bundles, ignore_errors=True)
         run_quietly("nebula", "compile", job, *settings, "--out", self.bundles)
 
@@ -116,31 +119,39 @@ class PyTorch:
         return self.finish()
 
 
-def onednn_peak() -> float:
-    """The best FLOP/s of oneDNN's sgemm on large square matrices, on this process's cores."""
+def onednn_peak(in_integers: bool) -> float:
+    """The most operations a second of oneDNN's product of large square matrices, of floats or of
+    bytes, on this process's cores."""
     side, best = 2048, math.inf
-    sgemm = ctypes.CDLL(ctypes.util.find_library("dnnl")).dnnl_sgemm
+    library = ctypes.CDLL(ctypes.util.find_library("dnnl"))
     a, b, c = (np.ones((side, side), np.float32).ctypes for _ in range(3))
     size, real, plain = ctypes.c_int64(side), ctypes.c_float, ctypes.c_char(b"N")
+    shape, offset = (size, size, size, real(1)), ctypes.byref(ctypes.c_int32(0))
     for _ in range(4):
         start = time.perf_counter()
-        sgemm(plain, plain, size, size, size, real(1), a, size, b, size, real(0), c, size)
+        if in_integers:
+            factors = (a, size, 0, b, size, 0, real(0), c, size, offset)
+            library.dnnl_gemm_u8s8s32(plain, plain, ctypes.c_char(b"F"), *shape, *factors)
+        else:
+            library.dnnl_sgemm(plain, plain, *shape, a, size, b, size, real(0), c, size)
         best = min(best, time.perf_counter() - start)
     return 2 * side**3 / best
 
 
 def compare(name: str, job: Path, arguments: argparse.Namespace) -> None:
-    nebula = Nebula(job, arguments.settings)
-    counts_arithmetic = name == "reference" or arguments.profile
+    ours = {"Nebula": Nebula(job, arguments.settings)}
+    if WORKLOADS[name].lora:
+        ours["Nebula, int8"] = Nebula(job, [*IN_INTEGERS, *arguments.settings], "-int8")
+    counts_arithmetic = name == "reference" or WORKLOADS[name].lora or arguments.profile
     with contextlib.ExitStack() as stack:
         peers = {f"PyTorch, {mode}": PyTorch(job, mode, stack) for mode in PEERS[arguments.peer]}
         for warming in peers.values():
             warming.finish()
-        sides: dict[str, Callable[[], Round]] = {"Nebula": nebula, **peers}
+        sides: dict[str, Callable[[], Round]] = {**ours, **peers}
         rounds, peaks = [], []
         for _ in range(arguments.rounds):
             # Beside Nebula's turn, since a shared host's speed drifts.
-            peaks.append(onednn_peak() if counts_arithmetic else math.nan)
+            peaks.append({side: onednn_peak("int8" in side) for side in ours if counts_arithmetic})
             rounds.append({side: run() for side, run in sides.items()})
             print(f"{name}, round {len(rounds)}: {rounds[-1]}", file=sys.stderr, flush=True)
 
@@ -150,16 +161,19 @@ def compare(name: str, job: Path, arguments: argparse.Namespace) -> None:
     for side in sides:
         each = " ".join(f"{times[side].step:.3f}" for times in rounds)
         print(f"  {side:18} {steps[side]:7.3f} s a step {memory[side] // MEBIBYTE:7} MiB  ({each})")
-    if peer := min(peers, key=steps.__getitem__, default=None):
-        print(
-            f"  {steps[peer] / steps['Nebula']:.2f} times PyTorch's throughput, in "
-            f"{memory['Nebula'] / memory[peer]:.0%} of its memory"
-        )
-    if counts_arithmetic:
-        speed, peak = nebula.flops_per_step() / steps["Nebula"], statistics.median(peaks)
-        print(
-            f"  {speed / 1e9:.0f} GFLOP/s, {speed / peak:.0%} of oneDNN's peak of {peak / 1e9:.0f}"
-        )
+    flops = list(ours.values())[-1].flops_per_step() if counts_arithmetic else 0
+    for side in ours:
+        if peer := min(peers, key=steps.__getitem__, default=None):
+            print(
+                f"  {side}: {steps[peer] / steps[side]:.2f} times PyTorch's throughput, in "
+                f"{memory[side] / memory[peer]:.0%} of its memory"
+            )
+        if counts_arithmetic:
+            speed, peak = flops / steps[side], statistics.median(each[side] for each in peaks)
+            print(
+                f"  {side}: {speed / 1e9:.0f} billion operations a second, {speed / peak:.0%} of "
+                f"oneDNN's peak of {peak / 1e9:.0f}"
+            )
     sys.stdout.flush()
 
 
@@ -186,6 +200,13 @@ def measure(name: str, folder: Path, arguments: argparse.Namespace) -> None:
         for tokens in (512, 1024, 2048, 4096):
             memory = Nebula(job_of(long_rows(tokens)), arguments.settings)().memory
             print(f"  {tokens:5} tokens {memory // MEBIBYTE:7} MiB", flush=True)
+    elif name == "windows":
+        print(name)
+        for tokens in (2048, 8192, 32768):
+            run = Nebula(job_of(windowed(tokens)), arguments.settings)()
+            print(
+                f"  {tokens:5} tokens {run.step:6.2f} s {run.memory // MEBIBYTE:7} MiB", flush=True
+            )
     elif name == "start-up":
         job, out = job_of(WORKLOADS["bert-base"]), folder / "train"
         run_quietly("nebula", "plan", job)  # Leaves the ONNX export in the cache.
@@ -201,7 +222,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    names = [*WORKLOADS, "long-rows", "start-up"]
+    names = [*WORKLOADS, "long-rows", "windows", "start-up"]
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(names))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)

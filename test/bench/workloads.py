@@ -1,7 +1,8 @@
 """The jobs that the speed benchmark runs.
 
 Speed does not depend on what the weights hold, so each model is a published shape with random
-weights and needs no download. Only `sst2` takes real text, and so a real tokenizer.
+weights and needs no download. Only `sst2` takes real text, and so a real tokenizer, and
+`smollm2-1.7b` real weights, since they are held in 16 bits.
 """
 
 import json
@@ -19,7 +20,9 @@ WARMUP_STEPS = 1
 
 @dataclass(frozen=True)
 class Workload:
-    config: Mapping[str, Any] | None  # For transformers; None stands for the SST-2 job.
+    config: (
+        Mapping[str, Any] | str | None
+    )  # For transformers, or a hub name. None stands for the SST-2 job.
     task: str
     rows: int
     tokens: int
@@ -52,6 +55,9 @@ WORKLOADS = {
     "bert-base": Workload(_BERT_BASE, "classification", 8, 128, timed_steps=2),
     "distilgpt2": Workload(_DISTILGPT2, "causal-lm", 4, 256, timed_steps=2),
     "smollm2-lora": Workload(_SMOLLM2, "causal-lm", 4, 256, timed_steps=2, lora=True),
+    "smollm2-1.7b": Workload(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct", "causal-lm", 2, 128, timed_steps=2, lora=True
+    ),
 }
 
 
@@ -59,6 +65,23 @@ def long_rows(tokens: int) -> Workload:
     """One row through four of SmolLM2's layers."""
     config = {**_SMOLLM2, "num_hidden_layers": 4}
     return replace(WORKLOADS["distilgpt2"], config=config, rows=1, tokens=tokens, timed_steps=0)
+
+
+def windowed(tokens: int) -> Workload:
+    """One row through two layers as wide as Gemma 3 270M's, with Gemma 2's soft caps."""
+    config = {
+        "model_type": "gemma2",
+        "vocab_size": 8192,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 32768,
+        "sliding_window": 512,
+        "layer_types": ["sliding_attention"] * 2,
+    }
+    return Workload(config, "causal-lm", 1, tokens, timed_steps=1, lora=True)
 
 
 def write_job(workload: Workload, folder: Path, threads: int, sst2: Path) -> Path:
@@ -70,6 +93,9 @@ def write_job(workload: Workload, folder: Path, threads: int, sst2: Path) -> Pat
         model["source"] = "sentence-transformers/all-MiniLM-L6-v2"
         data = {"train": str(sst2.resolve() / "train.tsv"), "text": ["sentence"], "label": "label"}
         data["max_length"] = workload.tokens
+    elif isinstance(workload.config, str):
+        model["source"], data = workload.config, {"train": "train.safetensors"}
+        save_file(_random_rows(workload, _SMOLLM2["vocab_size"]), folder / data["train"])
     else:
         (folder / "model").mkdir(exist_ok=True)
         (folder / "model/config.json").write_text(json.dumps(workload.config))

@@ -1,4 +1,5 @@
 // Every group of cases on the CPU.
+#include "backends/fusion/RowPasses.h"
 #include "backends/fusion/Schedule.h"
 #include "test/conformance/Suite.h"
 
@@ -34,6 +35,14 @@ TEST_P(Group, FusesAsStated) {
       EXPECT_EQ(schedule->steps.size(), steps.getInt());
     if (auto bytes = test.stage->getAttrOfType<mlir::IntegerAttr>("case.most_scratch"))
       EXPECT_LE(schedule->scratchBytes, bytes.getInt());
+    auto passes = test.stage->getAttrOfType<mlir::IntegerAttr>("case.most_passes");
+    int64_t found = 0;
+    for (const fusion::Group &step : schedule->steps)
+      if (passes && step.domain.rows > 1 && step.domain.columns > 1)
+        found += llvm::count_if(
+            fusion::RowPasses(buildKernel(schedule->graph, step), /*rescalesSums=*/true).passes,
+            [](const auto &pass) { return !pass.loop.empty(); });
+    EXPECT_LE(found, passes ? passes.getInt() : 0);
   }
 }
 

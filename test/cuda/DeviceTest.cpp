@@ -30,8 +30,10 @@ std::string errorOf(const Result<T> &result) {
 }
 
 Value attend(Builder &b, ValueRange x) {
-  return b.create<AttentionOp>(x[0].getType(), x[0], x[0], x[0], Value(), Value(), 0.25, false, 0.0,
-                               0);
+  return b
+      .create<AttentionOp>(x[0].getType(), mlir::Type(), x[0], x[0], x[0], Value(), Value(), 0.25,
+                           false)
+      .getResult();
 }
 
 class Conformance : public testing::TestWithParam<std::string> {};
@@ -174,7 +176,7 @@ TEST_F(Cuda, RefusesHeadsTooWideForSharedMemory) {
   add(type, [&](Builder &b, ValueRange x) {
     return b
         .create<AttentionGradOp>(type, type, type, mlir::Type(), x[0], x[0], x[0], x[0], Value(),
-                                 Value(), 0.01, false, 0.0, 0)
+                                 Value(), Value(), Value(), 0.01, false)
         .getResult(0);
   });
   EXPECT_THAT(errorOf(compile()), HasSubstr("attention_grad 1x4x4x528: heads this wide"));

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import families
 import held_weights
 import pytorch_reference as pytorch
-from harness import nebula, settings, tool, topology, write_job
+from harness import losses, nebula, settings, tool, topology, write_job
 from nebula import job as jobs
 from nebula.cli import main
 from nebula.inputs import Inputs
@@ -103,6 +103,23 @@ def test_quantized(family, kind, device, tmp_path, monkeypatch, capsys):
     assert (scores["rows"], scores["loss"]) == (families.ROWS, pytest.approx(merged, rel=1e-5))
     adapted = peft.PeftModel.from_pretrained(load(tmp_path / "model"), out / "adapter")
     assert pytorch.loss_of(adapted, rows).item() == pytest.approx(merged, rel=5e-3)
+
+
+@pytest.mark.parametrize("kind", ["int4", soak("int8")])
+def test_products_in_integers_stay_near_those_in_floats(kind, tmp_path):
+    job = write(tmp_path, LLAMA, torch.bfloat16, quantize=kind)
+    for precision in ("fp32", "int8"):
+        choices = settings({"train.precision": precision, "data.eval": ""})
+        nebula("train", job, "--out", tmp_path / precision, *choices)
+    stages = (tmp_path / "int8/bundles/rented/stages.mlir").read_text()
+    assert "neb.in_integers" in stages
+    assert losses(tmp_path / "int8") != losses(tmp_path / "fp32")
+    assert losses(tmp_path / "int8") == pytest.approx(losses(tmp_path / "fp32"), rel=1e-3)
+    exact, found = (pytorch.first_gradients(tmp_path / name) for name in ("fp32", "int8"))
+    for name, gradient in exact.items():
+        assert np.linalg.norm(found[name] - gradient) <= 0.01 * np.linalg.norm(gradient), name
+    said = nebula("plan", job, "--set=train.precision=int8", "--set=model.quantize=").stderr
+    assert "the job has no model.quantize" in said
 
 
 def test_a_tied_weight_stands_in_both_clouds_and_an_adapter_needs_no_base(tmp_path):

@@ -13,18 +13,20 @@ from nebula.cli import main
 
 LENGTH = 1 << 15
 
-# Soft-capping keeps Gemma 2's scores whole, and Mistral's window is a matrix.
 OTHERS = [
     family
     for family in (families.GPT2, *families.RELATIVES, *families.MORE_RELATIVES)
-    if family.task == "causal-lm" and family.model_type not in ("gemma2", "mistral")
+    if family.task == "causal-lm"
 ]
 
 
+def unless_quick(family):
+    """Gemma 2 has a window, soft caps and shared keys."""
+    return pytest.param(family, marks=() if family.model_type == "gemma2" else pytest.mark.soak)
+
+
 @pytest.mark.filterwarnings("ignore")  # the exporter's
-@pytest.mark.parametrize(
-    "family", [families.LLAMA, *(pytest.param(f, marks=pytest.mark.soak) for f in OTHERS)], ids=str
-)
+@pytest.mark.parametrize("family", [families.LLAMA, *map(unless_quick, OTHERS)], ids=str)
 def test_the_causal_mask_is_never_built(family, tmp_path):
     positions = "n_positions" if "n_positions" in family.config else "max_position_embeddings"
     config = family.config | {"num_hidden_layers": 1, positions: LENGTH}
@@ -45,7 +47,7 @@ def test_the_causal_mask_is_never_built(family, tmp_path):
     lines = (tmp_path / "out/home/stages.mlir").read_text().splitlines()
     attentions = [line for line in lines if "neb.attention" in line]
     assert attentions
-    assert all("{causal," in line for line in attentions)
+    assert all("causal," in line for line in attentions)
     # Attention reads its bias through a broadcast, which takes no memory.
     square = "\n".join(line for line in lines if f"{LENGTH}x{LENGTH}" in line)
     assert set(re.findall(r"neb\.(\w+)", square)) <= {"broadcast", "attention", "attention_grad"}

@@ -138,3 +138,40 @@
 %a = neb.constant dense<0.0> : tensor<1x2x3xf32>
 // expected-error @+1 {{right has shape [1, 3, 1], but must have [1, 1, 3]}}
 %r:3 = neb.svd %a : (tensor<1x2x3xf32>) -> (tensor<1x2x1xf32>, tensor<1x1xf32>, tensor<1x3x1xf32>)
+
+// -----
+
+%a = neb.constant dense<0.0> : tensor<2x3xf32>
+// expected-error @+1 {{needs a last axis of even size}}
+%r = neb.rotary %a, %a, %a : tensor<2x3xf32>
+
+// -----
+
+!q = tensor<1x3x2x4xf32>
+!k = tensor<1x2x2x4xf32>
+%q = neb.constant dense<0.0> : !q
+%k = neb.constant dense<0.0> : !k
+// expected-error @+1 {{needs as many heads of queries for each head of keys}}
+%r = neb.attention %q, %k, %k {scale = 1.0} : (!q, !k, !k) -> !q
+
+// -----
+
+!q = tensor<1x3x2x4xf32>
+%q = neb.constant dense<0.0> : !q
+// expected-error @+1 {{needs a cap that is not negative}}
+%r = neb.attention %q, %q, %q {scale = 1.0, cap = -1.0} : (!q, !q, !q) -> !q
+
+// -----
+
+!q = tensor<1x3x2x4xf32>
+%q = neb.constant dense<0.0> : !q
+// expected-error @+1 {{log_sum_exp has shape [1, 3, 2, 4], but must have [2, 1, 3, 2]}}
+%r:2 = neb.attention %q, %q, %q {scale = 1.0} : (!q, !q, !q) -> (!q, !q)
+
+// -----
+
+!q = tensor<1x3x2x4xf32>
+%q = neb.constant dense<0.0> : !q
+%l = neb.constant dense<0.0> : tensor<2x1x3x2xf32>
+// expected-error @+1 {{mean_gradient has shape [1, 3, 2, 4], but must have [1, 3, 2, 1]}}
+%r:3 = neb.attention_grad %q of %q, %q, %q given %l, %q {scale = 1.0} : (!q, !q, !q, !q, tensor<2x1x3x2xf32>, !q) -> (!q, !q, !q)

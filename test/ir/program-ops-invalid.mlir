@@ -129,7 +129,7 @@ neb.data_set "" in @far
 
 // -----
 
-// expected-error @+1 {{expected fp32, tf32 or bf16}}
+// expected-error @+1 {{expected fp32, tf32, bf16 or int8}}
 neb.device @a data = owner {precision = #neb.precision<fp8>}
 
 // -----

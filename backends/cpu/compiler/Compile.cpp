@@ -3,6 +3,7 @@
 #include "backends/cpu/Program.h"
 #include "backends/cpu/compiler/Emit.h"
 #include "backends/cpu/compiler/Library.h"
+#include "backends/cpu/runtime/Matrix.h"
 #include "backends/fusion/Schedule.h"
 #include "backends/fusion/Scores.h"
 #include "support/Files.h"
@@ -17,6 +18,8 @@ using fusion::Call;
 using fusion::product;
 using fusion::Sizes;
 using fusion::Tensor;
+
+static_assert(Call::kMostRank <= LowRank::kMostDepth);
 
 format::Address encode(fusion::Place place) {
   // In the order of `fusion::Space`.
@@ -74,11 +77,14 @@ public:
     stage.set_variables(op.getVariables().size());
     for (const fusion::Group &group : scheduled.steps) {
       format::Step &step = *stage.add_steps();
-      if (const Call *call = scheduled.callOf(group)) {
+      if (auto calls = scheduled.callsOf(group);
+          !calls.empty() && llvm::isa<MatmulOp>(calls[0]->op)) {
+        addProducts(calls, step);
+      } else if (!calls.empty()) {
+        const Call *call = calls.front();
         step.set_label(call->op->getName().stripDialect().str());
         llvm::TypeSwitch<mlir::Operation *>(call->op)
-            .Case<MatmulOp, ScatterOp, CumsumOp, SvdOp>(
-                [&](auto callee) { addCall(callee, *call, step); })
+            .Case<ScatterOp, CumsumOp, SvdOp>([&](auto callee) { addCall(callee, *call, step); })
             .Default([&](mlir::Operation *) { addAttention(*call, step); });
       } else {
         step.set_label(scheduled.describe(group));
@@ -155,9 +161,23 @@ private:
     return view;
   }
 
-  void addCall(MatmulOp op, const Call &call, format::Step &step) {
+  void addProducts(llvm::ArrayRef<const Call *> calls, format::Step &step) {
+    format::Matmul &first = *step.mutable_matmul() = describeProduct(*calls.front());
+    int64_t columns = first.n();
+    for (const Call *call : calls.drop_front()) {
+      format::Matmul &next = *first.add_joined() = describeProduct(*call);
+      next.clear_lhs();
+      columns += next.n();
+    }
+    step.set_label(fmt::format("{}matmul {}x{}x{}x{}", first.in_integers() ? "integer_" : "",
+                               product(calls.front()->outputs[0].shape().drop_back(2)), first.m(),
+                               columns, first.k() + first.rank()));
+  }
+
+  format::Matmul describeProduct(const Call &call) {
+    auto op = llvm::cast<MatmulOp>(call.op);
     Sizes shape = call.outputs[0].shape(), batch = shape.drop_back(2);
-    format::Matmul &matmul = *step.mutable_matmul();
+    format::Matmul matmul;
     matmul.mutable_batch()->Assign(batch.begin(), batch.end());
     matmul.set_m(shape[batch.size()]);
     matmul.set_n(shape.back());
@@ -173,8 +193,15 @@ private:
       matmul.set_zero_tail(op.getTransposeLhs() ? format::Matmul::COLUMNS : format::Matmul::ROWS);
     program.set_multiplies_bf16(program.multiplies_bf16() ||
                                 matmul.lhs().format() == format::Matrices::BF16);
-    step.set_label(
-        fmt::format("matmul {}x{}x{}x{}", product(batch), matmul.m(), matmul.n(), matmul.k()));
+    matmul.set_in_integers(op->hasAttr(kInIntegersAttr) && call.packedBits &&
+                           matmul.lhs().format() == format::Matrices::F32 &&
+                           matmul.lhs().column_stride() == 1);
+    if (call.hasLowRank()) {
+      matmul.set_rank(call.inputs[2].shape().back());
+      *matmul.mutable_low_rank_lhs() = matricesOf(call.inputs[2]);
+      *matmul.mutable_low_rank_rhs() = matricesOf(call.inputs[3]);
+    }
+    return matmul;
   }
 
   void addAttention(const Call &call, format::Step &step) {
@@ -190,6 +217,9 @@ private:
     attention.set_scale(static_cast<float>(options.scale));
     // The gradient of a bias is stored for every key, seen or not.
     attention.set_skip_later_keys(options.causal && call.outputs.size() < 4);
+    // More queries than keys could leave a tile with none.
+    attention.set_window(call.outputs.size() < 4 && scores[2] <= scores[3] ? options.window : 0);
+    attention.set_sharers(scores[1] / inputs[1].shape()[1]);
     *attention.mutable_query() = matricesOf(inputs[0]);
     *attention.mutable_key() = matricesOf(inputs[1]);
     *attention.mutable_value() = matricesOf(inputs[2]);
@@ -201,10 +231,13 @@ private:
     } else {
       *attention.mutable_result() = matricesOf(call.outputs[0]);
     }
-    addKernel(fusion::buildScoreKernel(schedule->graph, call), *attention.mutable_kernel(),
+    fusion::KeySpan span = {keysPerTile(attention), kQueriesPerTile};
+    if (attention.window() > 0)
+      span.before = reachOf(attention);
+    addKernel(fusion::buildScoreKernel(schedule->graph, call, span), *attention.mutable_kernel(),
               2 * tileBytes(attention));
     step.set_label(fmt::format("{}{} {}x{}x{}x{}", attention.skip_later_keys() ? "causal_" : "",
-                               step.label(), scores[0] * scores[1], scores[2], scores[3],
+                               step.label(), scores[0] * scores[1], scores[2], span.count,
                                attention.key_width()));
   }
 

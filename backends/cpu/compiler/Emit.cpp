@@ -120,8 +120,10 @@ private:
     for (int run = static_cast<int>(code[i].addressing.rows.size()) - 1; run >= 0; --run) {
       Value size = parameter(i, kRowRuns + 2 * run), digit = row;
       if (run > 0) {
-        digit = op<arith::RemUIOp>(row, size);
-        row = op<arith::DivUIOp>(row, size);
+        // The reciprocal is found once, outside the loops. It is exact for numbers below 2^32.
+        Value reciprocal = add(op<arith::DivUIOp>(number(-1), size), number(1));
+        row = op<arith::MulUIExtendedOp>(row, reciprocal).getHigh();
+        digit = op<arith::SubIOp>(digit, mul(row, size));
       }
       offset = add(offset, mul(digit, parameter(i, kRowRuns + 2 * run + 1)));
     }

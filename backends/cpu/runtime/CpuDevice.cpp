@@ -102,6 +102,7 @@ public:
       NEB_ASSIGN(std::byte * workspace, reserve(kPanelWorkspaceBytes));
       threads.push_back({bytes, std::vector<std::byte *>(operands),
                          std::make_unique<Gemm>(host.lanes, workspace)});
+      threads.back().products.reserve(kMostJoined);
     }
     return {};
   }

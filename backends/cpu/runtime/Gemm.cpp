@@ -12,16 +12,32 @@ constexpr int64_t kShortSide = 128;
 constexpr int64_t kLeastPrimitiveWork = 1 << 20;
 constexpr int kAvx2Lanes = 8;
 
-bool Gemm::operator()(const Product &p) {
-  if (p.c.columnStride != 1 && p.n > 1)
-    return (*this)(p.transposed());
-  if (p.a.isBf16() && p.b.isBf16() && p.alpha == 1 && p.m * p.n * p.k >= kLeastPrimitiveWork &&
-      hasBf16Instructions() && primitives.multiply(p))
-    return true;
+static bool isTransposed(const Product &p) { return p.c.columnStride != 1 && p.n > 1; }
+
+bool Gemm::suitsOneDnn(const Product &p) const {
+  if (p.a.isBf16() && p.b.isBf16())
+    return p.alpha == 1 && p.m * p.n * p.k >= kLeastPrimitiveWork && hasBf16Instructions();
   // With AVX2 the panels match oneDNN on large products too, and they allocate nothing.
-  if (p.a.isF32() && p.b.isF32() && lanes != kAvx2Lanes && std::min({p.m, p.n, p.k}) > kShortSide)
-    return multiplyByOneDnn(p);
-  multiplyByPanels(p, lanes, workspace);
+  return p.a.isF32() && p.b.isF32() && lanes != kAvx2Lanes &&
+         std::min({p.m, p.n, p.k}) > kShortSide;
+}
+
+bool Gemm::multiplyAlone(const Product &p) {
+  if (isTransposed(p))
+    return multiplyAlone(p.transposed());
+  if (!suitsOneDnn(p) || (p.a.isBf16() && !primitives.multiply(p))) {
+    multiplyByPanels({&p, 1}, lanes, workspace);
+    return true;
+  }
+  auto [k, a, b] = p.lowRank;
+  return (p.a.isBf16() || multiplyByOneDnn(p)) &&
+         (k == 0 || multiplyAlone({p.m, p.n, k, a, b, p.c, 1, /*adds=*/true}));
+}
+
+bool Gemm::multiply(std::span<const Product> products) {
+  if (std::ranges::any_of(products, [&](auto &p) { return isTransposed(p) || suitsOneDnn(p); }))
+    return std::ranges::all_of(products, [&](const Product &p) { return multiplyAlone(p); });
+  multiplyByPanels(products, lanes, workspace);
   return true;
 }
 

@@ -3,6 +3,8 @@
 
 #include "backends/cpu/runtime/OneDnn.h"
 
+#include <span>
+
 namespace neb::cpu {
 
 /// Each thread has its own.
@@ -12,9 +14,14 @@ public:
   Gemm(int lanes, std::byte *workspace) : lanes(lanes), workspace(workspace) {}
 
   /// Unless the product adds, `c` is not read. Returns false if oneDNN ran out of memory.
-  [[nodiscard]] bool operator()(const Product &product);
+  [[nodiscard]] bool operator()(const Product &product) { return multiply({&product, 1}); }
+  /// The same for products that share their `a`, and whose `b` are of one kind.
+  [[nodiscard]] bool multiply(std::span<const Product> products);
 
 private:
+  bool suitsOneDnn(const Product &product) const;
+  bool multiplyAlone(const Product &product);
+
   int lanes;
   std::byte *workspace;
   Primitives primitives;

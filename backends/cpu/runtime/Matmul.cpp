@@ -1,4 +1,4 @@
-// A matrix product, cut into a tile for each thread.
+// A matrix product, or several with one left-hand side, cut into a tile for each thread.
 #include "backends/cpu/runtime/Steps.h"
 
 #include <algorithm>
@@ -7,9 +7,10 @@
 namespace neb::cpu {
 namespace {
 
+/// Into how many parts the rows and the columns are cut.
 struct Tiling {
-  int64_t rows;
-  int64_t columns;
+  int64_t down;
+  int64_t across;
 };
 
 /// Each tile packs its own copy of the panels that it reads, so the best tiles are few and near
@@ -17,15 +18,32 @@ struct Tiling {
 Tiling chooseTiling(int64_t m, int64_t n, int64_t k, int64_t wanted, int64_t unit) {
   constexpr int64_t kLeastTileWork = 1 << 18;
   wanted = std::clamp<int64_t>(m * n * k / kLeastTileWork, 1, wanted);
-  Tiling best = {m, n};
-  for (int64_t across = 1; across <= wanted; ++across) {
-    if (wanted % across != 0)
-      continue;
-    Tiling tiling = {divideUp(m, wanted / across), roundUp(divideUp(n, across), unit)};
-    if (tiling.rows + tiling.columns < best.rows + best.columns)
+  auto sides = [&](Tiling tiling) {
+    return divideUp(m, tiling.down) + roundUp(divideUp(n, tiling.across), unit);
+  };
+  Tiling best = {wanted, 1};
+  for (int64_t across = 2; across <= wanted; ++across)
+    if (Tiling tiling = {wanted / across, across};
+        wanted % across == 0 && sides(tiling) < sides(best))
       best = tiling;
-  }
   return best;
+}
+
+/// `part` is `first`, or one that is joined to it.
+Product productOf(const Frame &frame, const format::Matmul &first, const format::Matmul &part,
+                  int64_t index) {
+  Product product = {.m = first.m(),
+                     .n = part.n(),
+                     .k = first.k(),
+                     .a = frame.factor(first.lhs(), first.batch(), index),
+                     .b = frame.factor(part.rhs(), first.batch(), index),
+                     .c = frame.matrix(part.result(), first.batch(), index),
+                     .adds = part.accumulate(),
+                     .inIntegers = first.in_integers()};
+  if (part.rank() > 0)
+    product.lowRank = {part.rank(), frame.matrix(part.low_rank_lhs(), first.batch(), index),
+                       frame.matrix(part.low_rank_rhs(), first.batch(), index)};
+  return product;
 }
 
 /// `Bits` is an unsigned integer as wide as the elements. Zeros of both signs count.
@@ -53,16 +71,7 @@ int64_t countLeadingRows(Factor matrix, int64_t rows, int64_t columns) {
 } // namespace
 
 Status runMatmul(const Frame &frame, const format::Matmul &matmul) {
-  auto productAt = [&](int64_t index) {
-    return Product{.m = matmul.m(),
-                   .n = matmul.n(),
-                   .k = matmul.k(),
-                   .a = frame.factor(matmul.lhs(), matmul.batch(), index),
-                   .b = frame.factor(matmul.rhs(), matmul.batch(), index),
-                   .c = frame.matrix(matmul.result(), matmul.batch(), index),
-                   .adds = matmul.accumulate()};
-  };
-  const Product first = productAt(0);
+  const Product first = productOf(frame, matmul, matmul, 0);
   int64_t m = first.m, n = first.n, k = first.k;
   // In c[m, n] = a[m, k] b[k, n], zero rows of `a` give zero rows, and zero columns add nothing.
   if (matmul.zero_tail() == format::Matmul::ROWS)
@@ -75,15 +84,28 @@ Status runMatmul(const Frame &frame, const format::Matmul &matmul) {
     });
 
   int64_t matrices = product(matmul.batch());
+  int64_t unit = first.b.isPacked() ? kBlockValues : kWidestVector;
+  for (const format::Matmul &part : matmul.joined())
+    n += part.n();
   Tiling tiling = chooseTiling(m, n, k, divideUp(frame.pool.size(), matrices),
-                               first.b.isPacked() ? kBlockValues : kWidestVector);
-  int64_t across = divideUp(n, tiling.columns), tiles = divideUp(m, tiling.rows) * across;
+                               unit * (1 + matmul.joined_size()));
+  int64_t tiles = tiling.down * tiling.across, height = divideUp(m, tiling.down);
   return forEachProduct(frame.pool, matrices * tiles, [&](int64_t task, int thread) {
-    int64_t row = task % tiles / across * tiling.rows, column = task % across * tiling.columns;
-    Product whole = productAt(task / tiles);
-    return (*frame.threads[thread].gemm)(
-        {std::min(tiling.rows, m - row), std::min(tiling.columns, n - column), k,
-         whole.a.from(row, 0), whole.b.from(0, column), whole.c.from(row, column), 1, whole.adds});
+    std::vector<Product> &parts = frame.threads[thread].products;
+    parts.clear();
+    auto add = [&](const format::Matmul &part) {
+      int64_t width = roundUp(divideUp(part.n(), tiling.across), unit);
+      int64_t row = task % tiles / tiling.across * height, column = task % tiling.across * width;
+      if (row >= m || column >= part.n())
+        return;
+      parts.push_back(
+          productOf(frame, matmul, part, task / tiles)
+              .part(row, std::min(height, m - row), column, std::min(width, part.n() - column)));
+      parts.back().k = k;
+    };
+    add(matmul);
+    std::ranges::for_each(matmul.joined(), add);
+    return parts.empty() || frame.threads[thread].gemm->multiply(parts);
   });
 }
 

@@ -50,6 +50,16 @@ struct Factor {
   Encoding encoding;
 };
 
+/// A second term a[m, k] b[k, n] of a product, with so small a `k` that it is best added while the
+/// sums are still in registers. The rows of `a` are contiguous.
+struct LowRank {
+  static constexpr int64_t kMostDepth = 64;
+
+  int64_t k = 0; ///< Zero if there is no such term.
+  Matrix a = {};
+  Matrix b = {};
+};
+
 /// c[m, n] = alpha a[m, k] b[k, n], or c += that. No size is zero.
 struct Product {
   int64_t m;
@@ -60,9 +70,20 @@ struct Product {
   Matrix c;
   float alpha = 1;
   bool adds = false;
+  /// For a packed `b` and an `a` of f32 whose rows are contiguous; see Integers.h.
+  bool inIntegers = false;
+  /// Only with an `alpha` of one, and a `c` whose rows are contiguous.
+  LowRank lowRank = {};
 
   Product transposed() const {
     return {n, m, k, b.transposed(), a.transposed(), c.transposed(), alpha, adds};
+  }
+
+  /// What gives that corner of `c`.
+  Product part(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
+    LowRank own = {lowRank.k, lowRank.a.from(row, 0), lowRank.b.from(0, column)};
+    return {rows, columns,    k,  a.from(row, 0), b.from(0, column), c.from(row, column), alpha,
+            adds, inIntegers, own};
   }
 };
 

@@ -4,7 +4,7 @@
 #include "backends/cpu/runtime/PanelGemm.h"
 
 #include "backends/cpu/Units.h"
-#include "backends/cpu/runtime/Decode.h"
+#include "backends/cpu/runtime/InstructionSets.h"
 
 #include <algorithm>
 #include <array>
@@ -16,30 +16,7 @@ namespace {
 
 using namespace panels;
 
-/// An instruction set's vectors, its widest tile, and the inner loops compiled for it.
-#define NEB_INSTRUCTION_SET(Name, lanes, width, ...)                                               \
-  struct Name {                                                                                    \
-    static constexpr int64_t kLanes = (lanes), kWidth = (width);                                   \
-    [[__VA_ARGS__]] static void block(Factor a, int64_t rows, int64_t depth, float *target) {      \
-      packMatrix(a, rows, depth, target, kBlockPitch);                                             \
-    }                                                                                              \
-    [[__VA_ARGS__]] static void strip(Factor b, int64_t depth, int64_t columns, float *target) {   \
-      packStrip<kWidth>(b, depth, columns, target);                                                \
-    }                                                                                              \
-    [[__VA_ARGS__]] static Factor decode(const Product &p, float *target) {                        \
-      return decodeMatrix(p.b, p.k, p.n, p.a.isBf16(), target);                                    \
-    }                                                                                              \
-    template <int Rows, int Vectors>                                                               \
-    [[__VA_ARGS__]] static void tile(const Tile &tile) {                                           \
-      multiplyTile<kLanes, kWidth, Rows, Vectors>(tile);                                           \
-    }                                                                                              \
-  }
-
-NEB_INSTRUCTION_SET(Baseline, 4, 8, gnu::noinline);
-#if defined(__x86_64__)
-NEB_INSTRUCTION_SET(Avx2, 8, 16, gnu::target("avx2,fma"));
-NEB_INSTRUCTION_SET(Avx512, 16, 64, gnu::target("avx512f,fma"));
-#endif
+constexpr int64_t kMostPanelColumns = 2048;
 
 /// The cache lines that the next panel will be copied from.
 class Lookahead {
@@ -75,14 +52,16 @@ private:
 
 struct Workspace {
   alignas(kLineBytes) float block[kBlockRows * kBlockPitch];
-  alignas(kLineBytes) float panel[kPanelFloats];
+  alignas(kLineBytes) float panel[2 * kPanelFloats]; ///< Half is for a low-rank term.
   alignas(kLineBytes) float decoded[kPanelFloats];
+  float rowScales[kBlockRows], columnScales[kMostPanelColumns];
+  int32_t rowExcess[kBlockRows], columnExcess[kMostPanelColumns];
   Lookahead lookahead;
 };
 static_assert(sizeof(Workspace) <= kPanelWorkspaceBytes);
 
 /// Runs the smallest kernel that covers the tile.
-template <typename Isa, int Rows = kTileRows, int Vectors = Isa::kWidth / Isa::kLanes>
+template <typename Isa, int Rows = Isa::kRows, int Vectors = Isa::kWidth / Isa::kLanes>
 NEB_INLINE void runTile(const Tile &tile, int64_t rows) {
   if constexpr (Rows > 1 && Vectors * Isa::kLanes == Isa::kWidth)
     if (rows < Rows)
@@ -93,41 +72,72 @@ NEB_INLINE void runTile(const Tile &tile, int64_t rows) {
   Isa::template tile<Rows, Vectors>(tile);
 }
 
-/// Multiplies one block of `a`. The next block will take `nextDepth` further rows of `b`.
+/// The floats, or the words of two integers, that a row of `a` takes.
 template <typename Isa>
-void multiplyBlock(const Product &p, int64_t nextDepth, Workspace &space) {
-  // A block that is read only once, as by LoRA's narrow factors, does not repay a copy.
-  const auto *a = reinterpret_cast<const float *>(p.a.data);
-  int64_t aPitch = p.a.rowStride;
-  if (p.n > Isa::kLanes || p.a.isBf16() || p.a.columnStride != 1) {
-    Isa::block(p.a, p.m, p.k, space.block);
-    a = space.block;
-    aPitch = kBlockPitch;
-  }
+int64_t stepsOf(const Product &p) {
+  return Isa::kHasIntegers ? wordsFor(p.k) : p.k;
+}
 
-  // A panel is b[k, span], packed as strips [k, kWidth]. A tile is a[kTileRows, k] times a strip.
+/// A panel is b[k, span], packed as strips [k, kWidth]. A tile is a[kRows, k] times a strip.
+template <typename Isa>
+int64_t spanOf(const Product &p) {
   int64_t unit = p.b.isPacked() ? std::max(Isa::kWidth, kBlockValues) : Isa::kWidth;
-  int64_t span = kPanelFloats / (unit * p.k) * unit;
-  for (int64_t first = 0; first < p.n; first += span) {
-    int64_t end = std::min(first + span, p.n);
-    auto stripAt = [&](int64_t column) { return space.panel + (column - first) * p.k; };
-    Factor b = p.b.from(0, first);
-    if (!b.isF32() && !b.isBf16())
-      b = Isa::decode({p.m, end - first, p.k, p.a, b, p.c}, space.decoded);
-    for (int64_t column = first; column < end; column += Isa::kWidth)
-      Isa::strip(b.from(0, column - first), p.k, end - column, stripAt(column));
-    if (end < p.n)
-      space.lookahead.aimAt(p.b.from(0, end), p.k, std::min(span, p.n - end));
-    else
-      space.lookahead.aimAt(p.b.from(nextDepth > 0 ? p.k : 0, 0), nextDepth, std::min(span, p.n));
+  int64_t steps = std::max(stepsOf<Isa>(p), p.lowRank.k);
+  return std::min({kPanelFloats / (unit * steps) * unit, kMostPanelColumns, p.n});
+}
 
-    for (int64_t row = 0; row < p.m; row += kTileRows)
-      for (int64_t column = first; column < end; column += Isa::kWidth)
-        runTile<Isa>({a + row * aPitch, aPitch, stripAt(column), p.k, p.c.from(row, column).data,
-                      p.c.rowStride, end - column, p.alpha, p.adds,
-                      space.lookahead.take(p.k / kStepsPerFetch)},
-                     p.m - row);
+template <typename Isa>
+Matrix packBlock(const Product &p, bool isReadOnce, Workspace &space) {
+  // A block that is read once, as by LoRA's narrow factors, does not repay a copy.
+  if constexpr (Isa::kHasIntegers)
+    Isa::round(p, space.block, space.rowScales);
+  else if (isReadOnce && p.a.isF32() && p.a.columnStride == 1)
+    return {reinterpret_cast<float *>(const_cast<std::byte *>(p.a.data)), p.a.rowStride, 1};
+  else
+    Isa::block(p.a, p.m, p.k, space.block);
+  if constexpr (Isa::kTradesProducts)
+    Isa::rowExcess(space.block, p.m, stepsOf<Isa>(p), space.rowExcess);
+  return {space.block, kBlockPitch, 1};
+}
+
+/// `p` has one block of `a`, which lies in `block`, and one panel of `b`. So has `next`.
+template <typename Isa>
+void multiplyPanel(const Product &p, Matrix block, const Product &next, Workspace &space) {
+  int64_t steps = stepsOf<Isa>(p);
+  auto stripAt = [&](int64_t column) { return space.panel + column * (steps + p.lowRank.k); };
+  Factor b = p.b;
+  if constexpr (Isa::kHasIntegers)
+    b = Isa::recode(p, space.decoded, space.columnScales);
+  else if (!b.isF32() && !b.isBf16())
+    b = Isa::decode(p, space.decoded);
+  for (int64_t column = 0; column < p.n; column += Isa::kWidth) {
+    Isa::strip(b.from(0, column), steps, p.n - column, stripAt(column));
+    if constexpr (Isa::kTradesProducts)
+      Isa::columnExcess(stripAt(column), steps, space.columnExcess + column);
+    if (p.lowRank.k > 0)
+      Isa::strip(p.lowRank.b.from(0, column), p.lowRank.k, p.n - column,
+                 stripAt(column) + steps * Isa::kWidth);
   }
+  space.lookahead.aimAt(next.b, next.k, next.n);
+
+  for (int64_t row = 0; row < p.m; row += Isa::kRows)
+    for (int64_t column = 0; column < p.n; column += Isa::kWidth)
+      runTile<Isa>({.a = block.from(row, 0).data,
+                    .aPitch = block.rowStride,
+                    .b = stripAt(column),
+                    .depth = steps,
+                    .lowRank = {p.lowRank.k, p.lowRank.a.from(row, 0)},
+                    .rowScales = space.rowScales + row,
+                    .columnScales = space.columnScales + column,
+                    .rowExcess = space.rowExcess + row,
+                    .columnExcess = space.columnExcess + column,
+                    .c = p.c.from(row, column).data,
+                    .cPitch = p.c.rowStride,
+                    .columns = p.n - column,
+                    .alpha = p.alpha,
+                    .adds = p.adds,
+                    .fetches = space.lookahead.take(steps / kStepsPerFetch)},
+                   p.m - row);
 }
 
 /// The size of the fewest equal parts, in whole units.
@@ -135,30 +145,74 @@ int64_t evenShare(int64_t size, int64_t most, int64_t unit) {
   return roundUp(divideUp(size, divideUp(size, most)), unit);
 }
 
+/// Where a panel starts. They run through the columns, the products, the depth and the rows.
+struct Position {
+  int64_t row = 0, step = 0;
+  size_t product = 0;
+  int64_t column = 0;
+};
+
 template <typename Isa>
-void multiply(const Product &p, Workspace &space) {
-  static_assert(kBlockDepth * Isa::kWidth <= kPanelFloats && kBlockRows % kTileRows == 0);
-  int64_t height = evenShare(p.m, kBlockRows, kTileRows);
-  int64_t depth = evenShare(p.k, kBlockDepth, p.b.isPacked() ? kBlockValues : 8);
-  for (int64_t row = 0; row < p.m; row += height)
-    for (int64_t step = 0; step < p.k; step += depth)
-      multiplyBlock<Isa>({std::min(height, p.m - row), p.n, std::min(depth, p.k - step),
-                          p.a.from(row, step), p.b.from(step, 0), p.c.from(row, 0), p.alpha,
-                          p.adds || step > 0},
-                         std::clamp<int64_t>(p.k - step - depth, 0, depth), space);
+void multiply(std::span<const Product> all, Workspace &space) {
+  static_assert(kBlockDepth * Isa::kWidth <= kPanelFloats && kBlockRows % Isa::kRows == 0);
+  const Product &first = all.front();
+  int64_t height = evenShare(first.m, kBlockRows, Isa::kRows);
+  int64_t depth = evenShare(first.k, Isa::kHasIntegers ? kIntegerDepth : kBlockDepth,
+                            first.b.isPacked() ? kBlockValues : 8);
+  auto panelAt = [&](Position at) {
+    const Product &whole = all[at.product];
+    Product p =
+        whole.part(at.row, std::min(height, whole.m - at.row), at.column, whole.n - at.column);
+    p.k = std::min(depth, whole.k - at.step);
+    p.a = p.a.from(0, at.step);
+    p.b = p.b.from(at.step, 0);
+    p.adds |= at.step > 0;
+    p.lowRank.k *= at.step == 0;
+    p.n = spanOf<Isa>(p);
+    return p;
+  };
+  auto after = [&](Position at, const Product &panel) -> Position {
+    if (at.column + panel.n < all[at.product].n)
+      return {at.row, at.step, at.product, at.column + panel.n};
+    if (at.product + 1 < all.size())
+      return {at.row, at.step, at.product + 1};
+    return at.step + depth < first.k ? Position{at.row, at.step + depth}
+                                     : Position{at.row + height};
+  };
+
+  bool isReadOnce = std::ranges::all_of(all, [](const Product &p) { return p.n <= Isa::kLanes; });
+  Matrix block = {};
+  Product panel = panelAt({});
+  for (Position at; at.row < first.m;) {
+    if (at.product == 0 && at.column == 0)
+      block = packBlock<Isa>(panel, isReadOnce, space);
+    at = after(at, panel);
+    Product next = at.row < first.m ? panelAt(at) : panel.part(0, 0, 0, 0);
+    multiplyPanel<Isa>(panel, block, next, space);
+    panel = next;
+  }
+}
+
+using Multiply = void (*)(std::span<const Product>, Workspace &);
+
+Multiply choose([[maybe_unused]] int lanes, bool inIntegers) {
+#if defined(__x86_64__)
+  if (lanes == Avx512::kLanes && inIntegers)
+    return __builtin_cpu_supports("avx512vnni") ? multiply<Avx512Vnni> : multiply<Avx512Integers>;
+  if (lanes == Avx512::kLanes)
+    return multiply<Avx512>;
+  if (lanes == Avx2::kLanes && inIntegers)
+    return __builtin_cpu_supports("avxvnni") ? multiply<Avx2Vnni> : multiply<Avx2Integers>;
+  if (lanes == Avx2::kLanes)
+    return multiply<Avx2>;
+#endif
+  return inIntegers ? multiply<BaselineIntegers> : multiply<Baseline>;
 }
 
 } // namespace
 
-void multiplyByPanels(const Product &product, int lanes, std::byte *workspace) {
-  auto &space = *new (workspace) Workspace;
-#if defined(__x86_64__)
-  if (lanes == Avx512::kLanes)
-    return multiply<Avx512>(product, space);
-  if (lanes == Avx2::kLanes)
-    return multiply<Avx2>(product, space);
-#endif
-  multiply<Baseline>(product, space);
+void multiplyByPanels(std::span<const Product> products, int lanes, std::byte *workspace) {
+  choose(lanes, products.front().inIntegers)(products, *new (workspace) Workspace);
 }
 
 } // namespace neb::cpu

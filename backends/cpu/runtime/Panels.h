@@ -9,16 +9,17 @@
 #include <type_traits>
 
 #define NEB_INLINE [[gnu::always_inline]] inline
+#define NEB_INLINED __attribute__((always_inline)) // for a lambda
 
 namespace neb::cpu::panels {
 
 constexpr int64_t kLineBytes = 64;
 /// A tile of `c` stays in registers: this many rows, by a few vectors.
 constexpr int kTileRows = 6;
-/// A block of `a` and a panel of `b` share the second-level cache.
-constexpr int64_t kBlockRows = 264;
-constexpr int64_t kBlockDepth = 256;
-constexpr int64_t kPanelFloats = 16384;
+/// A panel of `b` stays in the second-level cache while a block of `a` passes it.
+constexpr int64_t kBlockRows = 516;
+constexpr int64_t kBlockDepth = 288;
+constexpr int64_t kPanelFloats = 128 * kBlockDepth;
 /// The padding keeps a block's rows out of each other's cache sets.
 constexpr int64_t kBlockPitch = kBlockDepth + 16;
 /// A tile fetches one line of the next panel for each so many steps along `k`.
@@ -115,8 +116,13 @@ NEB_INLINE void packStrip(Factor matrix, int64_t rows, int64_t columns, float *t
 struct Tile {
   const float *a;
   int64_t aPitch; ///< `kBlockPitch`, unless the tile is one vector wide.
-  const float *b; ///< A strip.
+  const float *b; ///< A strip, with that of the low-rank term after it.
   int64_t depth;
+  LowRank lowRank;
+  /// In integers: what a unit stands for in each row of `a` and each column of `b`, and what each
+  /// adds to its sums beside the product.
+  const float *rowScales, *columnScales;
+  const int32_t *rowExcess, *columnExcess;
   float *c;
   int64_t cPitch;
   int64_t columns; ///< Left in `c`, from the tile's first.
@@ -165,32 +171,51 @@ NEB_INLINE void storeSums(const Vector<float, Lanes> (&sums)[Rows][Vectors], flo
   }
 }
 
-template <int Lanes, int Width, int Rows, int Vectors>
-NEB_INLINE void multiplyTile(const Tile &tile) {
-  constexpr int64_t kColumns = int64_t{Vectors} * Lanes;
+/// Calls `step(a, b)` for every `Stride` steps along `k`, and meanwhile fetches what comes after.
+template <int Width, int Rows, int Columns, int Stride = 1, typename Step>
+NEB_INLINE void forEachStep(const Tile &tile, const Step &step) {
   for (int64_t row = 0; row < Rows; ++row)
-    for (int64_t column = 0; column < kColumns; column += kLineBytes / sizeof(float))
+    for (int64_t column = 0; column < Columns; column += kLineBytes / sizeof(float))
       __builtin_prefetch(tile.c + row * tile.cPitch + column, /*rw=*/1);
 
-  Vector<float, Lanes> sums[Rows][Vectors] = {};
   const float *a = tile.a, *b = tile.b;
-  // With a constant pitch, the loop is nothing but loads and multiply-adds.
-  int64_t aPitch = Vectors == 1 ? tile.aPitch : kBlockPitch;
   for (const std::byte *line : std::span(tile.fetches, tile.depth / kStepsPerFetch)) {
     __builtin_prefetch(line, /*rw=*/0, /*locality=*/2);
 #pragma GCC unroll 8
-    for (int step = 0; step < kStepsPerFetch; ++step, ++a, b += Width)
-      addStep<Lanes>(sums, a, aPitch, b);
+    for (int count = 0; count < kStepsPerFetch; count += Stride, a += Stride, b += Stride * Width)
+      step(a, b);
   }
 #pragma GCC unroll 1
-  for (int64_t step = 0; step < tile.depth % kStepsPerFetch; ++step, ++a, b += Width)
-    addStep<Lanes>(sums, a, aPitch, b);
+  for (int64_t count = 0; count < tile.depth % kStepsPerFetch;
+       count += Stride, a += Stride, b += Stride * Width)
+    step(a, b);
+}
+
+/// Adds the low-rank term to the sums, and those to `c`.
+template <int Lanes, int Width, int Rows, int Vectors>
+NEB_INLINE void finishTile(const Tile &tile, Vector<float, Lanes> (&sums)[Rows][Vectors]) {
+  constexpr int64_t kColumns = int64_t{Vectors} * Lanes;
+  const Matrix &a = tile.lowRank.a;
+#pragma GCC unroll 1
+  for (int64_t step = 0; step < tile.lowRank.k; ++step)
+    addStep<Lanes>(sums, a.data + step, a.rowStride, tile.b + (tile.depth + step) * Width);
 
   if (tile.columns >= kColumns)
     return storeSums<Lanes>(sums, tile.alpha, tile.adds, tile.c, tile.cPitch);
   float edge[Rows * kColumns];
   storeSums<Lanes>(sums, tile.alpha, /*adds=*/false, edge, kColumns);
   storeEdge(tile, {edge, kColumns, 1}, Rows);
+}
+
+template <int Lanes, int Width, int Rows, int Vectors>
+NEB_INLINE void multiplyTile(const Tile &tile) {
+  Vector<float, Lanes> sums[Rows][Vectors] = {};
+  // With a constant pitch, the loop is nothing but loads and multiply-adds.
+  int64_t aPitch = Vectors == 1 ? tile.aPitch : kBlockPitch;
+  forEachStep<Width, Rows, Vectors * Lanes>(tile, [&](const float *a, const float *b) NEB_INLINED {
+    addStep<Lanes>(sums, a, aPitch, b);
+  });
+  finishTile<Lanes, Width>(tile, sums);
 }
 
 } // namespace neb::cpu::panels

@@ -15,6 +15,7 @@ struct ThreadMemory {
   std::byte *bytes;
   std::vector<std::byte *> operands; ///< Room for those of any kernel.
   std::unique_ptr<Gemm> gemm;
+  std::vector<Product> products; ///< Those of its present task.
 };
 
 /// Everything that the steps of a running stage can reach.

@@ -3,11 +3,11 @@
 // A block owns some rows of one head, 16 for each warp, and all rows of the other side pass through
 // its shared memory a tile at a time. The result and the queries' gradient come from blocks that
 // own queries; those of the keys and values from blocks that own keys. So each sum has one owner
-// and one order. The gradient finds the probabilities again, from three numbers for each query.
+// and one order. The gradient finds the probabilities again, from their log-sum-exp.
 //
 // A head has Q [queries, D], K [keys, D], V [keys, E] and the result O [queries, E]. Its scores
-// S = scale Q K^T + bias, P = softmax(S) and W = dropout(P) are [queries, keys]. dX is the gradient
-// of X, and has its shape.
+// S = cap(scale Q K^T) + bias, P = softmax(S) and W = dropout(P) are [queries, keys]. dX is the
+// gradient of X, and has its shape.
 #include "backends/cuda/compiler/Tiles.h"
 #include "backends/fusion/Scores.h"
 #include "support/Random.h"
@@ -19,9 +19,9 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// What the gradient keeps of each query, as the columns of a matrix: over its keys, max(S),
-/// 1 / sum(exp(S - max(S))) and sum(P dP).
-enum Statistic : uint8_t { kLargest, kInverseSum, kMeanGradient };
+/// What the gradient is given of each query: over its keys, max(S), log(sum(exp(S - max(S)))) and
+/// sum(P dP).
+enum Statistic : uint8_t { kLargest, kLogSum, kMeanGradient };
 constexpr int kStatistics = 3;
 
 struct Problem {
@@ -30,12 +30,23 @@ struct Problem {
   bool keepsF32;
   int warps;
   int tileRows;
-  View statistics;
 
   const View &input(size_t index) const { return operands.inputs[options.isGradient + index]; }
   const View &query() const { return input(0); }
   const View &key() const { return input(1); }
   const View &value() const { return input(2); }
+  /// As [batch, heads, queries, 1].
+  View statistic(int kind) const {
+    using fusion::AttentionOptions;
+    if (kind == kMeanGradient)
+      return operands.inputs[AttentionOptions::kMeanGradientInput];
+    View terms = options.isGradient ? operands.inputs[AttentionOptions::kLogSumExpInput]
+                                    : operands.outputs[1];
+    terms.place.offsetBytes += kind * terms.strides[0] * fusion::byteWidth(terms.element);
+    terms.shape = reduceShape(options.scoreShape, 3);
+    terms.strides = fusion::Layout::dense(terms.shape).strides;
+    return terms;
+  }
   int64_t ownRows() const { return warps * kFragmentRows; }
   int64_t sharedBytes() const {
     int64_t ownValues = options.isGradient ? ownRows() : 0;
@@ -48,6 +59,7 @@ struct Problem {
 struct Scores {
   Regs queries, keys, inside;
   Regs values;
+  Regs slopes;    ///< Of the cap, if there is one.
   Regs kept;      ///< Dropout's factors, if there is dropout.
   Regs gradients; ///< Of the probabilities, before dropout.
 };
@@ -72,14 +84,16 @@ public:
     else
       addOther(problem.value());
     if (options.bias)
-      bias = matrixOf(problem.input(3));
+      bias = matrixOf(problem.operands.inputs[options.biasInput()]);
     if (options.dropoutKeys)
       rowKeys = matrixOf(problem.operands.inputs.back());
+    for (int kind = 0; options.isGradient && kind < kStatistics; ++kind)
+      statistics.push_back(matrixOf(problem.statistic(kind)));
   }
 
   /// O = W V, summed over the tiles of keys and divided by the softmax's sum at the end.
   void writeResult() {
-    Regs start = startOfSoftmax(1);
+    Regs start = startOfSoftmax();
     start.append(multiplier.zeros(problem.value().shape[3]));
     Regs state = forEachTile(start, [&](const Scores &scores, Regs now) {
       Regs weights = dropped(scores, advanceSoftmax(scores, now));
@@ -87,23 +101,21 @@ public:
       now.append(multiplier.addWeightedRows(sums, weights, others[1].tile));
       return now;
     });
-    Regs result = takeSums(state), inverses = inverseSums(state);
+    Regs result = takeSums(state), totals = rowSums(state);
+    Regs inverses = {1.0 / totals[0], 1.0 / totals[1]};
     for (auto [position, value] : llvm::enumerate(result))
       value = value * inverses[halfOf(position)];
+    if (problem.operands.outputs.size() == 2)
+      writeLogSumExp(state, totals);
     multiplier.store(result, matrixOf(problem.operands.outputs[0]), firstOwn);
   }
 
-  /// dQ = scale dS K and dbias = dS, after a first pass over the keys for the statistics.
+  /// dQ = scale dS K and dbias = dS.
   void writeQueryGradient() {
-    std::array<Regs, kStatistics> rows = findStatistics();
-    HeadMatrix statistics = matrixOf(problem.statistics);
-    for (int half : {0, 1}) {
-      Reg query = firstOwn + multiplier.rowOf(2 * half);
-      code.when((query < queryCount) & (code.thread() % kLanesPerRow == 0), [&] {
-        for (auto [column, values] : llvm::enumerate(rows))
-          (statistics.elements + column).store(query.to(code.i64) * kStatistics, values[half]);
-      });
-    }
+    std::array<Regs, kStatistics> rows;
+    for (auto [values, matrix] : llvm::zip_equal(rows, statistics))
+      for (int half : {0, 1})
+        values.push_back(valueAt(matrix, firstOwn + multiplier.rowOf(2 * half)));
 
     std::optional<HeadMatrix> biasGradient;
     if (hasBiasGradient())
@@ -118,14 +130,13 @@ public:
           biasGradient->elements.storeIf(scores.inside[i],
                                          biasGradient->offsetOf(scores.queries[i], scores.keys[i]),
                                          gradient);
-      return multiplier.addWeightedRows(before, gradients, others[0].tile);
+      return multiplier.addWeightedRows(before, throughCap(scores, gradients), others[0].tile);
     });
     multiplier.store(scaled(sums), matrixOf(problem.operands.outputs[0]), firstOwn);
   }
 
   /// dK = scale dS^T Q and dV = W^T dO, summed over the tiles of queries.
   void writeKeyAndValueGradients() {
-    HeadMatrix statistics = matrixOf(problem.statistics);
     Regs zeros = multiplier.zeros(problem.key().shape[3]);
     size_t keyValues = zeros.size();
     zeros.append(multiplier.zeros(problem.value().shape[3]));
@@ -135,10 +146,10 @@ public:
     };
     Regs sums = forEachTile(zeros, [&](const Scores &scores, const Regs &before) {
       auto [probabilities, gradients] = differentiate(scores, [&](size_t i, Statistic statistic) {
-        return (statistics.elements + static_cast<int>(statistic))
-            .load(lastIfPast(scores.queries[i]).to(code.i64) * kStatistics);
+        return valueAt(statistics[statistic], scores.queries[i]);
       });
-      Regs after = multiplier.addWeightedRows(ofKeys(before), gradients, others[0].tile);
+      Regs after =
+          multiplier.addWeightedRows(ofKeys(before), throughCap(scores, gradients), others[0].tile);
       after.append(multiplier.addWeightedRows(ofValues(before), dropped(scores, probabilities),
                                               others[1].tile));
       return after;
@@ -153,7 +164,11 @@ private:
     Tile tile;
   };
 
-  HeadMatrix matrixOf(const View &view) { return {code, view, batch, head}; }
+  /// Keys and values may have fewer heads, which the block's shares with its neighbours.
+  HeadMatrix matrixOf(const View &view) {
+    int64_t sharers = options.scoreShape[1] / view.shape[1];
+    return {code, view, batch, sharers == 1 ? head : head / sharers};
+  }
   bool hasBiasGradient() const { return problem.operands.outputs.size() == 4; }
 
   void addOther(const View &view) {
@@ -168,7 +183,22 @@ private:
   }
 
   /// What lies past the last query is never used, so it may as well be the last one's.
-  Reg lastIfPast(const Reg &query) const { return min(query, queryCount - 1); }
+  Reg valueAt(const HeadMatrix &column, const Reg &query) const {
+    return column.elements.load(min(query, queryCount - 1).to(code.i64) * column.rowStride);
+  }
+
+  void writeLogSumExp(const Regs &largest, const Regs &totals) {
+    std::array terms = {matrixOf(problem.statistic(kLargest)),
+                        matrixOf(problem.statistic(kLogSum))};
+    for (int half : {0, 1}) {
+      Reg query = firstOwn + multiplier.rowOf(2 * half);
+      code.when((query < queryCount) & (code.thread() % kLanesPerRow == 0), [&] {
+        terms[kLargest].elements.store(query.to(code.i64), largest[half]);
+        terms[kLogSum].elements.store(query.to(code.i64),
+                                      code.map(UnaryKind::Log, {totals[half]}, code.f32, code.f32));
+      });
+    }
+  }
 
   Regs scaled(Regs values) const {
     for (Reg &value : values)
@@ -182,6 +212,12 @@ private:
     return values;
   }
 
+  Regs throughCap(const Scores &scores, Regs gradients) const {
+    for (auto [gradient, slope] : llvm::zip(gradients, scores.slopes))
+      gradient = gradient * slope;
+    return gradients;
+  }
+
   Reg exponential(const Reg &x) {
     return code.intrinsic("llvm.nvvm.ex2.approx.ftz", code.f32, {x * std::numbers::log2e});
   }
@@ -189,10 +225,16 @@ private:
   /// The bounds are the same for the whole block, as its barriers need.
   Regs forEachTile(const Regs &start, llvm::function_ref<Regs(const Scores &, Regs)> visit) {
     Reg begin = 0, end = ownsKeys ? queryCount : keyCount;
-    if (options.causal && ownsKeys)
-      begin = firstOwn;
-    else if (options.causal && !hasBiasGradient())
-      end = min(end, firstOwn + problem.ownRows());
+    // How many rows of the other side before and after its own one sees, if not all.
+    std::optional<int64_t> before, after;
+    if (options.window > 0)
+      before = after = options.window - 1;
+    if (options.causal)
+      (ownsKeys ? before : after) = 0;
+    if (before && (ownsKeys || !hasBiasGradient()))
+      begin = max(firstOwn - *before, 0);
+    if (after && (ownsKeys || !hasBiasGradient()))
+      end = min(end, firstOwn + (problem.ownRows() + *after));
     return code.loop(begin, end, problem.tileRows, start, [&](const Reg &first, const Regs &now) {
       code.barrier();
       for (const Streamed &other : others)
@@ -211,9 +253,17 @@ private:
       if (ownsKeys)
         std::swap(query, key);
       Reg inside = (query < queryCount) & (key < keyCount);
+      if (options.cap > 0) {
+        Reg capped = code.map(UnaryKind::Tanh, {value * (1 / options.cap)}, code.f32, code.f32);
+        value = capped * options.cap;
+        scores.slopes.push_back(1.0 - capped * capped);
+      }
       if (bias)
         value = value + bias->elements.loadIf(inside, bias->offsetOf(query, key));
-      value = select(options.causal ? inside & (key <= query) : inside, value, -kInfinity);
+      Reg seen = options.causal ? inside & (key <= query) : inside;
+      if (options.window > 0)
+        seen = seen & (query - key < options.window) & (key - query < options.window);
+      value = select(seen, value, -kInfinity);
       if (rowKeys)
         scores.kept.push_back(keepFactor(query, key));
       scores.queries.push_back(query);
@@ -227,8 +277,7 @@ private:
 
   /// `deriveKey` of support/Random.h, against `dropThreshold`.
   Reg keepFactor(const Reg &query, const Reg &key) {
-    Reg bits = rowKeys->elements.load(lastIfPast(query).to(code.i64) * rowKeys->rowStride) +
-               (key + 1) * kCounterStep;
+    Reg bits = valueAt(*rowKeys, query) + (key + 1) * kCounterStep;
     bits = (bits ^ bits >> 16) * kMixFirst;
     bits = (bits ^ bits >> 15) * kMixSecond;
     Reg isDropped = (bits ^ bits >> 16).zeroExtended(code.i64) < dropThreshold(options.rate);
@@ -236,12 +285,12 @@ private:
   }
 
   /// A running softmax holds the largest score so far of a lane's two rows, and then sums of terms
-  /// relative to that, in pairs or as fragments. The first pair sums this lane's weights.
+  /// relative to that, a pair of this lane's weights, and the result's fragments.
   /// The lowest float stands in for no score, so a row that is masked whole gives zeros.
   static constexpr size_t kFirstSum = 2, kFirstFragment = 4;
-  Regs startOfSoftmax(int pairs) {
+  Regs startOfSoftmax() {
     Regs state(kFirstSum, code.constant(code.f32, std::numeric_limits<float>::lowest()));
-    state.append(2 * pairs, code.constant(code.f32, 0));
+    state.append(2, code.constant(code.f32, 0));
     return state;
   }
 
@@ -264,10 +313,8 @@ private:
       largest[half] = code.reduceLanes(largest[half], kLanesPerRow, larger);
       corrections.push_back(exponential(std::exchange(state[half], largest[half]) - largest[half]));
     }
-    for (size_t i = kFirstSum; i < state.size(); ++i) {
-      bool isFragment = i >= kFirstFragment && !options.isGradient;
-      state[i] = state[i] * corrections[isFragment ? halfOf(i) : i % 2];
-    }
+    for (size_t i = kFirstSum; i < state.size(); ++i)
+      state[i] = state[i] * corrections[i >= kFirstFragment ? halfOf(i) : i % 2];
     for (auto [position, score] : llvm::enumerate(scores.values)) {
       weights.push_back(exponential(score - largest[halfOf(position)]));
       Reg &sum = state[kFirstSum + halfOf(position)];
@@ -282,34 +329,16 @@ private:
   }
 
   /// A row's sum is at least one, unless it is masked whole.
-  Regs inverseSums(const Regs &state) {
-    return {1.0 / max(sumOfRow(state[kFirstSum]), 0.5),
-            1.0 / max(sumOfRow(state[kFirstSum + 1]), 0.5)};
+  Regs rowSums(const Regs &state) {
+    return {max(sumOfRow(state[kFirstSum]), 1.0), max(sumOfRow(state[kFirstSum + 1]), 1.0)};
   }
 
-  /// For each of a lane's two queries.
-  std::array<Regs, kStatistics> findStatistics() {
-    constexpr size_t kWeighted = kFirstSum + 2;
-    Regs state = forEachTile(startOfSoftmax(2), [&](const Scores &scores, Regs now) {
-      for (auto [position, weight] : llvm::enumerate(advanceSoftmax(scores, now))) {
-        Reg &sum = now[kWeighted + halfOf(position)];
-        sum = sum + weight * scores.gradients[position];
-      }
-      return now;
-    });
-    Regs inverses = inverseSums(state);
-    return {Regs{state[0], state[1]}, inverses,
-            Regs{sumOfRow(state[kWeighted]) * inverses[0],
-                 sumOfRow(state[kWeighted + 1]) * inverses[1]}};
-  }
-
-  /// P = exp(S - largest) inverseSum, and dS = P (dP - meanGradient).
+  /// P = exp(S - largest - logSum), and dS = P (dP - meanGradient).
   std::pair<Regs, Regs> differentiate(const Scores &scores,
                                       llvm::function_ref<Reg(size_t, Statistic)> statistic) {
     Regs probabilities, gradients;
     for (auto [i, score] : llvm::enumerate(scores.values)) {
-      Reg weight = exponential(score - statistic(i, kLargest));
-      probabilities.push_back(weight * statistic(i, kInverseSum));
+      probabilities.push_back(exponential(score - statistic(i, kLargest) - statistic(i, kLogSum)));
       gradients.push_back(probabilities[i] * (scores.gradients[i] - statistic(i, kMeanGradient)));
     }
     return {probabilities, gradients};
@@ -325,6 +354,7 @@ private:
   llvm::SmallVector<Tile, 2> owns;
   llvm::SmallVector<Streamed, 2> others;
   std::optional<HeadMatrix> bias, rowKeys;
+  llvm::SmallVector<HeadMatrix, kStatistics> statistics;
 };
 
 } // namespace
@@ -354,8 +384,6 @@ Status writeAttention(StepWriter &step, mlir::Operation *op, const Operands &ope
     launch("attention", false, &Block::writeResult);
     return {};
   }
-  problem.statistics =
-      step.temporary(operands.outputs[0].element, {scores[0], scores[1], scores[2], kStatistics});
   launch("query_gradient", false, &Block::writeQueryGradient);
   launch("key_gradient", true, &Block::writeKeyAndValueGradients);
   return {};

@@ -79,10 +79,13 @@ public:
       step = stage.add_steps();
       workspaceBytes = 0;
       Status status;
-      if (const fusion::Call *call = schedule.callOf(group)) {
+      auto calls = schedule.callsOf(group);
+      for (const fusion::Call *call : calls) {
+        workspaceBytes = 0;
         status = addCall(schedule, *call);
         stage.set_may_diverge(stage.may_diverge() || llvm::isa<SvdOp>(call->op));
-      } else {
+      }
+      if (calls.empty()) {
         step->set_label(schedule.describe(group));
         writeFused(*this, fusion::buildKernel(schedule.graph, group));
       }
@@ -137,6 +140,8 @@ private:
         writeHeldProduct(*this, operands, call.packedBits, accumulates);
       else
         multiply(operands.inputs[0], operands.inputs[1], operands.outputs[0], accumulates);
+      if (call.hasLowRank())
+        multiply(operands.inputs[2], operands.inputs[3], operands.outputs[0], /*accumulate=*/true);
     } else if (llvm::isa<AttentionOp, AttentionGradOp>(call.op)) {
       fusion::Sizes keys = operands.inputs[llvm::isa<AttentionOp>(call.op) ? 1 : 2].shape;
       step->set_label(
@@ -254,7 +259,7 @@ extern const BackendCompiler kCompiler{
     },
     [](const DeviceTarget &target, llvm::ArrayRef<StageOp> stages,
        const std::filesystem::path &folder) {
-      return compileStages(*findArch(target.variant), target.precision, stages, folder);
+      return compileStages(*findArch(target.variant), traitsOf(target).precision, stages, folder);
     }};
 
 } // namespace neb::cuda

@@ -22,9 +22,10 @@ public:
   /// `partials` holds the teams' sums for each `ColumnSum`, by instruction.
   FusedEmitter(Code &code, const fusion::Kernel &kernel, const Mapping &mapping,
                const llvm::MapVector<int, View> &partials, bool takesIntegers)
-      : code(code), domain(kernel.domain), all(kernel.instructions), mapping(mapping), plan(kernel),
-        partials(partials), takesIntegers(takesIntegers),
-        fitsRegisters(mapping.span() >= domain.columns), arrays(all.size()), values(all.size()) {}
+      : code(code), domain(kernel.domain), all(kernel.instructions), mapping(mapping),
+        plan(kernel, /*rescalesSums=*/mapping.span() < kernel.domain.columns), partials(partials),
+        takesIntegers(takesIntegers), fitsRegisters(mapping.span() >= domain.columns),
+        arrays(all.size()), values(all.size()) {}
 
   void emit() {
     // Threads past the last row stay for the barriers, so indices run somewhat past the domain.
@@ -263,9 +264,20 @@ private:
     auto emitSpan = [&](const Reg &first, Regs partial) {
       Share share = shareAt(first);
       computeOperands(pass.loop, share);
-      for (auto [i, value] : llvm::zip_equal(reductions, partial))
-        for (auto [term, inside] : llvm::zip_equal(operandOfShare(i), share.inside))
+      Regs before = partial;
+      for (auto [i, value] : llvm::zip_equal(reductions, partial)) {
+        Regs terms;
+        if (const auto *sum = plan.rescaled.find(i); sum != plan.rescaled.end()) {
+          size_t largest = llvm::find(reductions, sum->second.largest) - reductions.begin();
+          value = value * powerOf(sum->second, before[largest], partial[largest]);
+          for (const Reg &term : operandOfShare(sum->second.largest))
+            terms.push_back(powerOf(sum->second, term, partial[largest]));
+        } else {
+          terms = operandOfShare(i);
+        }
+        for (auto [term, inside] : llvm::zip_equal(terms, share.inside))
           value = select(inside, combine(i, value, term), value);
+      }
       for (int i : stores)
         if (all[i].opcode == Opcode::Write)
           store(i, share, operandOfShare(i));
@@ -275,9 +287,21 @@ private:
     };
     Regs partial = llvm::map_to_vector<4>(reductions, [&](int i) { return identity(i); });
     Reg zero = code.constant(index, 0);
-    reduceAcrossTeam(reductions, fitsRegisters ? emitSpan(zero, partial)
-                                               : code.loop(zero, domain.columns, mapping.span(),
-                                                           partial, emitSpan));
+    partial = fitsRegisters ? emitSpan(zero, partial)
+                            : code.loop(zero, domain.columns, mapping.span(), partial, emitSpan);
+    reduceAcrossTeam(reductions, partial);
+    // Each lane's sum is of powers below its own largest value.
+    for (auto [i, value] : llvm::zip_equal(reductions, partial))
+      if (const auto *sum = plan.rescaled.find(i); sum != plan.rescaled.end()) {
+        int largest = sum->second.largest;
+        Reg own = partial[llvm::find(reductions, largest) - reductions.begin()];
+        reduceAcrossTeam(i, {value * powerOf(sum->second, own, values[largest][0])});
+      }
+  }
+
+  Reg powerOf(const fusion::RowPasses::SumOfPowers &sum, const Reg &value, const Reg &largest) {
+    Reg shift = max(largest, code.constant(all[all[sum.shift].operands[1]].constant));
+    return mapOnGpu(code, UnaryKind::Exp, {value - shift}, code.f32, code.f32);
   }
 
   /// Computes what the reductions and stores among `instructions` need and no register holds.
@@ -292,7 +316,7 @@ private:
         continue;
       if (!isEnd)
         (all[i].opcode == Opcode::Read ? reads : others).push_back(i);
-      for (int source : all[i].operands)
+      for (int source : plan.rescaled.contains(i) ? llvm::ArrayRef<int>() : all[i].operands)
         needed[source] = true;
     }
     if (!reads.empty())

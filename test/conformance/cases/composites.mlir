@@ -68,3 +68,42 @@ func.func @row_and_column_sums(%x: !x, %g: !x) attributes {steps = 1, most_scrat
   %dbias = neb.reduce sum %g {axes = array<i64: 0, 1>} : (!x) -> !column
   return
 }
+
+!turned = tensor<2x9x3x20xf32>
+func.func @rotary_both_ways(%x: !turned, %g: !turned, %c: tensor<1x9x1x20xf32>,
+                            %s: tensor<1x9x1x20xf32>) attributes {most_scratch = 0} {
+  %cos = neb.broadcast %c : (tensor<1x9x1x20xf32>) -> !turned
+  %sin = neb.broadcast %s : (tensor<1x9x1x20xf32>) -> !turned
+  %y = neb.rotary %x, %cos, %sin : !turned
+  %dx = neb.rotary %g, %cos, %sin {transposed} : !turned
+  return
+}
+
+func.func @rotary_of_computed_pairs(%x: tensor<5x2xf32>, %t: tensor<5x2xf32>) {
+  %square = neb.binary mul %x, %x : tensor<5x2xf32>
+  %y = neb.rotary %square, %t, %x : tensor<5x2xf32>
+  %z = neb.rotary %y, %x, %t {transposed} : tensor<5x2xf32>
+  return
+}
+
+// Rows too long for a GPU's registers, so that the sum of powers is rescaled as it goes.
+!wide = tensor<3x9001xf32>
+func.func @capped_loss_and_its_softmax(%x: !wide {draw.range = array<f64: -3.0, 3.0>},
+                                       %labels: tensor<3xi64> {draw.range = array<f64: 0.0, 9000.0>})
+    attributes {most_passes = 2, most_scratch = 256} {
+  %cap = neb.constant dense<30.0> : !wide
+  %tanh = neb.unary tanh %x : !wide
+  %logits = neb.binary mul %tanh, %cap : !wide
+  %loss = neb.cross_entropy %logits, %labels : (!wide, tensor<3xi64>) -> tensor<3xf32>
+  %softmax = neb.softmax %logits : !wide
+  return
+}
+
+func.func @long_rows_that_are_masked(%x: !wide, %seen: tensor<3x1xi1>, %some: tensor<3x9001xi1>) {
+  %blocked = neb.constant dense<0xFF800000> : !wide
+  %rows = neb.broadcast %seen : (tensor<3x1xi1>) -> tensor<3x9001xi1>
+  %both = neb.binary and %rows, %some : tensor<3x9001xi1>
+  %scores = neb.select %both, %x, %blocked : !wide
+  %softmax = neb.softmax %scores : !wide
+  return
+}

@@ -22,7 +22,7 @@ func.func @linear(%x: tensor<2x5x7xf32>, %w: tensor<33x7xf32>, %bias: tensor<1x1
 
 !out = tensor<150x90xf32>
 func.func @sum_of_products(%a: !a, %b: !b, %c: tensor<150x8xf32>, %d: tensor<8x90xf32>)
-    attributes {steps = 3, most_scratch = 0} {
+    attributes {steps = 2, most_scratch = 0} {
   %0 = neb.matmul %a, %b {transpose_rhs} : (!a, !b) -> !out
   %1 = neb.matmul %c, %d : (tensor<150x8xf32>, tensor<8x90xf32>) -> !out
   %2 = neb.matmul %a, %b {transpose_rhs} : (!a, !b) -> !out

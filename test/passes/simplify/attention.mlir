@@ -110,3 +110,70 @@ neb.graph forward @probabilities_are_needed {
   neb.output "y" %y : !heads
   neb.output "p" %p : !scores
 }
+
+// Gemma 2's form: each head of keys is copied for two of queries, and the scores are capped.
+// CHECK-LABEL: @shared_capped_and_windowed
+// CHECK-NOT: neb.broadcast
+// CHECK: neb.attention %{{[0-9]+}}, %[[K:[0-9]+]], %[[K]]
+// CHECK-SAME: {cap = 5.000000e+01 : f64, causal, scale = 1.000000e+00 : f64, window = 3 : i64}
+// CHECK-SAME: (tensor<1x4x9x2xf32>, tensor<1x2x9x2xf32>, tensor<1x2x9x2xf32>)
+!nine = tensor<1x4x9x9xf32>
+!places = tensor<1x4x9x9xi64>
+neb.graph forward @shared_capped_and_windowed {
+  %q = neb.input data "q" : tensor<1x4x9x2xf32>
+  %k = neb.input data "k" : tensor<1x2x1x9x2xf32>
+  %twice = neb.broadcast %k : (tensor<1x2x1x9x2xf32>) -> tensor<1x2x2x9x2xf32>
+  %keys = neb.reshape %twice : (tensor<1x2x2x9x2xf32>) -> tensor<1x4x9x2xf32>
+  %row = neb.iota {axis = 2} : !places
+  %column = neb.iota {axis = 3} : !places
+  %three = neb.constant dense<3> : !places
+  %start = neb.binary sub %row, %three : !places
+  %earlier = neb.compare le %column, %row : !places
+  %near = neb.compare gt %column, %start : !places
+  %visible = neb.binary and %earlier, %near : tensor<1x4x9x9xi1>
+  %lowest = neb.constant dense<-3.0e38> : !nine
+  %cap = neb.constant dense<50.0> : !nine
+  %product = neb.matmul %q, %keys {transpose_rhs} : (tensor<1x4x9x2xf32>, tensor<1x4x9x2xf32>) -> !nine
+  %small = neb.binary div %product, %cap : !nine
+  %tanh = neb.unary tanh %small : !nine
+  %capped = neb.binary mul %tanh, %cap : !nine
+  %masked = neb.select %visible, %capped, %lowest : !nine
+  %p = neb.softmax %masked : !nine
+  %y = neb.matmul %p, %keys : (!nine, tensor<1x4x9x2xf32>) -> tensor<1x4x9x2xf32>
+  neb.output "y" %y : tensor<1x4x9x2xf32>
+}
+
+// A bias inside the cap is not the op's.
+// CHECK-LABEL: @capped_after_its_bias
+// CHECK-NOT: neb.attention
+// CHECK: neb.softmax
+neb.graph forward @capped_after_its_bias {
+  %x = neb.input data "x" : !heads
+  %bias = neb.input data "bias" : !scores
+  %product = neb.matmul %x, %x {transpose_rhs} : (!heads, !heads) -> !scores
+  %biased = neb.binary add %product, %bias : !scores
+  %capped = neb.unary tanh %biased : !scores
+  %p = neb.softmax %capped : !scores
+  %y = neb.matmul %p, %x : (!scores, !heads) -> !heads
+  neb.output "y" %y : !heads
+}
+
+// CHECK-LABEL: @rotary
+// CHECK: %[[X:.*]] = neb.input data "x"
+// CHECK: %[[TURNED:.*]] = neb.rotary %[[X]],
+// CHECK-NEXT: neb.transpose %[[TURNED]]
+!half = tensor<2x2x3x2xf32>
+neb.graph forward @rotary {
+  %x = neb.input data "x" : tensor<2x3x2x4xf32>
+  %cos = neb.input data "cos" : !heads
+  %sin = neb.input data "sin" : !heads
+  %h = neb.transpose %x {permutation = array<i64: 0, 2, 1, 3>} : (tensor<2x3x2x4xf32>) -> !heads
+  %first = neb.slice %h {starts = array<i64: 0, 0, 0, 0>, steps = array<i64: 1, 1, 1, 1>} : (!heads) -> !half
+  %second = neb.slice %h {starts = array<i64: 0, 0, 0, 2>, steps = array<i64: 1, 1, 1, 1>} : (!heads) -> !half
+  %negated = neb.unary neg %second : !half
+  %turned = neb.concat %negated, %first {axis = 3} : (!half, !half) -> !heads
+  %straight = neb.binary mul %h, %cos : !heads
+  %across = neb.binary mul %turned, %sin : !heads
+  %y = neb.binary add %straight, %across : !heads
+  neb.output "y" %y : !heads
+}

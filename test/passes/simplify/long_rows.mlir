@@ -49,10 +49,11 @@ neb.graph forward @transposed_triangle {
   neb.output "y" %y : !heads
 }
 
-// A window as long as the row hides nothing. One that is a token shorter hides one score, and stays.
+// A window as long as the row hides nothing. One that is a token shorter hides one score.
 // CHECK-LABEL: @windows
 // CHECK: neb.attention %{{[0-9]+}}, %{{[0-9]+}}, %{{[0-9]+}} {causal,
-// CHECK: neb.attention {{.*}} bias %{{[0-9]+}} {causal,
+// CHECK-NOT: window
+// CHECK: neb.attention %result, %result, %result {causal, {{.*}} window = 131071 :
 neb.graph forward @windows {
   %x = neb.input data "x" : !heads
   %row = neb.iota {axis = 2} : !index

@@ -8,6 +8,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <deque>
 #include <functional>
 #include <optional>
 #include <random>
@@ -89,7 +90,7 @@ TEST(Gemm, PanelsMultiplyWithEachInstructionSet) {
     SCOPED_TRACE(target.name);
     if (target.runsHere)
       checkRandomProducts({}, [&](const Product &product) {
-        multiplyByPanels(product, target.lanes, workspace->address());
+        multiplyByPanels({&product, 1}, target.lanes, workspace->address());
         return true;
       });
   }
@@ -145,6 +146,106 @@ TEST(Gemm, AHeldWeightGivesTheProductOfItsValues) {
   }
 }
 
+/// The largest error of a row, as a share of that row's length.
+double worstRowError(std::span<const float> found, std::span<const float> expected, int64_t n) {
+  double worst = 0;
+  for (size_t first = 0; first < found.size(); first += n) {
+    double errors = 0, squares = 0;
+    for (size_t i = first; i < first + n; ++i) {
+      errors += std::pow(found[i] - expected[i], 2);
+      squares += std::pow(expected[i], 2);
+    }
+    worst = std::isnan(errors) ? INFINITY : std::max(worst, std::sqrt(errors / squares));
+  }
+  return worst;
+}
+
+TEST(Gemm, IntegersKeepEachRowsDigitsBesideOutliers) {
+  auto workspace = allocatePages(kPanelWorkspaceBytes).value();
+  std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  for (int round = 0; round < 24; ++round) {
+    Encoding encoding = round % 4 < 2 ? Encoding::Packed8 : Encoding::Packed4;
+    bool byRows = round % 2 == 0;
+    int64_t m = round < 4 ? 270 : 1 + random() % 20, lines = 20 + random() % 700;
+    int64_t length = kBlockValues * (1 + random() % 24);
+    int64_t k = byRows ? lines : length, n = byRows ? length : lines;
+    SCOPED_TRACE(fmt::format("round {}: {}x{}x{}", round, m, n, k));
+    std::vector<float> a(m * k), found(m * n), expected(m * n);
+    for (int64_t i = 0; i < m * k; ++i)
+      a[i] = std::normal_distribution<float>()(random) * (i % k == 7 ? 300 : 1) *
+             std::pow(1e-5F, float(i / k % 4) - 1);
+    Held held(random, encoding, k * n);
+    Factor b(held.bytes.data(), byRows ? n : 1, byRows ? 1 : k, encoding);
+    Product product = {m, n, k, Matrix{a.data(), k, 1}, b, {expected.data(), n, 1}};
+    multiplyByPanels({&product, 1}, findTarget("")->lanes, workspace->address());
+    product.c.data = found.data();
+    product.inIntegers = true;
+    for (const Target &target : knownTargets())
+      if (target.runsHere) {
+        multiplyByPanels({&product, 1}, target.lanes, workspace->address());
+        EXPECT_LT(worstRowError(found, expected, n), 5e-3) << target.name;
+        EXPECT_NE(found, expected);
+      }
+  }
+}
+
+TEST(Gemm, IntegersNeitherOverflowNorHideWhatIsNotFinite) {
+  auto workspace = allocatePages(kPanelWorkspaceBytes).value();
+  constexpr int64_t kSide = 1152;
+  std::vector<float> a(4 * kSide, -3), weight(kSide * kSide, 2), c(a.size());
+  a[kSide + 5] = NAN;
+  a[2 * kSide + 5] = INFINITY;
+  std::fill_n(&a[3 * kSide], kSide, 0);
+  std::vector<std::byte> packed(packedBytes(kSide * kSide, 4));
+  ASSERT_TRUE(packBlocks(weight, 4, packed));
+  Factor b(packed.data(), kSide, 1, Encoding::Packed4);
+  for (const Target &target : knownTargets())
+    for (Factor either : {b, b.transposed()}) {
+      if (!target.runsHere)
+        continue;
+      Product product = {4, kSide, kSide, Matrix{a.data(), kSide, 1}, either, {c.data(), kSide, 1}};
+      product.inIntegers = true;
+      multiplyByPanels({&product, 1}, target.lanes, workspace->address());
+      EXPECT_NEAR(c[0], -6 * kSide, 0.06 * kSide);
+      EXPECT_FALSE(std::isfinite(c[kSide]) || std::isfinite(c[2 * kSide]));
+      EXPECT_EQ(c[3 * kSide], 0);
+    }
+}
+
+TEST(Gemm, JoinedProductsAddTheirLowRankTerms) {
+  auto workspace = allocatePages(kPanelWorkspaceBytes).value();
+  std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  for (const Target &target : knownTargets())
+    for (int round = 0; target.runsHere && round < 12; ++round) {
+      Gemm gemm(target.lanes, workspace->address());
+      int64_t m = 1 + random() % 280, k = 1 + random() % 600;
+      Stored a(random, m, k, random() % 2);
+      std::deque<Stored> kept;
+      std::vector<Product> products;
+      std::vector<std::pair<Stored *, std::vector<float>>> results;
+      for (int64_t rank : {0, 1 + int(random() % 8), 64}) {
+        int64_t n = 1 + random() % 150;
+        auto draw = [&](int64_t rows, int64_t columns, bool byRows) {
+          return kept.emplace_back(random, rows, columns, byRows).matrix;
+        };
+        Product p = {m, n, k, a.matrix, draw(k, n, random() % 2), draw(m, n, true), 1, rank == 0};
+        Stored &c = kept.back();
+        std::vector<float> before = c.values;
+        ASSERT_TRUE(gemm(p));
+        if (rank > 0) {
+          p.lowRank = {rank, draw(m, rank, true), draw(rank, n, random() % 2)};
+          ASSERT_TRUE(gemm({m, n, rank, p.lowRank.a, p.lowRank.b, p.c, 1, true}));
+        }
+        results.emplace_back(&c, c.values);
+        std::ranges::copy(before, c.values.begin());
+        products.push_back(p);
+      }
+      ASSERT_TRUE(gemm.multiply(products));
+      for (const auto &[c, expected] : results)
+        ASSERT_EQ(c->values, expected) << target.name << " in round " << round;
+    }
+}
+
 TEST(Gemm, OneDnnMultiplies) { checkRandomProducts({.isBf16 = false}, multiplyByOneDnn); }
 
 /// oneDNN may have no fast primitive for an odd shape, but must have one for most.
@@ -155,7 +256,7 @@ void checkPrimitives(bool isBf16) {
   checkRandomProducts({.scaled = false, .isBf16 = isBf16}, [&](const Product &product) {
     bool done = primitives.multiply(product);
     if (!done)
-      multiplyByPanels(product, findTarget("")->lanes, workspace->address());
+      multiplyByPanels({&product, 1}, findTarget("")->lanes, workspace->address());
     balance += done ? 1 : -1;
     return true;
   });

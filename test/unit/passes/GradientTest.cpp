@@ -126,13 +126,21 @@ void addComposites(Cases &cases) {
   cases["dropout"] = [](Bench &t) -> Value {
     return t.b.create<DropoutOp>(t.any({2, 3, 5}), t.list({7, -8}), 0.4, 3);
   };
-  for (int form = 0; form < 8; ++form)
+  for (bool transposed : {false, true})
+    cases[fmt::format("rotary_{}", transposed)] = [=](Bench &t) -> Value {
+      return t.b.create<RotaryOp>(t.any({3, 4}), t.any({3, 4}), t.any({3, 4}), transposed);
+    };
+  for (int form : {0, 1, 2, 3, 4, 5, 6, 7, 8, 16, 20, 32, 33, 63})
     cases[fmt::format("attention_{}", form)] = [=](Bench &t) -> Value {
       Value bias = form & 1 ? t.b.broadcast(t.any({2, 3, 4}), {2, 2, 3, 4}) : Value();
       Value keys = form & 2 ? t.list({7, -8}) : Value();
-      return t.b.create<AttentionOp>(RankedTensorType::get({2, 2, 3, 2}, t.ops.getF64Type()),
-                                     t.any({2, 2, 3, 3}), t.any({2, 2, 4, 3}), t.any({2, 2, 4, 2}),
-                                     bias, keys, 0.7, (form & 4) != 0, keys ? 0.3 : 0, 5);
+      int64_t groups = form & 8 ? 1 : 2;
+      return t.b
+          .create<AttentionOp>(RankedTensorType::get({2, 2, 3, 2}, t.ops.getF64Type()), Type(),
+                               t.any({2, 2, 3, 3}), t.any({2, groups, 4, 3}),
+                               t.any({2, groups, 4, 2}), bias, keys, 0.7, (form & 4) != 0,
+                               keys ? 0.3 : 0, 5, form & 16 ? 2 : 0, form & 32 ? 0.8 : 0)
+          .getResult();
     };
 }
 

@@ -15,8 +15,9 @@ TEST(HoistSlices, ABlockUnderAClassifierKeepsItsValues) {
     return b.transpose(b.reshape(b.matmul(x, weight({6, 6})), {2, 5, 2, 3}), {0, 2, 1, 3});
   };
   Value query = heads(), bias = b.broadcast(weight({2, 1, 5, 5}), {2, 2, 5, 5});
-  auto attention = b.create<AttentionOp>(query.getType(), query, heads(), heads(), bias, keys, 0.5,
-                                         false, 0.3, 1);
+  Value attention = b.create<AttentionOp>(query.getType(), Type(), query, heads(), heads(), bias,
+                                          keys, 0.5, false, 0.3, 1)
+                        .getResult();
   Value y = b.matmul(b.reshape(b.transpose(attention, {0, 2, 1, 3}), {2, 5, 6}), weight({6, 6}));
   y = b.add(b.create<DropoutOp>(b.add(y, weight({6})), keys, 0.3, 2), x);
   y = b.create<LayerNormOp>(y, weight({6}), weight({6}), 1e-5);
