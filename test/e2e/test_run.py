@@ -45,9 +45,8 @@ def test_two_ssh_lines_give_the_model_and_names_stay_text(mlp_job, hosts, tmp_pa
     assert plan["links"][0]["bandwidth"] > 1e6
 
     assert not [*tmp_path.rglob("x"), *hosts.folder.rglob("x")]
-    (rented,) = (far[1].home / AWKWARD).glob("run-*/rented")
-    assert (rented / "key.pem").exists()
-    assert not [*out.rglob("*.pem"), *rented.rglob("train.safetensors")]
+    assert [it.name for it in (far[1].home / AWKWARD).iterdir()] == ["workers"]
+    assert not [*out.rglob("*.pem"), *far[0].home.rglob("*.safetensors")]
     assert not any(host.workers() for host in far)
 
     for host in far:
@@ -173,6 +172,10 @@ def test_a_stop_brings_all_home_and_a_new_rate_sends_little(mlp_job, hosts, tmp_
     assert now["limit"]
     assert now["mirror"]["step"] % 10 == 0
 
+    (rented,) = gpu.home.glob("nebula-runs/run-*/rented")
+    assert (rented / "key.pem").exists()
+    assert not list(rented.rglob("train.safetensors"))
+
     # A changed job takes the run over, and the same job again only follows it.
     rate = "--set=train.learning_rate=0.002"
     second = hosts.start(job, out, rate)
@@ -230,7 +233,7 @@ def test_a_run_that_nothing_watches_can_be_stopped_and_moved(mlp_job, hosts, tmp
     shutil.move(tmp_path / "aside", out / "clouds")
     refusal = hosts.run(job, out, elsewhere, "--set=train.seed=1", status=2)
     assert "holds the run of another job (train.seed was 0 and is 1)" in refusal
-    hosts.run(job, out, elsewhere)
+    assert "no longer needs gpu" in hosts.run(job, out, elsewhere)
     assert_same_run(out, tmp_path / "calm")
 
 
@@ -252,6 +255,30 @@ def test_a_rehearsal_goes_on_on_real_machines_and_recovers_from_divergence(
     nebula("train", job, "--out", tmp_path / "short", "--set=train.steps=20")
     hosts.run(job, tmp_path / "next", "--from", tmp_path / "short")
     assert losses(tmp_path / "next") == losses(tmp_path / "calm")[20:]
+
+
+@pytest.mark.soak
+def test_neither_a_copy_nor_a_mistake_disturbs_a_run(mlp_job, hosts, tmp_path):
+    gpu, out, copy = hosts.add("gpu"), tmp_path / "out", tmp_path / "copy"
+    job = write(mlp_job, {}, {"ssh": "gpu"})
+    nebula("train", job, "--out", tmp_path / "calm")
+    command = hosts.start(job, out)
+    command.wait_until(lambda: "Compiling" in command.said)
+    hosts.slow(SLOW)
+    command.wait_for_steps(15)
+    command.wait_until(lambda: status(out)["mirror"])
+    workers = gpu.workers()
+    hosts.run(job, out, "--set=cloud.rented.memory=1kB", status=2)
+    assert gpu.workers() == workers
+
+    subprocess.run(["cp", "-a", out, copy])  # The workers may remove a file meanwhile.
+    said = hosts.run(job, copy, "--set=train.learning_rate=0.05", "--set=train.steps=300")
+    assert "Going on after step" in said
+    hosts.slow(0)
+    assert "running this job already" in hosts.run(job, out)
+    assert_same_run(out, tmp_path / "calm")
+    assert losses(copy)[:10] == losses(out)[:10]
+    assert not list(gpu.home.glob("nebula-runs/run-*"))
 
 
 def test_a_login_that_fails_names_the_cloud_and_the_cure(mlp_job, hosts, tmp_path):

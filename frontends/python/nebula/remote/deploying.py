@@ -1,6 +1,7 @@
 """Takes a run from whatever it was doing to a job whose files are all on its machines."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nebula import cache, console
@@ -9,6 +10,7 @@ from nebula.inputs import Inputs
 from nebula.remote import bundling, checkpoints, figures, launching, machines, parallel, sending
 from nebula.remote.fleet import Fleet
 from nebula.remote.site import Site
+from nebula.remote.ssh import Disconnected
 from nebula.remote.state import Deployment, State
 from nebula.remote.supervision import Supervision
 from nebula.remote.wiring import Wiring
@@ -36,6 +38,8 @@ def deploy(
         raise from_status(failure.status, str(failure))
     before, sites = state.deployment, fleet.sites
     if before and not state.is_home:
+        # A mistake in the job is not to stop a run that is going well.
+        fleet.check(fleet.job)
         _halt(fleet, before, state, folder)
     parallel.each(lambda site: site.call("discard"), sites.values())
     plan_in_place = _plan_in_place(sites, before, state, folder) if before else None
@@ -78,7 +82,29 @@ def deploy(
     sending.send(inputs, sites, state.deployment, folder, with_start=moves)
     state.is_running, state.is_home = True, False
     state.save(folder)
+    if before:
+        _release_dropped(fleet, before, state)
     return inputs
+
+
+def _release_dropped(fleet: Fleet, before: Deployment, state: State) -> None:
+    in_use = {site.place.ssh for site in fleet.sites.values()}
+    for launch in before.launches:
+        place = launch.place
+        if not place.ssh or place.cloud in fleet.left_out:
+            continue
+        # Another name may lead to the same folder, which then has the same key.
+        if place.cloud in fleet.sites and (
+            fleet.sites[place.cloud].place == place or state.machines[place.cloud].key == launch.key
+        ):
+            continue
+        if before.keep_checkpoints:
+            site = fleet.site_at(place)
+            with suppress(Disconnected):
+                site.connect()
+                site.remove()
+        if place.ssh not in in_use:
+            console.say(f"The run no longer needs {place.ssh}, which can be released.")
 
 
 def _basis(inputs: Inputs, sites: Mapping[str, Site], state: State) -> str:
@@ -98,6 +124,7 @@ def _halt(fleet: Fleet, before: Deployment, state: State, folder: TrainingFolder
     supervision = Supervision(sites, state, folder)
     with console.working("Saving the run, and bringing its state home"):
         supervision.halt()
+    supervision.save_history()
     for launch in before.launches:
         name = launch.place.cloud
         if name in supervision.unreachable and name not in fleet.left_out:

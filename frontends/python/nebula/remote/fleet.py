@@ -61,13 +61,16 @@ class Fleet:
         state.left_out = list(self.left_out)
         state.save(self._folder)
 
+    def check(self, job: Job) -> None:
+        """Plans it, with the figures that are known."""
+        added = figures.overrides(job, self._state) or []
+        with figures.blaming_the_job(job, added):
+            bundling.inputs_of(job.overridden(added), self._folder).plan("--json")
+
     def can_leave(self, cloud: str) -> bool:
         """Whether the others hold the model without it. If not, the user is told why."""
         try:
-            job = self._whole.overridden(_omitting([*self.left_out, cloud]))
-            added = figures.overrides(job, self._state) or []
-            with figures.blaming_the_job(job, added):
-                bundling.inputs_of(job.overridden(added), self._folder).plan("--json")
+            self.check(self._whole.overridden(_omitting([*self.left_out, cloud])))
         except InputError as failure:
             console.warn(f'the run cannot go on without cloud "{cloud}", and waits: {failure}')
             return False

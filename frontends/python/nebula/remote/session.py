@@ -13,7 +13,7 @@ from nebula import cache, console
 from nebula.errors import InputError, NebulaError, Stopped
 from nebula.inputs import Inputs
 from nebula.job import Job
-from nebula.remote import attendance, bundling, checkpoints, deploying
+from nebula.remote import attendance, bundling, checkpoints, deploying, parallel
 from nebula.remote.attendance import Attendance, Note
 from nebula.remote.fleet import Fleet
 from nebula.remote.site import Site
@@ -23,7 +23,6 @@ from nebula.remote.supervision import Outcome, Supervision
 from nebula.training import compiling, disk, results, staging
 from nebula.training.display import Display
 from nebula.training.folder import TrainingFolder
-from nebula.training.history import History
 
 _MOST_BREAKS_IN_A_ROW = 10
 
@@ -44,7 +43,7 @@ def run(job: Job, folder: TrainingFolder, ssh_config: Path | None, earlier: Sequ
 
 def stop(folder: TrainingFolder) -> None:
     if not (folder.remote_state.exists() or Note.read(folder)):
-        raise InputError(f"{folder.path}: holds no run; name the --out folder of `nebula run`")
+        raise InputError(f"{folder.path}: holds no run of `nebula run`; name its --out folder")
     with attendance.unattended(folder):
         state = State.load(folder)
         if not (state and state.deployment):
@@ -73,9 +72,7 @@ def _halt(deployment: Deployment, state: State, folder: TrainingFolder) -> list[
     finally:
         for site in sites.values() if not state.is_running else ():
             site.disconnect()
-    history = History(folder, deployment.clouds, None, {}, state.saved_step)
-    history.poll(absent=[*supervision.unreachable, *deployment.may_be_away])
-    history.save()
+    supervision.save_history()
     return supervision.unreachable
 
 
@@ -99,6 +96,9 @@ class _Run:
             else:
                 self._fleet.disconnect()
             raise
+        assert self._state.deployment
+        if self._state.is_home and self._state.deployment.keep_checkpoints:
+            parallel.each(Site.remove, self._fleet.sites.values())
         self._fleet.disconnect()
         return inputs
 

@@ -19,6 +19,7 @@ from io import BufferedReader
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
+from nebula import console
 from nebula.console import format_bytes
 from nebula.errors import InputError, NebulaError, Status
 from nebula.remote import ssh
@@ -111,6 +112,15 @@ class Site:
         for name in names:
             with suppress(FileNotFoundError):
                 link(self.path / folder / name, into / name)
+
+    def remove(self) -> None:
+        """What was made of the data is not to stay on another's machine."""
+        if self.is_here:
+            return
+        try:
+            self.call("remove")
+        except NebulaError as failure:
+            console.warn(f"{self.path} stays on {self.place.ssh}, so remove it there: {failure}")
 
     def check_room(self, needed_bytes: int, purpose: str) -> None:
         free, total, block_bytes = map(int, self.call("disk").split())

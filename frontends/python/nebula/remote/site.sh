@@ -137,6 +137,13 @@ discard() {
   rm -f job process node status stopping
 }
 
+# Removes the cloud's folder, and the run's if no other cloud is in it.
+remove() {
+  discard
+  own=${PWD##*/}
+  cd .. && rm -rf "./$own" && { rmdir "$PWD" 2>/dev/null || :; }
+}
+
 # approve STAMP [RUN]: marks the files as fit. With RUN, it removes all other run folders.
 approve() {
   for other in run-*; do

@@ -7,7 +7,8 @@ import json
 import secrets
 import types
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
+from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 from nebula import cache
@@ -111,6 +112,8 @@ class Deployment:
 @dataclass
 class State:
     run: str = field(default_factory=lambda: f"run-{secrets.token_hex(6)}")
+    home: str = ""  # the folder that this was saved in
+    home_inode: int = 0
     machines: dict[str, Machine] = field(default_factory=dict)
     routes: Sequence[Route] = ()
     left_out: Sequence[str] = ()  # the clouds that stayed away
@@ -128,7 +131,7 @@ class State:
         try:
             content = json.loads(folder.remote_state.read_bytes())
             if content.pop("version") == _VERSION:
-                return _revive(cls, content)
+                return _own(_revive(cls, content), folder)
         except (ValueError, KeyError, TypeError, AttributeError):
             pass
         raise InputError(
@@ -137,12 +140,28 @@ class State:
         )
 
     def save(self, folder: TrainingFolder) -> None:
+        folder.private.mkdir(parents=True, exist_ok=True)
+        self.home, self.home_inode = str(folder.path.resolve()), folder.private.stat().st_ino
         write_json(folder.remote_state, {"version": _VERSION, **asdict(self)})
 
     def route_between(self, ends: Sequence[str]) -> Route | None:
         """The one that was measured between the machines that these clouds now have."""
         keys = {self.machines[end].key for end in ends if end in self.machines}
         return next((route for route in self.routes if set(route.keys) == keys), None)
+
+
+def _own(state: State, folder: TrainingFolder) -> State:
+    """A copy of a run's folder is another run, which goes on from the checkpoint that it holds.
+
+    A folder that was only moved keeps its workers.
+    """
+    if state.home_inode == folder.private.stat().st_ino:
+        return state
+    original = TrainingFolder(Path(state.home))
+    is_still_there = original.path != folder.path.resolve() and original.remote_state.exists()
+    if not (state.is_home or is_still_there):
+        return state
+    return replace(state, run=State().run, is_running=False, is_home=True)
 
 
 def run_name(generation: int) -> str:

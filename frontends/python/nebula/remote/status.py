@@ -25,7 +25,7 @@ def find(folder: TrainingFolder) -> dict[str, Any]:
     state, note = State.load(folder), Note.read(folder)
     is_watched = bool(note and note.is_alive)
     if not (state or is_watched):
-        raise InputError(f"{folder.path}: holds no run; name the --out folder of `nebula run`")
+        raise InputError(f"{folder.path}: holds no run of `nebula run`; name its --out folder")
     state = state or State()
     deployment = state.deployment
     words = dict(note.clouds) if note and is_watched else {}
@@ -43,8 +43,12 @@ def find(folder: TrainingFolder) -> dict[str, Any]:
     ]
     clouds += [{"name": name, "ssh": None, "state": "left out"} for name in state.left_out]
     has_failed = note and note.status in (Status.FAILURE, Status.BAD_INPUT)
+    # A job that is refused leaves the run as it was.
+    is_broken = bool(
+        note and has_failed and (note.status == Status.FAILURE or not state.saved_step)
+    )
     return {
-        "state": _overall(state, folder, words, is_watched, bool(has_failed)),
+        "state": _overall(state, folder, words, is_watched, is_broken),
         "is_watched": is_watched,
         "error": note.message if note and has_failed else None,
         **_progress(folder, deployment),
@@ -59,7 +63,7 @@ def describe(status: dict[str, Any]) -> str:
     if status["state"] in ("training", "waiting", "trained") and not status["is_watched"]:
         rows[0] = ("State", f"{status['state']}, but nothing watches it; repeat `nebula run`")
     if status["error"]:
-        rows.append(("Error", status["error"]))
+        rows.append(("Last error", status["error"]))
     if status["steps"]:
         parts = [f"{status['step']} of {status['steps']}"]
         parts += [f"loss {status['loss']:.4f}"] if status["loss"] is not None else []

@@ -17,6 +17,7 @@ from nebula.remote.state import Deployment, State
 from nebula.remote.watch import Watch
 from nebula.training import signals
 from nebula.training.folder import TrainingFolder
+from nebula.training.history import History
 
 _POLL_SECONDS = 0.1
 # Clouds that finish together leave within this time.
@@ -73,6 +74,13 @@ class Supervision:
         with self._watching():
             self._wind_down(lambda: None)
             self._bring_home(has_finished=False)
+
+    def save_history(self) -> None:
+        """After a `halt`."""
+        deployment = self._deployment
+        history = History(self._folder, deployment.clouds, None, {}, self._state.saved_step)
+        history.poll(absent=[*self.unreachable, *deployment.may_be_away])
+        history.save()
 
     @property
     def unreachable(self) -> list[str]:
