@@ -133,6 +133,7 @@ private:
     stage.set_yields(op.getYields());
     stage.set_device(indices.deviceOf(op.getDevice()));
     stage.set_sliced(op.getSliced());
+    stage.set_frozen(op.getFrozen());
     stage.set_entry(indices.entries.at(op));
     for (Value operand : op.getInputs())
       stage.add_operands(indexOf(operand));

@@ -196,10 +196,13 @@ def Neb_StageOp : Neb_Op<"stage",
     lowest `priority` runs first. One that `yields` also waits until no other kind is left in its
     cloud. A stage stores to a variable only after all its reads of it. Each replica runs a `sliced`
     stage on its own slices. `seconds` is the predicted time of one run.
+
+    The tensors of a `frozen` stage have the rows outermost, and each row of its results depends on
+    that row of its operands alone, in every step alike. So a row's results may be kept.
   }];
   let arguments = (ins Neb_Phase:$phase, StrAttr:$name, FlatSymbolRefAttr:$device,
                        Variadic<Neb_Tensor>:$inputs, DefaultValuedAttr<I64Attr, "0">:$priority,
-                       UnitAttr:$yields, UnitAttr:$sliced,
+                       UnitAttr:$yields, UnitAttr:$sliced, UnitAttr:$frozen,
                        DefaultValuedAttr<Neb_RealAttr, "0.0">:$seconds);
   let results = (outs Variadic<Neb_Tensor>:$results);
   let regions = (region SizedRegion<1>:$region);

@@ -185,6 +185,9 @@ def OutlineStagesPass : Neb_Pass<"neb-outline-stages"> {
   let description = [{
     Views, and arithmetic that involves no weight, are repeated in each stage that uses them. A
     segment that passes no gradient on has nothing to hurry, so its backward pass is one stage.
+
+    On a CPU, first layers that read no trained weight and draw nothing become a `frozen` stage of
+    their own, if they are worth more than the room that their output takes.
   }];
 }
 

@@ -3,8 +3,7 @@
 
 namespace neb {
 
-/// `Tf32` is `Fp32` on a device that lacks it. `Int8` is for products with quantized weights, and
-/// is `Tf32` on a device that has no integer ones.
+/// `Tf32` and `Int8` are `Fp32` on a device that lacks them. `Int8` is for quantized weights.
 enum class Precision { Fp32, Tf32, Bf16, Int8 };
 
 } // namespace neb

@@ -23,9 +23,6 @@ using KernelFunction = void (*)(std::byte *const *operands, const int64_t *param
 /// A multiple of every target's lanes.
 constexpr int64_t kWidestVector = 16;
 
-/// No step has more products.
-constexpr size_t kMostJoined = 3;
-
 /// Attention holds the scores of this many queries at a time, in each thread.
 constexpr int64_t kQueriesPerTile = 64;
 static_assert(kQueriesPerTile % kWidestVector == 0, "causal tiles must end on whole vectors");

@@ -33,7 +33,7 @@ Traits describe(const DeviceTarget &target) {
     return std::ceil(svd.count / card.multiprocessors) * 60 * std::pow(svd.side, 3) /
            (kYield * card.fp64 / card.multiprocessors);
   };
-  Precision precision = target.precision == Precision::Int8 ? Precision::Tf32 : target.precision;
+  Precision precision = target.precision == Precision::Int8 ? Precision::Fp32 : target.precision;
   return {.rates = {kYield * card.flops[static_cast<size_t>(precision)], kYield * card.bytes, 3e-6},
           .precision = precision,
           .hasOwnMemory = true,

@@ -1,6 +1,6 @@
-//   %y = attention %q, %k, %v               %y, %lse = attention %q, %k, %v
-//   attention_grad %g of %q, %k, %v    =>   attention_grad %g of %q, %k, %v given %lse, sum(%g *
-//   %y)
+//   %y = attention %q, %k, %v              %y, %lse = attention %q, %k, %v
+//   attention_grad %g of %q, %k, %v   =>   %mean = sum(%g * %y)
+//                                          attention_grad %g of %q, %k, %v given %lse, %mean
 #include "ir/Attention.h"
 #include "passes/Cost.h"
 #include "passes/Passes.h"

@@ -42,14 +42,14 @@ std::vector<Share> findShares(const Candidate &candidate, const Sketch &sketch,
     share.messageBytes += scale * segment.messageBytes;
     double deferred = sketch.defers(index, /*recomputes=*/false) ? load.deferredBytes : 0;
     double working = load.workingBytes + load.lastingBytes;
-    // With replicas, a backward pass that nothing waits for runs in parts, which hand a gradient
-    // on.
+    // With replicas, a backward pass that nothing waits for runs in parts. Most end within a layer,
+    // and so hand on the gradients of both the residual and a branch.
     int device = candidate.route->devices[index];
     bool isSplit =
         DeviceOp(estimator.topology.devices[device]).getReplicas() > 1 && !segment.returnsGradients;
     double always =
         load.inputBytes + segment.copyBytes +
-        (isSplit ? (kBackwardParts - 1) * estimator.workload.on(device).boundaryBytes : 0);
+        (isSplit ? 2 * (kBackwardParts - 1) * estimator.workload.on(device).boundaryBytes : 0);
     share.keeping.bytesPerMicroBatch += scale * (always + load.savedBytes + deferred);
     share.keeping.fixedBytes = std::max(share.keeping.fixedBytes, scale * working);
 

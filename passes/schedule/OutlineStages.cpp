@@ -1,6 +1,8 @@
+#include "passes/Cost.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "passes/schedule/Footprint.h"
+#include "passes/schedule/FrozenPrefix.h"
 #include "passes/schedule/Priorities.h"
 
 #include <map>
@@ -44,8 +46,10 @@ void joinBackwardPhases(GraphOp graph, const Route &route) {
 
 class Outliner {
 public:
-  Outliner(GraphOp graph, const SymbolTable &symbols, const Route &route)
-      : graph(graph), body(*graph.getBody()), provenance(graph, symbols), route(route) {}
+  Outliner(GraphOp graph, const SymbolTable &symbols, const Route &route,
+           DenseSet<Operation *> prefix)
+      : graph(graph), body(*graph.getBody()), provenance(graph, symbols), route(route),
+        prefix(std::move(prefix)) {}
 
   LogicalResult run() {
     joinBackwardPhases(graph, route);
@@ -57,8 +61,10 @@ public:
       if (isa<TransferOp, OutputOp>(op))
         expose(op->getOperand(0), op);
       else if (!isa<InputOp>(op) && !isRepeatedInStages(op, provenance))
-        copyInto(stages[placeOf(op)], op);
+        copyInto(stageOf(op), op);
     }
+    if (!prefix.empty())
+      emit(Place(), frozen);
     for (auto &[place, stage] : stages)
       emit(place, stage);
     for (Operation *op : llvm::reverse(old))
@@ -77,6 +83,8 @@ private:
     SmallVector<Operation *> readers; ///< The transfers and outputs of its results.
   };
 
+  Stage &stageOf(Operation *op) { return prefix.contains(op) ? frozen : stages[placeOf(op)]; }
+
   void copyInto(Stage &stage, Operation *op) {
     for (Value operand : op->getOperands())
       provide(stage, operand);
@@ -90,17 +98,18 @@ private:
     if (stage.inside.contains(value))
       return;
     Operation *op = value.getDefiningOp();
-    if (isRepeatedInStages(op, provenance))
+    // The frozen stage takes nothing but inputs.
+    if (isRepeatedInStages(op, provenance) || (&stage == &frozen && !isa<InputOp>(op)))
       return copyInto(stage, op);
     if (!isa<InputOp, TransferOp>(op))
-      stages[placeOf(op)].results.insert(value);
+      stageOf(op).results.insert(value);
     stage.inside.map(value, stage.block->addArgument(value.getType(), value.getLoc()));
     stage.operands.push_back(value);
   }
 
   /// Makes `value` a result of the stage of its place, even if that stage only passes it on.
   void expose(Value value, Operation *reader) {
-    Stage &stage = stages[placeOf(value)];
+    Stage &stage = stageOf(value.getDefiningOp());
     provide(stage, value);
     stage.results.insert(value);
     stage.readers.push_back(reader);
@@ -117,6 +126,10 @@ private:
         StageOp::create(ops, graph.getLoc(), ValueRange(stage.results.getArrayRef()).getTypes(),
                         phase, (stringifyEnum(phase) + "." + Twine(place.segment)).str(),
                         DeviceOp(route[place.segment]).getName(), lookUp(outside, stage.operands));
+    if (&stage == &frozen) {
+      op.setName("frozen.0");
+      op.setFrozen(true);
+    }
     op.getRegion().push_back(stage.block.release());
     auto inside = OpBuilder::atBlockEnd(op.getBody());
     YieldOp::create(inside, graph.getLoc(), lookUp(stage.inside, stage.results));
@@ -137,6 +150,8 @@ private:
   Block &body;
   Provenance provenance;
   const Route &route;
+  DenseSet<Operation *> prefix;
+  Stage frozen; ///< Of the prefix.
   std::map<Place, Stage, RunsBefore> stages;
   /// The old values as the outlined graph has them, between its stages.
   IRMapping outside;
@@ -149,8 +164,19 @@ struct OutlineStages : impl::OutlineStagesPassBase<OutlineStages> {
     if (failed(route))
       return signalPassFailure();
     SymbolTable symbols(module);
+    // Every bucket has the same stages. A card, or a processor with bf16, would lose more by a
+    // frozen stage's plain products and its disk than it could gain.
+    Traits first = traitsOf(route->front());
+    DenseMap<Operation *, DenseSet<Operation *>> prefixes;
+    for (GraphOp graph : graphsOf(module, GraphMode::Train))
+      if (!first.isHost || first.precision == Precision::Bf16 ||
+          (prefixes[graph] = findFrozenPrefix(graph, symbols)).empty()) {
+        prefixes.clear();
+        break;
+      }
     for (GraphOp graph : module.getOps<GraphOp>())
-      if (graph.getOps<StageOp>().empty() && failed(Outliner(graph, symbols, *route).run()))
+      if (graph.getOps<StageOp>().empty() &&
+          failed(Outliner(graph, symbols, *route, prefixes.lookup(graph)).run()))
         return signalPassFailure();
   }
 };

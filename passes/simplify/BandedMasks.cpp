@@ -1,9 +1,8 @@
 // Finds the causal mask and the sliding window inside an attention's bias, however the model
-// combined them with its padding mask. Each leaves a band of diagonals open. The bias is traced
-// down to the constants that it is computed from: outside the band, to prove that every score is
-// blocked there, and inside, to build a bias that holds there. As a rule that one depends on the
-// key alone, so no
-// `[Q, K]` tensor is left.
+// combined them with its padding mask. They leave a band of diagonals open. The bias is traced down
+// to the constants that it is computed from: outside the band, to prove that every score is blocked
+// there, and inside, to build a bias that holds there. As a rule that one depends on the key alone,
+// so no `[Q, K]` tensor is left.
 //
 //   %seen = and (compare le %column, %row), %real
 //   attention bias (select %seen, 0, -inf)   =>   attention bias (select %real, 0, -inf) {causal}

@@ -1,8 +1,7 @@
 // Raises rotary position embedding, and moves it to where its input lies in order.
 //
-//   %turned = concat (neg (slice %x [half:])), (slice %x [:half])
-//   %y = %x * %cos + %turned * %sin                                  =>   %y = rotary %x, %cos,
-//   %sin
+//   %turned = concat (neg %x[half:]), %x[:half]
+//   %y = %x * %cos + %turned * %sin               =>   %y = rotary %x, %cos, %sin
 #include "passes/simplify/Rules.h"
 
 using namespace mlir;

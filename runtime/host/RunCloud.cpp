@@ -6,6 +6,7 @@
 #include "runtime/cluster/Watchdog.h"
 #include "runtime/engine/Engine.h"
 #include "runtime/fetch/FetchWeights.h"
+#include "runtime/host/KeptRows.h"
 #include "runtime/log/Log.h"
 #include "support/Cores.h"
 
@@ -125,14 +126,16 @@ Status runCloud(const RunOptions &options, const DeviceOpener &openDevice,
   Layout layout(bundle);
   EventLoop loop;
   std::unique_ptr<Trace> trace;
-  auto open = [&](size_t rank, DeviceOptions device) {
+  auto open = [&](size_t rank, DeviceOptions device) -> Result<std::unique_ptr<Device>> {
     device.programFolder = options.bundle / layout.programFolder(layout.deviceOf(rank));
     device.warn = [](std::string_view text) { logWarning("{}", text); };
     if (options.profile && rank == 0)
       device.observeOp = [&trace](std::string_view name, Trace::Time start, Trace::Time end) {
         trace->record({"compute", "op", name, start, end});
       };
-    return openDevice(bundle.device(), device);
+    NEB_ASSIGN(std::unique_ptr<Device> opened, openDevice(bundle.device(), device));
+    return rank == 0 ? keepRows(std::move(opened), bundle, settings, options.out)
+                     : std::move(opened);
   };
 
   if (!isOneOfSeveralRanks()) {

@@ -72,6 +72,7 @@ public:
     scratchBytes = std::max(scratchBytes, scheduled.scratchBytes);
     format::Stage &stage = *program.add_stages();
     stage.set_name(op.getName().str());
+    stage.set_frozen(op.getFrozen());
     stage.set_arguments(op.getNumOperands());
     stage.set_results(op.getNumResults());
     stage.set_variables(op.getVariables().size());

@@ -1,6 +1,5 @@
-// Attention over tiles of queries. A thread holds the scores of one tile against the keys it
-// sees, so
-// memory grows linearly with the sequence, and each row's softmax still sees the row whole.
+// Attention over tiles of queries. A thread holds the scores of one tile against the keys that it
+// sees, so memory grows linearly with the sequence, and each row's softmax sees the row whole.
 //
 // A tile has Q [rows, D], K [keys, D], V [keys, E] and the result O [rows, E]. Its scores S, their
 // softmax P, and W = dropout(P) are [rows, keys]. dX is the gradient of X, and has its shape.

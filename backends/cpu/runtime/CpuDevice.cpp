@@ -102,7 +102,6 @@ public:
       NEB_ASSIGN(std::byte * workspace, reserve(kPanelWorkspaceBytes));
       threads.push_back({bytes, std::vector<std::byte *>(operands),
                          std::make_unique<Gemm>(host.lanes, workspace)});
-      threads.back().products.reserve(kMostJoined);
     }
     return {};
   }
@@ -132,6 +131,8 @@ public:
     Frame frame = {pool,    functions, threads,
                    scratch, constants, reinterpret_cast<float *>(partialSums),
                    bindings};
+    for (ThreadMemory &thread : threads)
+      thread.gemm->treatsRowsAlike = stage->frozen();
     FlushDenormals flush;
     for (const format::Step &step : stage->steps()) {
       auto start = std::chrono::steady_clock::now();

@@ -15,6 +15,8 @@ constexpr int kAvx2Lanes = 8;
 static bool isTransposed(const Product &p) { return p.c.columnStride != 1 && p.n > 1; }
 
 bool Gemm::suitsOneDnn(const Product &p) const {
+  if (treatsRowsAlike)
+    return false;
   if (p.a.isBf16() && p.b.isBf16())
     return p.alpha == 1 && p.m * p.n * p.k >= kLeastPrimitiveWork && hasBf16Instructions();
   // With AVX2 the panels match oneDNN on large products too, and they allocate nothing.

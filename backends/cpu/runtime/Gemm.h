@@ -18,6 +18,9 @@ public:
   /// The same for products that share their `a`, and whose `b` are of one kind.
   [[nodiscard]] bool multiply(std::span<const Product> products);
 
+  /// oneDNN's last bits depend on where a row lies in its matrix. With this set, they never do.
+  bool treatsRowsAlike = false;
+
 private:
   bool suitsOneDnn(const Product &product) const;
   bool multiplyAlone(const Product &product);

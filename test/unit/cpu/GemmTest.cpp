@@ -7,6 +7,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <deque>
 #include <functional>
@@ -244,6 +245,29 @@ TEST(Gemm, JoinedProductsAddTheirLowRankTerms) {
       for (const auto &[c, expected] : results)
         ASSERT_EQ(c->values, expected) << target.name << " in round " << round;
     }
+}
+
+TEST(Gemm, EqualRowsCanBeHeldToEqualBits) {
+  auto workspace = allocatePages(kPanelWorkspaceBytes).value();
+  std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  constexpr int64_t kRows = 601, kSide = 261;
+  std::vector<float> a(kRows * kSide), b(kSide * kSide), c(a.size());
+  std::ranges::generate(b, [&] { return std::normal_distribution<float>()(random); });
+  for (size_t i = 0; i < a.size(); ++i)
+    a[i] = b[i % kSide];
+  for (const Target &target : knownTargets()) {
+    if (!target.runsHere)
+      continue;
+    Gemm gemm(target.lanes, workspace->address());
+    gemm.treatsRowsAlike = true;
+    ASSERT_TRUE(gemm({kRows,
+                      kSide,
+                      kSide,
+                      Matrix{a.data(), kSide, 1},
+                      Matrix{b.data(), kSide, 1},
+                      {c.data(), kSide, 1}}));
+    EXPECT_TRUE(std::equal(c.begin() + kSide, c.end(), c.begin())) << target.name;
+  }
 }
 
 TEST(Gemm, OneDnnMultiplies) { checkRandomProducts({.isBf16 = false}, multiplyByOneDnn); }

@@ -185,7 +185,8 @@ def test_onnx_runtime_gives_what_transformers_gives(saved, predict, name, tmp_pa
 @pytest.mark.filterwarnings("ignore")
 def test_an_onnx_model_stops_at_the_tokens_noted_beside_it(saved, tmp_path):
     folder, job = saved("causal-lm")
-    shutil.copy(starting.onnx_file(job, tmp_path / "whole"), tmp_path)
+    for file in starting.onnx_file(job, tmp_path / "whole").parent.glob("model.*"):
+        shutil.copy(file, tmp_path)
     tokenizer, rows = Tokenizer(job, folder / "model"), [{"input_ids": [5], "attention_mask": [1]}]
 
     def written():
