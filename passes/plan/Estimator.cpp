@@ -47,14 +47,16 @@ std::vector<Share> findShares(const Candidate &candidate, const Sketch &sketch,
     int device = candidate.route->devices[index];
     bool isSplit =
         DeviceOp(estimator.topology.devices[device]).getReplicas() > 1 && !segment.returnsGradients;
-    double always =
-        load.inputBytes + segment.copyBytes +
-        (isSplit ? 2 * (kBackwardParts - 1) * estimator.workload.on(device).boundaryBytes : 0);
+    double handOvers = isSplit ? kBackwardParts - 1 : 0;
+    double boundary = estimator.workload.on(device).boundaryBytes;
+    double always = load.inputBytes + segment.copyBytes + handOvers * 2 * boundary;
     share.keeping.bytesPerMicroBatch += scale * (always + load.savedBytes + deferred);
     share.keeping.fixedBytes = std::max(share.keeping.fixedBytes, scale * working);
 
     Sketch::Stretches stretches = sketch.stretchesOf(
         index, usualInFlight(candidate.batching->microBatches, sketch.segments.size()));
+    // Each part also hands on what is left of a stretch that it has computed again.
+    always += handOvers * std::sqrt(load.savedBytes * boundary) / 2;
     share.recomputing.bytesPerMicroBatch +=
         scale * (always + segment.receivedBytes + stretches.keptBytes);
     share.recomputing.fixedBytes = std::max(share.recomputing.fixedBytes,

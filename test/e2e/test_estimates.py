@@ -21,7 +21,7 @@ LENGTHS = [32, 128, 512]
 
 ESTIMATED_TOO_HIGH = {
     7: "a cut inside a feed-forward block, whose tensors recomputation needs only in part",
-    30: "a cloud with a fraction of one block, and 3 MB in all",
+    9: "a checkpoint that is kept in bf16",
     39: "a checkpoint that is kept in bf16",
 }
 

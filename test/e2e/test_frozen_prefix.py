@@ -42,7 +42,9 @@ def test_later_epochs_skip_them_and_a_resumed_run_ends_alike(job, tmp_path):
     epoch = families.ROWS // 4
     shuffled = settings({"train.shuffle": "true", "train.batch_size": 4, "train.steps": 3 * epoch})
     nebula("train", job, "--out", out, *shuffled)
-    subprocess.check_call([tool("neb-run"), out / "bundles/home", "--out", tmp_path / "r", "--profile"])
+    subprocess.check_call(
+        [tool("neb-run"), out / "bundles/home", "--out", tmp_path / "r", "--profile"]
+    )
     events = json.loads((tmp_path / "r/trace.json").read_text())["traceEvents"]
     counts = Counter(event["name"].split()[0] for event in events)
     # Two layers run in the first of three epochs, and one in all, on two micro-batches.

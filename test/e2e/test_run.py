@@ -116,9 +116,10 @@ def restart_the_machine(hosts, command):
 def wipe_the_disk(hosts, command):
     (worker,) = hosts["gpu"].workers()
     command.wait_until(lambda: status(command.out)["mirror"])
+    resumed = command.said.count("Going on after step")
     (folder := hosts["gpu"].home / "nebula-runs").rename(folder.with_name("gone"))
     shutil.rmtree(folder.with_name("gone"), ignore_errors=True)
-    command.wait_until(lambda: "Going on after step" in command.said)
+    command.wait_until(lambda: command.said.count("Going on after step") > resumed)
     assert worker not in hosts["gpu"].workers()
     return command
 
@@ -227,6 +228,7 @@ def test_a_run_that_nothing_watches_can_be_stopped_and_moved(mlp_job, hosts, tmp
     gpu.lose()
     hosts.add("next")
     shutil.move(out / "clouds", tmp_path / "aside")
+    shutil.rmtree(out / ".nebula/here")  # The worker here may hold a mirror of the same step.
     elsewhere = "--set=cloud.rented.ssh=next"
     assert "checkpoints are gone" in hosts.run(job, out, elsewhere, status=2)
     shutil.rmtree(out / "clouds", ignore_errors=True)
