@@ -17,9 +17,8 @@
 
 namespace neb::cpu::panels {
 
-constexpr int64_t kIntegerDepth = 2 * kBlockDepth;
 constexpr int kLargestCode = 1930;
-static_assert(kIntegerDepth * kLargestCode * kLargestCode <= INT32_MAX);
+static_assert(kBlockDepth * kLargestCode * kLargestCode <= INT32_MAX);
 
 /// Tiles take two words at a time.
 constexpr int64_t wordsFor(int64_t depth) { return roundUp(depth, 4) / 2; }

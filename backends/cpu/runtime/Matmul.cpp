@@ -14,12 +14,13 @@ struct Tiling {
 };
 
 /// Each tile packs its own copy of the panels that it reads, so the best tiles are few and near
-/// to square. Their columns come in whole units.
-Tiling chooseTiling(int64_t m, int64_t n, int64_t k, int64_t wanted, int64_t unit) {
+/// to square. Their columns come in whole units. A row takes `rowCost` times as long to pack.
+Tiling chooseTiling(int64_t m, int64_t n, int64_t k, int64_t wanted, int64_t unit,
+                    int64_t rowCost) {
   constexpr int64_t kLeastTileWork = 1 << 18;
   wanted = std::clamp<int64_t>(m * n * k / kLeastTileWork, 1, wanted);
   auto sides = [&](Tiling tiling) {
-    return divideUp(m, tiling.down) + roundUp(divideUp(n, tiling.across), unit);
+    return rowCost * divideUp(m, tiling.down) + roundUp(divideUp(n, tiling.across), unit);
   };
   Tiling best = {wanted, 1};
   for (int64_t across = 2; across <= wanted; ++across)
@@ -88,7 +89,7 @@ Status runMatmul(const Frame &frame, const format::Matmul &matmul) {
   for (const format::Matmul &part : matmul.joined())
     n += part.n();
   Tiling tiling = chooseTiling(m, n, k, divideUp(frame.pool.size(), matrices),
-                               unit * (1 + matmul.joined_size()));
+                               unit * (1 + matmul.joined_size()), first.inIntegers ? 2 : 1);
   int64_t tiles = tiling.down * tiling.across, height = divideUp(m, tiling.down);
   return forEachProduct(frame.pool, matrices * tiles, [&](int64_t task, int thread) {
     std::vector<Product> &parts = frame.threads[thread].products;

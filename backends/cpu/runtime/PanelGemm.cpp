@@ -16,7 +16,7 @@ namespace {
 
 using namespace panels;
 
-constexpr int64_t kMostPanelColumns = 2048;
+constexpr int64_t kMostPanelColumns = 2048, kFloatsPerCacheWay = 1024;
 
 /// The cache lines that the next panel will be copied from.
 class Lookahead {
@@ -88,10 +88,11 @@ int64_t spanOf(const Product &p) {
 
 template <typename Isa>
 Matrix packBlock(const Product &p, bool isReadOnce, Workspace &space) {
-  // A block that is read once, as by LoRA's narrow factors, does not repay a copy.
+  // Rows of floats repay a copy only if they are read often, and crowd the same sets of the cache.
+  bool isCrowded = !isReadOnce && p.a.rowStride % kFloatsPerCacheWay == 0;
   if constexpr (Isa::kHasIntegers)
     Isa::round(p, space.block, space.rowScales);
-  else if (isReadOnce && p.a.isF32() && p.a.columnStride == 1)
+  else if (!isCrowded && p.a.isF32() && p.a.columnStride == 1)
     return {reinterpret_cast<float *>(const_cast<std::byte *>(p.a.data)), p.a.rowStride, 1};
   else
     Isa::block(p.a, p.m, p.k, space.block);
@@ -157,8 +158,7 @@ void multiply(std::span<const Product> all, Workspace &space) {
   static_assert(kBlockDepth * Isa::kWidth <= kPanelFloats && kBlockRows % Isa::kRows == 0);
   const Product &first = all.front();
   int64_t height = evenShare(first.m, kBlockRows, Isa::kRows);
-  int64_t depth = evenShare(first.k, Isa::kHasIntegers ? kIntegerDepth : kBlockDepth,
-                            first.b.isPacked() ? kBlockValues : 8);
+  int64_t depth = evenShare(first.k, kBlockDepth, first.b.isPacked() ? kBlockValues : 8);
   auto panelAt = [&](Position at) {
     const Product &whole = all[at.product];
     Product p =
@@ -180,7 +180,7 @@ void multiply(std::span<const Product> all, Workspace &space) {
                                      : Position{at.row + height};
   };
 
-  bool isReadOnce = std::ranges::all_of(all, [](const Product &p) { return p.n <= Isa::kLanes; });
+  bool isReadOnce = std::ranges::all_of(all, [](const Product &p) { return p.n <= Isa::kWidth; });
   Matrix block = {};
   Product panel = panelAt({});
   for (Position at; at.row < first.m;) {

@@ -7,7 +7,8 @@
 
 namespace neb::cpu {
 
-constexpr size_t kPanelWorkspaceBytes = size_t{1200} << 10;
+/// One huge page, so that its parts share no sets of the cache by chance.
+constexpr size_t kPanelWorkspaceBytes = size_t{2} << 20;
 
 /// Runs on the calling thread, with vectors of `lanes` floats, which the processor must have. The
 /// rows of `c` must be contiguous. Factors are widened a panel at a time, which changes no

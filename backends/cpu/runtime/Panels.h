@@ -18,8 +18,8 @@ constexpr int64_t kLineBytes = 64;
 constexpr int kTileRows = 6;
 /// A panel of `b` stays in the second-level cache while a block of `a` passes it.
 constexpr int64_t kBlockRows = 516;
-constexpr int64_t kBlockDepth = 288;
-constexpr int64_t kPanelFloats = 128 * kBlockDepth;
+constexpr int64_t kBlockDepth = 576;
+constexpr int64_t kPanelFloats = 64 * kBlockDepth;
 /// The padding keeps a block's rows out of each other's cache sets.
 constexpr int64_t kBlockPitch = kBlockDepth + 16;
 /// A tile fetches one line of the next panel for each so many steps along `k`.
@@ -115,7 +115,7 @@ NEB_INLINE void packStrip(Factor matrix, int64_t rows, int64_t columns, float *t
 
 struct Tile {
   const float *a;
-  int64_t aPitch; ///< `kBlockPitch`, unless the tile is one vector wide.
+  int64_t aPitch; ///< `kBlockPitch`, in integers.
   const float *b; ///< A strip, with that of the low-rank term after it.
   int64_t depth;
   LowRank lowRank;
@@ -210,8 +210,7 @@ NEB_INLINE void finishTile(const Tile &tile, Vector<float, Lanes> (&sums)[Rows][
 template <int Lanes, int Width, int Rows, int Vectors>
 NEB_INLINE void multiplyTile(const Tile &tile) {
   Vector<float, Lanes> sums[Rows][Vectors] = {};
-  // With a constant pitch, the loop is nothing but loads and multiply-adds.
-  int64_t aPitch = Vectors == 1 ? tile.aPitch : kBlockPitch;
+  int64_t aPitch = tile.aPitch;
   forEachStep<Width, Rows, Vectors * Lanes>(tile, [&](const float *a, const float *b) NEB_INLINED {
     addStep<Lanes>(sums, a, aPitch, b);
   });
