@@ -41,7 +41,7 @@ namespace neb::cpu::panels {
       sums = (sum);                                                                                \
     }                                                                                              \
     [[__VA_ARGS__]] static void round(const Product &p, float *target, float *scales) {            \
-      roundBlock(p.a, p.m, p.k, target, scales);                                                   \
+      roundBlock(p.a, p.m, p.k, p.keepsSums, target, scales);                                      \
     }                                                                                              \
     [[gnu::flatten, __VA_ARGS__]] static void rowExcess(const float *block, int64_t rows,          \
                                                         int64_t words, int32_t *excess) {          \

@@ -25,9 +25,11 @@ constexpr int64_t wordsFor(int64_t depth) { return roundUp(depth, 4) / 2; }
 
 using Code [[gnu::may_alias]] = int16_t;
 
-/// The sum leaves the nearest integer in the low bits.
+/// A sum with this leaves the nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23F;
+
 NEB_INLINE int16_t nearestCode(float value) {
-  return static_cast<int16_t>(std::bit_cast<int32_t>(value + 0x1.8p23F));
+  return static_cast<int16_t>(std::bit_cast<int32_t>(value + kRounder));
 }
 
 /// The scale of values up to `largest`, and its inverse. The first is not finite if a value is not.
@@ -40,8 +42,27 @@ struct Scale {
   float unit, inverse;
 };
 
+/// Rounds running sums in place of single values, so that many small values still add up to a code.
+/// Returns how many it has taken.
+NEB_INLINE int64_t roundKeepingSum(const float *values, int64_t count, float inverse, Code *codes) {
+  constexpr int kSums = 8;
+  using Integers = Vector<int32_t, kSums>;
+  Vector<float, kSums> sums = {}, next;
+  auto before = Integers(sums + kRounder);
+  for (int64_t i = 0; i + kSums <= count; i += kSums) {
+    load<kSums>(next, values + i);
+    sums += next * inverse;
+    auto rounded = Integers(sums + kRounder);
+    auto own = __builtin_convertvector(rounded - before, Vector<int16_t, kSums>);
+    std::memcpy(codes + i, &own, sizeof own);
+    before = rounded;
+  }
+  return count / kSums * kSums;
+}
+
 /// Rounds a corner of `a` into the rows of a block.
-NEB_INLINE void roundBlock(Factor a, int64_t rows, int64_t depth, float *block, float *scales) {
+NEB_INLINE void roundBlock(Factor a, int64_t rows, int64_t depth, bool keepsSums, float *block,
+                           float *scales) {
   for (int64_t row = 0; row < rows; ++row) {
     const auto *__restrict values = reinterpret_cast<const float *>(a.from(row, 0).data);
     auto *__restrict codes = reinterpret_cast<Code *>(block + row * kBlockPitch);
@@ -51,7 +72,7 @@ NEB_INLINE void roundBlock(Factor a, int64_t rows, int64_t depth, float *block, 
     for (int64_t i = 0; i < depth; ++i)
       largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
     Scale scale(largest);
-    for (int64_t i = 0; i < depth; ++i)
+    for (int64_t i = keepsSums ? roundKeepingSum(values, depth, scale.inverse, codes) : 0; i < depth; ++i)
       codes[i] = nearestCode(values[i] * scale.inverse);
     std::fill_n(codes + depth, roundUp(depth, kBlockValues) - depth, 0);
     scales[row] = scale.unit;

@@ -41,6 +41,8 @@ Product productOf(const Frame &frame, const format::Matmul &first, const format:
                      .c = frame.matrix(part.result(), first.batch(), index),
                      .adds = part.accumulate(),
                      .inIntegers = first.in_integers()};
+  // Only a head has such a tail, and only its input's gradient sums over the classes.
+  product.keepsSums = first.zero_tail() == format::Matmul::ROWS && first.k() > part.n();
   if (part.rank() > 0)
     product.lowRank = {part.rank(), frame.matrix(part.low_rank_lhs(), first.batch(), index),
                        frame.matrix(part.low_rank_rhs(), first.batch(), index)};

@@ -74,6 +74,9 @@ struct Product {
   bool inIntegers = false;
   /// Only with an `alpha` of one, and a `c` whose rows are contiguous.
   LowRank lowRank = {};
+  /// In integers, each row of `a` keeps its sum, at the price of more noise. The gradient of logits
+  /// needs that: beside its one, thousands of tiny probabilities would all become zeros.
+  bool keepsSums = false;
 
   Product transposed() const {
     return {n, m, k, b.transposed(), a.transposed(), c.transposed(), alpha, adds};
@@ -83,7 +86,7 @@ struct Product {
   Product part(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
     LowRank own = {lowRank.k, lowRank.a.from(row, 0), lowRank.b.from(0, column)};
     return {rows, columns,    k,  a.from(row, 0), b.from(0, column), c.from(row, column), alpha,
-            adds, inIntegers, own};
+            adds, inIntegers, own, keepsSums};
   }
 };
 

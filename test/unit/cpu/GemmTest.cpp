@@ -213,6 +213,24 @@ TEST(Gemm, IntegersNeitherOverflowNorHideWhatIsNotFinite) {
     }
 }
 
+/// The gradient of logits sums to zero, so what all of a head's rows share must cancel.
+TEST(Gemm, IntegersKeepTheSmallProbabilitiesBesideALabel) {
+  auto workspace = allocatePages(kPanelWorkspaceBytes).value();
+  constexpr int64_t kClasses = 512, kWidth = 32;
+  std::vector<float> gradient(kClasses, 2e-4F), head(kClasses * kWidth, 1), c(kWidth);
+  gradient[3] = -1;
+  std::vector<std::byte> packed(packedBytes(std::ssize(head), 8));
+  ASSERT_TRUE(packBlocks(head, 8, packed));
+  Product product = {1, kWidth, kClasses, Matrix{gradient.data(), kClasses, 1},
+                     {packed.data(), kWidth, 1, Encoding::Packed8}, {c.data(), kWidth, 1}};
+  product.inIntegers = product.keepsSums = true;
+  for (const Target &target : knownTargets())
+    if (target.runsHere) {
+      multiplyByPanels({&product, 1}, target.lanes, workspace->address());
+      EXPECT_NEAR(c[0], (kClasses - 1) * 2e-4 - 1, 1e-2) << target.name;
+    }
+}
+
 TEST(Gemm, JoinedProductsAddTheirLowRankTerms) {
   auto workspace = allocatePages(kPanelWorkspaceBytes).value();
   std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed): the test must repeat.
