@@ -23,16 +23,22 @@ from nebula.tasks import task_of
 from nebula.tasks.preparation import prepare_cached
 
 
+def is_bf16(job: Job) -> bool:
+    return job.settings["train"]["precision"] == "bf16"
+
+
 def build_model(job: Job, data: Manifest) -> Any:
     task = task_of(job)
     config = transformers.AutoConfig.from_pretrained(
         job.model.source, use_cache=False, **task.model_config(data)
     )
     auto_class = getattr(transformers, task.auto_class)
+    # PEFT keeps its adapters in fp32 on a base in bf16.
+    dtype = torch.bfloat16 if job.model.lora and is_bf16(job) else torch.float32
     if job.model.init == "random":
-        model = auto_class.from_config(config, dtype=torch.float32)
+        model = auto_class.from_config(config, dtype=dtype)
     else:
-        model = auto_class.from_pretrained(job.model.source, config=config, dtype=torch.float32)
+        model = auto_class.from_pretrained(job.model.source, config=config, dtype=dtype)
     if lora := job.model.lora:
         import peft
 
@@ -81,7 +87,9 @@ def main() -> None:
         seconds = []
         for batch in all_batches[int(line) :]:
             start = time.perf_counter()
-            forward(**batch).loss.backward()
+            with torch.autocast("cpu", torch.bfloat16, enabled=is_bf16(job)):
+                loss = forward(**batch).loss
+            loss.backward()
             torch.nn.utils.clip_grad_norm_(weights, settings["clip_norm"])
             optimizer.step()
             optimizer.zero_grad()

@@ -7,6 +7,7 @@ faster of eager PyTorch and torch.compile. With LoRA, Nebula also runs in int8.
   tools/dev bench reference
   tools/dev bench reference sst2 bert-base distilgpt2 smollm2-lora --peer eager
   tools/dev bench reference --peer none --threads 1 --set train.micro_batches=32
+  tools/dev bench reference reference smollm2-lora --bf16
   tools/dev bench reference long-rows windows start-up
 
 `long-rows` gives Nebula's peak memory from 512 to 4,096 tokens. `windows` gives its time and memory
@@ -140,9 +141,10 @@ def onednn_peak(in_integers: bool) -> float:
 
 def compare(name: str, job: Path, arguments: argparse.Namespace) -> None:
     ours = {"Nebula": Nebula(job, arguments.settings)}
-    if WORKLOADS[name].lora:
+    if WORKLOADS[name].lora and not arguments.bf16:
         ours["Nebula, int8"] = Nebula(job, [*IN_INTEGERS, *arguments.settings], "-int8")
     counts_arithmetic = name == "reference" or WORKLOADS[name].lora or arguments.profile
+    counts_arithmetic &= not arguments.bf16  # oneDNN has no plain call to take that peak with.
     with contextlib.ExitStack() as stack:
         peers = {f"PyTorch, {mode}": PyTorch(job, mode, stack) for mode in PEERS[arguments.peer]}
         for warming in peers.values():
@@ -215,7 +217,9 @@ def measure(name: str, folder: Path, arguments: argparse.Namespace) -> None:
         print(f"{name}\n  {first:.1f} s from ONNX to the first step, {again:.1f} s after a stop")
     else:
         steps = arguments.steps or WORKLOADS[name].timed_steps
-        compare(name, job_of(replace(WORKLOADS[name], timed_steps=steps)), arguments)
+        precision = "bf16" if arguments.bf16 else "fp32"
+        workload = replace(WORKLOADS[name], timed_steps=steps, precision=precision)
+        compare(name, job_of(workload), arguments)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -228,6 +232,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="timed steps in a round")
     parser.add_argument("--peer", choices=PEERS, default="both", help="compiling takes minutes")
+    parser.add_argument("--bf16", action="store_true", help="for both sides; PyTorch autocasts")
     parser.add_argument("--profile", action="store_true", help="counts any workload's arithmetic")
     parser.add_argument("--set", action="append", default=[], help="changes Nebula's job only")
     parser.add_argument("--out", type=Path, help="keeps the jobs, bundles and profiles here")

@@ -28,6 +28,7 @@ class Workload:
     tokens: int
     timed_steps: int
     lora: bool = False
+    precision: str = "fp32"
 
     @property
     def steps(self) -> int:
@@ -103,6 +104,7 @@ def write_job(workload: Workload, folder: Path, threads: int, sst2: Path) -> Pat
         data = {"train": "train.safetensors"}
         save_file(_random_rows(workload, workload.config["vocab_size"]), folder / data["train"])
     train = {"steps": workload.steps, "batch_size": workload.rows, "shuffle": False}
+    train["precision"] = workload.precision
     tables = {
         "[model]": model,
         **({"[model.lora]": {"rank": 8, "alpha": 16, "dropout": 0.0}} if workload.lora else {}),
