@@ -13,12 +13,17 @@ using namespace mlir;
 namespace neb::bundle {
 namespace {
 
-/// Values in [-bound, bound) that depend on nothing but the seed and the variable's name.
-std::vector<float> drawUniform(VariableOp variable, uint64_t seed, double bound) {
+uint32_t keyOf(VariableOp variable, uint64_t seed) {
   // Steps count from 1, so no row shares this key.
   uint32_t key = rowKey(seed, /*step=*/0, /*row=*/0);
   for (unsigned char letter : variable.getKey())
     key = deriveKey(key, letter);
+  return key;
+}
+
+/// Values in [-bound, bound) that depend on nothing but the seed and the variable's name.
+std::vector<float> drawUniform(VariableOp variable, uint64_t seed, double bound) {
+  uint32_t key = keyOf(variable, seed);
   std::vector<float> values(variable.getTensorType().getNumElements());
   for (auto [index, value] : llvm::enumerate(values))
     value = static_cast<float>(bound * deriveKey(key, index) * 0x1p-31 - bound);
@@ -46,9 +51,20 @@ SmallVector<VariableOp> InitialWeights::stored(ArrayRef<VariableOp> variables) {
 }
 
 const WeightSource *InitialWeights::sourceOf(VariableOp variable) const {
-  return variable.getFactor()
-             ? nullptr
-             : model.findSource(variable.getScope(), variable.withoutScope(variable.getKey()));
+  FactorAttr factor = variable.getFactorAttr();
+  const WeightSource *source =
+      model.findSource(variable.getScope(), variable.withoutScope(factor ? StringRef(factor.getOf())
+                                                                         : variable.getKey()));
+  if (!factor)
+    return source;
+  // Where each cloud draws the model for itself, it draws the adapters too.
+  std::optional<double> bound = variable.getUniform();
+  if (!bound || !source || source->extent())
+    return nullptr;
+  uint32_t key = keyOf(variable, seed);
+  Draw draw = {.parameters = {-*bound, *bound},
+               .generator = {deriveKey(key, 0), deriveKey(key, 1), deriveKey(key, 2), 1}};
+  return &(adapters[variable.getKey().str()] = {storedSpec(variable), draw});
 }
 
 Status InitialWeights::streamModel(StringRef scope, StringRef name,
@@ -86,6 +102,8 @@ Result<InitialWeights::Factors> InitialWeights::factorMatrix(VariableOp factor) 
 
 Status InitialWeights::stream(VariableOp variable, const ByteSink &sink) const {
   if (std::optional<double> bound = variable.getUniform()) {
+    if (const WeightSource *source = variable.getFactor() ? sourceOf(variable) : nullptr)
+      return sources.stream(*source, sink);
     std::vector<float> values = drawUniform(variable, seed, *bound);
     return sink(std::as_bytes(std::span(values)));
   }

@@ -56,6 +56,7 @@ private:
   mutable SourceReader sources;
   /// By the name of their matrix. Each is read for the plan's hash, and again for its bundle.
   mutable std::map<std::string, Factors> factored;
+  mutable std::map<std::string, WeightSource> adapters; ///< Those that are drawn, by their key.
 };
 
 } // namespace neb::bundle

@@ -3,11 +3,14 @@
 #include "runtime/fetch/Hub.h"
 #include "runtime/format/BundleFile.h"
 #include "runtime/log/Log.h"
+#include "support/Cores.h"
 #include "support/FileLock.h"
 #include "support/Sha256.h"
 #include "support/Units.h"
 
 #include <algorithm>
+#include <deque>
+#include <future>
 #include <thread>
 
 namespace neb {
@@ -161,15 +164,29 @@ private:
       bytes += toSpec(variable->source().type()).bytes();
     begin("preparing", bytes);
     SourceReader reader;
+    // Reading waits for the disk, but drawing is arithmetic, and so takes every core.
+    std::deque<std::pair<std::future<Status>, uint64_t>> pending;
+    auto finishAllBut = [&](size_t count) -> Status {
+      for (; pending.size() > count; pending.pop_front()) {
+        NEB_TRY(pending.front().first.get());
+        NEB_TRY(advance(pending.front().second));
+      }
+      return {};
+    };
     for (const proto::Variable *variable : variables) {
       WeightSource source = fromProto(variable->source());
-      if (auto *extent = std::get_if<ShardExtent>(&source.place))
+      auto *extent = std::get_if<ShardExtent>(&source.place);
+      if (extent)
         extent->shard.folder = folderWith(extent->shard);
-      NEB_TRY(writeFetched(options.folder, *variable,
-                           [&](const ByteSink &sink) { return reader.stream(source, sink); }));
-      NEB_TRY(advance(source.spec.bytes()));
+      auto write = [this, &reader, variable, source] {
+        return writeFetched(options.folder, *variable,
+                            [&](const ByteSink &sink) { return reader.stream(source, sink); });
+      };
+      pending.emplace_back(std::async(extent ? std::launch::deferred : std::launch::async, write),
+                           source.spec.bytes());
+      NEB_TRY(finishAllBut(extent ? 0 : usableCores() - 1));
     }
-    return {};
+    return finishAllBut(0);
   }
 
   /// Returns false if it met a server that cannot give a part of a file.
