@@ -33,4 +33,10 @@ std::vector<std::string> listHostWork(const DeviceTarget &target, llvm::ArrayRef
   return list ? list(stages) : std::vector<std::string>();
 }
 
+std::vector<std::string> describeAttention(const DeviceTarget &target,
+                                           llvm::ArrayRef<StageOp> stages) {
+  auto *describe = findCompiler(target)->describeAttention;
+  return describe ? describe(target, stages) : std::vector<std::string>();
+}
+
 } // namespace neb

@@ -17,12 +17,13 @@ struct CompiledProgram {
   uint64_t scratchBytes = 0; ///< What the device allocates for itself, whichever stage runs.
 };
 
-/// The functions below, for one backend. `listHostWork` may be null.
+/// The functions below, for one backend. The last two may be null.
 struct BackendCompiler {
   Status (*checkTarget)(const DeviceTarget &);
   Result<CompiledProgram> (*compileStages)(const DeviceTarget &, llvm::ArrayRef<StageOp>,
                                            const std::filesystem::path &);
   std::vector<std::string> (*listHostWork)(llvm::ArrayRef<StageOp>);
+  std::vector<std::string> (*describeAttention)(const DeviceTarget &, llvm::ArrayRef<StageOp>);
 };
 
 /// Fails, naming the choices, unless a backend builds for `target`.
@@ -35,5 +36,9 @@ Result<CompiledProgram> compileStages(const DeviceTarget &target, llvm::ArrayRef
 
 /// The kinds of work in `stages` that an accelerator leaves to its host, in words for the plan.
 std::vector<std::string> listHostWork(const DeviceTarget &target, llvm::ArrayRef<StageOp> stages);
+
+/// Which kernels run the attention in `stages`, likewise, if the backend has several.
+std::vector<std::string> describeAttention(const DeviceTarget &target,
+                                           llvm::ArrayRef<StageOp> stages);
 
 } // namespace neb

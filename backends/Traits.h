@@ -62,6 +62,15 @@ struct Traits {
   bool holdsScores = false;
   /// Its products take a frozen weight as it is held; see `ir/Widening.h`.
   bool widensWeights = false;
+  /// Its products and its attention write bf16 at less cost than f32.
+  bool roundsResults = false;
+  /// A product is slow unless each row of its matrices starts at a multiple of so many elements.
+  int64_t rowAlignment = 1;
+  /// What it takes beside a stage's tensors: always, and at most for the part of a weight that it
+  /// has widened or of attention's scores that it keeps.
+  double reservedBytes = 0, mostWidenedBytes = 0, mostScoreBytes = 0;
+  /// What such a device has free as a rule, if it `hasOwnMemory`.
+  int64_t usualMemoryBytes = 0;
   /// Set if an SVD does not run at the device's `rates`.
   std::function<double(const SvdSize &)> svdSeconds;
 };

@@ -80,6 +80,7 @@ struct Plan {
     Access access = Access::None;
     std::vector<Device> devices;
     std::vector<std::string> hostWork;
+    std::vector<std::string> attention; ///< Which kernels run it, if the device has a choice.
     Variables trained, frozen, buffers;
     Delivery delivery;
     std::vector<Received> receives;

@@ -80,6 +80,7 @@ Json describe(const Plan::Cloud &cloud) {
                       {"data", kAccess[static_cast<size_t>(cloud.access)]},
                       {"devices", listOf(cloud.devices)},
                       {"host_work", cloud.hostWork},
+                      {"attention", cloud.attention},
                       {"trained", describe(cloud.trained)},
                       {"frozen", describe(cloud.frozen)},
                       {"buffers", describe(cloud.buffers)},

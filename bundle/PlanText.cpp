@@ -184,6 +184,7 @@ std::string printCloud(const Plan &plan, const Plan::Cloud &cloud) {
          printVariables("trains", cloud.trained) + printVariables("frozen", cloud.frozen) +
          printVariables("buffers", cloud.buffers) + printDelivery(cloud.delivery) +
          lines("receives", received) + lines("learns", learned) + lines("on host", cloud.hostWork) +
+         lines("attention", cloud.attention) +
          (cloud.mirrorTo ? line("mirrors", "its weights and optimizer state to " + *cloud.mirrorTo)
                          : "") +
          line("keeps", fmt::format("up to {} in flight{}", countMicroBatches(utmost.inFlight),

@@ -127,6 +127,7 @@ private:
     for (ArrayRef<StageOp> ofDevice : program.stages())
       llvm::append_range(stages, ofDevice);
     cloud.hostWork = listHostWork(job.targetOf(spec), stages);
+    cloud.attention = describeAttention(job.targetOf(spec), stages);
     cloud.delivery = weights.measure(program.variables());
     if (std::optional<double> bandwidth = bandwidthTo(spec.name))
       cloud.delivery.sendSeconds = 8.0 * cloud.delivery.sentBytes / *bandwidth;

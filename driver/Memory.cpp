@@ -65,10 +65,12 @@ Status checkMemory(const job::Job &job, const bundle::Plan &plan,
     return {};
   const job::Cloud &cloud = job.clouds[fullest];
   return badInput(
-      "{}: cloud \"{}\" needs about {}, which is {} more than its memory{}; {}add memory, "
+      "{}: cloud \"{}\" needs about {}, which is {} more than {}{}; {}add memory, "
       "devices or clouds, train fewer weights (freeze, lora), shorten the rows, or {}",
       job.where(fmt::format("cloud.{}.memory", fullest)), cloud.name,
       formatBytes(*cloud.memoryBytes + most), formatBytes(most),
+      cloud.isMemoryAssumed ? "the usual card of its arch has (state `memory` if yours has more)"
+                            : "its memory",
       total > most ? fmt::format(", and all devices lack {}", formatBytes(total)) : "",
       fittingSettings.empty() ? "" : fmt::format("it fits with {}; or else ", fittingSettings),
       job.train.dataParallel && job.clouds.size() > 1

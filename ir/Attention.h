@@ -18,4 +18,23 @@ AttentionOp buildAttention(Builder &b, AttentionGradOp op);
 /// Gives `op` what `attention`, which has a `log_sum_exp`, found. `b` stands before `op`.
 void shareSoftmax(Builder &b, AttentionOp attention, AttentionGradOp op);
 
+/// Sums a gradient with a head for each head of queries over those that share each of `shared`.
+mlir::Value sumOverSharers(Builder &b, mlir::Value gradient, mlir::Value shared);
+
+/// Rewrites an op of either kind that rounds its results, or takes an `output`, into one that does
+/// neither, with the ops that then must stand round it. It leaves any other op alone.
+void spellOutRounding(mlir::Operation *op);
+
+/// The lowest bias of an op that rounds its results.
+constexpr double kLowestRoundedBias = -1e4;
+
+/// Whether vendors' libraries have the form of `op`, of either kind: without dropout, which they
+/// would draw in their own way, and with no bias but one that all queries share.
+template <typename Op>
+bool hasCommonForm(Op op) {
+  auto spread = op.getBias() ? op.getBias().template getDefiningOp<BroadcastOp>() : BroadcastOp();
+  return !op.getDropoutKeys() && sizeOf(op.getQuery()) > 0 && sizeOf(op.getValue()) > 0 &&
+         (!op.getBias() || (spread && shapeOf(spread.getInput())[2] == 1));
+}
+
 } // namespace neb

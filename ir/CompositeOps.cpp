@@ -33,7 +33,9 @@ LogicalResult verifyAttention(Op op, Value output) {
   for (Value value : op->getOperands().take_front(isa<AttentionOp>(op.getOperation()) ? 3 : 4))
     if (elementTypeOf(value) != elementTypeOf(op.getQuery()))
       return op.emitOpError() << "mixes element types";
-  for (Value value : {Value(op.getBias()), Value(op.getLogSumExp()), Value(op->getResult(0))})
+  bool isRounded = elementTypeOf(op->getResult(0)) == elementTypeOf(op.getQuery());
+  for (Value value :
+       {Value(op.getBias()), Value(op.getLogSumExp()), isRounded ? Value() : op->getResult(0)})
     if (value && elementTypeOf(value) != productTypeOf(op.getQuery()))
       return op.emitOpError() << "mixes element types";
 
@@ -91,14 +93,19 @@ LogicalResult AttentionOp::verify() { return verifyAttention(*this, getResult())
 LogicalResult AttentionGradOp::verify() {
   if (failed(verifyAttention(*this, getGradient())))
     return failure();
-  if (static_cast<bool>(getLogSumExp()) != static_cast<bool>(getMeanGradient()))
-    return emitOpError() << "needs both log_sum_exp and mean_gradient, or neither";
+  if (static_cast<bool>(getLogSumExp()) != static_cast<bool>(getMeanGradient()) + !!getOutput())
+    return emitOpError() << "needs log_sum_exp with one of mean_gradient and output, or none";
+  if (getOutput() && getOutput().getType() != getGradient().getType())
+    return emitOpError() << "needs an output of its gradient's type";
   if (getMeanGradient() && failed(verifyShape(*this, "mean_gradient", getMeanGradient(),
                                               reduceShape(shapeOf(getQuery()), 3))))
     return failure();
   for (auto [gradient, operand] :
        llvm::zip(getResults(), std::array<Value, 4>{getQuery(), getKey(), getValue(), getBias()}))
-    if (!operand || gradient.getType() != forEachHead(operand, getQuery()))
+    if (!operand ||
+        gradient.getType() != (getOutput() && operand != getBias()
+                                   ? typeOf(operand).clone(elementTypeOf(getQueryGradient()))
+                                   : forEachHead(operand, getQuery())))
       return emitOpError() << "result " << gradient.getResultNumber()
                            << " lacks an operand of its type";
   return success();

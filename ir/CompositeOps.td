@@ -108,11 +108,12 @@ def Neb_AttentionOp : Neb_TensorOp<"attention", [AttrSizedOperandSegments]> {
     scores cost it no digits. They are the largest score, and the log-sum-exp of the scores less
     that. A query that sees nothing has the lowest `f32` and zero.
 
-    With `bf16` matrices, the bias and the results are `f32`, and a backend may round probabilities
-    and their gradients to `bf16`.
+    With `bf16` matrices, the bias and `log_sum_exp` are `f32`, and a backend may round probabilities
+    and their gradients to `bf16`. The result is `f32`, or else rounded to `bf16`. With that one, a
+    backend may also add the two terms of `log_sum_exp`, so the bias must be -10,000 or more.
   }];
   let arguments = !con(Neb_AttentionInputs, Neb_AttentionSettings);
-  let results = (outs Neb_FloatTensor:$result, Optional<Neb_FloatTensor>:$log_sum_exp);
+  let results = (outs Neb_FactorTensor:$result, Optional<Neb_FloatTensor>:$log_sum_exp);
   let assemblyFormat = !strconcat(Neb_AttentionFormat, Neb_AttentionTypes);
 }
 
@@ -122,14 +123,20 @@ def Neb_AttentionGradOp : Neb_TensorOp<"attention_grad", [AttrSizedOperandSegmen
     The keys' and values' gradients have a head for each head of queries, to be summed afterwards.
     Two operands that follow from the others spare a backend a pass over the keys: that attention's
     `log_sum_exp`, and `mean_gradient` of `[B, H, Q, 1]`, the sum of `gradient` times its result.
+
+    Vendors' libraries take another form, which has that result as `output` in place of
+    `mean_gradient`. Its gradients have their operands' shapes, and may be rounded as `attention`'s
+    result is.
   }];
   let arguments = !con((ins Neb_FactorTensor:$gradient), Neb_AttentionInputs,
                        (ins Optional<Neb_FloatTensor>:$log_sum_exp,
-                            Optional<Neb_FloatTensor>:$mean_gradient), Neb_AttentionSettings);
-  let results = (outs Neb_FloatTensor:$query_gradient, Neb_FloatTensor:$key_gradient,
-                      Neb_FloatTensor:$value_gradient, Optional<Neb_FloatTensor>:$bias_gradient);
+                            Optional<Neb_FloatTensor>:$mean_gradient,
+                            Optional<Neb_FactorTensor>:$output), Neb_AttentionSettings);
+  let results = (outs Neb_FactorTensor:$query_gradient, Neb_FactorTensor:$key_gradient,
+                      Neb_FactorTensor:$value_gradient, Optional<Neb_FloatTensor>:$bias_gradient);
   let assemblyFormat = !strconcat("$gradient `of` ", Neb_AttentionFormat,
-                                  "(`given` $log_sum_exp^ `,` $mean_gradient)? ", Neb_AttentionTypes);
+                                  "(`given` $log_sum_exp^)? (`,` $mean_gradient^)? ",
+                                  "(`output` $output^)? ", Neb_AttentionTypes);
 }
 
 #endif // NEB_COMPOSITE_OPS_TD

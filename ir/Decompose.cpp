@@ -1,5 +1,6 @@
 #include "ir/Decompose.h"
 
+#include "ir/Attention.h"
 #include "ir/DefineCodecs.h"
 #include "support/Random.h"
 
@@ -234,6 +235,7 @@ Value buildElementKeys(Builder &b, Value rowKeys, uint32_t stream, ArrayRef<int6
 }
 
 bool decompose(Operation *op) {
+  spellOutRounding(op);
   OpBuilder ops(op);
   Builder b(ops, op->getLoc());
   Values results = llvm::TypeSwitch<Operation *, Values>(op)

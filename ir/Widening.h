@@ -10,6 +10,14 @@
 
 namespace neb {
 
+inline bool isRounding(mlir::Operation *op) {
+  return llvm::isa<ConvertOp>(op) && elementTypeOf(op->getResult(0)).isBF16();
+}
+
+/// Where a sum of at most so many products of bf16 is only read rounded, a backend may round it
+/// after each term.
+constexpr size_t kMostRoundedTerms = 6;
+
 /// Whether `op` unpacks a matrix that was just read, or converts one from 16 bits.
 inline bool widensWeight(mlir::Operation *op) {
   if (!llvm::isa_and_present<ConvertOp, UnpackOp>(op))

@@ -138,7 +138,8 @@ def SaveSoftmaxPass : Neb_Pass<"neb-save-softmax"> {
   let summary = "Lets attention hand its log-sum-exp to its gradient";
   let description = [{
     The gradient then finds each probability by itself, with no pass over the other keys. It is left
-    as it is on a device that holds all scores at once.
+    as it is on a device that holds all scores at once. On one that rounds its results, it also gets
+    attention's `output`, and sums over the heads that share keys, as vendors' libraries do.
   }];
 }
 
@@ -164,6 +165,9 @@ def LowerPrecisionPass : Neb_Pass<"neb-lower-precision"> {
     A tensor is rounded where it is made, so the backward pass keeps it at half its size, as it does
     the inputs of activation functions. Weights are rounded once a step, by the update. Sums, norms,
     the loss, transfers, gradients of weights and trained weights themselves stay `f32`.
+
+    On a device that rounds its results, what attention and the products with a weight give is kept
+    only rounded, as is the gradient along the residual path. Adapters that share an input are joined.
 
     On every device, it then gives each weight the type that its `storage` calls for. Where the
     `precision` is `int8`, it marks the products with quantized weights as `neb.in_integers`.

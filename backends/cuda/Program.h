@@ -2,12 +2,14 @@
 #pragma once
 
 #include "backends/cuda/Program.pb.h"
+#include "backends/cuda/Tuning.h"
 
 #include <cstdint>
 
 namespace neb::cuda {
 
-constexpr uint32_t kProgramVersion = 1;
+/// Each version only adds to the one before, so the runtime runs them all.
+constexpr uint32_t kProgramVersion = 2;
 constexpr const char *kProgramFile = "program.pb";
 constexpr const char *kPtxFile = "kernels.ptx";
 
@@ -15,8 +17,6 @@ constexpr const char *kPtxFile = "kernels.ptx";
 struct Arena {
   /// cuBLAS demands this of its workspace.
   static constexpr uint64_t kAlignment = 256;
-  /// What cuBLAS's manual recommends for Hopper, and more than it does for older cards.
-  static constexpr uint64_t kBlasBytes = 32 << 20;
 
   explicit Arena(const format::Program &program)
       : constants(after(diverged, sizeof(int32_t))),

@@ -61,7 +61,7 @@ static void storeOverDyingOperands(Graph &graph, const Group &group,
     Node &node = graph[id];
     if (node.overwrites != kNoNode || node.kind == NodeKind::ColumnSum)
       continue;
-    Addressing written = group.domain.address(Layout::dense(node.shape));
+    Addressing written = group.domain.address(node.layout());
     const NodeId *source = llvm::find_if(dying, [&](NodeId other) {
       return graph[other].bytes() == node.bytes() &&
              byteWidth(graph[other].type) == byteWidth(node.type) &&

@@ -34,7 +34,22 @@ mlir::TypedAttr identityOf(ReduceKind kind, mlir::Type element) {
                                                : llvm::APInt::getSignedMaxValue(width));
 }
 
-int64_t Node::bytes() const { return product(shape) * byteWidth(type); }
+static Shape paddedShape(const Node &node) {
+  Shape padded = node.shape;
+  if (node.pitch)
+    padded.back() = node.pitch;
+  return padded;
+}
+
+Layout Node::layout() const { return Layout::dense(paddedShape(*this)).resized(shape); }
+
+int64_t Node::bytes() const { return product(paddedShape(*this)) * byteWidth(type); }
+
+bool Graph::widens(NodeId id) const {
+  const Node &node = nodes[id];
+  return node.kind == NodeKind::Map && node.function == Function(Movement::Convert) &&
+         node.type.isF32() && typeOf(node.operands[0]).isBF16();
+}
 
 NodeId Graph::bufferOf(NodeId id) const {
   while (nodes[id].overwrites != kNoNode)

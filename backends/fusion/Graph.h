@@ -56,6 +56,7 @@ struct Node {
   /// The node whose memory this one takes over, after all that read it have run.
   NodeId overwrites = kNoNode;
   std::optional<Place> place;
+  int64_t pitch = 0; ///< Unless it is zero, how many elements apart its rows lie.
   bool isOutput = false;
   llvm::StringRef origin; ///< The op that it came from, for profiles.
 
@@ -64,6 +65,8 @@ struct Node {
   bool readsFromMemory(size_t operand) const {
     return operand == 0 && (kind == NodeKind::Gather || kind == NodeKind::MaskedRead);
   }
+  /// How it lies, if it is stored.
+  Layout layout() const;
   int64_t bytes() const;
 };
 
@@ -76,6 +79,7 @@ struct Call {
   /// If not 0, a product's right-hand side is packed in so many bits, and its layout counts the
   /// values that the bytes stand for.
   int packedBits = 0;
+  double scale = 1; ///< What a product is multiplied by.
 
   /// Of a product: the greatest rank of a low-rank pair, and whether it has one.
   static constexpr int64_t kMostRank = 64;
@@ -112,6 +116,9 @@ public:
   Tensor map(Function function, const Tensor &lhs, double rhs);
   Tensor copy(const Tensor &tensor) { return map(Movement::Copy, {tensor}); }
   Tensor reduceRows(ReduceKind kind, const Tensor &tensor);
+
+  /// Whether the node only turns 16 bits into 32, which is cheaper to repeat than to store.
+  bool widens(NodeId id) const;
 
   /// These copy the tensor only if they must.
   Tensor reshape(const Tensor &tensor, Sizes shape);

@@ -88,17 +88,25 @@ private:
     leader[id] = node.kind == NodeKind::CallResult ? graph.calls[node.call].outputs[0].node : id;
     groups[leader[id]].members.push_back(id);
     if (node.kind == NodeKind::CallResult)
-      joinProducts(id);
+      joinProducts(lastCallResult = id);
     if (!isFusible(id))
       return;
-    if (!joinAsRowValue(id)) {
+    if (graph.widens(id) || !joinAsRowValue(id)) {
       bool reduces = node.kind == NodeKind::RowReduce || node.kind == NodeKind::ColumnSum;
       groups[id].domain = Domain::of(reduces ? node.operands[0].shape() : Sizes(node.shape));
     }
+    // A widening belongs with its reader, which has yet to come, and which then looks through it.
+    if (graph.widens(id))
+      return;
     for (const Edge &edge : incoming[id])
-      tryToMerge(edge.from, id);
+      if (tryToMerge(edge.from, id) && graph.widens(edge.from))
+        tryToMerge(graph[edge.from].operands[0].node, id);
+    // Readers of an older tensor may stand far apart, and one would store f32 for the other.
     for (const Tensor &operand : node.operands)
-      joinSiblings(id, operand);
+      joinSiblings(id, graph.widens(operand.node) && graph.isWhole(operand) &&
+                               graph[operand.node].operands[0].node == lastCallResult
+                           ? graph[operand.node].operands[0]
+                           : operand);
   }
 
   /// Projections of one tensor, as into queries, keys and values, are one step that reads it once.
@@ -261,6 +269,7 @@ private:
   std::vector<Group> groups;
   std::vector<int> visits;
   int visit = 0;
+  NodeId lastCallResult = kNoNode;
   std::array<NodeId, 2> lastProjections = {kNoNode, kNoNode}; ///< The wide and the narrow one.
 };
 

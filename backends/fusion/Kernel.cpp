@@ -12,7 +12,7 @@ public:
       addMember(id);
     for (NodeId id : group.stored)
       if (const Node &node = graph[id]; node.kind != NodeKind::ColumnSum)
-        add(access(Opcode::Write, {id, Layout::dense(node.shape)}, {members.at(id)}));
+        add(access(Opcode::Write, {id, node.layout()}, {members.at(id)}));
     return std::move(kernel);
   }
 
@@ -66,6 +66,10 @@ private:
       default:
         if (node.function == Function(Movement::Copy))
           return operands.front();
+        if (graph.widens(id) && !widened.contains(operands[0]))
+          widened[operands[0]] = add({Opcode::Map, node.type, operands, node.function});
+        if (graph.widens(id))
+          return widened[operands[0]];
         return add({Opcode::Map, node.type, operands, node.function});
       }
     }();
@@ -75,6 +79,7 @@ private:
   Kernel kernel;
   llvm::DenseMap<NodeId, int> members;
   llvm::DenseMap<NodeId, llvm::SmallVector<int, 1>> reads;
+  llvm::DenseMap<int, int> widened; ///< Each reader has a node for that, and they share one value.
 };
 
 } // namespace

@@ -84,6 +84,28 @@ Layout Layout::sliced(Sizes starts, Sizes steps, Sizes newShape) const {
   return result;
 }
 
+/// An element's number is written in the mixed radix of the runs. Each axis must move one digit.
+std::optional<Layout> Layout::within(const Layout &stored) const {
+  Layout result = uniform(shape);
+  result.offset = stored.offset;
+  int64_t unit = 1, placed = llvm::count(strides, 0);
+  auto runs = runsOf(stored, stored.rank());
+  for (const Run &run : llvm::reverse(runs)) {
+    int64_t digit = offset / unit % run.size, lowest = digit, highest = digit;
+    result.offset += digit * run.stride;
+    for (auto [size, stride, own] : llvm::zip_equal(shape, strides, result.strides))
+      if (stride != 0 && stride % unit == 0 && std::abs(stride) < unit * run.size) {
+        (stride < 0 ? lowest : highest) += (size - 1) * (stride / unit);
+        own = stride / unit * run.stride;
+        ++placed;
+      }
+    if (lowest < 0 || highest >= run.size)
+      return std::nullopt;
+    unit *= run.size;
+  }
+  return placed == rank() ? std::optional(result) : std::nullopt;
+}
+
 Addressing Layout::addressing(bool byColumn) const {
   int64_t axis = byColumn ? columnAxis(shape) : -1;
   Addressing result = {runsOf(*this, axis < 0 ? rank() : axis), axis < 0 ? 0 : strides[axis],

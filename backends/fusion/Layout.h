@@ -54,6 +54,10 @@ struct Layout {
   Layout resized(Sizes newShape) const;
   Layout sliced(Sizes starts, Sizes steps, Sizes newShape) const;
 
+  /// For a layout that counts a tensor's elements in their order: the same elements, where that
+  /// tensor lies as `stored`. Empty if no strides give that.
+  std::optional<Layout> within(const Layout &stored) const;
+
   /// With `byColumn`, the column axis gives the columns; without, each element is a row.
   Addressing addressing(bool byColumn) const;
 

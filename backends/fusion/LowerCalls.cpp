@@ -3,7 +3,7 @@
 //   matmul          lhs [.., M, K], rhs [.., K, N], low-rank pair?  -> [.., M, N]
 //   attention       query, key, value, bias?, row keys?             -> the op's results
 //   attention_grad  gradient, query, key, value, log-sum-exp,
-//                   mean gradient, bias?, row keys?                 -> the op's results
+//                   mean gradient or output, bias?, row keys?       -> the op's results
 //   scatter         dense i64 indices within the axis, dense updates -> the target, in place
 //   cumsum                                                          -> the target, in place
 //   svd             dense input                                     -> the op's results, dense
@@ -11,7 +11,8 @@
 // Matrices keep whatever strides BLAS can read. A `matmul` whose output overwrites a node adds to
 // it. Its `rhs` may be a whole weight as it is held, in fewer bits than `lhs`; see ir/Widening.h.
 // The product of a low-rank pair, [M, R] and [R, N], is added too. So LoRA takes no pass of its
-// own.
+// own. With `CallAbilities::roundsResults`, the output of a product of bf16 may be bf16 too,
+// and then have a `scale`.
 #include "backends/fusion/Lowering.h"
 #include "backends/fusion/Scores.h"
 #include "ir/Widening.h"
@@ -93,11 +94,29 @@ Call Lowering::matmulCall(MatmulOp op) {
 Call Lowering::attentionCall(mlir::Operation *op) {
   AttentionOptions options = AttentionOptions::of(op);
   Call call = {op};
+  // A vendor's library takes each head row by row.
+  bool isRounded = elementTypeOf(op->getResult(0)).isBF16();
+  auto suits = [&](const Layout &layout) {
+    auto isAligned = [&](int64_t count) { return count % abilities.rowAlignment == 0; };
+    auto holdsApart = [&](int64_t axis) {
+      return layout.shape[axis] == 1 ||
+             (layout.strides[axis] > 0 && isAligned(layout.strides[axis]));
+    };
+    return !isRounded || !isAligned(layout.shape[3]) ||
+           (layout.strides[3] == 1 && isAligned(layout.offset) &&
+            llvm::all_of(llvm::seq(3), holdsApart));
+  };
+  auto heads = [&](mlir::Value operand) {
+    Tensor tensor = (*this)[operand];
+    return suits(tensor.layout) ? matrices(tensor) : graph.copy(tensor);
+  };
   for (mlir::Value operand : op->getOperands().take_front(options.matrixInputs()))
-    call.inputs.push_back(matrices((*this)[operand]));
+    call.inputs.push_back(heads(operand));
   if (auto gradient = llvm::dyn_cast<AttentionGradOp>(op))
     call.inputs.append({dense((*this)[gradient.getLogSumExp()]),
-                        graph.inMemory((*this)[gradient.getMeanGradient()])});
+                        gradient.getOutput()
+                            ? heads(gradient.getOutput())
+                            : graph.inMemory((*this)[gradient.getMeanGradient()])});
   if (options.bias) {
     Tensor bias = (*this)[options.bias];
     // Only a splat or an iota is not in memory. It need not be written out where it repeats.
@@ -109,7 +128,8 @@ Call Lowering::attentionCall(mlir::Operation *op) {
   if (options.dropoutKeys)
     call.inputs.push_back(deriveRowKeys(graph, (*this)[options.dropoutKeys], options));
   for (mlir::OpResult result : op->getResults())
-    call.outputs.push_back(result.getResultNumber() < (options.isGradient ? 3 : 1)
+    call.outputs.push_back(result.getResultNumber() < (options.isGradient ? 3 : 1) &&
+                                   suits(outputFor(result).layout)
                                ? outputFor(result)
                                : denseOutput(result));
   return call;
@@ -194,6 +214,35 @@ std::optional<Tensor> Lowering::sumInCall(BinaryOp sum) {
     first.node = addCall(*both, graph[earlier].overwrites).front().node;
   }
   return first;
+}
+
+/// Lets a product write the rounding of its result. It may be times a number, as LoRA's first one
+/// is, or a sum that has built up in one product's memory.
+std::optional<Tensor> Lowering::roundInCall(ConvertOp op) {
+  mlir::Value value = op.getInput();
+  mlir::FloatAttr scale;
+  if (auto scaling = value.getDefiningOp<BinaryOp>();
+      scaling && scaling.getKind() == BinaryKind::Mul && value.hasOneUse() &&
+      scaling.getLhs().getDefiningOp<MatmulOp>())
+    scale = llvm::dyn_cast_if_present<mlir::FloatAttr>(graph[(*this)[scaling.getRhs()].node].splat);
+  value = scale ? value.getDefiningOp()->getOperand(0) : value;
+  if (!abilities.roundsResults || !isRounding(op) ||
+      !llvm::isa_and_present<MatmulOp, BinaryOp>(soleProducer(value)))
+    return std::nullopt;
+  llvm::SmallVector<NodeId> terms;
+  for (NodeId id = (*this)[value].node; id != kNoNode; id = graph[id].overwrites) {
+    if (graph[id].kind != NodeKind::CallResult || terms.size() == kMostRoundedTerms)
+      return std::nullopt;
+    if (const Call &call = graph.calls[graph[id].call];
+        !llvm::isa<MatmulOp>(call.op) || !graph.typeOf(call.inputs[0]).isBF16())
+      return std::nullopt;
+    terms.push_back(id);
+  }
+  for (NodeId id : terms) {
+    graph[id].type = elementTypeOf(op);
+    graph.calls[graph[id].call].scale = scale ? scale.getValueAsDouble() : 1;
+  }
+  return (*this)[value];
 }
 
 /// Whether `value` is a product or a scatter, or a sum with such a term, as a tied weight's is.

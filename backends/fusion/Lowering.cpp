@@ -17,6 +17,16 @@ static bool isCall(mlir::Operation *op) {
   return llvm::isa<MatmulOp, AttentionOp, AttentionGradOp, ScatterOp, CumsumOp, SvdOp>(op);
 }
 
+/// Gives each reader its own copy of an activation of a rounded value, so that no kernel stores it
+/// in f32 for another.
+static void repeatActivations(mlir::Block &body) {
+  for (mlir::Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))
+    if (llvm::isa<GeluOp, SiluOp>(op) && op->getOperand(0).getDefiningOp<ConvertOp>())
+      for (mlir::OpOperand &use : llvm::make_early_inc_range(op->getUses()))
+        if (!op->hasOneUse())
+          use.set(mlir::OpBuilder(use.getOwner()).clone(*op)->getResult(0));
+}
+
 void Lowering::lowerStage(StageOp stage) {
   mlir::Block &body = *stage.getBody();
   for (mlir::BlockArgument argument : body.getArguments())
@@ -29,6 +39,10 @@ void Lowering::lowerStage(StageOp stage) {
       Builder b(ops, gradient.getLoc());
       shareSoftmax(b, buildAttention(b, gradient), gradient);
     }
+
+  if (!abilities.roundsResults)
+    llvm::for_each(llvm::to_vector(llvm::make_pointer_range(body)), spellOutRounding);
+  repeatActivations(body);
 
   graph.origin = "copy";
   llvm::SmallVector<mlir::Operation *> ops, stores;
@@ -94,6 +108,12 @@ void Lowering::lowerOp(mlir::Operation *op) {
     tensors[op->getResult(0)] = (*this)[op->getOperand(0)];
     return;
   }
+  // Each reader widens for itself, or one in another kernel would have the f32 stored for it.
+  for (mlir::Value operand : op->getOperands())
+    if (Tensor &tensor = tensors[operand]; graph.widens(tensor.node) && !isCall(op)) {
+      tensor.node = graph.add(graph[tensor.node]).node;
+      graph[tensor.node].origin = "convert";
+    }
   if (isCall(op) && !hasEmpty)
     return lowerCall(op);
   if (auto rotaryOp = llvm::dyn_cast<RotaryOp>(op); rotaryOp && !hasEmpty) {
@@ -137,9 +157,7 @@ Tensor Lowering::lowerPrimitive(mlir::Operation *operation) {
       })
       .Case([&](CompareOp op) { return map(op.getPredicate(), op); })
       .Case([&](SelectOp op) { return map(Movement::Select, op); })
-      .Case([&](ConvertOp op) {
-        return graph.typeOf(input) == type ? input : map(Movement::Convert, op);
-      })
+      .Case([&](ConvertOp op) { return graph.typeOf(input) == type ? input : convert(op); })
       .Case([&](ReshapeOp) { return graph.reshape(input, shape); })
       .Case([&](TransposeOp op) { return view(input.layout.permuted(op.getPermutation())); })
       .Case([&](BroadcastOp) { return resized(input, shape); })
@@ -188,6 +206,17 @@ Tensor Lowering::map(Function function, mlir::Operation *op) {
   return resized(graph.map(function, operands, elementTypeOf(op->getResult(0))), shape);
 }
 
+/// A rounding is done by the call or the kernel that computes the value, in that one's own order.
+Tensor Lowering::convert(ConvertOp op) {
+  if (std::optional<Tensor> rounded = roundInCall(op))
+    return *rounded;
+  Tensor input = (*this)[op.getInput()];
+  if (!isRounding(op) || graph[input.node].kind != NodeKind::Map || !graph.isWhole(input))
+    return map(Movement::Convert, op);
+  Tensor own = {input.node, Layout::dense(graph[input.node].shape)};
+  return {graph.map(Movement::Convert, {own}, elementTypeOf(op)).node, input.layout};
+}
+
 /// Exporters write squares and cubes as powers, which would each be a call of the C library.
 Tensor Lowering::power(BinaryOp op) {
   Tensor base = (*this)[op.getLhs()];
@@ -202,6 +231,26 @@ Tensor Lowering::power(BinaryOp op) {
     }
   }
   return map(BinaryKind::Pow, op);
+}
+
+/// The same elements, computed in the view's own order if that takes only a widening or a bias.
+/// They can then join their reader's kernel, however it walks them.
+Tensor Lowering::computedAgain(const Tensor &view) {
+  Node node = graph[view.node];
+  auto repeats = [&](const Tensor &operand) {
+    return product(graph[operand.node].shape) < product(node.shape);
+  };
+  if (!graph.widens(view.node) &&
+      (node.kind != NodeKind::Map || node.function != Function(BinaryKind::Add) ||
+       llvm::none_of(node.operands, repeats)))
+    return view;
+  for (Tensor &operand : node.operands) {
+    std::optional<Layout> layout = view.layout.within(operand.layout);
+    if (!layout)
+      return view;
+    operand = computedAgain({operand.node, *layout});
+  }
+  return graph.map(node.function, node.operands, node.type);
 }
 
 /// With the last axis as [2, half], an element's partner is a view that runs backward along the
@@ -224,9 +273,9 @@ Tensor Lowering::rotary(RotaryOp op) {
   Shape line(shape.size(), 1);
   line[axis] = 2;
   Tensor input = halves(op.getInput()), sin = halves(op.getSin());
-  Tensor straight = graph.map(BinaryKind::Mul, {input, halves(op.getCos())});
-  Tensor across =
-      graph.map(BinaryKind::Mul, {partners(input), op.getTransposed() ? partners(sin) : sin});
+  Tensor straight = graph.map(BinaryKind::Mul, {computedAgain(input), halves(op.getCos())});
+  Tensor across = graph.map(
+      BinaryKind::Mul, {computedAgain(partners(input)), op.getTransposed() ? partners(sin) : sin});
   across = graph.map(BinaryKind::Mul, {across, resized(graph.reshape(signs, line), shape)});
   return graph.reshape(graph.map(BinaryKind::Add, {straight, across}), shapeOf(op));
 }

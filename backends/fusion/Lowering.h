@@ -7,9 +7,17 @@
 
 namespace neb::fusion {
 
+/// What a backend's calls can do, or want, beyond what all do.
+struct CallAbilities {
+  /// Products of bf16 can write bf16, and attention has every form of its ops.
+  bool roundsResults = false;
+  int64_t rowAlignment = 1; ///< As in `Traits`.
+};
+
 class Lowering {
 public:
-  Lowering(Graph &graph, ConstantPool &constants) : graph(graph), constants(constants) {}
+  Lowering(Graph &graph, ConstantPool &constants, CallAbilities abilities)
+      : graph(graph), constants(constants), abilities(abilities) {}
 
   /// Replaces the stage's composites by primitives on the way. The calls point into the stage.
   void lowerStage(StageOp stage);
@@ -22,8 +30,10 @@ private:
   Tensor lowerEmptyOperands(mlir::Operation *op);
   Tensor constant(mlir::DenseElementsAttr elements);
   Tensor map(Function function, mlir::Operation *op);
+  Tensor convert(ConvertOp op);
   Tensor power(BinaryOp op);
   Tensor rotary(RotaryOp op);
+  Tensor computedAgain(const Tensor &view);
   Tensor insert(const Tensor &base, const Tensor &piece, int64_t axis, int64_t start);
   Tensor pad(PadOp op);
   Tensor concat(ConcatOp op);
@@ -44,12 +54,14 @@ private:
   void accumulate(NodeId &variable, mlir::Value value);
   bool accumulateInCall(NodeId &variable, mlir::Value value);
   std::optional<Tensor> sumInCall(BinaryOp sum);
+  std::optional<Tensor> roundInCall(ConvertOp op);
   Tensor detached(const Tensor &tensor) const;
 
   Tensor operator[](mlir::Value value) const { return tensors.at(value); }
 
   Graph &graph;
   ConstantPool &constants;
+  CallAbilities abilities;
   llvm::DenseMap<mlir::Value, Tensor> tensors;
   llvm::DenseMap<mlir::Attribute, NodeId> variables;
   /// A copy of each variable that the stage stores to. Most are never read, and fall dead.

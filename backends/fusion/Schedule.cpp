@@ -1,7 +1,7 @@
 #include "backends/fusion/Schedule.h"
 
 #include "backends/fusion/Buffers.h"
-#include "backends/fusion/Lowering.h"
+#include "backends/fusion/Pitch.h"
 
 #include <fmt/ranges.h>
 
@@ -44,13 +44,14 @@ static bool usesF64(StageOp stage) {
   });
 }
 
-Result<Schedule> scheduleStage(StageOp stage, ConstantPool &constants) {
+Result<Schedule> scheduleStage(StageOp stage, ConstantPool &constants, CallAbilities abilities) {
   if (usesF64(stage))
     return badInput("stage \"{}\" computes with f64, which no device does; export the model in f32",
                     std::string_view(stage.getName()));
   Schedule schedule = {stage.clone(), Graph(stage.getContext())};
-  Lowering(schedule.graph, constants).lowerStage(*schedule.stage);
+  Lowering(schedule.graph, constants, abilities).lowerStage(*schedule.stage);
   schedule.steps = formGroups(schedule.graph);
+  alignRows(schedule.graph, abilities.rowAlignment);
   schedule.scratchBytes = planBuffers(schedule.graph, schedule.steps);
   return schedule;
 }

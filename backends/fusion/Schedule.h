@@ -1,8 +1,8 @@
 // The device-independent half of compiling a stage: fusion, order and memory.
 #pragma once
 
-#include "backends/fusion/Constants.h"
 #include "backends/fusion/Grouping.h"
+#include "backends/fusion/Lowering.h"
 #include "support/Error.h"
 
 #include <mlir/IR/OwningOpRef.h>
@@ -24,6 +24,7 @@ struct Schedule {
   std::string describe(const Group &step) const;
 };
 
-Result<Schedule> scheduleStage(StageOp stage, ConstantPool &constants);
+Result<Schedule> scheduleStage(StageOp stage, ConstantPool &constants,
+                               CallAbilities abilities = {});
 
 } // namespace neb::fusion

@@ -24,6 +24,12 @@ void readTables(Table root, const std::filesystem::path &folder, Job &job) {
     for (Cloud &cloud : job.clouds)
       cloud.awayAfter.reset();
   readPlanning(root, folder, job);
+  for (Cloud &cloud : job.clouds)
+    if (const Backend *backend = findBackend(cloud.device); backend && !cloud.memoryBytes)
+      if (int64_t usual = backend->describe(job.targetOf(cloud)).usualMemoryBytes) {
+        cloud.memoryBytes = usual;
+        cloud.isMemoryAssumed = true;
+      }
 }
 
 Json withoutRunTimeValues(Json resolved) {

@@ -183,6 +183,7 @@ struct Cloud {
   /// How long the others wait for it before they train on. Unset if they never do.
   std::optional<Seconds> awayAfter;
   std::optional<int64_t> memoryBytes;
+  bool isMemoryAssumed = false; ///< It is neither stated nor measured, but usual for the device.
   /// Empty for the best that the machine that compiles runs.
   std::string target;
   /// The value of its backend's own key, such as a GPU's `arch`.

@@ -206,7 +206,8 @@ void run(AttentionGradOp op, Frame frame) {
     double expected = dot(ofProbabilities, seen.probabilities);
 
     for (auto [k, probability] : llvm::enumerate(seen.probabilities)) {
-      int64_t ownRow = seen.query / query.shape()[2] * key.shape()[2] + k;
+      int64_t ownRow =
+          k + (op.getOutput() ? seen.firstKey : seen.query / query.shape()[2] * key.shape()[2]);
       double ofScore = probability * (ofProbabilities[k] - expected);
       double ofProduct = ofScore * seen.slopes[k];
       addScaled(rowOf(frame.result(0), seen.query), ofProduct, rowOf(key, seen.firstKey + k));

@@ -80,18 +80,6 @@ void rule(RotaryOp op, Pullback &p) {
   p.give(op.getSin(), p.mul(g, buildQuarterTurn(p, x)));
 }
 
-/// Sums over the heads of queries that share each head of `shared`. It does so with the positions
-/// outermost, as the projection that made `shared` has them.
-Value sumOverSharers(Builder &b, Value gradient, Value shared) {
-  ArrayRef<int64_t> to = shapeOf(shared);
-  int64_t heads = shapeOf(gradient)[1];
-  if (heads == to[1])
-    return gradient;
-  Shape swap = {0, 2, 1, 3};
-  Value split = b.reshape(b.transpose(gradient, swap), {to[0], to[2], to[1], heads / to[1], to[3]});
-  return b.transpose(b.reshape(b.sum(split, 3), {to[0], to[2], to[1], to[3]}), swap);
-}
-
 void rule(AttentionOp op, Pullback &p) {
   Operation *gradients =
       buildAttentionGradient(p, op, p.gradient, op.getBias() && p.needs(op.getBias()));

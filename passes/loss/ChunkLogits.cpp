@@ -197,8 +197,12 @@ struct ChunkLogits : impl::ChunkLogitsPassBase<ChunkLogits> {
     // One chunk would give up deferring its weight's gradient for nothing, if it has one.
     auto weight =
         heads.empty() ? ReadOp() : heads.front()->product.getRhs().getDefiningOp<ReadOp>();
+    // But only within a stage can a backend give the logits' rows the length that it wants.
+    auto isUnaligned = [](std::optional<Head> &head) {
+      return shapeOf(head->product).back() % head->traits.rowAlignment != 0;
+    };
     bool followsGradient =
-        llvm::any_of(heads, isCut) ||
+        llvm::any_of(heads, isCut) || llvm::any_of(heads, isUnaligned) ||
         (weight && getOperation().lookupSymbol<VariableOp>(weight.getVariable()).getKind() !=
                        VariableKind::Weight);
     for (std::optional<Head> &head : heads) {

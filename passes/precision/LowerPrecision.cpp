@@ -2,7 +2,7 @@
 #include "passes/Cost.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
-#include "passes/analysis/Provenance.h"
+#include "passes/precision/RoundResults.h"
 #include "passes/precision/Storage.h"
 
 using namespace mlir;
@@ -25,86 +25,37 @@ ValueRange activationInputsOf(Operation *op) {
   return isa<GeluOp, SiluOp>(op) || isRelu || isGate ? ValueRange(op->getOperands()) : ValueRange();
 }
 
-class GraphRounder {
-public:
-  GraphRounder(GraphOp graph, const SymbolTable &symbols, ArrayRef<bool> rounds)
-      : body(*graph.getBody()), provenance(graph, symbols), rounds(rounds),
-        ops(graph.getContext()) {}
-
-  void run() {
-    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body))) {
-      if (!rounds[placeOf(op).segment])
-        continue;
-      // A product that involves no weight, as of rotary angles, needs all its digits.
-      if (!factorsOf(op).empty() && isRoundable(op->getResult(0)))
-        for (OpOperand &factor : factorsOf(op))
-          factor.set(rounded(factor.get(), op));
-      if (placeOf(op).phase == Phase::Forward)
-        for (Value input : activationInputsOf(op))
-          if (isRoundable(input) && !isVariable(input))
-            saveRounded(input);
-      // Attention's gradient reads its result, which the next product keeps rounded anyway.
-      if (placeOf(op).phase == Phase::Forward && (isa<AttentionOp>(op) || isKeptTranspose(op)) &&
-          isRoundable(op->getResult(0)))
-        saveRounded(op->getResult(0));
+/// `traits` are those of each segment.
+void roundGraph(GraphOp graph, const SymbolTable &symbols, ArrayRef<Traits> traits) {
+  auto opsWhere = [&](auto holds) {
+    return llvm::filter_to_vector(llvm::make_pointer_range(*graph.getBody()), [&](Operation *op) {
+      return holds(traits[placeOf(op).segment]);
+    });
+  };
+  auto withRoundedResults = opsWhere([](const Traits &own) { return own.roundsResults; });
+  repeatActivations(withRoundedResults);
+  Roundings roundings(graph, symbols);
+  SmallVector<Value> productSums = arrangeProductSums(withRoundedResults, roundings);
+  for (Operation *op :
+       opsWhere([](const Traits &own) { return own.precision == Precision::Bf16; })) {
+    if (!factorsOf(op).empty() && roundings.isRoundable(op->getResult(0))) {
+      for (OpOperand &factor : factorsOf(op))
+        factor.set(roundings.rounded(factor.get(), op));
+      if (auto gradient = dyn_cast<AttentionGradOp>(op); gradient && gradient.getOutput())
+        gradient.getOutputMutable().assign(roundings.rounded(gradient.getOutput(), op));
     }
-    eraseDeadOps(body);
+    if (placeOf(op).phase != Phase::Forward)
+      continue;
+    for (Value input : activationInputsOf(op))
+      if (roundings.isRoundable(input) && !isVariable(input))
+        roundings.saveRounded(input);
+    // Attention's gradient reads its result, which the next product keeps rounded anyway.
+    if ((isa<AttentionOp>(op) || isKeptTranspose(op)) && roundings.isRoundable(op->getResult(0)))
+      roundings.saveRounded(op->getResult(0));
   }
-
-private:
-  bool isRoundable(Value value) const {
-    return elementTypeOf(value).isF32() && provenance[value].learned;
-  }
-
-  static bool isVariable(Value value) {
-    Operation *source = value.getDefiningOp();
-    return isView(source) ? isVariable(source->getOperand(0)) : isa<ReadOp>(source);
-  }
-
-  /// Rounds where the value is made, so that later stages keep only the rounded one. A variable is
-  /// rounded where `user` stands instead, or each micro-batch would keep a copy of it.
-  Value rounded(Value value, Operation *user) {
-    if (Value known = roundings.lookup(value))
-      return known;
-    Operation *source = value.getDefiningOp();
-    Value input =
-        isView(source) && !isKeptTranspose(source) ? rounded(source->getOperand(0), user) : value;
-    bool isShared = !isVariable(value);
-    isShared ? ops.setInsertionPointAfter(source) : ops.setInsertionPoint(user);
-    ops.place = placeOf(isShared ? source : user);
-    Value result;
-    if (input == value) {
-      result = Builder(ops, value.getLoc()).convert(value, ops.getBF16Type());
-    } else {
-      Operation *view = ops.clone(*source);
-      view->setOperand(0, input);
-      result = view->getResult(0);
-      result.setType(typeOf(value).clone(ops.getBF16Type()));
-    }
-    if (isShared)
-      roundings[value] = result;
-    return result;
-  }
-
-  /// Makes the backward pass read `value` from its rounding. Products do so anyway.
-  void saveRounded(Value value) {
-    for (OpOperand &use : llvm::make_early_inc_range(value.getUses())) {
-      Operation *user = use.getOwner();
-      if (placeOf(user).phase == Phase::Forward || isView(user) || !factorsOf(user).empty())
-        continue;
-      Value saved = rounded(value, user);
-      ops.setInsertionPoint(user);
-      ops.place = placeOf(user);
-      use.set(Builder(ops, user->getLoc()).convert(saved, ops.getF32Type()));
-    }
-  }
-
-  Block &body;
-  Provenance provenance;
-  ArrayRef<bool> rounds; ///< By segment.
-  PlacingBuilder ops;
-  DenseMap<Value, Value> roundings;
-};
+  roundResults(withRoundedResults, productSums, roundings);
+  eraseDeadOps(*graph.getBody());
+}
 
 struct LowerPrecision : impl::LowerPrecisionPassBase<LowerPrecision> {
   void runOnOperation() override {
@@ -113,13 +64,11 @@ struct LowerPrecision : impl::LowerPrecisionPassBase<LowerPrecision> {
     if (failed(route))
       return signalPassFailure();
     auto traits = llvm::map_to_vector<1>(*route, [](DeviceOp device) { return traitsOf(device); });
-    auto rounds = llvm::map_to_vector(
-        traits, [](const Traits &own) { return own.precision == Precision::Bf16; });
     SymbolTable symbols(module);
-    if (llvm::is_contained(rounds, true))
+    if (llvm::any_of(traits, [](const Traits &own) { return own.precision == Precision::Bf16; }))
       for (GraphMode mode : {GraphMode::Train, GraphMode::Eval})
         for (GraphOp graph : graphsOf(module, mode))
-          GraphRounder(graph, symbols, rounds).run();
+          roundGraph(graph, symbols, traits);
     applyStorage(module, symbols, traits);
     module.walk([&](MatmulOp product) {
       if (product.getRhs().getDefiningOp<UnpackOp>() &&

@@ -1,6 +1,7 @@
 #include "passes/precision/Storage.h"
 
 #include "ir/Builder.h"
+#include "ir/Widening.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "support/Packed.h"
@@ -22,10 +23,6 @@ struct Accesses {
     return all;
   }
 };
-
-bool isRounding(Operation *op) {
-  return isa<ConvertOp>(op) && elementTypeOf(op->getResult(0)).isBF16();
-}
 
 void addRoundedCopy(VariableOp weight, const Accesses &accesses, SymbolTable &symbols) {
   PlacingBuilder placing(weight.getContext());

@@ -33,6 +33,34 @@ bool mayTakeRoom(Value value) {
   return llvm::none_of(value.getUsers(), llvm::IsaPred<AccumulateOp>);
 }
 
+/// A product that is only read rounded, perhaps after a sum, writes that rounding itself.
+double heldBytes(Value value, const Traits &traits) {
+  Value last = value;
+  auto passesOn = [](Operation *user) {
+    auto sum = dyn_cast<BinaryOp>(user);
+    return sum && sum.getKind() == BinaryKind::Add &&
+           llvm::any_of(user->getOperands(), [](Value it) { return it.getDefiningOp<MatmulOp>(); });
+  };
+  while (last.hasOneUse() && passesOn(*last.user_begin()))
+    last = last.user_begin()->getResult(0);
+  bool isRounded = traits.roundsResults && value.getDefiningOp<MatmulOp>() && last.hasOneUse() &&
+                   isRounding(*last.user_begin());
+  return bytesOf(value) / (isRounded ? 2.0 : 1.0);
+}
+
+/// What the backend takes for itself while it runs `op`.
+double workspaceBytes(Operation *op, const Traits &traits) {
+  if (auto product = dyn_cast<MatmulOp>(op);
+      product && isWidenedInProducts(product.getRhs().getDefiningOp()))
+    return std::min(traits.mostWidenedBytes, bytesOf(product.getRhs()) / 2.0);
+  auto gradient = dyn_cast<AttentionGradOp>(op);
+  if (!gradient || !gradient.getOutput())
+    return 0;
+  double scores =
+      llvm::product_of(shapeOf(gradient.getQuery()).drop_back()) * shapeOf(gradient.getKey())[2];
+  return std::min(traits.mostScoreBytes, 2 * scores) + 2.0 * bytesOf(gradient.getQuery());
+}
+
 double workingBytes(StageOp stage, const Traits &traits) {
   DenseSet<Value> results;
   for (Value result : stage.getBody()->back().getOperands())
@@ -111,9 +139,11 @@ void walkWorkingBytes(ArrayRef<Operation *> ops, const Traits &traits,
   }
   DenseSet<Value> alive, elsewhere;
   double bytes = 0;
+  for (Operation *op : ops)
+    bytes = std::max(bytes, traits.reservedBytes + workspaceBytes(op, traits));
   auto release = [&](Operation *op) {
     for (Value result : op->getResults())
-      bytes -= alive.erase(result) ? bytesOf(result) : 0;
+      bytes -= alive.erase(result) ? heldBytes(result, traits) : 0;
   };
   for (Operation *op : llvm::reverse(ops)) {
     if (isView(op))
@@ -135,7 +165,7 @@ void walkWorkingBytes(ArrayRef<Operation *> ops, const Traits &traits,
         lendsPlace = false;
       } else if (source->second != runs[op]) {
         alive.insert(value);
-        bytes += bytesOf(value);
+        bytes += heldBytes(value, traits);
       }
     }
     visit(op, bytes + kWorkingScores * lastingBytes(op, traits));

@@ -1,4 +1,4 @@
-
+#include "passes/Cost.h"
 #include "passes/Passes.h"
 #include "passes/Placement.h"
 #include "passes/schedule/Checkpoints.h"
@@ -31,6 +31,7 @@ public:
                 });
     for (size_t end : chooseCheckpoints(points, boundaryBytes, inFlight))
       checkpoints.insert_range(alive[end]);
+    keepInputOfHead();
     // Each op comes just before its first use, so only one stretch's activations live at a time.
     for (Operation *user : backward)
       for (OpOperand &operand : user->getOpOperands())
@@ -38,6 +39,18 @@ public:
   }
 
 private:
+  /// A head in chunks runs in the backward pass, where no stretch should lie beside its logits.
+  void keepInputOfHead() {
+    DenseSet<Value> readInForward;
+    for (Operation *op : forward)
+      for (Value operand : isView(op) ? ValueRange() : op->getOperands())
+        readInForward.insert(viewedValue(operand));
+    for (Operation *op : backward)
+      if (auto product = dyn_cast<MatmulOp>(op))
+        if (Value input = viewedValue(product.getLhs()); !readInForward.contains(input))
+          checkpoints.insert(input);
+  }
+
   Value recompute(Value value, Operation *user) {
     Operation *op = value.getDefiningOp();
     if (placeOf(op) != Place{segment} || isa<TransferOp, InputOp>(op) ||

@@ -53,7 +53,9 @@ std::optional<double> StepRecord::totalLoss() const {
 }
 
 // `getrusage` would count the memory of the process that started this one.
-std::optional<int64_t> peakMemoryBytes() {
+std::optional<int64_t> peakMemoryOf(const Device &device) {
+  if (std::optional<uint64_t> own = device.peakMemoryBytes())
+    return *own;
   std::ifstream status("/proc/self/status");
   int64_t kibibytes = 0;
   for (std::string word; status >> word;)

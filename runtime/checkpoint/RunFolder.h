@@ -37,6 +37,8 @@ struct EvalRecord {
   std::optional<double> accuracy;
 };
 
+class Device;
+
 /// For summary.json.
 struct RankMemory {
   std::optional<int64_t> peakBytes;
@@ -44,8 +46,8 @@ struct RankMemory {
   size_t optimizerStateBytes = 0;
 };
 
-/// The most that this process has had resident.
-std::optional<int64_t> peakMemoryBytes();
+/// That of the device's own memory, or else the most that this process has had resident.
+std::optional<int64_t> peakMemoryOf(const Device &device);
 
 /// The run that a bundle carries on, under another plan.
 struct Lineage {

@@ -13,8 +13,8 @@ constexpr size_t kPiecesAtOnce = 16;
 
 class MpiCollectives final : public Collectives {
 public:
-  MpiCollectives(Mpi &mpi, Device &device, const ReplicaGroup &group)
-      : mpi(mpi), device(device), replica(group.replica), replicas(group.replicas) {}
+  MpiCollectives(Mpi &mpi, Device &device, const DeviceGroup &group)
+      : mpi(mpi), device(device), replica(group.member), replicas(group.members) {}
 
   Status allReduce(std::span<const DeviceRange> tensors) override {
     std::vector<DeviceRange> pieces;
@@ -74,8 +74,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<Collectives> collectThroughMpi(Mpi &mpi, Device &device,
-                                               const ReplicaGroup &group) {
+std::unique_ptr<Collectives> collectThroughMpi(Mpi &mpi, Device &device, const DeviceGroup &group) {
   return std::make_unique<MpiCollectives>(mpi, device, group);
 }
 

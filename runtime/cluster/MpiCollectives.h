@@ -7,6 +7,6 @@
 namespace neb {
 
 /// `mpi` has joined the group of the device's replicas.
-std::unique_ptr<Collectives> collectThroughMpi(Mpi &mpi, Device &device, const ReplicaGroup &group);
+std::unique_ptr<Collectives> collectThroughMpi(Mpi &mpi, Device &device, const DeviceGroup &group);
 
 } // namespace neb

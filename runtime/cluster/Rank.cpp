@@ -3,12 +3,14 @@
 #include "runtime/checkpoint/RunFolder.h"
 #include "runtime/cluster/MpiCollectives.h"
 #include "runtime/cluster/Watchdog.h"
+#include "runtime/log/Log.h"
 #include "support/Cores.h"
 
 #include <sched.h>
 #include <unistd.h>
 
 #include <cstring>
+#include <set>
 #include <thread>
 
 namespace neb {
@@ -153,6 +155,7 @@ Result<std::unique_ptr<Rank>> Rank::join(Mpi &mpi, const proto::Bundle &bundle,
   NEB_TRY(agree(mpi, device ? Status() : tl::unexpected(device.error())));
   auto rank = std::make_unique<Rank>(mpi, std::move(*device));
   rank->joinReplicas(Layout(bundle));
+  rank->joinPipeline(bundle);
   return rank;
 }
 
@@ -160,15 +163,42 @@ void Rank::joinReplicas(const Layout &layout) {
   if (layout.replicas == 1)
     return;
   mpi.joinGroup(int(layout.deviceOf(mpi.rank())));
-  ReplicaGroup group{int(layout.replicaOf(mpi.rank())), int(layout.replicas),
-                     [this](std::span<std::byte> bytes) {
-                       mpi.broadcast(bytes);
-                       return Status();
-                     }};
-  Result<std::unique_ptr<Collectives>> own = ownDevice->joinReplicas(group);
+  DeviceGroup group{int(layout.replicaOf(mpi.rank())), int(layout.replicas),
+                    [this](std::span<std::byte> bytes) {
+                      mpi.broadcast(bytes);
+                      return Status();
+                    }};
+  Result<std::unique_ptr<CardCollectives>> own = ownDevice->join(group);
   if (!own)
     abandonRanks(fmt::format("rank {}: {}", mpi.rank(), own.error().message));
   collectives = *own ? std::move(*own) : collectThroughMpi(mpi, *ownDevice, group);
+}
+
+/// All ranks take the pairs in one order, so none waits for one that waits for it.
+void Rank::joinPipeline(const proto::Bundle &bundle) {
+  Layout layout(bundle);
+  size_t own = mpi.rank(), replica = layout.replicaOf(own);
+  std::set<std::pair<size_t, size_t>> pairs;
+  for (const proto::Graph &graph : bundle.graphs())
+    for (const proto::Stage &stage : graph.stages())
+      if (stage.has_copies_from())
+        pairs.emplace(layout.rankOf(replica, stage.copies_from()),
+                      layout.rankOf(replica, stage.device()));
+  for (auto [source, target] : pairs) {
+    if (own != source && own != target)
+      continue;
+    auto broadcast = [&](std::span<std::byte> bytes) {
+      own == source ? mpi.send(target, kDeviceTensorTag, bytes)
+                    : mpi.receive(source, kDeviceTensorTag, bytes);
+      return Status();
+    };
+    auto channel = ownDevice->join({own == target, 2, broadcast});
+    if (channel && *channel)
+      channels[{source, target}] = std::move(*channel);
+    else if (!channel && own == target)
+      logWarning("tensors from rank {} to rank {} pass through the host, which is slower: {}",
+                 source, target, channel.error().message);
+  }
 }
 
 void Rank::send(size_t rank, Lane lane, const Command &command) {
@@ -229,7 +259,7 @@ Reply Rank::execute(const Command &command) {
     together(collectives->allGather(command.tensors));
     break;
   case Opcode::Measure:
-    return peakMemoryBytes().value_or(0);
+    return peakMemoryOf(*ownDevice).value_or(0);
   case Opcode::MeasureScratch:
     return ownDevice->scratchBytes();
   case Opcode::Leave:
@@ -247,6 +277,10 @@ Reply Rank::allocate(size_t bytes) {
 
 Status Rank::move(const Command &command) {
   auto [peer, tag, unused] = command.head.numbers;
+  auto channel = channels.find(command.head.opcode == Opcode::Send ? std::pair(mpi.rank(), peer)
+                                                                   : std::pair(peer, mpi.rank()));
+  if (tag == kDeviceTensorTag && channel != channels.end())
+    return channel->second->broadcast(command.tensors);
   bool isStaged = !ownDevice->isHostMemory();
   std::vector<std::byte> staging;
   for (auto [start, size] : command.tensors) {

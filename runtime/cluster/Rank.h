@@ -38,6 +38,7 @@ public:
 
 private:
   void joinReplicas(const Layout &layout);
+  void joinPipeline(const proto::Bundle &bundle);
   void serve(Lane lane);
   Reply allocate(size_t bytes);
   Status move(const Command &command);
@@ -46,6 +47,8 @@ private:
   Mpi &mpi;
   std::unique_ptr<Device> ownDevice;
   std::unique_ptr<Collectives> collectives;
+  /// From card to card, by the ranks of the source and the target. Each has one thread at each end.
+  std::map<std::pair<size_t, size_t>, std::unique_ptr<CardCollectives>> channels;
   std::map<DeviceAddress, std::unique_ptr<Allocation>> allocations; ///< Only on `Lane::Memory`.
 };
 

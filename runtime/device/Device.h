@@ -51,10 +51,17 @@ public:
   virtual Status allGather(std::span<const DeviceRange> tensors) = 0;
 };
 
-struct ReplicaGroup {
-  int replica = 0;
-  int replicas = 1;
-  /// Overwrites the bytes with replica 0's. All replicas must call it alike.
+/// The vendor's collectives, which can also join two devices of a pipeline.
+class CardCollectives : public Collectives {
+public:
+  /// Overwrites each tensor with member 0's.
+  virtual Status broadcast(std::span<const DeviceRange> tensors) = 0;
+};
+
+struct DeviceGroup {
+  int member = 0;
+  int members = 1;
+  /// Overwrites the bytes with member 0's. All members must call it alike.
   std::function<Status(std::span<std::byte>)> broadcast;
 };
 
@@ -76,10 +83,12 @@ public:
   virtual size_t scratchBytes() const { return 0; }
   /// The memory that is free for a run, or nothing if the device computes in the host's.
   virtual std::optional<uint64_t> memoryBytes() const { return std::nullopt; }
+  /// The most of that memory that has been in use.
+  virtual std::optional<uint64_t> peakMemoryBytes() const { return std::nullopt; }
   /// Whether this process may dereference the device's addresses, which spares MPI a copy.
   virtual bool isHostMemory() const { return false; }
-  /// The vendor's collectives, or null to leave them to MPI. All replicas must answer alike.
-  virtual Result<std::unique_ptr<Collectives>> joinReplicas(const ReplicaGroup &group) {
+  /// Null leaves the group's work to MPI. All members must answer alike.
+  virtual Result<std::unique_ptr<CardCollectives>> join(const DeviceGroup &group) {
     return nullptr;
   }
 };

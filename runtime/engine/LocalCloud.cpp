@@ -76,7 +76,7 @@ std::vector<RankMemory> LocalCloud::measureRanks() const {
   std::vector<RankMemory> ranks;
   for (size_t rank = 0; rank < layout.ranks(); ++rank)
     // NOLINTNEXTLINE(performance-inefficient-vector-operation): a few ranks, once.
-    ranks.push_back({rank == 0 ? peakMemoryBytes() : cluster->peakMemoryBytes(rank),
+    ranks.push_back({rank == 0 ? peakMemoryOf(*devices[0]) : cluster->peakMemoryBytes(rank),
                      variables.bytesByDevice()[layout.deviceOf(rank)] + peakPoolBytes[rank] +
                          devices[rank]->scratchBytes(),
                      variables.bytesOf(proto::Variable::OPTIMIZER_STATE, rank)});

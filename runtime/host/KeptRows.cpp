@@ -45,8 +45,9 @@ public:
   size_t scratchBytes() const override { return device->scratchBytes(); }
   std::optional<uint64_t> memoryBytes() const override { return device->memoryBytes(); }
   bool isHostMemory() const override { return device->isHostMemory(); }
-  Result<std::unique_ptr<Collectives>> joinReplicas(const ReplicaGroup &group) override {
-    return device->joinReplicas(group);
+  std::optional<uint64_t> peakMemoryBytes() const override { return device->peakMemoryBytes(); }
+  Result<std::unique_ptr<CardCollectives>> join(const DeviceGroup &group) override {
+    return device->join(group);
   }
 
   Status run(size_t entry, const StageBindings &bindings) override {

@@ -176,7 +176,7 @@ TEST_F(Cuda, RefusesHeadsTooWideForSharedMemory) {
   add(type, [&](Builder &b, ValueRange x) {
     return b
         .create<AttentionGradOp>(type, type, type, mlir::Type(), x[0], x[0], x[0], x[0], Value(),
-                                 Value(), Value(), Value(), 0.01, false)
+                                 Value(), Value(), Value(), Value(), 0.01, false)
         .getResult(0);
   });
   EXPECT_THAT(errorOf(compile()), HasSubstr("attention_grad 1x4x4x528: heads this wide"));
@@ -244,7 +244,7 @@ class Replicas : public Cuda {
 protected:
   /// Runs `body` in a thread for each of two replicas.
   void
-  onEach(const std::function<void(int, Device &, Result<std::unique_ptr<Collectives>>)> &body) {
+  onEach(const std::function<void(int, Device &, Result<std::unique_ptr<CardCollectives>>)> &body) {
     ASSERT_TRUE(compile());
     std::vector<std::byte> shared;
     std::barrier meeting(2);
@@ -257,7 +257,7 @@ protected:
         std::ranges::copy(shared, bytes.begin());
         return Status();
       };
-      body(replica, *devices[replica], devices[replica]->joinReplicas({replica, 2, broadcast}));
+      body(replica, *devices[replica], devices[replica]->join({replica, 2, broadcast}));
     };
     std::jthread first(run, 0), second(run, 1);
   }
@@ -265,7 +265,7 @@ protected:
 
 TEST_F(Replicas, SumAndGatherByNccl) {
   set("CARDS", 2);
-  onEach([](int replica, Device &device, Result<std::unique_ptr<Collectives>> collectives) {
+  onEach([](int replica, Device &device, Result<std::unique_ptr<CardCollectives>> collectives) {
     ASSERT_EQ(errorOf(collectives), "");
     float own = replica == 0 ? 1 : 10;
     std::unique_ptr<Allocation> memory = place(device, {own, 2 * own, 3 * own, 4 * own, 5 * own});
@@ -273,26 +273,126 @@ TEST_F(Replicas, SumAndGatherByNccl) {
     ASSERT_TRUE((*collectives)->allReduce({{{start, 4}, {start + 4, 8}}}));
     ASSERT_TRUE((*collectives)->allGather({{{start + 12, 8}}}));
     EXPECT_EQ(fetch(device, start, 5), (Floats{11, 22, 33, 4, 50}));
+    memory = place(device, {own});
+    ASSERT_TRUE((*collectives)->broadcast({{{memory->address(), 4}}}));
+    EXPECT_EQ(fetch(device, memory->address(), 1), Floats{1});
   });
 }
 
 TEST_F(Replicas, CannotShareACard) {
-  onEach([](int, Device &, const Result<std::unique_ptr<Collectives>> &collectives) {
+  onEach([](int, Device &, const Result<std::unique_ptr<CardCollectives>> &collectives) {
     EXPECT_THAT(errorOf(collectives), HasSubstr("each rank needs a GPU of its own"));
   });
 }
 
-TEST_F(Replicas, NoticeAFailureWhileWaiting) {
+TEST_F(Replicas, NoticeAFailureOrASilenceWhileWaiting) {
   set("CARDS", 2);
-  set("NCCL_ERROR", 6);
-  onEach([](int, Device &device, Result<std::unique_ptr<Collectives>> collectives) {
-    std::unique_ptr<Allocation> memory = place(device, {1});
-    auto reduce = [&] {
-      return errorOf(collectives.value()->allReduce({{{memory->address(), 4}}}));
-    };
-    EXPECT_THAT(reduce(), HasSubstr("NCCL failed"));
-    EXPECT_THAT(reduce(), HasSubstr("NCCL has failed before"));
+  setenv(settings.emplace_back("NEBULA_NCCL_TIMEOUT").c_str(), "1s", 1);
+  for (auto [setting, words] : {std::pair("NCCL_ERROR", "NCCL failed"),
+                                {"STALLS", "did not hear from the other ranks within 1"}}) {
+    std::barrier joined(2, [&]() noexcept { set(setting, 6); });
+    onEach([&](int, Device &device, Result<std::unique_ptr<CardCollectives>> collectives) {
+      std::unique_ptr<Allocation> memory = place(device, {1});
+      auto reduce = [&] {
+        return errorOf(collectives.value()->allReduce({{{memory->address(), 4}}}));
+      };
+      joined.arrive_and_wait();
+      EXPECT_THAT(reduce(), HasSubstr(words));
+      EXPECT_THAT(reduce(), HasSubstr("NCCL has failed before"));
+    });
+    set(setting, 0);
+  }
+}
+
+TEST_F(Replicas, GiveUpJoiningAtTheDeadline) {
+  set("CARDS", 2);
+  set("NCCL_ERROR", cuda::api::kNcclInProgress);
+  setenv(settings.emplace_back("NEBULA_NCCL_TIMEOUT").c_str(), "50ms", 1);
+  onEach([](int, Device &, const Result<std::unique_ptr<CardCollectives>> &collectives) {
+    EXPECT_THAT(errorOf(collectives), HasSubstr("did not join the other ranks"));
   });
+}
+
+TEST_F(Replicas, RunEachCollectiveAsTheyJoin) {
+  set("CARDS", 2);
+  onEach([](int, Device &, const Result<std::unique_ptr<CardCollectives>> &) {
+    std::lock_guard lock(fake::card().mutex);
+    for (const char *kind : {"all_reduces", "all_gathers", "broadcast_bytes"})
+      EXPECT_GT(fake::card().counts[kind], 0) << kind;
+  });
+}
+
+class Dnn : public Cuda {
+protected:
+  std::string warningsAtStart() {
+    std::string said;
+    auto warn = [&](std::string_view text) { said += text; };
+    EXPECT_EQ(errorOf(openDevice("cuda", {.programFolder = folder.path, .warn = warn})), "");
+    return said;
+  }
+
+  void SetUp() override { suite.addGroup("rounded"); }
+};
+
+/// The case has two rows of four heads, of which each two share their keys.
+TEST_F(Dnn, TakesHeadsInGroupsThatFitItsWorkspace) {
+  for (auto [heads, calls] : {std::pair(8, 1), {4, 2}, {3, 4}, {1, 8}}) {
+    std::string tuning = fmt::format("score_bytes={}", heads * 2 * 128 * 128);
+    setenv(settings.emplace_back("NEBULA_CUDA_TUNING").c_str(), tuning.c_str(), 1);
+    EXPECT_EQ(errorOf(suite.check(kHopper)), "") << tuning;
+    ASSERT_TRUE(compile());
+    cuda::format::Program compiled = program();
+    const auto &gradient = compiled.stages(2).steps(1).commands(0).choice();
+    EXPECT_EQ(std::ranges::count_if(gradient.by_cudnn(), &cuda::format::Command::has_attention),
+              calls);
+  }
+}
+
+TEST_F(Dnn, OurKernelsRunWhatItRefuses) {
+  ASSERT_TRUE(compile());
+  EXPECT_EQ(warningsAtStart(), "");
+  set("DNN_REFUSES", 1);
+  EXPECT_THAT(warningsAtStart(), HasSubstr("cuDNN refuses attention"));
+  EXPECT_EQ(errorOf(suite.check(kHopper)), "");
+  set("DNN_VERSION", 90100);
+  EXPECT_THAT(warningsAtStart(), HasSubstr("install 9.10.2 or later"));
+}
+
+TEST_F(Dnn, AWrongResultStopsTheStart) {
+  ASSERT_TRUE(compile());
+  set("DNN_ERRS", 1);
+  EXPECT_THAT(errorOf(open()), HasSubstr("cuDNN and Nebula's own kernel differ"));
+  setenv(settings.emplace_back("NEBULA_ATTENTION").c_str(), "own", 1);
+  EXPECT_EQ(warningsAtStart(), "");
+}
+
+TEST_F(Dnn, ProductsWriteBf16InAlignedCalls) {
+  ASSERT_TRUE(compile());
+  cuda::format::Program compiled = program();
+  ASSERT_EQ(compiled.stages(0).steps_size(), 2);
+  for (const auto &step : compiled.stages(0).steps())
+    EXPECT_TRUE(step.commands(0).gemm().rounds_result());
+  int large = 0;
+  for (const auto &step : compiled.stages(1).steps())
+    for (const auto &command : step.commands())
+      if (const auto &gemm = command.gemm(); command.has_gemm()) {
+        large += std::max({gemm.m(), gemm.n(), gemm.k()}) == 1024;
+        for (const auto &matrices : {gemm.a(), gemm.b(), gemm.c()})
+          EXPECT_EQ(matrices.leading() % 8 + matrices.start().offset() % 16, 0) << step.label();
+      }
+  EXPECT_EQ(large, 3);
+}
+
+TEST_F(Cuda, AKernelCountsTheBytesThatItMoves) {
+  auto scale = [](Builder &b, ValueRange x) { return b.mul(x[0], x[1]); };
+  add({floats({10, 64}), floats({1, 64})}, scale);
+  addSoftmax({3, 10'000}); // Too long for the registers, and so read twice.
+  ASSERT_TRUE(compile());
+  auto movedBy = [&](int stage) {
+    return program().stages(stage).steps(0).commands(0).launch().moved_bytes();
+  };
+  EXPECT_EQ(movedBy(0), 4U * (2 * 10 + 1) * 64);
+  EXPECT_EQ(movedBy(1), 4U * 3 * 30'000);
 }
 
 TEST_F(Cuda, RanksTakeCardsInTurnAndKnowTheirMemory) {
@@ -302,6 +402,8 @@ TEST_F(Cuda, RanksTakeCardsInTurnAndKnowTheirMemory) {
   std::unique_ptr<Device> device = open(6).value();
   EXPECT_EQ(device->memoryBytes(), (1 << 30) - cuda::Arena(program()).bytes);
   EXPECT_EQ(fake::card().counts["card"], 2);
+  std::ignore = device->allocate(1 << 20);
+  EXPECT_EQ(device->peakMemoryBytes(), (1 << 20) + cuda::Arena(program()).bytes);
 }
 
 TEST_F(Cuda, NamesWhatTheMachineLacks) {

@@ -7,6 +7,9 @@
 // These rename functions by macros, so they must come after Api.h.
 #include <cublas_v2.h>
 #include <cuda.h>
+#if __has_include(<cudnn_graph.h>)
+#include <cudnn_graph.h>
+#endif
 #if __has_include(<nccl.h>)
 #include <nccl.h>
 #endif
@@ -43,9 +46,16 @@ NEB_SAME_TYPE(cublasHandle_t, Blas);
 #ifdef NCCL_MAJOR
 NEB_SAME_TYPE(ncclComm_t, Communicator);
 NEB_SAME_TYPE(ncclUniqueId, UniqueId);
-#else
-// Without NCCL's header, its constants go unchecked.
-constexpr int ncclUint8 = kNcclBytes, ncclFloat32 = kNcclF32, ncclSum = kNcclSum;
+template <>
+struct Ours<ncclConfig_t> : std::type_identity<NcclConfig> {};
+constexpr ncclConfig_t kTheirConfig = NCCL_CONFIG_INITIALIZER;
+static_assert(kTheirConfig.magic == NcclConfig().magic &&
+              kTheirConfig.cgaClusterSize == NcclConfig().cgaClusterSize &&
+              offsetof(ncclConfig_t, blocking) == offsetof(NcclConfig, blocking) &&
+              offsetof(ncclConfig_t, minCTAs) == sizeof(NcclConfig));
+#endif
+#ifdef CUDNN_MAJOR
+NEB_SAME_TYPE(cudnnHandle_t, Dnn);
 #endif
 // NOLINTEND(bugprone-sizeof-expression)
 
@@ -69,12 +79,18 @@ constexpr int ncclUint8 = kNcclBytes, ncclFloat32 = kNcclF32, ncclSum = kNcclSum
   static_assert(std::is_same_v<OurName<std::remove_reference_t<decltype(name)>>, __VA_ARGS__>);
 NEB_DRIVER_FUNCTIONS(NEB_CHECK_FUNCTION)
 NEB_BLAS_FUNCTIONS(NEB_CHECK_FUNCTION)
+#define NEB_CHECK_CONSTANT(name, theirs, value) static_assert((value) == static_cast<int>(theirs));
+NEB_CUDA_CONSTANTS(NEB_CHECK_CONSTANT)
 #ifdef NCCL_MAJOR
 NEB_NCCL_FUNCTIONS(NEB_CHECK_FUNCTION)
+NEB_NCCL_CONSTANTS(NEB_CHECK_CONSTANT)
 #endif
-
-#define NEB_CHECK_CONSTANT(name, theirs, value) static_assert(name == static_cast<int>(theirs));
-NEB_CUDA_CONSTANTS(NEB_CHECK_CONSTANT)
+#ifdef CUDNN_MAJOR
+NEB_CUDNN_FUNCTIONS(NEB_CHECK_FUNCTION)
+// cuDNN 9 marks its handle's attributes as old, and its own front end still sets them.
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+NEB_CUDNN_CONSTANTS(NEB_CHECK_CONSTANT)
+#endif
 
 } // namespace
 } // namespace neb::cuda::api

@@ -1,12 +1,11 @@
 """Clouds with `device = "cuda"`: their PTX under ptxas, and their training on the test double."""
 
-import importlib.util
 import json
 import os
 import re
 import shutil
 import subprocess
-import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +14,12 @@ import pytest
 from safetensors.numpy import save_file
 
 import families
+import gpu_workloads
 import mlp
 import pytorch_reference as pytorch
-from harness import losses, nebula, read_lines, settings, tool, topology, write_job
+from harness import losses, nebula, settings, tool, topology, write_job
 from nebula import job as jobs
 from nebula.inputs import Inputs
-from workloads import Workload
 
 BUILD = tool("neb-run").parents[1]
 PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path="/usr/local/cuda/bin")
@@ -38,14 +37,6 @@ def soak(*values):
 def on_gpu(*clouds, arch="sm_90"):
     values = {"device": "cuda", "arch": arch}
     return settings({f"cloud.{cloud}.{key}": values[key] for cloud in clouds for key in values})
-
-
-@pytest.fixture
-def double(monkeypatch, tmp_path):
-    """Puts the test double in place of CUDA. Calling it gives the counts of each process so far."""
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(BUILD / "test/cuda-double"))
-    monkeypatch.setenv("NEBULA_DOUBLE_COUNTS", str(tmp_path / "counts.jsonl"))
-    return lambda: read_lines(tmp_path / "counts.jsonl")
 
 
 def job_for(family, folder, clouds=2, **train):
@@ -174,10 +165,58 @@ def test_replicas_reduce_by_nccl(small_job, double, monkeypatch):
     assert all(counts["all_reduces"] >= 8 and counts["all_gathers"] >= 8 for counts in double())
 
 
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
+@pytest.mark.parametrize("cards", [2, soak(1)])
+def test_activations_go_from_card_to_card(cards, small_job, double, monkeypatch):
+    monkeypatch.setenv("NEBULA_DOUBLE_CARDS", str(cards))
+    monkeypatch.setenv("TMPDIR", str(small_job.parent))
+    tables = tomllib.loads(small_job.read_text())
+    del tables["partition"], tables["link"], tables["data"]["trust"]
+    write_job(small_job, **tables | topology(1))
+    out = run(small_job, "gpus", *on_gpu("home"), "--set=cloud.home.devices=2")
+    np.testing.assert_allclose(losses(out), losses(run(small_job, "cpu")), rtol=1e-4)
+    logs = "".join(log.read_text() for log in out.rglob("*.log"))
+    assert ("pass through the host" in logs) == (cards == 1)
+    assert [counts.get("broadcast_bytes", 0) > 1000 for counts in double()] == [cards == 2] * 2
+
+
+def test_a_cards_memory_is_known_and_its_peak_is_reported(small_job, double):
+    out = run(small_job, "out", *on_gpu("rented", arch="sm_89"))
+    plan = json.loads((out / "bundles/plan.json").read_text())
+    peaks = json.loads((out / "summary.json").read_text())["peak_memory_bytes"]
+    (device,) = plan["clouds"][1]["devices"]
+    assert peaks["rented"] == pytest.approx(device["compiled_memory_bytes"], rel=0.01)
+
+
+@pytest.mark.soak
+def test_a_job_too_large_for_the_usual_card_is_refused(tmp_path):
+    config = gpu_workloads.with_layers(gpu_workloads.LLAMA_1B, 20)
+    job = gpu_workloads.write_job(tmp_path, config, 1, 128)
+    whole = [*on_gpu("home", arch="sm_89"), "--set=model.lora="]
+    said = " ".join(nebula("plan", job, *whole, status=2).stderr.split())
+    assert "more than the usual card of its arch has (state `memory`" in said
+    nebula("plan", job, *whole, "--set=cloud.home.memory=48GB")
+
+
+def test_libraries_are_found_beside_a_python_on_the_path(tmp_path):
+    wheel = tmp_path / "env/lib/python3.12/site-packages/nvidia/cublas/lib"
+    for folder in (wheel, tmp_path / "env/bin", tmp_path / "driver"):
+        folder.mkdir(parents=True)
+    (tmp_path / "driver/libcuda.so.1").symlink_to(BUILD / "test/cuda-double/libcuda.so.1")
+    (wheel / "libcublas.so.12").symlink_to(BUILD / "test/cuda-double/libcuda.so.1")
+    # A driver for CUDA 12 passes over the cuBLAS 13 of any toolkit here.
+    base = {"LD_LIBRARY_PATH": str(tmp_path / "driver"), "NEBULA_DOUBLE_DRIVER": "12080"}
+    command = [tool("neb-run"), "--describe-machine", "cuda"]
+    bare = subprocess.run(command, env=base, capture_output=True, text=True)
+    if "cannot load cuBLAS" not in bare.stderr:
+        pytest.skip("this machine has cuBLAS 12")
+    subprocess.run(command, env=base | {"PATH": str(tmp_path / "env/bin")}, check=True)
+
+
 @pytest.mark.soak
 def test_neb_run_needs_no_cuda_until_a_bundle_does(small_job):
     linked = subprocess.check_output(["ldd", tool("neb-run")], text=True)
-    assert not re.search("lib(cuda|cublas|nccl)", linked)
+    assert not re.search("lib(cuda|cublas|cudnn|nccl)", linked)
     if "libcuda.so.1" in subprocess.check_output(["/sbin/ldconfig", "-p"], text=True):
         pytest.skip("this machine has NVIDIA's driver")
     out = small_job.parent / "out"
@@ -193,25 +232,3 @@ def test_the_toolkits_stub_has_every_function_but_is_no_driver(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 2
     assert "is the toolkit's stub and no driver" in done.stdout
-
-
-@pytest.mark.soak
-def test_the_kit_runs_from_anywhere(double, tmp_path):
-    """With a small model, since the double is slow."""
-    spec = importlib.util.spec_from_file_location(
-        "kit", Path(__file__).parents[2] / "tools/devkit/kit.py"
-    )
-    kit = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(kit)
-    sizes = {"hidden_size": 48, "intermediate_size": 64, "max_position_embeddings": 16}
-    config = {"model_type": "bert", "vocab_size": 99, "num_hidden_layers": 1, **sizes}
-    kit.pack(tmp_path / "kit.tar.gz", "sm_80", Workload(config, "classification", 2, 16, 1))
-    (tmp_path / "some where").mkdir()
-    subprocess.run(["tar", "xzf", "../kit.tar.gz"], cwd=tmp_path / "some where", check=True)
-
-    command = [sys.executable, tmp_path / "some where/nebula-kit/run.py", "--torch-device=cpu"]
-    done = subprocess.run([*command, "--steps=1"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    results = json.loads((tmp_path / "kit-results/results.json").read_text())
-    assert "attention" in results["self_test"]
-    assert all(all(times.values()) for times in results["seconds_per_step"].values())

@@ -175,3 +175,19 @@
 %l = neb.constant dense<0.0> : tensor<2x1x3x2xf32>
 // expected-error @+1 {{mean_gradient has shape [1, 3, 2, 4], but must have [1, 3, 2, 1]}}
 %r:3 = neb.attention_grad %q of %q, %q, %q given %l, %q {scale = 1.0} : (!q, !q, !q, !q, tensor<2x1x3x2xf32>, !q) -> (!q, !q, !q)
+
+// -----
+
+!q = tensor<1x3x2x4xf32>
+%q = neb.constant dense<0.0> : !q
+// expected-error @+1 {{needs log_sum_exp with one of mean_gradient and output, or none}}
+%r:3 = neb.attention_grad %q of %q, %q, %q output %q {scale = 1.0} : (!q, !q, !q, !q, !q) -> (!q, !q, !q)
+
+// -----
+
+!q = tensor<1x3x2x4xf32>
+!l = tensor<2x1x3x2xf32>
+%q = neb.constant dense<0.0> : !q
+%l = neb.constant dense<0.0> : !l
+// expected-error @+1 {{needs an output of its gradient's type}}
+%r:3 = neb.attention_grad %q of %q, %q, %q given %l output %l {scale = 1.0} : (!q, !q, !q, !q, !l, !l) -> (!q, !q, !q)

@@ -72,7 +72,8 @@ NEB_INLINE void roundBlock(Factor a, int64_t rows, int64_t depth, bool keepsSums
     for (int64_t i = 0; i < depth; ++i)
       largest = std::max(largest, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
     Scale scale(largest);
-    for (int64_t i = keepsSums ? roundKeepingSum(values, depth, scale.inverse, codes) : 0; i < depth; ++i)
+    for (int64_t i = keepsSums ? roundKeepingSum(values, depth, scale.inverse, codes) : 0;
+         i < depth; ++i)
       codes[i] = nearestCode(values[i] * scale.inverse);
     std::fill_n(codes + depth, roundUp(depth, kBlockValues) - depth, 0);
     scales[row] = scale.unit;

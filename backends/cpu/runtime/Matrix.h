@@ -85,7 +85,7 @@ struct Product {
   /// What gives that corner of `c`.
   Product part(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
     LowRank own = {lowRank.k, lowRank.a.from(row, 0), lowRank.b.from(0, column)};
-    return {rows, columns,    k,  a.from(row, 0), b.from(0, column), c.from(row, column), alpha,
+    return {rows, columns,    k,   a.from(row, 0), b.from(0, column), c.from(row, column), alpha,
             adds, inIntegers, own, keepsSums};
   }
 };

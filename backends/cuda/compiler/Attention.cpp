@@ -8,6 +8,8 @@
 // A head has Q [queries, D], K [keys, D], V [keys, E] and the result O [queries, E]. Its scores
 // S = cap(scale Q K^T) + bias, P = softmax(S) and W = dropout(P) are [queries, keys]. dX is the
 // gradient of X, and has its shape.
+#include "backends/cuda/compiler/Attention.h"
+
 #include "backends/cuda/compiler/Tiles.h"
 #include "backends/fusion/Scores.h"
 #include "support/Random.h"
@@ -359,8 +361,8 @@ private:
 
 } // namespace
 
-Status writeAttention(StepWriter &step, mlir::Operation *op, const Operands &operands,
-                      Precision precision) {
+Status writeOwnAttention(StepWriter &step, mlir::Operation *op, Operands operands,
+                         Precision precision) {
   // What a block can have on every card since sm_80.
   constexpr int64_t kMostSharedBytes = 99 << 10;
   bool keepsF32 = precision != Precision::Tf32 && operands.inputs[0].element.isF32();
@@ -384,8 +386,20 @@ Status writeAttention(StepWriter &step, mlir::Operation *op, const Operands &ope
     launch("attention", false, &Block::writeResult);
     return {};
   }
+  if (View &mean = operands.inputs[fusion::AttentionOptions::kMeanGradientInput];
+      llvm::cast<AttentionGradOp>(op).getOutput())
+    mean = writeRowProducts(step, operands.inputs[0], mean);
+  // The kernels give the keys' and values' gradients for each head of queries.
+  llvm::SmallVector<std::pair<View, View>> sums;
+  for (View &gradient : llvm::MutableArrayRef(operands.outputs).slice(1, 2))
+    if (Shape shape = gradient.shape; std::exchange(shape[1], scores[1]) != scores[1]) {
+      View parts = step.temporary(mlir::Float32Type::get(op->getContext()), shape);
+      sums.emplace_back(parts, std::exchange(gradient, parts));
+    }
   launch("query_gradient", false, &Block::writeQueryGradient);
   launch("key_gradient", true, &Block::writeKeyAndValueGradients);
+  for (const auto &[parts, sum] : sums)
+    writeHeadSums(step, parts, sum);
   return {};
 }
 

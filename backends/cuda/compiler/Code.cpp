@@ -80,6 +80,16 @@ void Array::store(const Reg &index, const Reg &value, int alignment) const {
                         std::max<unsigned>(alignment, fusion::byteWidth(element)));
 }
 
+Reg Array::loadF32(const Reg &index) const {
+  Code &code = pointer.code();
+  return code.map(fusion::Movement::Convert, {load(index)}, element, code.f32);
+}
+
+void Array::storeF32(const Reg &index, const Reg &value, int alignment) const {
+  Code &code = pointer.code();
+  store(index, code.map(fusion::Movement::Convert, {value}, code.f32, element), alignment);
+}
+
 Reg Array::loadIf(const Reg &condition, const Reg &index, const Reg &otherwise) const {
   return pointer.code().when(condition, [&] { return Regs{load(index)}; }, {otherwise})[0];
 }

@@ -73,6 +73,9 @@ struct Array {
   /// A wider `alignment`, in bytes, lets LLVM join this access with those of the next elements.
   Reg load(const Reg &index, int alignment = 0) const;
   void store(const Reg &index, const Reg &value, int alignment = 0) const;
+  /// For any kind of float in memory.
+  Reg loadF32(const Reg &index) const;
+  void storeF32(const Reg &index, const Reg &value, int alignment = 0) const;
   /// Touches no memory unless `condition` holds.
   Reg loadIf(const Reg &condition, const Reg &index, const Reg &otherwise = 0) const;
   void storeIf(const Reg &condition, const Reg &index, const Reg &value) const;

@@ -1,74 +1,44 @@
 #include "backends/cuda/compiler/Compile.h"
 
-#include "backends/cuda/Program.h"
-#include "backends/cuda/compiler/StepWriter.h"
+#include "backends/cuda/compiler/Attention.h"
+#include "backends/cuda/compiler/Products.h"
 #include "backends/fusion/Schedule.h"
 #include "support/Files.h"
 #include "support/Sha256.h"
 
+#include <set>
+
 namespace neb::cuda {
 namespace {
 
-static_assert(llvm::to_underlying(fusion::Space::Scratch) == format::SPACE_SCRATCH &&
-              llvm::to_underlying(fusion::Space::Argument) == format::SPACE_ARGUMENT &&
-              llvm::to_underlying(fusion::Space::Result) == format::SPACE_RESULT &&
-              llvm::to_underlying(fusion::Space::Variable) == format::SPACE_VARIABLE &&
-              llvm::to_underlying(fusion::Space::Constant) == format::SPACE_CONSTANT &&
-              llvm::to_underlying(fusion::Space::Task) == format::SPACE_WORKSPACE);
+using Commands = google::protobuf::RepeatedPtrField<format::Command>;
 
-format::Word encode(const Argument &argument) {
-  format::Word word;
-  if (const auto *place = std::get_if<fusion::Place>(&argument)) {
-    word.set_space(static_cast<format::Space>(place->space));
-    word.set_index(place->index);
-    word.set_offset(place->offsetBytes);
-  } else if (const auto *number = std::get_if<int64_t>(&argument)) {
-    word.set_space(format::SPACE_NUMBER);
-    word.set_offset(*number);
-  } else {
-    word.set_space(format::SPACE_DIVERGED);
+/// The memory from the first element of an operand of attention to its last.
+format::Choice::Tensor describeSpan(const View &view, bool isOutput) {
+  using Tensor = format::Choice::Tensor;
+  fusion::Place start = view.place;
+  int64_t width = fusion::byteWidth(view.element), bytes = width;
+  for (auto [size, stride] : llvm::zip_equal(view.shape, view.strides)) {
+    start.offsetBytes += std::min<int64_t>(0, (size - 1) * stride * width);
+    bytes += (size - 1) * std::abs(stride) * width;
   }
-  return word;
-}
-
-/// The leading dimension, if the last two axes lie as cuBLAS's matrices do: column by column.
-std::optional<int64_t> leadingDimension(const View &view) {
-  int64_t rows = view.shape.end()[-2], columns = view.shape.back();
-  int64_t leading = columns == 1 ? rows : view.strides.back();
-  if ((rows == 1 || view.strides.end()[-2] == 1) && leading >= rows)
-    return leading;
-  return std::nullopt;
-}
-
-/// An axis of a batch of products, with the strides of A, B and C.
-struct BatchAxis {
-  int64_t size = 1;
-  std::array<int64_t, 3> strides = {};
-};
-
-/// Joins axes that follow one another in all three operands.
-llvm::SmallVector<BatchAxis> batchAxes(const std::array<View, 3> &views) {
-  llvm::SmallVector<BatchAxis> axes;
-  for (auto [index, size] : llvm::enumerate(llvm::ArrayRef(views[2].shape).drop_back(2))) {
-    BatchAxis axis = {size,
-                      {views[0].strides[index], views[1].strides[index], views[2].strides[index]}};
-    auto follows = [&](int view) { return axes.back().strides[view] == size * axis.strides[view]; };
-    if (size == 1)
-      continue;
-    if (!axes.empty() && llvm::all_of(llvm::seq(3), follows))
-      axis.size *= axes.pop_back_val().size;
-    axes.push_back(axis);
-  }
-  return axes;
+  Tensor tensor;
+  *tensor.mutable_start() = encode(start);
+  tensor.set_type(view.element.isBF16() ? Tensor::BF16
+                  : isOutput            ? Tensor::TWO_TERMS
+                                        : Tensor::F32);
+  tensor.set_bytes(bytes);
+  return tensor;
 }
 
 class ProgramWriter final : StepWriter {
 public:
-  ProgramWriter(Precision precision, mlir::MLIRContext *context)
-      : precision(precision), module(context) {}
+  ProgramWriter(const Arch &arch, Precision precision, mlir::MLIRContext *context)
+      : arch(arch), precision(precision), module(context) {}
 
   Status addStage(StageOp op) {
-    NEB_ASSIGN(fusion::Schedule schedule, fusion::scheduleStage(op, constants));
+    constexpr fusion::CallAbilities kAbilities = {/*roundsResults=*/true, kRowAlignment};
+    NEB_ASSIGN(fusion::Schedule schedule, fusion::scheduleStage(op, constants, kAbilities));
     program.set_scratch_bytes(std::max<uint64_t>(program.scratch_bytes(), schedule.scratchBytes));
     format::Stage &stage = *program.add_stages();
     stage.set_name(op.getName().str());
@@ -77,6 +47,7 @@ public:
     stage.set_variables(op.getVariables().size());
     for (const fusion::Group &group : schedule.steps) {
       step = stage.add_steps();
+      commands = step->mutable_commands();
       workspaceBytes = 0;
       Status status;
       auto calls = schedule.callsOf(group);
@@ -98,7 +69,7 @@ public:
     return {};
   }
 
-  Result<CompiledProgram> write(const Arch &arch, const std::filesystem::path &folder) {
+  Result<CompiledProgram> write(const std::filesystem::path &folder) {
     for (const KernelModule::Kernel &kernel : module.kernels()) {
       format::Kernel &entry = *program.add_kernels();
       entry.set_name(kernel.name);
@@ -127,6 +98,7 @@ private:
     std::string name = call.op->getName().stripDialect().str();
     fusion::Sizes shape = operands.outputs[0].shape;
     step->set_label(name);
+    scale = call.scale;
     if (llvm::isa<MatmulOp>(call.op)) {
       step->set_label(fmt::format("matmul {}x{}x{}x{}", fusion::product(shape.drop_back(2)),
                                   shape.end()[-2], shape.back(), operands.inputs[0].shape.back()));
@@ -146,7 +118,13 @@ private:
       fusion::Sizes keys = operands.inputs[llvm::isa<AttentionOp>(call.op) ? 1 : 2].shape;
       step->set_label(
           fmt::format("{} {}x{}x{}x{}", name, shape[0] * shape[1], shape[2], keys[2], keys[3]));
-      return writeAttention(*this, call.op, operands, precision);
+      if (!whyNotDnn(call.op, arch).empty())
+        return writeOwnAttention(*this, call.op, operands, precision);
+      Status status;
+      choose(
+          operands, [&] { writeDnnAttention(*this, call.op, operands); },
+          [&] { status = writeOwnAttention(*this, call.op, operands, precision); });
+      return status;
     } else if (auto scatter = llvm::dyn_cast<ScatterOp>(call.op)) {
       narrow(std::max(operands.inputs[0].elements(), shape[scatter.getAxis()]));
       writeScatter(*this, scatter, operands);
@@ -163,7 +141,7 @@ private:
   void launch(llvm::StringRef kind, int64_t blocks, int threads,
               llvm::function_ref<void(Code &)> write) override {
     KernelModule::Launch added = module.add(kind, threads, write);
-    format::Launch &launch = *step->add_commands()->mutable_launch();
+    format::Launch &launch = *commands->Add()->mutable_launch();
     launch.set_kernel(added.kernel);
     launch.set_blocks(narrow(blocks));
     for (const Argument &argument : added.arguments)
@@ -171,48 +149,47 @@ private:
   }
 
   void multiply(const View &lhs, const View &rhs, const View &result, bool accumulate) override {
-    // A result that lies row by row is the column-major result of the transposed product.
-    if (!leadingDimension(result))
-      return multiply(rhs.transposed(), lhs.transposed(), result.transposed(), accumulate);
-    std::array<View, 3> views = {lhs, rhs, result};
-    // One call takes one stride for each operand. It gets the longest axis whose strides are not
-    // negative, and each index of the others gets a call.
-    llvm::SmallVector<BatchAxis> axes = batchAxes(views);
-    axes.emplace_back();
-    BatchAxis *longest = std::ranges::max_element(axes, {}, [](const BatchAxis &axis) {
-      return std::ranges::min(axis.strides) < 0 ? 0 : axis.size;
-    });
-    BatchAxis inCall = std::exchange(*longest, {});
-
-    format::Gemm gemm;
-    gemm.set_arithmetic(lhs.element.isF64()    ? format::Gemm::F64
-                        : lhs.element.isBF16() ? format::Gemm::BF16
-                        : takesTf32            ? format::Gemm::TF32
-                                               : format::Gemm::F32);
-    gemm.set_m(narrow(result.shape.end()[-2]));
-    gemm.set_n(narrow(result.shape.back()));
-    gemm.set_k(narrow(lhs.shape.back()));
-    gemm.set_batch(narrow(inCall.size));
-    gemm.set_accumulate(accumulate);
-    int64_t calls = fusion::product(fusion::Sizes(result.shape).drop_back(2)) / inCall.size;
-    for (int64_t call = 0; call < calls; ++call) {
-      for (auto [index, view, matrices] : llvm::enumerate(
-               views, std::array{gemm.mutable_a(), gemm.mutable_b(), gemm.mutable_c()})) {
-        fusion::Place start = view.place;
-        int64_t rest = call;
-        for (const BatchAxis &axis : axes) {
-          start.offsetBytes +=
-              rest % axis.size * axis.strides[index] * fusion::byteWidth(view.element);
-          rest /= axis.size;
-        }
-        *matrices->mutable_start() = encode(start);
-        matrices->set_transposed(!leadingDimension(view));
-        matrices->set_leading(
-            narrow(*leadingDimension(matrices->transposed() ? view.transposed() : view)));
-        matrices->set_stride(inCall.strides[index]);
-      }
-      *step->add_commands()->mutable_gemm() = gemm;
+    std::vector<format::Gemm> calls = planProduct(lhs, rhs, result, accumulate, takesTf32);
+    overflowed |= calls.empty();
+    for (format::Gemm &call : calls) {
+      if (scale != 1)
+        call.set_scale(static_cast<float>(scale));
+      *commands->Add()->mutable_gemm() = std::move(call);
     }
+  }
+
+  void countBytes(int64_t bytes) override {
+    commands->rbegin()->mutable_launch()->set_moved_bytes(bytes);
+  }
+
+  void choose(const Operands &operands, llvm::function_ref<void()> byDnn,
+              llvm::function_ref<void()> byOwnKernels) override {
+    format::Choice &choice = *commands->Add()->mutable_choice();
+    for (const View &view : operands.inputs)
+      *choice.add_inputs() = describeSpan(view, /*isOutput=*/false);
+    for (const View &view : operands.outputs)
+      *choice.add_outputs() = describeSpan(view, /*isOutput=*/true);
+    Commands *outer = commands;
+    int64_t taken = workspaceBytes;
+    commands = choice.mutable_by_own_kernels();
+    byOwnKernels();
+    workspaceBytes = taken;
+    commands = choice.mutable_by_cudnn();
+    byDnn();
+    choice.set_form(lastForm);
+    commands = outer;
+  }
+
+  void callDnn(const format::AttentionForm &form, llvm::ArrayRef<View> tensors,
+               const View &workspace) override {
+    auto [known, isNew] = forms.try_emplace(form.SerializeAsString(), forms.size());
+    if (isNew)
+      *program.add_attention_forms() = form;
+    format::Attention &call = *commands->Add()->mutable_attention();
+    call.set_form(lastForm = known->second);
+    for (const View &view : tensors)
+      *call.add_tensors() = encode(view.place);
+    *call.mutable_workspace() = encode(workspace.place);
   }
 
   View temporary(mlir::Type element, fusion::Sizes shape) override {
@@ -230,15 +207,32 @@ private:
     return static_cast<int32_t>(size);
   }
 
+  Arch arch;
   Precision precision;
   KernelModule module;
   fusion::ConstantPool constants;
   format::Program program;
+  llvm::StringMap<uint32_t> forms; ///< The index of each form of attention, by its bytes.
+  uint32_t lastForm = 0;
   format::Step *step = nullptr;
-  int64_t workspaceBytes = 0; ///< Of the step being added.
-  bool takesTf32 = false;     ///< Of the product being added.
+  Commands *commands = nullptr; ///< Those of the step, or of one way of its choice.
+  int64_t workspaceBytes = 0;   ///< Of the step being added.
+  bool takesTf32 = false;       ///< Of the product being added.
+  double scale = 1;             ///< Likewise.
   bool overflowed = false;
 };
+
+std::vector<std::string> describeAttention(const DeviceTarget &target,
+                                           llvm::ArrayRef<StageOp> stages) {
+  std::set<std::string> ways;
+  for (StageOp stage : stages)
+    for (mlir::Operation &op : *stage.getBody())
+      if (llvm::isa<AttentionOp, AttentionGradOp>(op)) {
+        std::string reason = whyNotDnn(&op, *findArch(target.variant));
+        ways.insert(reason.empty() ? "cuDNN's kernel" : "Nebula's slower kernel, as " + reason);
+      }
+  return {ways.begin(), ways.end()};
+}
 
 } // namespace
 
@@ -246,10 +240,10 @@ Result<CompiledProgram> compileStages(const Arch &arch, Precision precision,
                                       llvm::ArrayRef<StageOp> stages,
                                       const std::filesystem::path &programFolder) {
   mlir::MLIRContext spare(mlir::MLIRContext::Threading::DISABLED);
-  ProgramWriter writer(precision, stages.empty() ? &spare : stages.front()->getContext());
+  ProgramWriter writer(arch, precision, stages.empty() ? &spare : stages.front()->getContext());
   for (StageOp stage : stages)
     NEB_TRY(writer.addStage(stage));
-  return writer.write(arch, programFolder);
+  return writer.write(programFolder);
 }
 
 extern const BackendCompiler kCompiler{
@@ -260,6 +254,7 @@ extern const BackendCompiler kCompiler{
     [](const DeviceTarget &target, llvm::ArrayRef<StageOp> stages,
        const std::filesystem::path &folder) {
       return compileStages(*findArch(target.variant), traitsOf(target).precision, stages, folder);
-    }};
+    },
+    /*listHostWork=*/nullptr, describeAttention};
 
 } // namespace neb::cuda

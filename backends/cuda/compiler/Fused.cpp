@@ -62,7 +62,23 @@ public:
             Regs(llvm::ArrayRef(totals).slice(position * mapping.share, mapping.share)));
   }
 
+  /// What `emit`'s code reads and writes. The cache serves what one pass reads twice.
+  int64_t movedBytes() const { return llvm::sum_of(llvm::make_second_range(accesses), int64_t{0}); }
+
 private:
+  void countAccess(int i) {
+    const auto &[rows, columnStride, offset] = all[i].addressing;
+    bool isGather = all[i].opcode == Opcode::Gather;
+    int64_t count = isGather ? domain.rows : 1;
+    for (const fusion::Run &run : isGather ? llvm::ArrayRef<fusion::Run>() : rows)
+      count *= run.stride == 0 ? 1 : run.size;
+    count *= columnStride == 0 ? 1 : domain.columns;
+    fusion::Place place = all[i].place;
+    int64_t &bytes =
+        accesses[{passes, all[i].isStore(), place.space, place.index, place.offsetBytes}];
+    bytes = std::max(bytes, count * fusion::byteWidth(all[i].type));
+  }
+
   fusion::Place startOf(int i) const {
     if (all[i].opcode == Opcode::ColumnSum)
       return partials.find(i)->second.place;
@@ -137,6 +153,8 @@ private:
 
   /// All reads start before any arithmetic, so that their latencies overlap.
   void load(llvm::ArrayRef<int> reads, const Share &share) {
+    for (int i : reads)
+      countAccess(i);
     auto offsets = llvm::map_to_vector(reads, [&](int i) { return offsetsOf(i, &share); });
     forEachGuard(share, [&](const Reg &inside, llvm::iota_range<int> elements) {
       auto loadAll = [&] {
@@ -155,6 +173,7 @@ private:
   }
 
   void store(int i, const Share &share, const Regs &stored) {
+    countAccess(i);
     Regs offsets = offsetsOf(i, &share);
     forEachGuard(share, [&](const Reg &inside, llvm::iota_range<int> elements) {
       code.when(inside, [&] {
@@ -180,6 +199,8 @@ private:
   void compute(int i, const Share *share) {
     const Instruction &instruction = all[i];
     bool isAddressed = instruction.opcode != Opcode::Constant && instruction.opcode != Opcode::Map;
+    if (instruction.touchesMemory())
+      countAccess(i);
     Regs offsets = isAddressed ? offsetsOf(i, share) : Regs();
     auto computeElement = [&](int element) -> Reg {
       const Reg &inside = share ? share->inside[element] : active;
@@ -227,6 +248,7 @@ private:
       storeRowValues(llvm::filter_to_vector(pass.before, isStore));
       if (!pass.loop.empty())
         emitPass(pass);
+      ++passes;
     }
   }
 
@@ -237,8 +259,10 @@ private:
     if (mapping.lanes > 1 && llvm::any_of(stores, [&](int i) { return isAlsoRead(all[i].place); }))
       code.barrier();
     code.when(active & (lane == 0), [&] {
-      for (int i : stores)
+      for (int i : stores) {
+        countAccess(i);
         arrays[i].store(rowOffset(i), operand(i, 0, 0));
+      }
     });
   }
 
@@ -376,6 +400,9 @@ private:
   std::vector<Array> arrays;
   std::vector<Regs> values; ///< Of each instruction: one for the row, or one for each of a share.
   Regs columnSums;          ///< This thread's share of each, while the row fits the registers.
+  int passes = 0;
+  /// Bytes, by the pass, whether they are stored, and their buffer.
+  std::map<std::tuple<int, bool, fusion::Space, uint32_t, int64_t>, int64_t> accesses;
 };
 
 /// Adds up the teams' partial sums, in an order that depends on their number alone.
@@ -402,6 +429,8 @@ void writeColumnTotals(StepWriter &step, const View &partials, fusion::Place tar
       code.buffer(target, code.f32).store(column, total);
     });
   });
+  // The fused kernel has written them, too.
+  step.countBytes(2 * partials.elements() * fusion::byteWidth(partials.element));
 }
 
 } // namespace
@@ -415,9 +444,14 @@ void writeFused(StepWriter &step, fusion::Kernel kernel) {
   for (auto [i, instruction] : llvm::enumerate(kernel.instructions))
     if (instruction.opcode == Opcode::ColumnSum)
       partials[i] = step.temporary(instruction.type, {mapping.teams, kernel.domain.columns});
-  step.launch(
-      "fused", divideUp(mapping.teams * mapping.lanes, mapping.threads), mapping.threads,
-      [&](Code &code) { FusedEmitter(code, kernel, mapping, partials, takesIntegers).emit(); });
+  int64_t movedBytes = 0;
+  step.launch("fused", divideUp(mapping.teams * mapping.lanes, mapping.threads), mapping.threads,
+              [&](Code &code) {
+                FusedEmitter emitter(code, kernel, mapping, partials, takesIntegers);
+                emitter.emit();
+                movedBytes = emitter.movedBytes();
+              });
+  step.countBytes(movedBytes);
   for (const auto &[i, view] : partials)
     writeColumnTotals(step, view, kernel.instructions[i].place);
 }

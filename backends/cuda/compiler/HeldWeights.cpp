@@ -7,18 +7,24 @@
 namespace neb::cuda {
 namespace {
 
-/// Large enough for a full-speed product, and small beside a layer's activations.
-constexpr int64_t kMostTileValues = int64_t{1} << 24;
+/// The neighbours that a thread widens, which make one store of bf16.
+constexpr int kShare = 8;
 
-/// The value at `index` of the whole weight, in the order in which it is stored.
-Reg loadPacked(Code &code, const View &weight, int bits, const Reg &index) {
-  Array block = code.buffer(weight.place, weight.element) + index / kBlockValues * blockBytes(bits);
-  auto byteAt = [&](const Reg &offset) { return block.load(offset).zeroExtended(code.i32); };
-  Reg scale = (byteAt(0) << 16 | byteAt(1) << 24).bitsAs(code.f32), within = index % kBlockValues;
-  if (bits == 8)
-    return block.load(within + kScaleBytes).to(code.f32) * scale;
-  Reg pair = byteAt(within % (kBlockValues / 2) + kScaleBytes);
-  return (select(within < kBlockValues / 2, pair & 15, pair >> 4) - 8).to(code.f32) * scale;
+/// Those values from `index` of the whole weight, in the order in which it is stored. A block's
+/// bytes come in pairs, so that is how they are read.
+Regs loadPacked(Code &code, const View &weight, int bits, const Reg &index) {
+  mlir::Type pair = mlir::IntegerType::get(code.i32.getContext(), 16);
+  Array block = code.buffer(weight.place, pair) + index / kBlockValues * (blockBytes(bits) / 2);
+  Reg scale = (block.load(0).zeroExtended(code.i32) << 16).bitsAs(code.f32);
+  Reg within = (index % kBlockValues).to(code.i32), half = within / (kBlockValues / 2);
+  Array codes = block + ((bits == 8 ? within : within % (kBlockValues / 2)) + kScaleBytes) / 2;
+  Regs values;
+  for (int i = 0; i < kShare; ++i) {
+    Reg byte = codes.load(i / 2).zeroExtended(code.i32) >> 8 * (i % 2);
+    Reg value = bits == 8 ? ((byte & 255) ^ 128) - 128 : (byte >> half * 4 & 15) - 8;
+    values.push_back(value.to(code.f32) * scale);
+  }
+  return values;
 }
 
 } // namespace
@@ -26,34 +32,46 @@ Reg loadPacked(Code &code, const View &weight, int bits, const Reg &index) {
 void writeHeldProduct(StepWriter &step, const Operands &operands, int packedBits, bool accumulate) {
   const View &lhs = operands.inputs[0], &weight = operands.inputs[1];
   int64_t depth = weight.shape[0], columns = weight.shape[1];
-  int64_t tiles = std::max<int64_t>(2, divideUp(depth * columns, kMostTileValues));
+  int64_t wideBytes = fusion::byteWidth(lhs.element);
+  int64_t tiles =
+      std::max<int64_t>(2, divideUp(depth * columns * wideBytes, Tuning::current().widenedBytes));
   int64_t width = std::min(columns, roundUp(divideUp(columns, tiles), kBlockValues));
   // A tile lies as the weight does, so that neighbouring threads read and write neighbours.
   bool isByColumn = weight.strides[1] != 1;
+  int share = (isByColumn ? depth : columns) % kShare == 0 ? kShare : 1;
   View memory = step.temporary(lhs.element, {depth * width});
 
   for (int64_t first = 0; first < columns; first += width) {
     int64_t count = std::min(width, columns - first);
-    step.launchEach("widen", depth * count, [&](Code &code, const Reg &own) {
-      Reg index = code.parameter(first * weight.strides[1], code.i64);
+    step.launchEach("widen", depth * count / share, [&](Code &code, const Reg &thread) {
+      Reg own = thread * share, index = code.parameter(first * weight.strides[1], code.i64);
       if (isByColumn) {
         index = index + own;
       } else {
-        Reg length = code.parameter(count, code.i64);
-        index = index + own / length * code.parameter(columns, code.i64) + own % length;
+        // A tile has under 2^31 values, and a division of 64 bits is slow.
+        Reg length = code.parameter(count, code.i32), at = own.to(code.i32);
+        index = index + (at / length).to(code.i64) * code.parameter(columns, code.i64) +
+                (at % length).to(code.i64);
       }
-      Reg value = packedBits ? loadPacked(code, weight, packedBits, index)
-                             : code.buffer(weight.place, weight.element).load(index);
-      mlir::Type from = packedBits ? code.f32 : weight.element;
-      code.buffer(memory.place, lhs.element)
-          .store(own, code.map(fusion::Movement::Convert, {value}, from, lhs.element));
+      Regs values;
+      if (packedBits) {
+        values = loadPacked(code, weight, packedBits, index);
+      } else {
+        Array held = code.buffer(weight.place, weight.element) + index;
+        for (int i = 0; i < share; ++i)
+          values.push_back(held.loadF32(i));
+      }
+      Array target = code.buffer(memory.place, lhs.element) + own;
+      for (int i = 0; i < share; ++i)
+        target.storeF32(
+            i, values[i],
+            static_cast<int>(llvm::MinAlign(share > 1 ? 16 : wideBytes, i * wideBytes)));
     });
+    step.countBytes(depth * count * wideBytes +
+                    (packedBits ? packedBytes(depth * count, packedBits) : 2 * depth * count));
     View tile = {
         memory.place, lhs.element, {depth, count}, isByColumn ? Shape{1, depth} : Shape{count, 1}};
-    View result = operands.outputs[0];
-    result.shape[1] = count;
-    result.place.offsetBytes += first * fusion::byteWidth(result.element);
-    step.multiply(lhs, tile, result, accumulate);
+    step.multiply(lhs, tile, operands.outputs[0].part(1, first, count), accumulate);
   }
 }
 

@@ -27,6 +27,12 @@ static bool hasColumnSums(const fusion::Kernel &kernel) {
                       [](const Instruction &i) { return i.opcode == Opcode::ColumnSum; });
 }
 
+/// How many neighbours a thread takes of so many, if they divide into such shares.
+static int shareOf(int64_t count) {
+  auto wanted = static_cast<int>(Tuning::current().share);
+  return count % wanted == 0 ? wanted : kFullShare;
+}
+
 void flatten(fusion::Kernel &kernel) {
   auto inOrder = [](const fusion::Domain &domain, int64_t offset) {
     fusion::Layout layout = fusion::Layout::dense({domain.rows, domain.columns});
@@ -43,7 +49,7 @@ void flatten(fusion::Kernel &kernel) {
       }))
     return;
   int64_t size = kernel.domain.rows * kernel.domain.columns;
-  int64_t columns = size % kFullShare == 0 ? kFullShare : 1;
+  int64_t columns = size % kFullShare == 0 ? shareOf(size) : 1;
   kernel.domain = {size / columns, columns};
   for (Instruction &instruction : kernel.instructions)
     if (!isUniform(instruction.addressing))
@@ -64,9 +70,9 @@ static bool runsDownRows(const fusion::Kernel &kernel) {
 Mapping::Mapping(const fusion::Kernel &kernel)
     : reducesRows(sharesRowValues(kernel)), sumsColumns(hasColumnSums(kernel)),
       isAdjacent(kernel.domain.columns % kFullShare == 0), teams(kernel.domain.rows),
-      threads(StepWriter::kUsualThreads) {
+      threads(static_cast<int>(Tuning::current().threads)) {
   auto [rows, columns] = kernel.domain;
-  share = isAdjacent || columns > kFullShare * kWarpSize ? kFullShare : 1;
+  share = isAdjacent || columns > kFullShare * kWarpSize ? shareOf(columns) : 1;
   lanes = divideUp(columns, share);
   if (reducesRows) {
     if (runsDownRows(kernel))

@@ -1,6 +1,7 @@
 // Collects the kernel launches and matrix products of one step.
 #pragma once
 
+#include "backends/cuda/Program.h"
 #include "backends/cuda/compiler/Module.h"
 #include "backends/fusion/Kernel.h"
 #include "support/Precision.h"
@@ -19,6 +20,13 @@ struct View {
     View view = *this;
     for (Shape *sizes : {&view.shape, &view.strides})
       std::swap(sizes->back(), (*sizes)[sizes->size() - 2]);
+    return view;
+  }
+  /// Those `count` indices of `axis` from `first`.
+  View part(size_t axis, int64_t first, int64_t count) const {
+    View view = *this;
+    view.shape[axis] = count;
+    view.place.offsetBytes += first * strides[axis] * fusion::byteWidth(element);
     return view;
   }
   int64_t elements() const { return fusion::product(shape); }
@@ -44,6 +52,15 @@ public:
   virtual void multiply(const View &lhs, const View &rhs, const View &result, bool accumulate) = 0;
   /// A dense tensor that lives until the step ends.
   virtual View temporary(mlir::Type element, fusion::Sizes shape) = 0;
+  /// Says how much the last launch reads from the card's memory and writes to it.
+  virtual void countBytes(int64_t bytes) = 0;
+
+  /// Adds what each function adds, as a `format::Choice` between them. Their temporaries overlap.
+  virtual void choose(const Operands &operands, llvm::function_ref<void()> byDnn,
+                      llvm::function_ref<void()> byOwnKernels) = 0;
+  /// Only within `byDnn`, and with one form there.
+  virtual void callDnn(const format::AttentionForm &form, llvm::ArrayRef<View> tensors,
+                       const View &workspace) = 0;
 
   /// Runs `write` for each index below `count`, in a thread of its own.
   void launchEach(llvm::StringRef kind, int64_t count,
@@ -56,8 +73,6 @@ public:
 };
 
 void writeFused(StepWriter &step, fusion::Kernel kernel);
-Status writeAttention(StepWriter &step, mlir::Operation *op, const Operands &operands,
-                      Precision precision);
 /// `packedBits` is that of `fusion::Call`.
 void writeHeldProduct(StepWriter &step, const Operands &operands, int packedBits, bool accumulate);
 void writeScatter(StepWriter &step, ScatterOp op, const Operands &operands);

@@ -149,7 +149,8 @@ void Multiplier::store(const Regs &values, const HeadMatrix &target, const Reg &
     code.when(row < target.rows, [&] {
       for (auto [position, value] : llvm::enumerate(values))
         if (Reg column = columnOf(position); halfOf(position) == half)
-          target.elements.storeIf(column < target.width, target.offsetOf(row, column), value);
+          code.when(column < target.width,
+                    [&] { target.elements.storeF32(target.offsetOf(row, column), value); });
     });
   }
 }

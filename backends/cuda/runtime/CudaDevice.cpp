@@ -1,7 +1,8 @@
 #include "backends/cuda/runtime/CudaDevice.h"
 
-#include "backends/cuda/runtime/Executor.h"
+#include "backends/cuda/runtime/Comparison.h"
 #include "backends/cuda/runtime/Nccl.h"
+#include "backends/cuda/runtime/ProgramFile.h"
 #include "support/Files.h"
 #include "support/Sha256.h"
 
@@ -9,6 +10,7 @@
 #include <charconv>
 #include <cstring>
 #include <list>
+#include <set>
 
 namespace neb::cuda {
 namespace {
@@ -19,38 +21,6 @@ int firstCard() {
   if (const char *text = std::getenv("NEBULA_FIRST_CARD"))
     std::from_chars(text, text + std::strlen(text), card);
   return card;
-}
-
-/// Whether a command names only kernels and tensors that there are.
-bool isSound(const format::Program &program, const format::Stage &stage,
-             const format::Command &command) {
-  auto exists = [&](const format::Word &word) {
-    return word.index() < (word.space() == format::SPACE_ARGUMENT   ? stage.arguments()
-                           : word.space() == format::SPACE_RESULT   ? stage.results()
-                           : word.space() == format::SPACE_VARIABLE ? stage.variables()
-                                                                    : 1);
-  };
-  if (const format::Gemm &gemm = command.gemm(); command.has_gemm())
-    return exists(gemm.a().start()) && exists(gemm.b().start()) && exists(gemm.c().start());
-  return command.has_launch() && std::cmp_less(command.launch().kernel(), program.kernels_size()) &&
-         std::ranges::all_of(command.launch().arguments(), exists);
-}
-
-Result<format::Program> readProgram(const std::filesystem::path &path) {
-  NEB_ASSIGN(std::string bytes, readFile(path));
-  format::Program program;
-  bool isIntact = program.ParseFromString(bytes);
-  if (isIntact && program.version() != kProgramVersion)
-    return badInput("{} is of the cuda device's format {}, and this release runs format {}; "
-                    "compile the bundle again",
-                    path.string(), program.version(), kProgramVersion);
-  for (const format::Stage &stage : program.stages())
-    for (const format::Step &step : stage.steps())
-      for (const format::Command &command : step.commands())
-        isIntact = isIntact && isSound(program, stage, command);
-  if (!isIntact)
-    return badInput("{} is damaged; copy or compile the bundle again", path.string());
-  return program;
 }
 
 /// A graph holds its tensors' addresses, so a stage has one for each set that it meets again. The
@@ -90,7 +60,19 @@ public:
         graphs(program.stages_size()), observeOp(std::move(observeOp)) {}
   ~CudaDevice() override { static_cast<void>(gpu->enter()); }
 
-  Status prepare(const std::string &ptx) { return executor.prepare(ptx); }
+  Status prepare(const std::string &ptx, const DeviceOptions &options) {
+    NEB_TRY(executor.prepare(ptx));
+    const char *wanted = std::getenv("NEBULA_ATTENTION");
+    if (program.attention_forms().empty() || (wanted && std::string_view(wanted) == "own"))
+      return {};
+    Status refusal = executor.prepareDnn();
+    if (refusal)
+      NEB_TRY(adoptDnn(refusal));
+    if (!refusal && options.warn)
+      options.warn("attention runs in Nebula's own kernel, which is slower than cuDNN's: " +
+                   refusal.error().message);
+    return {};
+  }
 
   Result<std::unique_ptr<Allocation>> allocate(size_t bytes) override {
     return gpu->allocate(bytes);
@@ -106,7 +88,8 @@ public:
     size_t free = 0, total = 0;
     return gpu->enter() && gpu->driver.cuMemGetInfo(&free, &total) == 0 ? free : 0;
   }
-  Result<std::unique_ptr<Collectives>> joinReplicas(const ReplicaGroup &group) override {
+  std::optional<uint64_t> peakMemoryBytes() const override { return gpu->measurePeak(); }
+  Result<std::unique_ptr<CardCollectives>> join(const DeviceGroup &group) override {
     return joinByNccl(gpu, group);
   }
 
@@ -121,18 +104,42 @@ public:
     if (stage->steps().empty())
       return {};
     NEB_TRY(gpu->enter());
+    // In a stage's first run, the libraries load its kernels.
+    std::unique_lock<std::shared_mutex> alone;
+    if (startedStages.insert(entry).second)
+      alone = gpu->excludeCollectives();
     NEB_TRY(gpu->awaitUploads(executor.stream()));
     Status started = observeOp ? profile(*stage, bindings) : start(*stage, graphs[entry], bindings);
     // Also after a failure, so that nothing runs on tensors that the caller then frees.
-    Status finished = finish();
+    Status finished = executor.finish();
     NEB_TRY(started);
     NEB_TRY(finished);
     return stage->may_diverge() ? checkDivergence() : Status();
   }
 
 private:
-  Status finish() {
-    return gpu->check(gpu->driver.cuStreamSynchronize(executor.stream()), "finish the stage");
+  /// Offers cuDNN each form, and compares it with our kernels on that form's first choice.
+  Status adoptDnn(Status &refusal) {
+    // The two round their probabilities and sums differently, which gives about 0.5%.
+    constexpr double kMostDistance = 0.03;
+    std::set<uint32_t> tried;
+    for (const format::Stage &stage : program.stages())
+      for (const format::Step &step : stage.steps())
+        for (const format::Command &command : step.commands()) {
+          if (!command.has_choice() || !tried.insert(command.choice().form()).second)
+            continue;
+          if (Status adopted = executor.adoptDnn(command.choice().form()); !adopted) {
+            refusal = systemFailure("cuDNN refuses {}: {}", step.label(), adopted.error().message);
+            continue;
+          }
+          NEB_ASSIGN(double distance, compareWays(*gpu, executor, stage, command.choice()));
+          if (!(distance <= kMostDistance))
+            return systemFailure(
+                "cuDNN and Nebula's own kernel differ by {:.0f}% in {}, so one is wrong on this "
+                "GPU; set NEBULA_ATTENTION=own, and train so if `neb-run --self-test` then passes",
+                100 * distance, step.label());
+        }
+    return {};
   }
 
   Status enqueue(const format::Stage &stage, const StageBindings &bindings) {
@@ -172,11 +179,11 @@ private:
 
   /// Waits for each step, so its time includes that of a launch, and a fault names its step.
   Status profile(const format::Stage &stage, const StageBindings &bindings) {
-    NEB_TRY(finish());
+    NEB_TRY(executor.finish());
     for (const format::Step &step : stage.steps()) {
       auto begin = std::chrono::steady_clock::now();
       NEB_TRY(executor.enqueue(step, bindings));
-      if (Status finished = finish(); !finished)
+      if (Status finished = executor.finish(); !finished)
         return systemFailure("{}: {}", step.label(), finished.error().message);
       observeOp(step.label(), begin, std::chrono::steady_clock::now());
     }
@@ -197,6 +204,7 @@ private:
   format::Program program;
   Executor executor;
   std::vector<GraphCache> graphs; ///< By stage.
+  std::set<size_t> startedStages;
   OpObserver observeOp;
 };
 
@@ -212,7 +220,7 @@ Result<std::unique_ptr<Device>> openDevice(const DeviceOptions &options) {
                     ptxFile.string());
   NEB_ASSIGN(std::shared_ptr<Gpu> gpu, Gpu::open(arch, firstCard() + options.localRank));
   auto device = std::make_unique<CudaDevice>(std::move(gpu), std::move(program), options.observeOp);
-  NEB_TRY(device->prepare(ptx));
+  NEB_TRY(device->prepare(ptx, options));
   return device;
 }
 

@@ -1,5 +1,6 @@
 #include "backends/cuda/runtime/Executor.h"
 
+#include "backends/cuda/runtime/DnnAttention.h"
 #include "support/Files.h"
 
 #include <array>
@@ -27,9 +28,28 @@ Status Executor::prepare(const std::string &ptx) {
   // In this order, since setting the stream forgets the workspace. With a workspace of its own,
   // cuBLAS allocates nothing in a graph, and gives the same bits in every run.
   NEB_TRY(checkBlas(blas.cublasSetStream(handle, stream()), kDoing));
-  NEB_TRY(checkBlas(
-      blas.cublasSetWorkspace(handle, arena->address() + layout.blas, Arena::kBlasBytes), kDoing));
+  NEB_TRY(checkBlas(blas.cublasSetWorkspace(handle, arena->address() + layout.blas, kBlasBytes),
+                    kDoing));
+  // Or else it may add the parts of a long sum in bf16, if that is the result's type.
+  NEB_TRY(checkBlas(blas.cublasSetMathMode(handle, api::kOnlyFullSums), kDoing));
   return program.kernels().empty() ? Status() : loadKernels(ptx);
+}
+
+Status Executor::prepareDnn() {
+  NEB_ASSIGN(dnn, loadDnn());
+  int result = dnn.cudnnCreate(&dnnTarget.handle);
+  if (result == 0) {
+    dnnHandle = {dnnTarget.handle, dnn.cudnnDestroy};
+    result = dnn.cudnnSetStream(dnnTarget.handle, stream());
+  }
+  if (result != 0)
+    return systemFailure("cuDNN does not start ({})", dnn.cudnnGetErrorString(result));
+  return {};
+}
+
+Status Executor::adoptDnn(uint32_t form) {
+  NEB_ASSIGN(attentions[form], compileAttention(dnnTarget, program.attention_forms(int(form))));
+  return {};
 }
 
 Status Executor::loadKernels(const std::string &ptx) {
@@ -81,11 +101,31 @@ api::Pointer Executor::resolve(const format::Word &word, const StageBindings &bi
 }
 
 Status Executor::enqueue(const format::Step &step, const StageBindings &bindings) {
-  for (const format::Command &command : step.commands())
-    if (Status status = command.has_launch() ? launch(command.launch(), bindings)
-                                             : multiply(command.gemm(), bindings);
-        !status)
-      return systemFailure("{}: {}", step.label(), status.error().message);
+  if (Status status = enqueue(step.commands(), bindings); !status)
+    return systemFailure("{}: {}", step.label(), status.error().message);
+  return {};
+}
+
+Status Executor::enqueue(const Commands &commands, const StageBindings &bindings) {
+  for (const format::Command &command : commands) {
+    const format::Choice &choice = command.choice();
+    NEB_TRY(command.has_launch()        ? launch(command.launch(), bindings)
+            : command.has_gemm()        ? multiply(command.gemm(), bindings)
+            : command.has_attention()   ? attend(command.attention(), bindings)
+            : attentions[choice.form()] ? enqueue(choice.by_cudnn(), bindings)
+                                        : enqueue(choice.by_own_kernels(), bindings));
+  }
+  return {};
+}
+
+Status Executor::attend(const format::Attention &attention, const StageBindings &bindings) {
+  auto at = [&](const format::Word &word) {
+    return std::bit_cast<void *>(resolve(word, bindings));
+  };
+  std::vector<void *> addresses(attention.tensors_size());
+  std::ranges::transform(attention.tensors(), addresses.begin(), at);
+  if (Status ran = attentions[attention.form()]->run(addresses, at(attention.workspace())); !ran)
+    return systemFailure("cuDNN failed: {}", ran.error().message);
   return {};
 }
 
@@ -107,8 +147,9 @@ Status Executor::launch(const format::Launch &launch, const StageBindings &bindi
 Status Executor::multiply(const format::Gemm &gemm, const StageBindings &bindings) {
   using format::Gemm;
   bool isWide = gemm.arithmetic() == Gemm::F64;
-  int resultType = isWide ? api::kRealF64 : api::kRealF32;
-  int operandType = gemm.arithmetic() == Gemm::BF16 ? api::kRealBf16 : resultType;
+  int sumType = isWide ? api::kRealF64 : api::kRealF32;
+  int operandType = gemm.arithmetic() == Gemm::BF16 ? api::kRealBf16 : sumType;
+  int resultType = gemm.rounds_result() ? api::kRealBf16 : sumType;
   int compute = isWide                            ? api::kComputeF64
                 : gemm.arithmetic() == Gemm::TF32 ? api::kComputeTf32
                                                   : api::kComputeF32;
@@ -118,6 +159,8 @@ Status Executor::multiply(const format::Gemm &gemm, const StageBindings &binding
   auto factor = [&](bool isOne) -> const void * {
     return isWide ? static_cast<const void *>(&kDoubles[isOne]) : &kFloats[isOne];
   };
+  float scale = gemm.scale();
+  const void *alpha = gemm.has_scale() && !isWide ? &scale : factor(true);
   auto form = [](const Gemm::Matrices &m) {
     return m.transposed() ? api::kTransposed : api::kPlain;
   };
@@ -125,17 +168,16 @@ Status Executor::multiply(const format::Gemm &gemm, const StageBindings &binding
     return std::bit_cast<void *>(resolve(m.start(), bindings));
   };
   const Gemm::Matrices &a = gemm.a(), &b = gemm.b(), &c = gemm.c();
-  int result =
-      gemm.batch() == 1
-          ? blas.cublasGemmEx(blasHandle.get(), form(a), form(b), gemm.m(), gemm.n(), gemm.k(),
-                              factor(true), at(a), operandType, a.leading(), at(b), operandType,
-                              b.leading(), factor(gemm.accumulate()), at(c), resultType,
-                              c.leading(), compute, api::kAnyAlgorithm)
-          : blas.cublasGemmStridedBatchedEx(
-                blasHandle.get(), form(a), form(b), gemm.m(), gemm.n(), gemm.k(), factor(true),
-                at(a), operandType, a.leading(), a.stride(), at(b), operandType, b.leading(),
-                b.stride(), factor(gemm.accumulate()), at(c), resultType, c.leading(), c.stride(),
-                gemm.batch(), compute, api::kAnyAlgorithm);
+  int result = gemm.batch() == 1
+                   ? blas.cublasGemmEx(blasHandle.get(), form(a), form(b), gemm.m(), gemm.n(),
+                                       gemm.k(), alpha, at(a), operandType, a.leading(), at(b),
+                                       operandType, b.leading(), factor(gemm.accumulate()), at(c),
+                                       resultType, c.leading(), compute, api::kAnyAlgorithm)
+                   : blas.cublasGemmStridedBatchedEx(
+                         blasHandle.get(), form(a), form(b), gemm.m(), gemm.n(), gemm.k(), alpha,
+                         at(a), operandType, a.leading(), a.stride(), at(b), operandType,
+                         b.leading(), b.stride(), factor(gemm.accumulate()), at(c), resultType,
+                         c.leading(), c.stride(), gemm.batch(), compute, api::kAnyAlgorithm);
   return checkBlas(result, "multiply");
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <thread>
 
 namespace neb::cuda {
 
@@ -106,10 +107,28 @@ Result<std::unique_ptr<Allocation>> Gpu::allocate(size_t bytes) {
                          name, formatBytes(bytes), formatBytes(free), formatBytes(total));
   NEB_TRY(check(result, kDoing));
   auto memory = std::make_unique<Memory>(shared_from_this(), start);
+  measurePeak();
   std::lock_guard lock(mutex);
   NEB_TRY(check(driver.cuMemsetD8Async(start, 0, bytes, copies.get()), kDoing));
   NEB_TRY(check(driver.cuEventRecord(uploaded.get(), copies.get()), kDoing));
   return memory;
+}
+
+uint64_t Gpu::measurePeak() {
+  size_t free = 0, total = 0;
+  if (enter() && driver.cuMemGetInfo(&free, &total) == 0)
+    for (uint64_t known = peakBytes;
+         known < total - free && !peakBytes.compare_exchange_weak(known, total - free);) {
+    }
+  return peakBytes;
+}
+
+/// It takes no place in the queue, where it would hold up a collective that a peer has started.
+std::unique_lock<std::shared_mutex> Gpu::excludeCollectives() {
+  std::unique_lock lock(loading, std::defer_lock);
+  while (!lock.try_lock())
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return lock;
 }
 
 Status Gpu::upload(std::span<const std::byte> source, DeviceAddress target) {

@@ -5,7 +5,9 @@
 #include "backends/cuda/runtime/Libraries.h"
 #include "runtime/device/Device.h"
 
+#include <atomic>
 #include <mutex>
+#include <shared_mutex>
 #include <vector>
 
 namespace neb::cuda {
@@ -43,6 +45,14 @@ public:
   /// Holds later work on `stream` back until the card has done those parts.
   Status awaitUploads(api::Stream stream);
 
+  /// The most of the card's memory that has been in use, by anyone, after an allocation or now.
+  uint64_t measurePeak();
+
+  /// Loading a kernel waits for all that run, and holds up new ones. A collective's kernel runs
+  /// until its peers start theirs, so the two at once could wait for each other for ever.
+  std::unique_lock<std::shared_mutex> excludeCollectives();
+  std::shared_lock<std::shared_mutex> excludeLoading() { return std::shared_lock(loading); }
+
   const api::DriverFunctions driver;
 
 private:
@@ -61,6 +71,9 @@ private:
   int card = 0;
   std::string name;
   api::Context context = nullptr;
+
+  std::atomic<uint64_t> peakBytes = 0;
+  std::shared_mutex loading;
 
   std::mutex mutex; ///< Guards the slots, and the order of copies and their events.
   Owned<api::Stream> copies{nullptr, nullptr};

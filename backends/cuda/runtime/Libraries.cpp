@@ -1,17 +1,37 @@
 #include "backends/cuda/runtime/Libraries.h"
 
 #include <dlfcn.h>
+#include <glob.h>
 
+#include <ranges>
 #include <vector>
 
 namespace neb::cuda {
 namespace {
 
+/// The loader's own places, the toolkit's, and where pip or conda puts NVIDIA's libraries beside
+/// PyTorch, for each Python whose commands are on PATH.
+std::vector<std::string> listFolders() {
+  std::vector<std::string> folders = {"", "/usr/local/cuda/lib64/"};
+  const char *path = std::getenv("PATH");
+  for (auto part : std::views::split(std::string_view(path ? path : ""), ':')) {
+    std::string commands(part.begin(), part.end());
+    if (!commands.starts_with('/'))
+      continue;
+    glob_t found;
+    glob((commands + "/../lib/python3*/*-packages/nvidia/*/lib/").c_str(), 0, nullptr, &found);
+    folders.insert(folders.end(), found.gl_pathv, found.gl_pathv + found.gl_pathc);
+    globfree(&found);
+    folders.push_back(commands + "/../lib/");
+  }
+  return folders;
+}
+
 class Library {
 public:
-  /// Takes the first that loads, from the loader's own places or else the toolkit's.
+  /// Takes the first that loads.
   explicit Library(const std::vector<std::string> &names) {
-    for (const char *folder : {"", "/usr/local/cuda/lib64/"})
+    for (const std::string &folder : listFolders())
       for (const std::string &name : names) {
         handle = dlopen((folder + name).c_str(), RTLD_NOW);
         if (handle) {
@@ -105,13 +125,33 @@ Result<api::BlasFunctions> loadBlas(const api::DriverFunctions &driver) {
   return functions;
 }
 
+Result<api::DnnFunctions> loadDnn() {
+  constexpr size_t kLeastVersion = 91002;
+  // cuDNN asks the loader for this by name, so it must be there already if it lies elsewhere.
+  for (const char *compiler : {"libnvrtc.so.13", "libnvrtc.so.12"})
+    std::ignore = Library({compiler});
+  Library library({"libcudnn.so.9"});
+  api::DnnFunctions functions;
+  NEB_CUDNN_FUNCTIONS(NEB_FIND)
+  if (!library.problem.empty())
+    return systemFailure("cuDNN 9 cannot be loaded ({}); install it, or add its folder to "
+                         "LD_LIBRARY_PATH",
+                         library.problem);
+  if (size_t version = functions.cudnnGetVersion(); version < kLeastVersion)
+    return systemFailure("cuDNN is of version 9.{}.{}; install 9.10.2 or later",
+                         version / 100 % 100, version % 100);
+  return functions;
+}
+
 Result<api::NcclFunctions> loadNccl() {
+  // Or else NCCL connects for each of its algorithms when that is first used, amid other work.
+  setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
   Library library({"libnccl.so.2"});
   api::NcclFunctions functions;
   NEB_NCCL_FUNCTIONS(NEB_FIND)
   if (!library.problem.empty())
-    return systemFailure("replicas on GPUs need NCCL, which cannot be loaded ({}); install it, or "
-                         "add its folder to LD_LIBRARY_PATH",
+    return systemFailure("NCCL cannot be loaded ({}); install it, or add its folder to "
+                         "LD_LIBRARY_PATH",
                          library.problem);
   return functions;
 }

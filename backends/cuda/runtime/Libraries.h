@@ -10,6 +10,7 @@ namespace neb::cuda {
 Result<api::DriverFunctions> loadDriver(int leastVersion);
 /// The latest cuBLAS that the driver can run.
 Result<api::BlasFunctions> loadBlas(const api::DriverFunctions &driver);
+Result<api::DnnFunctions> loadDnn();
 Result<api::NcclFunctions> loadNccl();
 
 /// Turns the result of a driver's function into an error that says what was being done.

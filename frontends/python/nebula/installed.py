@@ -12,12 +12,15 @@ _BIN = Path(__file__).with_name("native") / "bin"
 
 
 def expose() -> None:
-    """Lets this process and its children find what pip installed. In a checkout it does nothing."""
+    """Lets this process and its children find what pip installed."""
+    # neb-run looks for CUDA's libraries beside each Python on PATH.
+    path = os.environ.get("PATH") or os.defpath
+    os.environ["PATH"] = os.pathsep.join([path, str(Path(sys.prefix, "bin"))])
     if not _BIN.is_dir():
         return
     os.environ.setdefault("NEBULA_BIN_DIR", str(_BIN))
     # The compiler looks on PATH for its linker, which a wheel carries.
-    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH") or os.defpath, str(_BIN)])
+    os.environ["PATH"] = os.pathsep.join([os.environ["PATH"], str(_BIN)])
     if (openvino := find_spec("openvino")) and openvino.origin:
         libraries = Path(openvino.origin).with_name("libs")
         if libraries.is_dir():

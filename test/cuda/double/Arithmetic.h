@@ -4,6 +4,7 @@
 #include "test/cuda/double/Ptx.h"
 
 #include <bit>
+#include <cmath>
 
 namespace neb::fake {
 
@@ -27,6 +28,11 @@ inline uint64_t extend(uint64_t bits, Type type) {
 
 /// To the nearest of ten bits after the point, and ties away from zero.
 float roundToTf32(float value);
+/// The bits of the nearest bf16, and of the even one in a tie.
+inline uint32_t roundToBf16(float value) {
+  auto bits = std::bit_cast<uint32_t>(value);
+  return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 
 /// Any instruction that involves no memory and no other lane.
 void compute(const Instruction &instruction, Lanes *registers, uint32_t mask);

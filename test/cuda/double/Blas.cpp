@@ -57,7 +57,8 @@ struct Matrices {
   }
 
   void write(int batch, int row, int column, double value) const {
-    auto single = static_cast<float>(value);
+    auto single = std::bit_cast<uint32_t>(static_cast<float>(value));
+    single = type == kRealBf16 ? roundToBf16(static_cast<float>(value)) : single;
     std::memcpy(card().memory.at(addressOf(batch, row, column), widthOf(type)),
                 type == kRealF64 ? static_cast<void *>(&value) : &single, widthOf(type));
   }
@@ -71,6 +72,8 @@ struct Product {
 
   /// The rows of the manual's table that the double has.
   bool isSupported() const {
+    if (a.type == kRealBf16 && b.type == kRealBf16 && c.type == kRealBf16)
+      return compute == kComputeF32;
     if (a.type != b.type || c.type != (compute == kComputeF64 ? kRealF64 : kRealF32))
       return false;
     if (compute == kComputeF32)
@@ -144,6 +147,8 @@ int cublasSetWorkspace_v2(Blas handle, void *workspace, size_t bytes) {
   card().memory.at(start, bytes);
   return *share<Handle>(handle) = {share<Handle>(handle)->stream, start, bytes}, 0;
 }
+
+int cublasSetMathMode(Blas, int mode) { return mode == kOnlyFullSums ? 0 : kInvalidValue; }
 
 int cublasGemmStridedBatchedEx(Blas blas, int formOfA, int formOfB, int m, int n, int k,
                                const void *alpha, const void *a, int typeOfA, int lda,

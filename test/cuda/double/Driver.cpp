@@ -233,8 +233,10 @@ int cuStreamDestroy_v2(Stream stream) {
   return share<Queue>(stream)->drain(), destroy(stream);
 }
 
-/// Each query lets one piece of work run.
+/// Each query lets one piece of work run, unless the setting STALLS holds.
 int cuStreamQuery(Stream stream) {
+  if (setting("STALLS", 0))
+    return kNotReady;
   auto lock = enterOutsideCapture();
   auto queue = share<Queue>(stream);
   if (queue->pending.empty())

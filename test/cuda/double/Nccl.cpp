@@ -16,7 +16,7 @@ using namespace cuda::api;
 
 namespace {
 
-constexpr int kSystemError = 2, kInvalidArgument = 4, kInvalidUsage = 5;
+constexpr int kSystemError = 2, kInvalidArgument = 4;
 
 struct Rank {
   std::filesystem::path folder;
@@ -78,7 +78,7 @@ NEB_NCCL_FUNCTIONS(NEB_EXPORT)
 extern "C" {
 
 const char *ncclGetErrorString(int result) {
-  return result == kInvalidUsage ? "invalid usage" : "refused";
+  return result == kNcclInvalidUsage ? "invalid usage" : "refused";
 }
 const char *ncclGetLastError(Communicator) { return "said by the test double"; }
 
@@ -88,16 +88,18 @@ int ncclGetUniqueId(UniqueId *id) {
   return mkdtemp(id->bytes) ? 0 : kSystemError;
 }
 
-int ncclCommInitRank(Communicator *communicator, int ranks, UniqueId id, int rank) {
+int ncclCommInitRankConfig(Communicator *communicator, int ranks, UniqueId id, int rank,
+                           NcclConfig *config) {
   auto lock = enter();
+  require(config->blocking == 0, "a blocking call could have no deadline");
   if (rank < 0 || rank >= ranks || !std::filesystem::is_directory(id.bytes))
     return kInvalidArgument;
   Rank joined = {id.bytes, rank, ranks};
   std::vector<std::string> cards = joined.exchange({static_cast<char>(currentOrdinal)});
   // Two ranks cannot share a card.
   if (std::set(cards.begin(), cards.end()).size() < cards.size())
-    return kInvalidUsage;
-  return *communicator = create<Communicator>(joined), 0;
+    return kNcclInvalidUsage;
+  return *communicator = create<Communicator>(joined), kNcclInProgress;
 }
 
 int ncclCommAbort(Communicator communicator) { return enter(), destroy(communicator); }
@@ -111,7 +113,7 @@ int ncclGroupStart() { return ++groupDepth, 0; }
 int ncclGroupEnd() {
   auto lock = enter();
   if (groupDepth == 0)
-    return kInvalidUsage;
+    return kNcclInvalidUsage;
   if (--groupDepth == 0)
     for (auto &[stream, work] : std::exchange(grouped, {}))
       share<Queue>(stream)->add(work);
@@ -131,6 +133,16 @@ int ncclAllReduce(const void *terms, void *sums, size_t count, int type, int red
         total[index] += part[index];
     }
     write(sums, total.data(), count * sizeof(float));
+  });
+}
+
+int ncclBroadcast(const void *own, void *copy, size_t count, int type, int root,
+                  Communicator communicator, Stream stream) {
+  if (type != kNcclBytes)
+    return kInvalidArgument;
+  return start(communicator, stream, [=](Rank &rank) {
+    card().counts["broadcast_bytes"] += static_cast<int64_t>(count);
+    write(copy, rank.exchange(read(own, count)).at(root).data(), count);
   });
 }
 

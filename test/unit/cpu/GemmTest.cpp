@@ -221,8 +221,12 @@ TEST(Gemm, IntegersKeepTheSmallProbabilitiesBesideALabel) {
   gradient[3] = -1;
   std::vector<std::byte> packed(packedBytes(std::ssize(head), 8));
   ASSERT_TRUE(packBlocks(head, 8, packed));
-  Product product = {1, kWidth, kClasses, Matrix{gradient.data(), kClasses, 1},
-                     {packed.data(), kWidth, 1, Encoding::Packed8}, {c.data(), kWidth, 1}};
+  Product product = {1,
+                     kWidth,
+                     kClasses,
+                     Matrix{gradient.data(), kClasses, 1},
+                     {packed.data(), kWidth, 1, Encoding::Packed8},
+                     {c.data(), kWidth, 1}};
   product.inIntegers = product.keepsSums = true;
   for (const Target &target : knownTargets())
     if (target.runsHere) {
