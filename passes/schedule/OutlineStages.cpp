@@ -168,12 +168,11 @@ struct OutlineStages : impl::OutlineStagesPassBase<OutlineStages> {
     // frozen stage's plain products and its disk than it could gain.
     Traits first = traitsOf(route->front());
     DenseMap<Operation *, DenseSet<Operation *>> prefixes;
-    for (GraphOp graph : graphsOf(module, GraphMode::Train))
-      if (!first.isHost || first.precision == Precision::Bf16 ||
-          (prefixes[graph] = findFrozenPrefix(graph, symbols)).empty()) {
-        prefixes.clear();
-        break;
-      }
+    if (first.isHost && first.precision != Precision::Bf16)
+      for (GraphOp graph : graphsOf(module, GraphMode::Train))
+        prefixes[graph] = findFrozenPrefix(graph, symbols);
+    if (llvm::any_of(prefixes, [](const auto &ofGraph) { return ofGraph.second.empty(); }))
+      prefixes.clear();
     for (GraphOp graph : module.getOps<GraphOp>())
       if (graph.getOps<StageOp>().empty() &&
           failed(Outliner(graph, symbols, *route, prefixes.lookup(graph)).run()))

@@ -193,11 +193,15 @@ void Rank::joinPipeline(const proto::Bundle &bundle) {
       return Status();
     };
     auto channel = ownDevice->join({own == target, 2, broadcast});
-    if (channel && *channel)
-      channels[{source, target}] = std::move(*channel);
-    else if (!channel && own == target)
+    // Both ends must take the same way.
+    size_t peer = source + target - own;
+    mpi.post(peer, kDeviceTensorTag, channel && *channel ? "joined" : "");
+    bool hasPeerJoined = !mpi.receive(peer, kDeviceTensorTag).empty();
+    if (!channel)
       logWarning("tensors from rank {} to rank {} pass through the host, which is slower: {}",
                  source, target, channel.error().message);
+    else if (*channel && hasPeerJoined)
+      channels[{source, target}] = std::move(*channel);
   }
 }
 

@@ -71,7 +71,7 @@ def count_product(gemm):
 
 def count_attention(form):
     """The gradient takes four kernels: one for each query's mean, one of four products that stores
-    the scores' gradient, one that reads that again, and one that sums the heads which share keys."""
+    the scores' gradient, one that reads that again, and one that sums heads which share keys."""
     shapes = {tensor.role: tensor.shape for tensor in form.tensors}
     rows, heads, queries, width = shapes[form.QUERY]
     scores = rows * heads * queries * shapes[form.KEY][2] / (2 if form.causal else 1)

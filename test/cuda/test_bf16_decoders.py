@@ -1,6 +1,7 @@
 """Decoders in bf16 on the test double, with cuDNN's attention, against PyTorch in fp32."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 import families
 import held_weights
 import pytorch_reference as pytorch
-from harness import losses, nebula, settings, topology, write_job
+from harness import checkpoint, losses, nebula, settings, topology, write_job
 from peft_reference import LLAMA_LAYERS, with_lora
 
 STEPS = 10
@@ -28,8 +29,9 @@ def soak(*values):
     return pytest.param(*values, marks=pytest.mark.soak)
 
 
-def error_of(found, expected):
-    return np.linalg.norm(found - np.asarray(expected)) / np.linalg.norm(expected)
+def nebula_name(name):
+    name = name.removeprefix("base_model.model.")
+    return re.sub(r"\.(lora_[AB])\.default\.weight", r".weight.\1", name)
 
 
 @pytest.mark.parametrize(
@@ -69,18 +71,30 @@ def test_ten_steps_follow_pytorch(family, model, clouds, changes, double, tmp_pa
 
     exact = pytorch.train(in_pytorch(), family.rows(), STEPS)
     np.testing.assert_allclose(losses(out), exact.losses, rtol=5e-3)
-    # bf16 may cost the gradient a little more than it does under PyTorch's autocast.
+
+    # Step 4 has the first batch again, and adapters that are no longer zero.
+    weights = checkpoint(out, 3, "weights")
+    before, after = (checkpoint(out, step, "optimizer") for step in (3, 4))
+    found = {
+        name: (after[f"{name}.exp_avg"] - 0.9 * before[f"{name}.exp_avg"]) / 0.1 for name in weights
+    }
+
+    def gradients_there():
+        reference = in_pytorch()
+        for name, weight in reference.named_parameters():
+            if weight.requires_grad:
+                weight.data = torch.tensor(weights[nebula_name(name)])
+        gradients = pytorch.train(reference, family.rows(), 1).first_gradients
+        return {nebula_name(name): gradient for name, gradient in gradients.items()}
+
+    expected = gradients_there()
     with torch.autocast("cpu", torch.bfloat16):
-        rounded = pytorch.train(in_pytorch(), family.rows(), 1).first_gradients
-    found, names = pytorch.first_gradients(out), list(exact.first_gradients)
-    keys = [name.removeprefix("base_model.model.") for name in names]
-    keys = [key.replace(".lora_A.default.weight", ".weight.lora_A") for key in keys]
-    keys = [key.replace(".lora_B.default.weight", ".weight.lora_B") for key in keys]
-
-    def joined(gradients, order):
-        return np.concatenate([np.ravel(gradients[name]) for name in order])
-
-    expected = joined(exact.first_gradients, names)
-    assert error_of(joined(found, keys), expected) < 1.5 * error_of(
-        joined(rounded, names), expected
-    )
+        rounded = gradients_there()
+    # bf16 may cost a little more than under PyTorch's autocast.
+    for part in ("", "lora_A") if "lora" in model else ("",):
+        names = [name for name in expected if part in name]
+        ours, theirs, right = (
+            np.concatenate([np.ravel(it[name]) for name in names])
+            for it in (found, rounded, expected)
+        )
+        assert np.linalg.norm(ours - right) < 1.5 * np.linalg.norm(theirs - right)

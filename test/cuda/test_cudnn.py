@@ -1,7 +1,7 @@
 """The real cuDNN compiles the attention of published decoders, for cards that are only described.
 
-That shows that it takes our graphs, with plans that repeat their bits within our workspace. It shows
-nothing of their numbers.
+That shows that it takes our graphs, with plans that repeat their bits within our workspace. It
+shows nothing of their numbers.
 """
 
 import json
@@ -24,7 +24,7 @@ SHAPES = {
     "qwen2": (workloads.QWEN_7B, 1, 2048, 9),
     "llama-1b": (workloads.LLAMA_1B, 4, 200, 0),
     "llama-8b": (workloads.LLAMA_8B, 1, 8192, 9),
-    "qwen3": (workloads.QWEN3_4B, 2, 2048, 0),
+    "qwen3": (workloads.QWEN3_4B, 2, 2043, 9),
     "gemma2-27b": ({**workloads.GEMMA2_27B, **SLIDING}, 1, 8192, 9),
     "gemma2-9b": ({**workloads.GEMMA2_9B, **SLIDING}, 1, 8192, 0),
     "gemma3": ({**workloads.GEMMA3_1B, **SLIDING}, 1, 2048, 9),
@@ -74,16 +74,16 @@ def test_it_compiles_every_graph(name, tmp_path):
         (cloud,) = json.loads((out / "plan.json").read_text())["clouds"]
         forms = read_program(out / "home").attention_forms
         if config.get("head_dim", 0) > 128 and arch != "sm_90":
-            assert cloud["attention"] == [
-                f"Nebula's slower kernel, as cuDNN has no gradient for heads of width 256 on {arch}",
-                "cuDNN's kernel",
-            ]
+            lack = f"cuDNN has no gradient for heads of width 256 on {arch}"
+            assert cloud["attention"] == [f"Nebula's slower kernel, as {lack}", "cuDNN's kernel"]
         else:
             assert cloud["attention"] == ["cuDNN's kernel"]
             assert {form.is_gradient for form in forms} == {False, True}
         assert max(form.workspace_bytes for form in forms) < 300 << 20
 
-        command = [BUILD / "test/bin/neb-offer-to-cudnn", json.dumps(describe(arch))]
+        # As where the libraries come from PyTorch's wheels, the loader's cache knows none of them.
+        loader = ["/lib64/ld-linux-x86-64.so.2", "--inhibit-cache"]
+        command = [*loader, BUILD / "test/bin/neb-offer-to-cudnn", json.dumps(describe(arch))]
         environment = os.environ | {"LD_LIBRARY_PATH": str(BUILD / "test/cuda-loader")}
         said = subprocess.check_output(
             [*command, out / "home/program/program.pb"], env=environment, text=True

@@ -38,8 +38,15 @@ def test_it_runs_from_anywhere(double, tmp_path, monkeypatch):
         for name, result in json.loads((tmp_path / f"kit-results/{part}.json").read_text()).items()
     }
     others = {name for name, result in results.items() if result["outcome"] != "passed"}
-    assert others == {"memcheck", "racecheck", "initcheck", "synccheck"}
+    assert others == {"memcheck", "racecheck", "synccheck"}
     assert results["llama bf16 against PyTorch"]["found"]["tensors"] == 21
     assert results["tiny, PEFT compiled"]["found"]["ms_a_step"] > 0
+    assert results["tiny, Nebula"]["found"]["attention"] == "cuDNN"
     kernels = results["share=8"]["found"]["microseconds_a_step"]
     assert any(name.startswith("attention_grad") for name in kernels)
+
+    monkeypatch.setenv("NEBULA_DOUBLE_DNN_ERRS", "1")
+    subprocess.run([*command, "--only", "variants"], cwd=tmp_path, capture_output=True)
+    results = json.loads((tmp_path / "kit-results/variants.json").read_text())
+    assert [name for name in results if results[name]["outcome"] != "passed"] == ["cuDNN"]
+    assert results["usual"]["found"]["attention"] == "own"

@@ -45,6 +45,7 @@ class Job:
     settings: Mapping[str, Any] = field(default_factory=dict)
     tuning: str = ""
     clouds: int = 1
+    is_padded: bool = False
 
     def given(self, settings: Mapping[str, Any]) -> "Job":
         return replace(self, settings={**self.settings, **settings})
@@ -127,7 +128,7 @@ class Packer:
         """With `is_shared`, the kit holds the model's folder, so that PyTorch can load it too."""
         print(f"Compiling {name}", flush=True)
         folder = self.scratch / name
-        padding = job.tokens // 4 if is_shared else 0
+        padding = job.tokens // 4 if is_shared or job.is_padded else 0
         file = workloads.write_job(folder, job.config, job.rows, job.tokens, padding)
         tables: dict[str, Any] = tomlkit.loads(file.read_text()).unwrap()
         model = f"models/{job.config['model_type']}"
@@ -145,7 +146,7 @@ class Packer:
             file.write_text(tomlkit.dumps(tables))
             settings = (f"--set={key}={value}" for key, value in job.settings.items())
             out = f"--out={self.kit / 'bundles' / arch / name}"
-            command = ("compile", file, *settings, "--fetch-weights", out)
+            command = ["compile", str(file), *settings, "--fetch-weights", out]
             call(BUILD / "bin/nebula", *command, NEBULA_CUDA_TUNING=job.tuning)
         self.jobs[name] = {
             "config": job.config,
@@ -194,6 +195,7 @@ def pack(out: Path, archs: Sequence[str], sizes: Sizes) -> None:
         variants = {
             tuning or "usual": replace(sizes.varied, tuning=tuning) for tuning in ("", *TUNINGS)
         }
+        variants["padded"] = replace(sizes.varied, is_padded=True)
         for tuning in ("", INT4_TUNING):
             variants[f"int4 {tuning or 'usual'}"] = replace(sizes.varied.given(INT4), tuning=tuning)
         for name, job in variants.items():

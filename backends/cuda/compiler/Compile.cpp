@@ -227,7 +227,8 @@ std::vector<std::string> describeAttention(const DeviceTarget &target,
   std::set<std::string> ways;
   for (StageOp stage : stages)
     for (mlir::Operation &op : *stage.getBody())
-      if (llvm::isa<AttentionOp, AttentionGradOp>(op)) {
+      // That of a single query, as in a classifier's last layer, takes no time.
+      if (llvm::isa<AttentionOp, AttentionGradOp>(op) && shapeOf(op.getResult(0))[2] > 1) {
         std::string reason = whyNotDnn(&op, *findArch(target.variant));
         ways.insert(reason.empty() ? "cuDNN's kernel" : "Nebula's slower kernel, as " + reason);
       }

@@ -48,7 +48,7 @@ public:
     for (Form::Role role : {Form::QUERY, Form::KEY, Form::VALUE})
       tensors[role] = operands.inputs[options.isGradient + role];
     if (options.bias)
-      tensors[Form::BIAS] = denseBias(operands.inputs[options.biasInput()]);
+      tensors[Form::BIAS] = alignedBias(operands.inputs[options.biasInput()]);
   }
 
   void writeResult() {
@@ -72,8 +72,9 @@ public:
 
     tensors[Form::GRADIENT] = operands.inputs[0];
     tensors[Form::RESULT] = operands.inputs[AttentionOptions::kMeanGradientInput];
-    tensors[Form::LOG_SUM_EXP] = addTerms(operands.inputs[AttentionOptions::kLogSumExpInput]);
-    tensors[Form::MEAN_GRADIENT] = step.temporary(f32, reduceShape(scores, 3));
+    // These start afresh for each call, and so are aligned at any length.
+    for (Form::Role role : {Form::LOG_SUM_EXP, Form::MEAN_GRADIENT})
+      tensors[role] = step.temporary(f32, {rows, heads, scores[2], 1});
     tensors[Form::QUERY_GRADIENT] = operands.outputs[0];
     // Where the heads that share keys take several calls, each call gives a part of the sum.
     constexpr Form::Role kShared[] = {Form::KEY_GRADIENT, Form::VALUE_GRADIENT};
@@ -97,24 +98,30 @@ private:
     return {place, f32, shape, fusion::Layout::dense(shape).strides};
   }
 
-  /// As [batch, heads or 1, 1, keys].
-  View denseBias(const View &bias) {
+  /// As [batch, heads or 1, 1, keys], with aligned rows.
+  View alignedBias(const View &bias) {
     View own = bias.part(2, 0, 1).part(1, 0, bias.strides[1] ? scores[1] : 1);
-    if (own.strides == fusion::Layout::dense(own.shape).strides && own.place.offsetBytes % 16 == 0)
+    Shape padded = own.shape;
+    padded[3] = roundUp(padded[3], kRowAlignment);
+    if (own.strides == fusion::Layout::dense(padded).strides && own.place.offsetBytes % 16 == 0)
       return own;
-    View dense = step.temporary(f32, own.shape);
-    step.launchEach("bias", dense.elements(), [&](Code &code, const Reg &index) {
+    View aligned = step.temporary(f32, padded).part(3, 0, scores[3]);
+    step.launchEach("bias", own.elements(), [&](Code &code, const Reg &index) {
       auto number = [&](int64_t value) { return code.parameter(value, code.i64); };
       Reg keys = number(scores[3]), count = number(own.shape[1]), line = index / keys;
       Reg offset = line / count * number(bias.strides[0]) + line % count * number(bias.strides[1]) +
                    index % keys * number(bias.strides[3]);
-      code.buffer(dense.place, f32).store(index, code.buffer(bias.place, f32).load(offset));
+      Reg value = code.buffer(bias.place, f32).load(offset);
+      code.buffer(aligned.place, f32).store(line * number(padded[3]) + index % keys, value);
     });
-    return dense;
+    return aligned;
   }
 
-  View addTerms(const View &terms) {
-    View sums = step.temporary(f32, reduceShape(scores, 3));
+  /// The log-sum-exp of the queries of the call that starts there, as one term.
+  void addTerms(int64_t row, int64_t head) {
+    View terms =
+        operands.inputs[AttentionOptions::kLogSumExpInput].part(1, row, 1).part(2, head, 1);
+    const View &sums = tensors[Form::LOG_SUM_EXP];
     step.launchEach("log_sum_exp", sums.elements(), [&](Code &code, const Reg &index) {
       auto term = [&](int half) {
         return code.buffer(terms.part(0, half, 1).place, f32).load(index);
@@ -122,7 +129,6 @@ private:
       Reg first = term(0), second = term(1);
       code.buffer(sums.place, f32).store(index, first + second);
     });
-    return sums;
   }
 
   void writeCalls(int64_t workspaceBytes) {
@@ -140,14 +146,15 @@ private:
       for (int64_t head = 0; head < scores[1]; head += heads) {
         llvm::SmallVector<View> parts;
         form.clear_tensors();
+        if (options.isGradient)
+          addTerms(row, head);
         for (const auto &[role, view] : tensors) {
           int64_t sharers = scores[1] / view.shape[1];
           parts.push_back(
-              view.part(0, row, rows).part(1, head / sharers, divideUp(heads, sharers)));
+              role >= Form::LOG_SUM_EXP
+                  ? view
+                  : view.part(0, row, rows).part(1, head / sharers, divideUp(heads, sharers)));
           describe(role, parts.back(), *form.add_tensors());
-          // It knows only dense strides for a value of each query.
-          if (role >= Form::LOG_SUM_EXP)
-            form.mutable_tensors()->rbegin()->set_strides(0, heads * scores[2]);
         }
         step.callDnn(form, parts, workspace);
       }
@@ -185,10 +192,6 @@ std::string whyNotDnn(mlir::Operation *op, const Arch &arch) {
     return "cuDNN lacks this window";
   if (scores[2] == 1 || scores[3] == 1)
     return "it has only one position";
-  // Each group of heads must find its values for each query at a multiple of 16 bytes.
-  if (options.isGradient && (scores[2] % 4 != 0 || scores[3] % 4 != 0) &&
-      scores[0] * scores[1] * scoreBytesOfHead(scores) > Tuning::current().scoreBytes)
-    return "its long rows are no multiple of 4 long";
   if (options.isGradient && scoreBytesOfHead(scores) > kMostHeadBytes)
     return "cuDNN would need too much memory for rows this long";
   return "";

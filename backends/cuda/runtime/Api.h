@@ -162,7 +162,7 @@ NEB_CUDA_CONSTANTS(NEB_DEFINE_CONSTANT)
 NEB_NCCL_CONSTANTS(NEB_DEFINE_CONSTANT)
 namespace dnn {
 NEB_CUDNN_CONSTANTS(NEB_DEFINE_CONSTANT)
-}
+} // namespace dnn
 #undef NEB_DEFINE_CONSTANT
 
 /// Each has its name, the suffix of its symbol, and its type. An `int` result is zero for success.

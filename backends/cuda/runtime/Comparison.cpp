@@ -15,6 +15,7 @@ using Halves = std::vector<uint16_t>;
 /// Stands in for the memory that a stage would be given, as far as a choice uses it.
 class Bench {
 public:
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): the comparison must repeat.
   Bench(Gpu &gpu, Executor &executor, const format::Stage &stage)
       : gpu(gpu), executor(executor), arguments(stage.arguments()), results(stage.results()),
         variables(stage.variables()) {}
@@ -89,7 +90,7 @@ private:
   Executor &executor;
   std::vector<DeviceAddress> arguments, results, variables;
   std::vector<std::unique_ptr<Allocation>> memory;
-  std::minstd_rand random; // NOLINT(bugprone-random-generator-seed,cert-msc*): it must repeat.
+  std::minstd_rand random;
 };
 
 double distanceBetween(const std::vector<float> &own, const std::vector<float> &other) {

@@ -145,7 +145,8 @@ std::vector<Descriptor> DnnGraph::listConfigs(Descriptor card) {
     int64_t count = 0;
     if (status)
       note(target.dnn.cudnnBackendGetAttribute(advice, kAdviceConfigs, kAsDescriptor,
-                                               std::ssize(configs), &count, configs.data()));
+                                               std::ssize(configs), &count,
+                                               static_cast<void *>(configs.data())));
     configs.resize(count);
   };
   fetch();
@@ -159,7 +160,7 @@ bool DnnGraph::repeatsItsBits(Descriptor config) {
   std::array<int, 32> notes{};
   int64_t count = 0;
   auto *get = target.dnn.cudnnBackendGetAttribute;
-  note(get(config, kConfigEngine, kAsDescriptor, 1, &count, &engine));
+  note(get(config, kConfigEngine, kAsDescriptor, 1, &count, static_cast<void *>(&engine)));
   note(get(engine, kEngineNotes, kAsNote, notes.size(), &count, notes.data()));
   return status && std::count(notes.begin(), notes.begin() + count, kNondeterministic) == 0;
 }

@@ -57,9 +57,13 @@ public:
 
 private:
   struct Attribute {
+    template <typename Value>
+    Attribute(int name, int type, const Value *values, size_t count = 1)
+        : name(name), type(type), values(static_cast<const void *>(values)), count(count) {}
+
     int name, type;
     const void *values;
-    size_t count = 1;
+    size_t count;
   };
 
   api::Descriptor create(int kind);

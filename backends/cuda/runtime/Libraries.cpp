@@ -3,11 +3,22 @@
 #include <dlfcn.h>
 #include <glob.h>
 
+#include <algorithm>
+#include <array>
 #include <ranges>
+#include <utility>
 #include <vector>
 
 namespace neb::cuda {
 namespace {
+
+std::vector<std::string> listMatches(const std::string &pattern) {
+  glob_t found;
+  glob(pattern.c_str(), 0, nullptr, &found);
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return paths;
+}
 
 /// The loader's own places, the toolkit's, and where pip or conda puts NVIDIA's libraries beside
 /// PyTorch, for each Python whose commands are on PATH.
@@ -18,10 +29,8 @@ std::vector<std::string> listFolders() {
     std::string commands(part.begin(), part.end());
     if (!commands.starts_with('/'))
       continue;
-    glob_t found;
-    glob((commands + "/../lib/python3*/*-packages/nvidia/*/lib/").c_str(), 0, nullptr, &found);
-    folders.insert(folders.end(), found.gl_pathv, found.gl_pathv + found.gl_pathc);
-    globfree(&found);
+    std::ranges::move(listMatches(commands + "/../lib/python3*/*-packages/nvidia/*/lib/"),
+                      std::back_inserter(folders));
     folders.push_back(commands + "/../lib/");
   }
   return folders;
@@ -29,17 +38,19 @@ std::vector<std::string> listFolders() {
 
 class Library {
 public:
-  /// Takes the first that loads.
-  explicit Library(const std::vector<std::string> &names) {
+  /// Takes the first that loads, and in which `findFault` finds none.
+  explicit Library(const std::vector<std::string> &names,
+                   std::string (*findFault)(void *handle) = nullptr) {
     for (const std::string &folder : listFolders())
       for (const std::string &name : names) {
         handle = dlopen((folder + name).c_str(), RTLD_NOW);
-        if (handle) {
-          problem.clear();
+        std::string fault = !handle ? dlerror() : findFault ? findFault(handle) : "";
+        if (problem.empty() || handle)
+          problem = fault;
+        if (fault.empty())
           return;
-        }
-        if (problem.empty())
-          problem = dlerror();
+        if (handle)
+          dlclose(std::exchange(handle, nullptr));
       }
   }
 
@@ -58,6 +69,28 @@ public:
 
 std::string formatVersion(int version) {
   return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+/// cuDNN asks the loader for NVRTC by name, as NVRTC does for its own second half. So both must be
+/// loaded already, if they lie where the loader does not look.
+void loadKernelCompilers() {
+  for (const char *name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
+    Library compiler({name});
+    std::array<char, PATH_MAX> folder{};
+    if (compiler.handle && dlinfo(compiler.handle, RTLD_DI_ORIGIN, folder.data()) == 0)
+      for (const std::string &file :
+           listMatches(fmt::format("{}/libnvrtc-builtins.so.*", folder.data())))
+        dlopen(file.c_str(), RTLD_NOW);
+  }
+}
+
+std::string findOldDnn(void *handle) {
+  constexpr size_t kLeastVersion = 91002;
+  auto *tell = reinterpret_cast<size_t (*)()>(dlsym(handle, "cudnnGetVersion"));
+  size_t version = tell ? tell() : 0;
+  return version < kLeastVersion
+             ? fmt::format("it is of version 9.{}.{}", version / 100 % 100, version % 100)
+             : "";
 }
 
 constexpr const char *kInstallDriver =
@@ -126,20 +159,15 @@ Result<api::BlasFunctions> loadBlas(const api::DriverFunctions &driver) {
 }
 
 Result<api::DnnFunctions> loadDnn() {
-  constexpr size_t kLeastVersion = 91002;
-  // cuDNN asks the loader for this by name, so it must be there already if it lies elsewhere.
-  for (const char *compiler : {"libnvrtc.so.13", "libnvrtc.so.12"})
-    std::ignore = Library({compiler});
-  Library library({"libcudnn.so.9"});
+  loadKernelCompilers();
+  Library library({"libcudnn.so.9"}, findOldDnn);
   api::DnnFunctions functions;
   NEB_CUDNN_FUNCTIONS(NEB_FIND)
   if (!library.problem.empty())
-    return systemFailure("cuDNN 9 cannot be loaded ({}); install it, or add its folder to "
-                         "LD_LIBRARY_PATH",
-                         library.problem);
-  if (size_t version = functions.cudnnGetVersion(); version < kLeastVersion)
-    return systemFailure("cuDNN is of version 9.{}.{}; install 9.10.2 or later",
-                         version / 100 % 100, version % 100);
+    return systemFailure(
+        "cuDNN cannot be loaded ({}); install 9.10.2 or later, or add its folder to "
+        "LD_LIBRARY_PATH",
+        library.problem);
   return functions;
 }
 

@@ -28,9 +28,9 @@ func.func @unaligned_vocabulary(%x: !states, %w: !head) attributes {tolerance = 
 }
 
 // The form that cuDNN takes.
-!q = tensor<2x4x40x16xbf16>
-!k = tensor<2x2x40x16xbf16>
-!terms = tensor<2x2x4x40xf32>
+!q = tensor<2x4x37x16xbf16>
+!k = tensor<2x2x37x16xbf16>
+!terms = tensor<2x2x4x37xf32>
 func.func @grouped_attention(%q: !q, %k: !k, %v: !k, %g: !q) attributes {tolerance = 4.0e-2} {
   %y, %lse = neb.attention %q, %k, %v {scale = 0.25, causal} : (!q, !k, !k) -> (!q, !terms)
   %d:3 = neb.attention_grad %g of %q, %k, %v given %lse output %y {scale = 0.25, causal}
@@ -38,10 +38,10 @@ func.func @grouped_attention(%q: !q, %k: !k, %v: !k, %g: !q) attributes {toleran
   return
 }
 
-!bias = tensor<2x4x40x40xf32>
-func.func @window_cap_and_bias(%q: !q, %k: !q, %v: !q, %g: !q, %mask: tensor<2x1x1x40xf32>)
+!bias = tensor<2x4x37x37xf32>
+func.func @window_cap_and_bias(%q: !q, %k: !q, %v: !q, %g: !q, %mask: tensor<2x1x1x37xf32>)
     attributes {tolerance = 4.0e-2} {
-  %bias = neb.broadcast %mask : (tensor<2x1x1x40xf32>) -> !bias
+  %bias = neb.broadcast %mask : (tensor<2x1x1x37xf32>) -> !bias
   %y, %lse = neb.attention %q, %k, %v bias %bias {scale = 0.25, causal, window = 9, cap = 2.0}
       : (!q, !q, !q, !bias) -> (!q, !terms)
   %d:3 = neb.attention_grad %g of %q, %k, %v bias %bias given %lse output %y

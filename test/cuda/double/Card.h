@@ -56,7 +56,7 @@ std::unique_lock<std::recursive_mutex> enter();
 template <typename Handle, typename Object>
 Handle create(Object object) {
   auto owned = std::make_shared<Object>(std::move(object));
-  card().objects[owned.get()] = owned;
+  card().objects[static_cast<const void *>(owned.get())] = owned;
   return reinterpret_cast<Handle>(owned.get());
 }
 

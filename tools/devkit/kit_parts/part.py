@@ -17,6 +17,7 @@ from typing import Any
 KIT = Path(__file__).resolve().parent
 CONTENTS = json.loads((KIT / "kit.json").read_text())
 NEB_RUN = KIT / "bin/neb-run"
+OWN_KERNEL = "own kernel, which is slower"
 
 
 class FailedError(Exception):
@@ -52,6 +53,8 @@ class Part:
         self.scratch, self.torch_device = scratch, torch_device
         self.deadline = time.monotonic() + seconds
         self.results: dict[str, Any] = {}
+        self.environment: dict[str, str] = {}
+        self.last_said = ""
         self.log.write_text("")
         self.machine = json.loads(self.call(NEB_RUN, "--describe-machine", "cuda"))
         own = int(self.machine["keys"]["arch"][3:])
@@ -59,6 +62,20 @@ class Part:
         require(usable, f"the kit has no program for sm_{own}; pack it with --arch sm_{own}")
         self.arch = max(usable, key=lambda arch: int(arch[3:]))
         self.record("machine", lambda: self.machine | {"programs": self.arch})
+        self.record("cuDNN", self.try_cudnn)
+
+    def try_cudnn(self) -> str:
+        """If it does not work, all else goes on with Nebula's own attention."""
+        try:
+            self.train("llama bf16", 1)
+            require(OWN_KERNEL not in self.last_said, self.last_said)
+        except FailedError:
+            self.environment["NEBULA_ATTENTION"] = "own"
+            raise
+        return "it agrees with Nebula's own kernel"
+
+    def last_attention(self) -> str:
+        return "own" if self.environment or OWN_KERNEL in self.last_said else "cuDNN"
 
     def record(self, name: str, measure: Callable[[], Any]) -> None:
         """Nothing that goes wrong in `measure` keeps the next one from running."""
@@ -93,7 +110,7 @@ class Part:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            env=os.environ | environment,
+            env=os.environ | self.environment | environment,
             start_new_session=True,
         )
 
@@ -107,8 +124,7 @@ class Part:
             with self.log.open("a") as log:
                 print("==>", *command, f"\n{printed}{said}", file=log)
             require(process.returncode == 0, (printed + said)[-1500:])
-            # A time through the slower kernel must not pass for cuDNN's.
-            require("own kernel, which is slower" not in said, said[:1500])
+            self.last_said = said
             return printed
 
         try:

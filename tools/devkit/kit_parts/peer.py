@@ -56,7 +56,8 @@ def main() -> None:
     parser.add_argument("--device", required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--bundle", type=Path, help="has the adapters to start from")
-    parser.add_argument("--gradients", type=Path, help="takes those of the first step")
+    parser.add_argument("--gradients", type=Path, help="takes those at the weights of --at")
+    parser.add_argument("--at", type=Path)
     parser.add_argument("--compile", action="store_true", help="each layer, which is quickest")
     arguments = parser.parse_args()
     job = CONTENTS["jobs"][arguments.job]
@@ -72,14 +73,12 @@ def main() -> None:
     )
 
     losses, seconds = [], []
-    for step in range(arguments.steps):
+    for _ in range(arguments.steps):
         start = time.perf_counter()
         with torch.autocast(arguments.device, torch.bfloat16, enabled=not job["model"]):
             loss = model(**batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
-        if step == 0 and arguments.gradients:
-            save_file({name: it.grad.cpu() for name, it in weights.items()}, arguments.gradients)
         optimizer.step()
         optimizer.zero_grad()
         # Nebula also fetches each step's loss. This waits for the update, too.
@@ -87,6 +86,12 @@ def main() -> None:
         seconds.append(time.perf_counter() - start)
     # As Nebula counts it: all that is in use on the card. PyTorch's cache has given nothing back.
     free, total = torch.cuda.mem_get_info() if arguments.device == "cuda" else (0, 0)
+    if arguments.gradients:
+        for name, values in load_file(arguments.at).items():
+            weights[name].data.copy_(values)
+        model(**batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+        save_file({name: it.grad.cpu() for name, it in weights.items()}, arguments.gradients)
     print(json.dumps({"losses": losses, "seconds": seconds, "memory": total - free}))
 
 

@@ -1,5 +1,5 @@
-"""Checks and times Nebula on this machine's GPU. Each part ends within eight minutes, and writes its
-results and its log as it goes."""
+"""Checks and times Nebula on this machine's GPU. Each part ends within eight minutes, and writes
+its results and its log as it goes."""
 
 import argparse
 import sys

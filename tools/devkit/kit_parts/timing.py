@@ -24,7 +24,7 @@ def time_nebula(part: Part, job: str, **environment: str) -> dict[str, Any]:
     summary = json.loads((run.folder / "summary.json").read_text())
     found = summarize(run.each_step("seconds"), summary["peak_memory_bytes"]["home"])
     shutil.rmtree(run.folder)
-    return found
+    return found | {"attention": environment.get("NEBULA_ATTENTION", part.last_attention())}
 
 
 def time_pytorch(part: Part, job: str, *options: str) -> dict[str, Any]:

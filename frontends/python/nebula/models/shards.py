@@ -155,7 +155,8 @@ def _describe_on_hub(job: Job, name: str) -> Shard | None:
 
 
 def _read_from_hub(job: Job, name: str, offset: int, count: int) -> bytes:
-    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+    from huggingface_hub import get_session, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
     try:

@@ -1,5 +1,6 @@
 """The command that starts each cloud's worker, in that cloud's folder."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 
@@ -21,6 +22,8 @@ trap 'echo $? >status; rm -f node' EXIT
 scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p' >node
 """
 
+_FOR_GPUS = ("NEBULA_ATTENTION", "NEBULA_NCCL_TIMEOUT")
+
 
 def describe(
     job: Job, sites: Mapping[str, Site], state: State, ends: Mapping[str, Ends], generation: int
@@ -39,7 +42,8 @@ def describe(
         else:
             command = [*machines.launcher(site, cloud), *command]
             if cloud.has_own_memory:
-                command = ["env", f"NEBULA_FIRST_CARD={cards[cloud.ssh]}", *command]
+                given = (f"{name}={os.environ[name]}" for name in _FOR_GPUS if name in os.environ)
+                command = ["env", f"NEBULA_FIRST_CARD={cards[cloud.ssh]}", *given, *command]
                 cards[cloud.ssh] += cloud.ranks
         away_after = cloud.away_after if cloud.ssh else None
         launches.append(
