@@ -38,6 +38,8 @@ proto::Variable::Kind kindOf(VariableOp variable) {
                                      : proto::Variable::OPTIMIZER_STATE;
   case VariableKind::Accumulator:
     return proto::Variable::ACCUMULATOR;
+  case VariableKind::Table:
+    return proto::Variable::TABLE;
   case VariableKind::Frozen:
   case VariableKind::Buffer:
     break;
@@ -46,9 +48,12 @@ proto::Variable::Kind kindOf(VariableOp variable) {
 }
 
 proto::Graph::Kind kindOf(GraphOp graph) {
-  if (graph.getMode() == GraphMode::Train)
-    return proto::Graph::TRAIN;
-  return graph.getMode() == GraphMode::Update ? proto::Graph::UPDATE : proto::Graph::EVAL;
+  if (graph.runsOnce())
+    return proto::Graph::UPDATE;
+  bool takesTrainingRows = graph.getMode() == GraphMode::Train ||
+                           graph.getSurvey() == SurveyKind::Step ||
+                           graph.getSurvey() == SurveyKind::TrainAtStart;
+  return takesTrainingRows ? proto::Graph::TRAIN : proto::Graph::EVAL;
 }
 
 void describeVariable(VariableOp op, size_t device, proto::Variable &variable) {
@@ -82,6 +87,8 @@ public:
 
   void describe(GraphOp graph) {
     result.set_kind(kindOf(graph));
+    if (std::optional<SurveyKind> survey = graph.getSurvey())
+      result.set_survey(static_cast<proto::Survey>(llvm::to_underlying(*survey) + 1));
     result.set_rows(graph.getRows());
     result.set_first_step(graph.getFirstStep());
     // Without a last step, a bundle's update would run in its first step alone.

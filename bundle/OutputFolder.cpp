@@ -88,12 +88,8 @@ Status placeData(const job::Manifest &manifest, const fs::path &source, const fs
   NEB_TRY(createFolder(target));
   std::error_code error;
   fs::permissions(target, fs::perms::owner_all, error); // Not every file system has permissions.
-  for (const std::string &file : files) {
-    fs::create_hard_link(fs::canonical(source / file, error), target / file, error);
-    if (error && !fs::copy_file(source / file, target / file, error))
-      return systemFailure("{}: cannot copy it to {}: {}", (source / file).string(),
-                           target.string(), error.message());
-  }
+  for (const std::string &file : files)
+    NEB_TRY(linkOrCopy(source / file, target / file));
   return {};
 }
 

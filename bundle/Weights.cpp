@@ -101,6 +101,13 @@ Result<InitialWeights::Factors> InitialWeights::factorMatrix(VariableOp factor) 
 }
 
 Status InitialWeights::stream(VariableOp variable, const ByteSink &sink) const {
+  if (variable.getUniform() && variable.getFactor() && model.factors) {
+    const TensorView *given = model.factors->find(std::string_view(variable.getKey()));
+    if (!given || given->spec != storedSpec(variable))
+      return badInput("model.adapter has no {} for {}", describe(storedSpec(variable)),
+                      variable.getKey().str());
+    return sink(given->bytes);
+  }
   if (std::optional<double> bound = variable.getUniform()) {
     if (const WeightSource *source = variable.getFactor() ? sourceOf(variable) : nullptr)
       return sources.stream(*source, sink);

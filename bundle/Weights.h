@@ -4,6 +4,7 @@
 #include "bundle/Plan.h"
 #include "ir/Ops.h"
 #include "runtime/format/Bundle.pb.h"
+#include "support/Safetensors.h"
 #include "support/WeightSource.h"
 
 #include <map>
@@ -16,6 +17,8 @@ struct ModelValues {
   std::function<const WeightSource *(llvm::StringRef scope, llvm::StringRef name)> findSource;
   /// Gives `sink` those that it holds, in the type of the imported variable.
   std::function<Status(llvm::StringRef scope, llvm::StringRef name, const ByteSink &sink)> stream;
+  /// The first values of LoRA's factors, by their names, if they are not to be drawn.
+  std::shared_ptr<const SafetensorsFile> factors;
 };
 
 class InitialWeights {

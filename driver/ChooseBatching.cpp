@@ -81,7 +81,8 @@ std::optional<std::string> explainWholeBatch(const job::Job &job, GraphOp graph)
 Result<ChosenBatching> chooseBatching(MLIRContext &context, Diagnostics &diagnostics,
                                       const job::Job &job, const job::ModelSource &model,
                                       const job::Manifest &data) {
-  NEB_ASSIGN(std::vector<job::Batching> batchings, job::listBatchings(job, model.inputs, data));
+  NEB_ASSIGN(std::vector<job::Batching> batchings,
+             job::listBatchings(job, model.inputs, data, model.microBatchFactor));
   NEB_ASSIGN(std::optional<std::string> why,
              findWhyWhole(context, job, model, data, batchings.back().buckets.back()));
   if (why) {

@@ -43,8 +43,13 @@ void shareBatch(const job::Job &job, const Manifests &manifests, MutableArrayRef
   }
   std::vector<int64_t> shares = job::shareBatch(job.train.batchSize, rows, weights);
   shares.push_back(llvm::sum_of(shares));
+  int64_t first = 0;
   for (auto [part, share] : llvm::zip(parts, shares)) {
     job::Training &train = part.source.job.train;
+    if (job.train.dataParallel && job.train.dataParallel->syncEvery == 1) {
+      train.wholeBatchSize = shares.back();
+      train.firstRow = std::exchange(first, first + share);
+    }
     train.batchSize = share;
     if (train.microBatches)
       train.microBatches = std::min(*train.microBatches, share);

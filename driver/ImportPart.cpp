@@ -21,6 +21,7 @@ job::ModelSource describeModel(const OnnxModel &model, const job::Model &spec, b
   }
   for (const OnnxPort &port : model.outputs())
     source.outputs.push_back(port.name);
+  source.microBatchFactor = model.suitsLargeMicroBatches() ? 8 : 1;
   source.declareVariables = [&model](ModuleOp module) { model.declareVariables(module); };
   int64_t firstStream = spec.member ? spec.member->position * kStreamsPerModel : 0;
   source.importGraph = [&model, dropout,

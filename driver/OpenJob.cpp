@@ -67,6 +67,18 @@ Result<std::vector<fs::path>> findDataFolders(const job::Job &job, const JobOpti
   return folders;
 }
 
+/// The export has them under the names of their variables, and they say what `lora` adapts.
+Result<std::shared_ptr<const SafetensorsFile>> openAdapter(job::Lora &lora,
+                                                           const fs::path &exported) {
+  NEB_ASSIGN(SafetensorsFile file,
+             SafetensorsFile::open(exported.parent_path() / "adapter.safetensors"));
+  for (const auto &[name, tensor] : file.tensors())
+    if (std::string weight = name.substr(0, name.rfind('.'));
+        !llvm::is_contained(lora.targets, weight))
+      lora.targets.push_back(weight);
+  return std::make_shared<const SafetensorsFile>(std::move(file));
+}
+
 } // namespace
 
 Result<OpenModels> openModels(const job::Job &job, const JobOptions &options) {
@@ -98,11 +110,16 @@ Result<OpenJob> OpenJob::open(const JobOptions &options, const fs::path &output)
   NEB_ASSIGN(std::vector<fs::path> dataFolders, findDataFolders(job, options));
   assumeSpeeds(job, options.earlierPlan.empty() && !output.empty() ? output / "plan.json"
                                                                    : options.earlierPlan);
-  return OpenJob{std::move(job), std::move(models), std::move(dataFolders), options.fetchesWeights};
+  std::shared_ptr<const SafetensorsFile> adapter;
+  if (std::optional<job::Lora> &lora = job.models[0].lora; lora && lora->continuesAdapter) {
+    NEB_ASSIGN(adapter, openAdapter(*lora, options.onnxFiles[0]));
+  }
+  return OpenJob{std::move(job), std::move(models), std::move(dataFolders), options.fetchesWeights,
+                 adapter};
 }
 
 OpenJob OpenJob::select(job::Job part) const {
-  OpenJob selected{.job = std::move(part), .fetchesWeights = fetchesWeights};
+  OpenJob selected{.job = std::move(part), .fetchesWeights = fetchesWeights, .adapter = adapter};
   for (const job::Model &model : selected.job.models)
     selected.models.push_back(models[model.member ? model.member->position : 0]);
   for (const job::Data &data : selected.job.dataSets)
@@ -112,6 +129,8 @@ OpenJob OpenJob::select(job::Job part) const {
 
 std::vector<fs::path> OpenJob::files() const {
   std::vector<fs::path> paths;
+  if (adapter)
+    paths.push_back(adapter->path());
   for (const auto &model : models)
     llvm::append_range(paths, model->files());
   for (auto [data, folder] : llvm::zip(job.dataSets, dataFolders)) {
@@ -153,7 +172,8 @@ bundle::ModelValues OpenJob::values() const {
           },
           [=](llvm::StringRef scope, llvm::StringRef name, const ByteSink &sink) {
             return modelOf(scope)->streamVariable(name.str(), sink);
-          }};
+          },
+          adapter};
 }
 
 } // namespace neb

@@ -18,6 +18,7 @@ struct OpenJob {
   /// For each data set; empty if it is .safetensors files that are still to be prepared.
   std::vector<std::filesystem::path> dataFolders;
   bool fetchesWeights = false;
+  std::shared_ptr<const SafetensorsFile> adapter; ///< The factors of `model.adapter`.
 
   /// `output` is the folder that the job will be compiled into, if any.
   static Result<OpenJob> open(const JobOptions &options, const std::filesystem::path &output = {});

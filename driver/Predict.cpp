@@ -45,11 +45,13 @@ plan::Flow describeFlow(GraphOp graph, const Topology &topology) {
 }
 
 /// A typical step's micro-batches of one data set, longest rows first.
-SmallVector<GraphOp> listMicroBatches(ScheduleOp schedule) {
-  auto buckets = llvm::filter_to_vector(
-      graphsOf(schedule.getParentOp(), GraphMode::Train), [&](GraphOp graph) {
-        return graph.getFirstStep() == 0 && graph.getData() == schedule.getData();
-      });
+SmallVector<GraphOp> listMicroBatches(ScheduleOp schedule, GraphMode mode) {
+  auto buckets = llvm::filter_to_vector(graphsOf(schedule.getParentOp(), mode), [&](GraphOp graph) {
+    return graph.getFirstStep() == 0 && graph.getData() == schedule.getData() &&
+           graph.getSurvey().value_or(SurveyKind::Step) == SurveyKind::Step;
+  });
+  if (buckets.empty())
+    return {};
   std::vector<int64_t> counts = plan::apportion(sharesOf(buckets), schedule.getMicroBatches());
   SmallVector<GraphOp> graphs;
   for (auto [graph, count] : llvm::reverse(llvm::zip(buckets, counts)))
@@ -69,7 +71,7 @@ StepPrediction predictStep(ModuleOp module) {
     for (StageOp stage : graph.getOps<StageOp>())
       prediction.busySeconds[stage.getDevice()] +=
           runs * stage.getSeconds() /
-          (graph.getMode() == GraphMode::Update ? 1 : deviceNamed(stage.getDevice()).getReplicas());
+          (graph.runsOnce() ? 1 : deviceNamed(stage.getDevice()).getReplicas());
     for (TransferOp transfer : graph.getOps<TransferOp>())
       prediction.wireBytes[{deviceNamed(transfer.getSource()).getCloudName(),
                             deviceNamed(transfer.getTarget()).getCloudName()}] +=
@@ -83,9 +85,14 @@ StepPrediction predictStep(ModuleOp module) {
       plan::listDevices(topology, llvm::map_to_vector(topology.devices, [](DeviceOp device) {
                           return *device.getInFlight();
                         }))};
+  plan::Step survey = usual;
   for (ScheduleOp schedule : module.getOps<ScheduleOp>())
-    llvm::transform(listMicroBatches(schedule),
-                    std::back_inserter(usual.microBatches.emplace_back()), add);
+    for (auto [step, mode] : {std::pair(&usual, GraphMode::Train), {&survey, GraphMode::Survey}})
+      llvm::transform(listMicroBatches(schedule, mode),
+                      std::back_inserter(step->microBatches.emplace_back()), add);
+  for (GraphOp graph : graphsOf(module, GraphMode::Tally))
+    if (graph.getSurvey() == SurveyKind::Step)
+      survey.updates.push_back(add(graph));
   // One step in each period also runs the graphs that have one.
   plan::Step full = usual;
   int64_t period = 1;
@@ -99,6 +106,8 @@ StepPrediction predictStep(ModuleOp module) {
   }
   prediction.seconds =
       (plan::simulate(full) + (period > 1 ? (period - 1) * plan::simulate(usual) : 0)) / period;
+  if (!survey.updates.empty())
+    prediction.seconds += plan::simulate(survey);
   return prediction;
 }
 

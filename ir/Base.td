@@ -66,7 +66,7 @@ def Neb_DataAccess : Neb_Enum<"DataAccess", "right to the raw data", [
 
 def Neb_VariableKind : Neb_Enum<"VariableKind", "kind of variable", [
   ["Weight", "weight"], ["Frozen", "frozen"], ["Buffer", "buffer"], ["State", "state"],
-  ["Accumulator", "accumulator"]]>;
+  ["Accumulator", "accumulator"], ["Table", "table"]]>;
 
 def Neb_Storage : Neb_Enum<"Storage", "way to hold a variable's values", [
   ["Exact", "exact"], ["Rounded", "rounded"], ["WithRoundedCopy", "with_rounded_copy"],
@@ -81,7 +81,12 @@ def Neb_FactorRole : Neb_Enum<"FactorRole", "part that a rewrite gives a weight"
   ["SvdRight", "svd_right"]]>;
 
 def Neb_GraphMode : Neb_Enum<"GraphMode", "purpose of a graph", [
-  ["Forward", "forward"], ["Train", "train"], ["Eval", "eval"], ["Update", "update"]]>;
+  ["Forward", "forward"], ["Train", "train"], ["Eval", "eval"], ["Update", "update"],
+  ["Survey", "survey"], ["Tally", "tally"]]>;
+
+def Neb_SurveyKind : Neb_Enum<"SurveyKind", "rows that a survey looks at", [
+  ["Step", "step"], ["Evaluation", "evaluation"], ["TrainAtStart", "train_at_start"],
+  ["EvalAtStart", "eval_at_start"]]>;
 
 def Neb_InputRole : Neb_Enum<"InputRole", "source of an input", [
   ["Data", "data"], ["Mask", "mask"], ["Batch", "batch"], ["Setting", "setting"]]>;

@@ -189,6 +189,12 @@ Value Builder::matmul(Value lhs, Value rhs, bool transposeLhs, bool transposeRhs
                           transposeRhs);
 }
 
+Value Builder::routedMatmul(Value lhs, Value rhs, Value choices, bool transposeRhs) {
+  Shape shape = {shapeOf(lhs)[0], shapeOf(rhs)[transposeRhs ? 1 : 2]};
+  return create<RoutedMatmulOp>(RankedTensorType::get(shape, productTypeOf(lhs)), lhs, rhs, choices,
+                                transposeRhs);
+}
+
 Value Builder::read(VariableOp variable) {
   return create<ReadOp>(variable.getType(), variable.getSymName());
 }
@@ -197,7 +203,7 @@ Value getBatchInput(GraphOp graph, StringRef name) {
   if (InputOp input = graph.findInput(name))
     return input;
   auto ops = OpBuilder::atBlockBegin(graph.getBody());
-  Type element = name == StringRef(kRowKeysInput) ? Type(ops.getI32Type()) : ops.getF32Type();
+  Type element = name == StringRef(kRowWeightsInput) ? Type(ops.getF32Type()) : ops.getI32Type();
   auto type = RankedTensorType::get({static_cast<int64_t>(graph.getRows())}, element);
   return InputOp::create(ops, graph.getLoc(), type, InputRole::Batch, name);
 }

@@ -71,6 +71,7 @@ public:
   Value argmax(Value input, int64_t axis);
   Value matmul(Value lhs, Value rhs, bool transposeLhs = false, bool transposeRhs = false);
 
+  Value routedMatmul(Value lhs, Value rhs, Value choices, bool transposeRhs);
   Value read(VariableOp variable);
 
   mlir::OpBuilder &ops;
@@ -80,7 +81,7 @@ private:
   std::pair<Value, Value> align(Operand lhs, Operand rhs, Sizes atLeast = {});
 };
 
-/// The graph's input `row_keys` or `row_weights`, made at its start if it has none yet.
+/// One of the graph's `row_*` inputs, made at its start if it has none yet.
 mlir::Value getBatchInput(GraphOp graph, llvm::StringRef name);
 
 } // namespace neb

@@ -60,6 +60,38 @@ LogicalResult verifyAttention(Op op, Value output) {
   return verifyDropout(op, op.getQuery(), op.getDropoutKeys(), op.getRate());
 }
 
+LogicalResult verifyRanks(Operation *op, ArrayRef<int64_t> ranks) {
+  for (auto [index, value, rank] :
+       llvm::enumerate(llvm::to_vector(llvm::concat<Value>(ValueRange(op->getOperands()),
+                                                           ValueRange(op->getResult(0)))),
+                       ranks))
+    if (rankOf(value) != rank)
+      return op->emitOpError() << "needs rank " << rank << " of its tensor " << index;
+  return success();
+}
+
+/// `result` is what the op must give, as a product of its first operand's type.
+template <typename Op>
+LogicalResult verifyRouted(Op op, ArrayRef<int64_t> rhs, ArrayRef<int64_t> result) {
+  if (elementTypeOf(op) != productTypeOf(op.getLhs()))
+    return op.emitOpError() << "mixes element types";
+  return success(succeeded(verifyShape(op, "choices", op.getChoices(), shapeOf(op.getLhs())[0])) &&
+                 succeeded(verifyShape(op, "rhs", op.getRhs(), rhs)) &&
+                 succeeded(verifyShape(op, "the result", op.getResult(), result)));
+}
+
+template <typename Op>
+LogicalResult verifyDelta(Op op) {
+  if (rankOf(op.getQuery()) != 4 || rankOf(op.getValue()) != 4)
+    return op.emitOpError() << "needs query and value of rank 4";
+  Shape each = reduceShape(shapeOf(op.getQuery()), 3), value = each;
+  value.back() = shapeOf(op.getValue()).back();
+  return success(succeeded(verifyShape(op, "key", op.getKey(), shapeOf(op.getQuery()))) &&
+                 succeeded(verifyShape(op, "value", op.getValue(), value)) &&
+                 succeeded(verifyShape(op, "decay", op.getDecay(), each)) &&
+                 succeeded(verifyShape(op, "strength", op.getStrength(), each)));
+}
+
 } // namespace
 
 LogicalResult SoftmaxOp::verify() { return verifyAxis(*this, getInput(), 0); }
@@ -109,6 +141,38 @@ LogicalResult AttentionGradOp::verify() {
       return emitOpError() << "result " << gradient.getResultNumber()
                            << " lacks an operand of its type";
   return success();
+}
+
+LogicalResult RoutedMatmulOp::verify() {
+  if (failed(verifyRanks(*this, {2, 3, 1, 2})))
+    return failure();
+  Shape rhs = {shapeOf(getRhs())[0], shapeOf(getLhs())[1], shapeOf(*this)[1]};
+  if (getTransposeRhs())
+    std::swap(rhs[1], rhs[2]);
+  return verifyRouted(*this, rhs, {shapeOf(getLhs())[0], shapeOf(*this)[1]});
+}
+
+LogicalResult RoutedOuterOp::verify() {
+  if (failed(verifyRanks(*this, {2, 2, 1, 3})))
+    return failure();
+  ArrayRef<int64_t> lhs = shapeOf(getLhs()), result = shapeOf(*this);
+  return verifyRouted(*this, {lhs[0], result[2]}, {result[0], lhs[1], result[2]});
+}
+
+LogicalResult MatrixScanOp::verify() {
+  if (failed(verifyRanks(*this, {4, 4, 4})))
+    return failure();
+  ArrayRef<int64_t> terms = shapeOf(getTerms());
+  return verifyShape(*this, "factors", getFactors(), {terms[0], terms[1], terms[2], terms[2]});
+}
+
+LogicalResult GatedDeltaOp::verify() { return verifyDelta(*this); }
+
+LogicalResult GatedDeltaGradOp::verify() {
+  if (getGradient().getType() != getValue().getType() ||
+      !llvm::equal(getResultTypes(), getOperands().drop_front().getTypes()))
+    return emitOpError() << "needs gradients of their tensors' types";
+  return verifyDelta(*this);
 }
 
 } // namespace neb

@@ -106,7 +106,8 @@ def Neb_AttentionOp : Neb_TensorOp<"attention", [AttrSizedOperandSegments]> {
 
     `log_sum_exp` is `[2, B, H, Q]`: that of each query's scores, as two terms so that a mask's huge
     scores cost it no digits. They are the largest score, and the log-sum-exp of the scores less
-    that. A query that sees nothing has the lowest `f32` and zero.
+    that. A query that sees nothing has the lowest `f32` and zero. The first term counts as a
+    constant in the gradient.
 
     With `bf16` matrices, the bias and `log_sum_exp` are `f32`, and a backend may round probabilities
     and their gradients to `bf16`. The result is `f32`, or else rounded to `bf16`. With that one, a
@@ -123,6 +124,7 @@ def Neb_AttentionGradOp : Neb_TensorOp<"attention_grad", [AttrSizedOperandSegmen
     The keys' and values' gradients have a head for each head of queries, to be summed afterwards.
     Two operands that follow from the others spare a backend a pass over the keys: that attention's
     `log_sum_exp`, and `mean_gradient` of `[B, H, Q, 1]`, the sum of `gradient` times its result.
+    If the log-sum-exp has a gradient too, `mean_gradient` is less by that.
 
     Vendors' libraries take another form, which has that result as `output` in place of
     `mean_gradient`. Its gradients have their operands' shapes, and may be rounded as `attention`'s
@@ -137,6 +139,62 @@ def Neb_AttentionGradOp : Neb_TensorOp<"attention_grad", [AttrSizedOperandSegmen
   let assemblyFormat = !strconcat("$gradient `of` ", Neb_AttentionFormat,
                                   "(`given` $log_sum_exp^)? (`,` $mean_gradient^)? ",
                                   "(`output` $output^)? ", Neb_AttentionTypes);
+}
+
+def Neb_RoutedMatmulOp : Neb_TensorOp<"routed_matmul", [AllElementTypesMatch<["lhs", "rhs"]>]> {
+  let summary = "Multiplies each row by the one of several matrices that it has chosen";
+  let description = [{
+    Row `i` of `lhs`, `[M, K]`, takes matrix `choices[i]` of `rhs`, `[E, K, N]`, as a `gather` would.
+    The rest is as in `matmul`. This is the product of a mixture of experts: its work does not grow
+    with `E`, and any number of rows may choose one matrix.
+  }];
+  let arguments = (ins Neb_FactorTensor:$lhs, Neb_FactorTensor:$rhs, Neb_IndexTensor:$choices,
+                       UnitAttr:$transpose_rhs);
+  let results = (outs Neb_FloatTensor:$result);
+}
+
+def Neb_RoutedOuterOp : Neb_TensorOp<"routed_outer", [AllElementTypesMatch<["lhs", "rhs"]>]> {
+  let summary = "The gradient of the matrices of `routed_matmul`";
+  let description = [{
+    Matrix `e` of the result, `[E, K, N]`, is `lhs^T x rhs` over those rows of `[M, K]` and `[M, N]`
+    that have chosen `e`.
+  }];
+  let arguments = (ins Neb_FactorTensor:$lhs, Neb_FactorTensor:$rhs, Neb_IndexTensor:$choices);
+  let results = (outs Neb_FloatTensor:$result);
+}
+
+def Neb_MatrixScanOp : Neb_TensorOp<"matrix_scan",
+    [SameOperandsAndResultElementType, AllTypesMatch<["terms", "result"]>]> {
+  let summary = "`result[b, i] = terms[b, i] + factors[b, i] x result[b, i - 1]`";
+  let description = [{
+    `factors` is `[B, N, D, D]` and `terms` is `[B, N, D, E]`. With `reverse` it runs from the end, by
+    the transposed factors.
+  }];
+  let arguments = (ins Neb_FloatTensor:$factors, Neb_FloatTensor:$terms, UnitAttr:$reverse);
+  let results = (outs Neb_FloatTensor:$result);
+}
+
+defvar Neb_DeltaInputs = (ins Neb_FloatTensor:$query, Neb_FloatTensor:$key, Neb_FloatTensor:$value,
+                              Neb_FloatTensor:$decay, Neb_FloatTensor:$strength);
+
+def Neb_GatedDeltaOp : Neb_TensorOp<"gated_delta",
+    [SameOperandsAndResultElementType, AllTypesMatch<["value", "result"]>]> {
+  let summary = "Linear attention by the gated delta rule (Yang, Kautz and Hatamizadeh 2024)";
+  let description = [{
+    `query` and `key` are `[B, H, L, D]`, `value` is `[B, H, L, E]`, and the other two are
+    `[B, H, L, 1]`. Each head has a state `S` of `[D, E]`, which starts as zeros. At each position
+    `S` is multiplied by `exp(decay)`, gains `strength key^T (value - key S)`, and gives `query S`.
+  }];
+  let arguments = Neb_DeltaInputs;
+  let results = (outs Neb_FloatTensor:$result);
+}
+
+def Neb_GatedDeltaGradOp : Neb_TensorOp<"gated_delta_grad", [SameOperandsAndResultElementType]> {
+  let summary = "The gradients of `gated_delta`, which compute its states again";
+  let arguments = !con((ins Neb_FloatTensor:$gradient), Neb_DeltaInputs);
+  let results = (outs Neb_FloatTensor:$query_gradient, Neb_FloatTensor:$key_gradient,
+                      Neb_FloatTensor:$value_gradient, Neb_FloatTensor:$decay_gradient,
+                      Neb_FloatTensor:$strength_gradient);
 }
 
 #endif // NEB_COMPOSITE_OPS_TD

@@ -1,5 +1,7 @@
 #include "ir/Decompose.h"
 
+#include "ir/DefineDelta.h"
+
 #include "ir/Attention.h"
 #include "ir/DefineCodecs.h"
 #include "support/Random.h"
@@ -161,7 +163,9 @@ Values define(Builder &b, AttentionGradOp op) {
   Value key = repeatHeads(b, op.getKey(), op.getQuery());
   Value value = repeatHeads(b, op.getValue(), op.getQuery());
   Value ofProbabilities = attentionDropout(b, op, b.matmul(op.getGradient(), value, false, true));
-  Value ofScores = buildSoftmaxGradient(b, probabilities, ofProbabilities);
+  Value ofScores = op.getMeanGradient()
+                       ? b.mul(probabilities, b.sub(ofProbabilities, op.getMeanGradient()))
+                       : buildSoftmaxGradient(b, probabilities, ofProbabilities);
   Value ofProducts = b.mul(ofScores, op.getScale());
   if (capped)
     ofProducts = b.mul(ofProducts, b.sub(1, b.mul(capped, capped)));
@@ -174,6 +178,34 @@ Values define(Builder &b, AttentionGradOp op) {
     gradients.push_back(ofScores);
   return gradients;
 }
+
+Values define(Builder &b, RoutedMatmulOp op) {
+  Value chosen = b.gather(op.getRhs(), op.getChoices(), 0);
+  return {b.reshape(b.matmul(b.unsqueeze(op.getLhs(), 1), chosen, false, op.getTransposeRhs()),
+                    shapeOf(op))};
+}
+
+Values define(Builder &b, RoutedOuterOp op) {
+  Value each = b.matmul(b.unsqueeze(op.getLhs(), 2), b.unsqueeze(op.getRhs(), 1));
+  return {b.scatter(ScatterKind::Add, b.splatLike(op, 0), op.getChoices(), each, 0)};
+}
+
+Values define(Builder &b, MatrixScanOp op) {
+  int64_t count = shapeOf(op)[1];
+  Values results;
+  for (int64_t done = 0; done < count; ++done) {
+    int64_t index = op.getReverse() ? count - 1 - done : done;
+    Value factor = b.sliceAxis(op.getFactors(), 1, index, 1);
+    Value term = b.sliceAxis(op.getTerms(), 1, index, 1);
+    results.push_back(done ? b.add(term, b.matmul(factor, results.back(), op.getReverse())) : term);
+  }
+  if (op.getReverse())
+    std::ranges::reverse(results);
+  return {results.empty() ? op.getTerms() : b.concat(results, 1)};
+}
+
+Values define(Builder &b, GatedDeltaOp op) { return defineDelta(b, op); }
+Values define(Builder &b, GatedDeltaGradOp op) { return defineDelta(b, op); }
 
 } // namespace
 
@@ -238,11 +270,13 @@ bool decompose(Operation *op) {
   spellOutRounding(op);
   OpBuilder ops(op);
   Builder b(ops, op->getLoc());
-  Values results = llvm::TypeSwitch<Operation *, Values>(op)
-                       .Case<GeluOp, SiluOp, SoftmaxOp, LayerNormOp, RmsNormOp, ArgmaxOp,
-                             CrossEntropyOp, DropoutOp, RotaryOp, AttentionOp, AttentionGradOp>(
-                           [&](auto composite) { return define(b, composite); })
-                       .Default([&](Operation *other) { return defineCodec(b, other); });
+  Values results =
+      llvm::TypeSwitch<Operation *, Values>(op)
+          .Case<GeluOp, SiluOp, SoftmaxOp, LayerNormOp, RmsNormOp, ArgmaxOp, CrossEntropyOp,
+                DropoutOp, RotaryOp, AttentionOp, AttentionGradOp, RoutedMatmulOp, RoutedOuterOp,
+                MatrixScanOp, GatedDeltaOp, GatedDeltaGradOp>(
+              [&](auto composite) { return define(b, composite); })
+          .Default([&](Operation *other) { return defineCodec(b, other); });
   if (results.empty())
     return false;
   op->replaceAllUsesWith(results);

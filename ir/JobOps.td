@@ -104,25 +104,47 @@ def Neb_LossOp : Neb_Op<"loss", [Neb_InModule]> {
     next one's label. With `keep_logits`, evaluation predicts logits, not classes. Without `dropout`,
     training runs the model as evaluation does. A job with nothing to evaluate on is `train_only`.
     `scope` names the model that has the loss, if there are several.
+
+    In training, the input `weights` weighs each label's cross-entropy, and the output `penalty`, one
+    number for the whole batch, is added to the mean. The outputs in `scores` hold each row's sum of
+    something to report. With `counts_classes`, evaluation counts how often each class is the label,
+    the prediction, and both.
   }];
   let arguments = (ins Neb_LossKind:$kind, OptionalAttr<StrAttr>:$output, UnitAttr:$shift_labels,
                        UnitAttr:$keep_logits, DefaultValuedAttr<BoolAttr, "true">:$dropout,
                        DefaultValuedStrAttr<StrAttr, "labels">:$labels, Neb_TextAttr:$targets,
-                       Neb_TextAttr:$scope, UnitAttr:$train_only);
+                       Neb_TextAttr:$scope, UnitAttr:$train_only, Neb_TextAttr:$weights,
+                       Neb_TextAttr:$penalty, DefaultValuedAttr<StrArrayAttr, "{}">:$scores,
+                       UnitAttr:$counts_classes);
   let assemblyFormat = "$kind ($output^)? attr-dict";
   let hasVerifier = 1;
 }
 
+def Neb_RowsOp : Neb_Op<"rows", [Neb_InModule]> {
+  let summary = "How many rows there are, for `neb-add-surveys`";
+  let description = [{
+    A batch has `batch` rows of this data set. They stand from `first` among the `whole` that all
+    data-parallel clouds take together. `digest` tells this data from any other.
+  }];
+  let arguments = (ins Neb_CountAttr:$train, Neb_NaturalAttr:$eval, Neb_CountAttr:$batch,
+                       Neb_CountAttr:$whole, Neb_ZeroOrMoreAttr:$first, Neb_TextAttr:$digest);
+  let assemblyFormat = "attr-dict";
+}
+
 def Neb_OptimizerOp : Neb_Op<"optimizer", [Neb_InModule]> {
   let summary = "How weights are updated, with the arithmetic of `torch.optim`";
-  let description = "It serves the weights of its `scope`, at `rate_factor` times the learning rate.";
+  let description = [{
+    It serves the weights of its `scope`, at `rate_factor` times the learning rate. With
+    `spares_norms`, biases and the weights of norms do not decay.
+  }];
   let arguments = (ins Neb_OptimizerKind:$kind,
                        DefaultValuedAttr<Neb_RealAttr, "0.0">:$weight_decay,
                        DefaultValuedAttr<Neb_RealAttr, "0.0">:$momentum,
                        DefaultValuedAttr<Neb_RealAttr, "0.9">:$beta1,
                        DefaultValuedAttr<Neb_RealAttr, "0.999">:$beta2,
                        DefaultValuedAttr<Neb_RealAttr, "1e-8">:$epsilon,
-                       DefaultValuedAttr<Neb_RealAttr, "1.0">:$rate_factor, Neb_TextAttr:$scope);
+                       DefaultValuedAttr<Neb_RealAttr, "1.0">:$rate_factor, Neb_TextAttr:$scope,
+                       UnitAttr:$spares_norms);
   let assemblyFormat = "$kind attr-dict";
 }
 

@@ -20,7 +20,7 @@ constexpr llvm::StringLiteral kBoundsAttr = "neb.bounds";
 /// so does the result's gradient. A backend may look, and skip them.
 constexpr llvm::StringLiteral kZeroTailAttr = "neb.zero_tail";
 
-/// A unit, on a `matmul` of `f32` whose `rhs` is an `unpack`: a backend may multiply in integers,
+/// A unit, on a product of `f32` whose `rhs` is an `unpack`: a backend may multiply in integers,
 /// with an error of about a thousandth of the result.
 constexpr llvm::StringLiteral kInIntegersAttr = "neb.in_integers";
 

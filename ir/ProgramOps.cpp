@@ -55,17 +55,17 @@ StringRef deviceOf(Value value) {
 
 LogicalResult NebDialect::verifyOperationAttribute(Operation *op, NamedAttribute note) {
   Attribute value = note.getValue();
-  std::optional<bool> fits =
-      llvm::StringSwitch<std::optional<bool>>(note.getName())
-          .Case(kPlaceAttr, isa<PlaceAttr>(value))
-          .Case(kStartsInAttr, isa<StringAttr>(value))
-          .Case(kBoundsAttr, isa<BoundsAttr>(value) && isa<ReshapeOp>(op))
-          .Cases({kZeroTailAttr, kInIntegersAttr}, isa<UnitAttr>(value) && isa<MatmulOp>(op))
-          .Case(kChunkAttr, isa<IntegerAttr>(value))
-          .Case(kSeedAttr, isa<UnitAttr>(value) && isa<ConstantOp>(op))
-          .Case(kCodecAttr, isa<UnitAttr>(value))
-          .Case(kDigestAttr, isa<StringAttr>(value) && isa<ModuleOp>(op))
-          .Default(std::nullopt);
+  std::optional<bool> fits = llvm::StringSwitch<std::optional<bool>>(note.getName())
+                                 .Case(kPlaceAttr, isa<PlaceAttr>(value))
+                                 .Case(kStartsInAttr, isa<StringAttr>(value))
+                                 .Case(kBoundsAttr, isa<BoundsAttr>(value) && isa<ReshapeOp>(op))
+                                 .Cases({kZeroTailAttr, kInIntegersAttr},
+                                        isa<UnitAttr>(value) && isa<MatmulOp, RoutedMatmulOp>(op))
+                                 .Case(kChunkAttr, isa<IntegerAttr>(value))
+                                 .Case(kSeedAttr, isa<UnitAttr>(value) && isa<ConstantOp>(op))
+                                 .Case(kCodecAttr, isa<UnitAttr>(value))
+                                 .Case(kDigestAttr, isa<StringAttr>(value) && isa<ModuleOp>(op))
+                                 .Default(std::nullopt);
   if (!fits)
     return op->emitOpError() << "has the unknown attribute " << note.getName();
   return *fits ? success()
@@ -122,8 +122,9 @@ LogicalResult ReadOp::verifySymbolUses(SymbolTableCollection &symbols) {
 }
 
 LogicalResult WriteOp::verifySymbolUses(SymbolTableCollection &symbols) {
-  return verifyAccess(*this, symbols, getValue(),
-                      {VariableKind::Weight, VariableKind::State, VariableKind::Accumulator});
+  return verifyAccess(
+      *this, symbols, getValue(),
+      {VariableKind::Weight, VariableKind::State, VariableKind::Accumulator, VariableKind::Table});
 }
 
 LogicalResult AccumulateOp::verifySymbolUses(SymbolTableCollection &symbols) {

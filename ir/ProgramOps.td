@@ -19,7 +19,8 @@ def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]>
     constant, copied to each device that reads it. The optimizer's `state` is saved with the weights.
     An `accumulator` sums over a step's micro-batches, and the update clears it. The last two start
     at zero, and name in `of` the weight that they serve, if any. An accumulator that is a `total`
-    holds one of the loss's two sums.
+    holds one of the loss's sums, or of its scores'. A `table` holds what a survey found of each
+    row, and is not saved.
 
     `storage` says how the values are held: as they are, `rounded` to `bf16`, or as they are
     `with_rounded_copy` beside them. A frozen weight may also be held `as_filed`, in the 16-bit
@@ -61,6 +62,10 @@ def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]>
     }
     /// Whether it holds a parameter's values: as that parameter, or as its rounded copy.
     bool holdsParameter() { return isParameter() || getStorage() == Storage::Rounded; }
+    /// Whether it holds what a survey found. Of all state, only that serves no weight.
+    bool isSurveyed() {
+      return getKind() == VariableKind::Table || (getKind() == VariableKind::State && !getOf());
+    }
     /// 8 or 4 if its storage packs it, and else 0.
     int getPackedBits() {
       return getStorage() == Storage::Int8 ? 8 : getStorage() == Storage::Int4 ? 4 : 0;
@@ -111,20 +116,26 @@ def Neb_GraphOp : Neb_Op<"graph",
 
     An `update` graph runs once in each step from `first_step` to `last_step`. With a `period` it
     runs only in the steps that this divides, and in the run's last.
+
+    A `survey` graph runs once for each micro-batch of the rows that its `survey` names, and notes
+    something of each row in an accumulator. The `tally` graphs of that survey then run once.
   }];
   let arguments = (ins Neb_GraphMode:$mode, SymbolNameAttr:$sym_name,
                        DefaultValuedAttr<I64Attr, "0">:$rows,
                        OptionalAttr<DictionaryAttr>:$lengths,
                        DefaultValuedAttr<I64Attr, "0">:$first_step,
                        OptionalAttr<Neb_CountAttr>:$last_step, Neb_ZeroOrMoreAttr:$period,
-                       Neb_ZeroOrMoreAttr:$data, OptionalAttr<Neb_RealAttr>:$share);
+                       Neb_ZeroOrMoreAttr:$data, OptionalAttr<Neb_RealAttr>:$share,
+                       OptionalAttr<Neb_SurveyKind>:$survey);
   let regions = (region SizedRegion<1>:$region);
-  let assemblyFormat = "$mode $sym_name attr-dict-with-keyword $region";
+  let assemblyFormat = "$mode $sym_name (`of` $survey^)? attr-dict-with-keyword $region";
   let skipDefaultBuilders = 1;
   let builders = [OpBuilder<(ins "GraphMode":$mode, "::llvm::StringRef":$name,
                                  CArg<"int64_t", "0">:$rows,
                                  CArg<"::mlir::DictionaryAttr", "{}">:$lengths)>];
   let extraClassDeclaration = [{
+    /// Whether it runs alone, and not for each micro-batch.
+    bool runsOnce() { return getMode() == GraphMode::Update || getMode() == GraphMode::Tally; }
     /// The input or output of this name, or null.
     InputOp findInput(::llvm::StringRef name);
     OutputOp findOutput(::llvm::StringRef name);
@@ -135,7 +146,7 @@ def Neb_InputOp : Neb_Op<"input", [HasParent<"GraphOp">, Neb_UsesSymbols]> {
   let summary = "A tensor that the runtime provides";
   let description = [{
     `data` and `mask` come from the data file, and only a mask may leave the clouds that may hold
-    the data. `batch` is `row_weights` or `row_keys`, which the data's owner makes. A `setting` is a
+    the data. `batch` is one of the `row_*` inputs that the data's owner makes. A `setting` is a
     run-time scalar that every cloud knows. An integer input's values must be below `limit`.
     An input stays when nothing uses it, until stages are outlined.
 
@@ -169,6 +180,31 @@ def Neb_OutputOp : Neb_Op<"output", [HasParent<"GraphOp">]> {
   let arguments = (ins StrAttr:$name, Neb_Tensor:$value,
                        DefaultValuedAttr<Neb_GraphMode, "GraphMode::Forward">:$mode);
   let assemblyFormat = "$name $value (`for` $mode^)? attr-dict `:` type($value)";
+}
+
+def Neb_WholeBatchOp : Neb_Op<"whole_batch", [Pure, AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "The rows of `input` in all micro-batches of the batch";
+  let description = [{
+    Row `i` stands at `first + places[i]`, unless that place is negative. Rows that the batch lacks
+    are zeros. Ops with one `table` number stand for the same tensor.
+
+    Every micro-batch thus computes the whole batch's loss, and counts its own share of it. Only its
+    own rows take a gradient, which `factor`, the inverse of that share, makes whole again.
+  }];
+  let arguments = (ins Neb_FloatTensor:$input, Neb_KeyTensor:$places, Neb_FloatTensor:$factor,
+                       I64Attr:$table, Neb_ZeroOrMoreAttr:$first);
+  let results = (outs Neb_FloatTensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
+}
+
+def Neb_AtStartOp : Neb_Op<"at_start", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "What each row of `input` was with the starting weights, and without dropout";
+  let description = "`numbers` says where each row stands in its split. It passes no gradient on.";
+  let arguments = (ins Neb_FloatTensor:$input, Neb_KeyTensor:$numbers, I64Attr:$table);
+  let results = (outs Neb_FloatTensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
 }
 
 def Neb_TransferOp : Neb_Op<"transfer",

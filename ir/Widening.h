@@ -18,19 +18,21 @@ inline bool isRounding(mlir::Operation *op) {
 /// after each term.
 constexpr size_t kMostRoundedTerms = 6;
 
-/// Whether `op` unpacks a matrix that was just read, or converts one from 16 bits.
+/// Whether `op` unpacks matrices that were just read, or converts them from 16 bits.
 inline bool widensWeight(mlir::Operation *op) {
   if (!llvm::isa_and_present<ConvertOp, UnpackOp>(op))
     return false;
   mlir::Value held = op->getOperand(0);
   mlir::Type element = elementTypeOf(held);
-  return held.getDefiningOp<ReadOp>() && rankOf(held) == 2 &&
+  return held.getDefiningOp<ReadOp>() && (rankOf(held) == 2 || rankOf(held) == 3) &&
          (llvm::isa<UnpackOp>(op) ||
           ((element.isF16() || element.isBF16()) && elementTypeOf(op->getResult(0)).isF32()));
 }
 
 /// Whether this is a use that can widen a matrix as it goes.
 inline bool takesAsHeld(mlir::OpOperand &use) {
+  if (auto routed = llvm::dyn_cast<RoutedMatmulOp>(use.getOwner()))
+    return use == routed.getRhsMutable();
   auto product = llvm::dyn_cast<MatmulOp>(use.getOwner());
   return product && use == product.getRhsMutable() && !product.getTransposeLhs() &&
          rankOf(use.get()) == 2;

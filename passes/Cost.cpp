@@ -1,5 +1,7 @@
 #include "passes/Cost.h"
 
+#include "ir/DefineDelta.h"
+
 #include "ir/Widening.h"
 #include "passes/Passes.h"
 
@@ -21,12 +23,12 @@ constexpr double kFusedShare = 0.15;
 /// With AVX2.
 constexpr double kIntegerSpeedUp = 1.6;
 
-Work productWork(MatmulOp product) {
-  double depth = shapeOf(product.getLhs()).end()[product.getTransposeLhs() ? -2 : -1];
-  Work work{.flops = 2 * depth * sizeOf(product), .kernels = 1};
+Work productWork(Operation *product, int64_t multiplications) {
+  Work work{.flops = 2.0 * multiplications, .kernels = 1};
   if (product->hasAttr(kInIntegersAttr))
     work.flops /= kIntegerSpeedUp;
-  for (Value matrix : {Value(product.getLhs()), Value(product.getRhs()), Value(product)}) {
+  for (Value matrix :
+       {product->getOperand(0), product->getOperand(1), Value(product->getResult(0))}) {
     bool isWeight = isWeightSized(matrix);
     // Activations are mostly still in the cache, and weights arrive while the arithmetic goes on.
     (isWeight ? work.weightBytes : work.bytes) += bytesOf(matrix) * (isWeight ? 0.6 : 0.25);
@@ -42,6 +44,15 @@ Work attentionWork(Op op, int products) {
   if (op.getWindow() > 0)
     keys = std::min(keys, 2 * op.getWindow());
   return {.flops = 4.0 * products * sizeOf(op.getQuery()) * keys, .kernels = 1};
+}
+
+/// Its chunks' products are as small as attention's. A pass has some 40 steps.
+template <typename Op>
+Work deltaWork(Op op, double passes) {
+  double depth = shapeOf(op.getKey())[3], width = shapeOf(op.getValue())[3];
+  double chunk = std::min(kDeltaChunk, shapeOf(op.getKey())[2]);
+  double each = 10 * chunk * chunk + chunk * (3 * depth + 2 * width) + 6 * depth * width;
+  return Work{.flops = 4 * each * sizeOf(op.getDecay()), .kernels = 40}.times(passes);
 }
 
 SvdSize measure(SvdOp svd) {
@@ -92,7 +103,15 @@ Work workOf(Operation *op) {
       isa<ConstantOp, IotaOp, ReadOp, InputOp, OutputOp, TransferOp, YieldOp>(op))
     return {};
   return llvm::TypeSwitch<Operation *, Work>(op)
-      .Case(productWork)
+      .Case([](MatmulOp product) {
+        int64_t depth = shapeOf(product.getLhs()).end()[product.getTransposeLhs() ? -2 : -1];
+        return productWork(product, depth * sizeOf(product));
+      })
+      .Case<RoutedMatmulOp, RoutedOuterOp>([](auto routed) {
+        return productWork(routed, sizeOf(routed.getLhs()) * shapeOf(routed).back());
+      })
+      .Case([](GatedDeltaOp delta) { return deltaWork(delta, 1); })
+      .Case([](GatedDeltaGradOp delta) { return deltaWork(delta, 2); })
       .Case([](SvdOp svd) { return Work{.flops = measure(svd).flops(), .kernels = 1}; })
       .Case([](AttentionOp attention) { return attentionWork(attention, 2); })
       .Case([](AttentionGradOp attention) { return attentionWork(attention, 5); })

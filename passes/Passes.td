@@ -184,6 +184,15 @@ def CompressPass : Neb_Pass<"neb-compress"> {
   }];
 }
 
+def AddSurveysPass : Neb_Pass<"neb-add-surveys"> {
+  let summary = "Gives `whole_batch` and `at_start` their values, by a forward pass of their own";
+  let description = [{
+    A survey is a copy of a graph, cut short at those ops. It notes their operands in a table, and
+    the graph itself looks them up there. A step's survey has that step's dropout and codecs, so it
+    finds just what training will. A batch that is one micro-batch needs none.
+  }];
+}
+
 def OutlineStagesPass : Neb_Pass<"neb-outline-stages"> {
   let summary = "Moves the ops of each segment and phase into a stage";
   let description = [{

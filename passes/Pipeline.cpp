@@ -55,6 +55,8 @@ void buildPartPipeline(OpPassManager &passes) {
   passes.addPass(createLowerPrecisionPass());
   // After differentiation, so that gradients pass straight through codecs and take their own.
   passes.addPass(createCompressPass());
+  // A survey must compute just what its graph does, so it is a copy of the finished one.
+  passes.addPass(createAddSurveysPass());
   // Until now a rewrite could have merged ops of different devices. Stages are isolated.
   passes.addPass(createOutlineStagesPass());
   passes.addPass(createCSEPass());

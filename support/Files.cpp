@@ -67,6 +67,15 @@ Status removeAll(const fs::path &path) {
   return {};
 }
 
+Status linkOrCopy(const std::filesystem::path &from, const std::filesystem::path &to) {
+  std::error_code error;
+  std::filesystem::create_hard_link(std::filesystem::canonical(from, error), to, error);
+  if (error && !std::filesystem::copy_file(from, to, error))
+    return systemFailure("{}: cannot copy it to {}: {}", from.string(), to.string(),
+                         error.message());
+  return {};
+}
+
 Status renameDurably(const fs::path &from, const fs::path &to) {
   if (::rename(from.c_str(), to.c_str()) != 0)
     return cannotWrite(to);

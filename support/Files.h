@@ -64,6 +64,9 @@ Status removeAll(const std::filesystem::path &path);
 /// Renames a file or folder, and returns once the new name would survive a power cut.
 Status renameDurably(const std::filesystem::path &from, const std::filesystem::path &to);
 
+/// Gives a file that never changes a second name, or else a copy.
+Status linkOrCopy(const std::filesystem::path &from, const std::filesystem::path &to);
+
 enum class FileAccess { Usual, OwnerOnly };
 
 /// A file that appears under its name, whole, at `commit`. Until then it is `<name>.partial`,

@@ -13,6 +13,10 @@ namespace neb {
 /// link. It also bounds how far such a cloud can lag, and so how long a pause takes.
 constexpr size_t kRoundsAhead = 4;
 
+/// An evaluation goes in rounds, so that a stop need not wait for its end. The pipeline drains
+/// between rounds, which so many batches make up for.
+constexpr int64_t kBatchesPerRound = 64;
+
 /// A cloud that only sends may be so many steps ahead, if what waits stays within these bytes.
 constexpr size_t kStreamSteps = 3;
 constexpr size_t kStreamBytes = size_t{256} << 20;

@@ -38,7 +38,8 @@ bool WeightSource::isValid() const {
   if (!bytes || !isFloat(spec.dtype))
     return false;
   if (!extent())
-    return spec.dtype == DType::F32 && spec.shape.size() == 2 && std::get<Draw>(place).isValid();
+    return spec.dtype == DType::F32 && spec.shape.size() >= 2 && spec.shape[0] > 0 &&
+           std::get<Draw>(place).isValid();
   const auto &[shard, offset, sha256] = *extent();
   return !shard.name.empty() && isPlainPath(shard.name) && isPlainPath(shard.repository) &&
          isPlainPath(shard.commit) && isDigest(shard.sha256) &&
@@ -74,8 +75,8 @@ Status SourceReader::check(const Shard &shard) {
 Status SourceReader::stream(const WeightSource &source, const ByteSink &sink) {
   const ShardExtent *extent = source.extent();
   if (!extent)
-    return streamDraw(std::get<Draw>(source.place), source.spec.shape[0], source.spec.shape[1],
-                      sink);
+    return streamDraw(std::get<Draw>(source.place), source.spec.shape[0],
+                      source.spec.elements() / source.spec.shape[0], sink);
   NEB_TRY(check(extent->shard));
   return streamTensor(extent->shard.file(), extent->offset, source.spec, sink);
 }

@@ -27,6 +27,18 @@ constexpr int64_t kWidestVector = 16;
 constexpr int64_t kQueriesPerTile = 64;
 static_assert(kQueriesPerTile % kWidestVector == 0, "causal tiles must end on whole vectors");
 
+/// A thread brings together so many of an expert's rows at a time, and their results.
+constexpr int64_t kRoutedRows = 256;
+
+inline int64_t threadBytesOf(const format::Routed &routed) {
+  return kRoutedRows * (routed.k() + routed.n()) * static_cast<int64_t>(sizeof(float));
+}
+
+/// The rows in the order of their experts, and where each expert's rows end.
+inline int64_t orderBytesOf(const format::Routed &routed) {
+  return (routed.rows() + routed.experts(0) + 1) * static_cast<int64_t>(sizeof(int64_t));
+}
+
 /// The floats that one task's share of one column sum takes.
 inline int64_t partialSumSize(const format::Kernel &kernel) {
   return roundUp(kernel.columns(), kWidestVector);

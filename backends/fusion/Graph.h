@@ -71,7 +71,7 @@ struct Node {
 };
 
 /// Work for a vendor's library or for hand-written code: a matrix product, attention, a scatter,
-/// a running sum or an SVD. LowerCalls.cpp gives the form of each one's inputs and outputs.
+/// a running sum, a scan or an SVD. LowerCalls.cpp gives the form of each one's inputs and outputs.
 struct Call {
   mlir::Operation *op;
   llvm::SmallVector<Tensor> inputs;

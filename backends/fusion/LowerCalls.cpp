@@ -1,18 +1,21 @@
 // Calls, and stores to variables. The inputs and outputs of each call are:
 //
 //   matmul          lhs [.., M, K], rhs [.., K, N], low-rank pair?  -> [.., M, N]
+//   routed_matmul   dense lhs, rhs [E, K, N], dense i64 choices     -> the op's result, dense
+//   routed_outer    dense lhs, dense rhs, dense i64 choices         -> the op's result, dense
 //   attention       query, key, value, bias?, row keys?             -> the op's results
 //   attention_grad  gradient, query, key, value, log-sum-exp,
 //                   mean gradient or output, bias?, row keys?       -> the op's results
 //   scatter         dense i64 indices within the axis, dense updates -> the target, in place
 //   cumsum                                                          -> the target, in place
+//   matrix_scan     dense factors                                   -> the terms, in place
 //   svd             dense input                                     -> the op's results, dense
 //
-// Matrices keep whatever strides BLAS can read. A `matmul` whose output overwrites a node adds to
-// it. Its `rhs` may be a whole weight as it is held, in fewer bits than `lhs`; see ir/Widening.h.
-// The product of a low-rank pair, [M, R] and [R, N], is added too. So LoRA takes no pass of its
-// own. With `CallAbilities::roundsResults`, the output of a product of bf16 may be bf16 too,
-// and then have a `scale`.
+// Matrices keep whatever strides BLAS can read. A `matmul` or `routed_outer` whose output
+// overwrites a node adds to it. A product's `rhs` may be a whole weight as it is held, in fewer
+// bits than `lhs`; see ir/Widening.h. The product of a low-rank pair, [M, R] and [R, N], is added
+// too. So LoRA takes no pass of its own. With `CallAbilities::roundsResults`, the output of a
+// product of bf16 may be bf16 too, and then have a `scale`.
 #include "backends/fusion/Lowering.h"
 #include "backends/fusion/Scores.h"
 #include "ir/Widening.h"
@@ -91,6 +94,22 @@ Call Lowering::matmulCall(MatmulOp op) {
   return {op, {lhs, rhs}, {outputFor(op)}};
 }
 
+Call Lowering::routedCall(mlir::Operation *op) {
+  auto product = llvm::dyn_cast<RoutedMatmulOp>(op);
+  mlir::Value given = op->getOperand(1), result = op->getResult(0);
+  Tensor rhs = dense((*this)[given]);
+  rhs.layout.shape = Shape(shapeOf(given));
+  rhs.layout.strides = Layout::dense(shapeOf(given)).strides;
+  auto unpack =
+      isWidenedInProducts(given.getDefiningOp()) ? given.getDefiningOp<UnpackOp>() : UnpackOp();
+  return {op,
+          {dense((*this)[op->getOperand(0)]),
+           product && product.getTransposeRhs() ? swapLastAxes(rhs) : rhs,
+           boundedIndices(op->getOperand(2), shapeOf(product ? given : result)[0])},
+          {denseOutput(result)},
+          unpack ? static_cast<int>(unpack.getBits()) : 0};
+}
+
 Call Lowering::attentionCall(mlir::Operation *op) {
   AttentionOptions options = AttentionOptions::of(op);
   Call call = {op};
@@ -140,6 +159,11 @@ void Lowering::lowerCall(mlir::Operation *op) {
   NodeId target = kNoNode;
   if (auto matmul = llvm::dyn_cast<MatmulOp>(op)) {
     call = matmulCall(matmul);
+  } else if (llvm::isa<RoutedMatmulOp, RoutedOuterOp>(op)) {
+    call = routedCall(op);
+  } else if (auto scan = llvm::dyn_cast<MatrixScanOp>(op)) {
+    call = {op, {dense((*this)[scan.getFactors()])}, {denseOutput(scan)}};
+    target = graph.copy((*this)[scan.getTerms()]).node;
   } else if (llvm::isa<AttentionOp, AttentionGradOp>(op)) {
     call = attentionCall(op);
   } else {
@@ -250,7 +274,7 @@ static bool hasCallTerm(mlir::Value value) {
   auto sum = value.getDefiningOp<BinaryOp>();
   if (sum && sum.getKind() == BinaryKind::Add && value.hasOneUse())
     return llvm::any_of(sum.getOperands(), hasCallTerm);
-  return llvm::isa_and_present<MatmulOp, ScatterOp>(soleProducer(value));
+  return llvm::isa_and_present<MatmulOp, RoutedOuterOp, ScatterOp>(soleProducer(value));
 }
 
 void Lowering::accumulate(NodeId &variable, mlir::Value value) {
@@ -274,7 +298,7 @@ bool Lowering::accumulateInCall(NodeId &variable, mlir::Value value) {
   if (graph[term.node].kind != NodeKind::CallResult || !graph.isWhole(term))
     return false;
   Call call = graph.calls[graph[term.node].call];
-  if (call.op != soleProducer(value))
+  if (call.op != soleProducer(value) || !hasCallTerm(value))
     return false;
   if (auto scatter = llvm::dyn_cast<ScatterOp>(call.op)) {
     mlir::TypedAttr start = graph[(*this)[scatter.getInput()].node].splat;

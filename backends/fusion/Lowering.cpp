@@ -14,7 +14,8 @@ namespace neb::fusion {
 static bool isEmpty(mlir::Value value) { return sizeOf(value) == 0; }
 
 static bool isCall(mlir::Operation *op) {
-  return llvm::isa<MatmulOp, AttentionOp, AttentionGradOp, ScatterOp, CumsumOp, SvdOp>(op);
+  return llvm::isa<MatmulOp, RoutedMatmulOp, RoutedOuterOp, AttentionOp, AttentionGradOp, ScatterOp,
+                   CumsumOp, MatrixScanOp, SvdOp>(op);
 }
 
 /// Gives each reader its own copy of an activation of a rounded value, so that no kernel stores it

@@ -45,6 +45,7 @@ private:
 
   void lowerCall(mlir::Operation *op);
   Call matmulCall(MatmulOp op);
+  Call routedCall(mlir::Operation *op);
   Call attentionCall(mlir::Operation *op);
   Tensor dense(const Tensor &tensor);
   Tensor matrices(const Tensor &tensor);

@@ -130,10 +130,12 @@ RowTokens countTokens(std::span<const ModelInput> inputs, std::span<const DataAx
 
 /// Those that waste fewest rows for their number of micro-batches, up to a size worth having.
 std::vector<int64_t> rowsWorthTrying(const Job &job, std::span<const ModelInput> inputs,
-                                     std::span<const DataAxis> axes, int64_t batchSize) {
+                                     std::span<const DataAxis> axes, int64_t batchSize,
+                                     double modelFactor) {
   double factor = HUGE_VAL;
   for (const Cloud &cloud : job.clouds)
     factor = std::min(factor, traitsOf(job.targetOf(cloud)).microBatchFactor);
+  factor = std::max(factor, modelFactor);
   int64_t replicas = std::ranges::max(job.clouds, {}, &Cloud::replicas).replicas;
   std::vector<int64_t> found{1};
   for (int64_t rows = 2; rows <= divideUp(batchSize, replicas); ++rows) {
@@ -233,7 +235,8 @@ bool servesASplit(const Bucket &bucket, std::span<const DataAxis> axes, const Ma
 }
 
 Result<std::vector<int64_t>> listRows(const Job &job, std::span<const ModelInput> inputs,
-                                      std::span<const DataAxis> axes, int64_t batchSize) {
+                                      std::span<const DataAxis> axes, int64_t batchSize,
+                                      double modelFactor) {
   std::optional<int64_t> fixed = fixedRows(inputs);
   std::optional<int64_t> asked = job.train.microBatches;
   if (fixed && asked && *asked != divideUp(job.train.batchSize, *fixed))
@@ -244,7 +247,7 @@ Result<std::vector<int64_t>> listRows(const Job &job, std::span<const ModelInput
                     divideUp(job.train.batchSize, *fixed), *asked);
   if (fixed || asked)
     return std::vector{fixed ? *fixed : divideUp(batchSize, *asked)};
-  return rowsWorthTrying(job, inputs, axes, batchSize);
+  return rowsWorthTrying(job, inputs, axes, batchSize, modelFactor);
 }
 
 Result<Batching> addBuckets(Batching batching, const Job &job, std::span<const ModelInput> inputs,
@@ -314,7 +317,7 @@ std::vector<int64_t> chooseLengths(const Histogram &needs, int64_t longest, size
 }
 
 Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const ModelInput> inputs,
-                                            const Manifest &data) {
+                                            const Manifest &data, double modelFactor) {
   int64_t batchSize = std::min(job.train.batchSize, data.train.rows);
   std::vector<DataAxis> axes = describeAxes(inputs, data, batchSize);
   if (std::ranges::none_of(axes, &DataAxis::varies) && !job.data().bucketLengths.empty())
@@ -323,7 +326,7 @@ Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const Mode
         "takes a symbolic axis in the model and a tensor \"lengths.<axis>\" in the data",
         job.where("data.buckets"));
 
-  NEB_ASSIGN(std::vector<int64_t> rowChoices, listRows(job, inputs, axes, batchSize));
+  NEB_ASSIGN(std::vector<int64_t> rowChoices, listRows(job, inputs, axes, batchSize, modelFactor));
   std::vector<Batching> batchings;
   for (int64_t rows : rowChoices) {
     NEB_ASSIGN(batchings.emplace_back(),

@@ -38,9 +38,9 @@ struct Batching {
 };
 
 /// The ways to cut a batch that the job leaves open, by rising rows; at least one. The data has
-/// passed `checkShapes` for these inputs.
+/// passed `checkShapes` for these inputs. `modelFactor` is `ModelSource::microBatchFactor`.
 Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const ModelInput> inputs,
-                                            const Manifest &data);
+                                            const Manifest &data, double modelFactor = 1);
 
 /// One micro-batch with exactly a batch's rows, or an error if the job or the model rules that out.
 Result<Batching> keepBatchWhole(const Job &job, std::span<const ModelInput> inputs,

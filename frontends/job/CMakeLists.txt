@@ -9,8 +9,8 @@ foreach(declaration IN LISTS declarations)
 endforeach()
 file(CONFIGURE OUTPUT Tasks.inc CONTENT "R\"toml(@tasks@)toml\"\n" @ONLY)
 
-set(readers DataParallel.cpp Document.cpp Ensemble.cpp IdleKeys.cpp Job.cpp LeaveOut.cpp
-  Manifest.cpp Planning.cpp Sections.cpp Table.cpp Tasks.cpp Topology.cpp)
+set(readers Adapter.cpp DataParallel.cpp Document.cpp Ensemble.cpp IdleKeys.cpp Job.cpp KeepBest.cpp
+  LeaveOut.cpp Manifest.cpp Planning.cpp Sections.cpp Sources.cpp Table.cpp Tasks.cpp Topology.cpp)
 neb_library(NebJob SOURCES ${readers} Batching.cpp DataChecks.cpp Parts.cpp TensorData.cpp
   LINK NebSettings NebTraits tomlplusplus::tomlplusplus)
 # The readers take no time to run, and their JSON templates take long to optimise.

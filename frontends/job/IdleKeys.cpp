@@ -48,10 +48,7 @@ private:
     note(std::ranges::none_of(job.clouds, isMirrored), "train.mirror_every",
          "no cloud has mirror_to or ssh");
     note(job.clouds.size() == 1, "train.peer_timeout", "the job has one cloud");
-    auto mayEvaluate = [](const Data &data) {
-      return !data.eval.empty() || data.evalFraction || !data.prepared.empty();
-    };
-    note(train.settings.evalEvery > 0 && std::ranges::none_of(job.dataSets, mayEvaluate),
+    note(train.settings.evalEvery > 0 && std::ranges::none_of(job.dataSets, &Data::mayEvaluate),
          "train.eval_every", "the job has no data.eval or data.eval_fraction");
     for (const char *key : {"train.outer_learning_rate", "train.outer_momentum"})
       note(train.dataParallel && train.dataParallel->syncEvery == 1, key,

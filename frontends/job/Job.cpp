@@ -3,6 +3,7 @@
 #include "frontends/job/Parts.h"
 #include "frontends/job/Sections.h"
 #include "support/Names.h"
+#include "support/Scores.h"
 
 #include <fmt/format.h>
 
@@ -13,11 +14,17 @@ namespace {
 
 void readTables(Table root, const std::filesystem::path &folder, Job &job) {
   job.train = readTraining(root.table("train"));
+  bool statesDropout = root.has("train") && root.raw("train")->contains("dropout");
   readTopology(root, job);
   readModels(root, folder, job);
   job.partition = readPartition(root.table("partition"), job);
   readDataSets(root, folder, job);
   checkEnsemble(root, job);
+  checkKeepBest(root, job);
+  if (!job.models.empty() && !job.model().takesDropout && !statesDropout) {
+    job.train.dropout = false;
+    root.record("train.dropout", false);
+  }
   // Only without a stream can the others go on under the same plan. Else `nebula run` makes
   // another.
   if (!job.isEnsemble())
@@ -33,8 +40,11 @@ void readTables(Table root, const std::filesystem::path &folder, Job &job) {
 }
 
 Json withoutRunTimeValues(Json resolved) {
+  // Only some scores need the graphs to count classes.
   for (const std::string &key : runSettingKeys())
-    resolved["train"].erase(key);
+    if (Json &value = resolved["train"][key];
+        !value.is_string() || !isClassScore(value.get<std::string>()))
+      resolved["train"].erase(key);
   resolved["train"].erase("epochs");
   for (Json &cloud : resolved["cloud"])
     for (const char *key :
@@ -50,11 +60,20 @@ Json withoutRunTimeValues(Json resolved) {
       if (table[key].is_null())
         table.erase(key);
   };
-  for (Json &model : eachOf(resolved["model"]))
-    dropUnset(model, {"quantize"});
+  auto dropUsualDecay = [](Json &table) {
+    if (table.is_object() && table.value("decay_biases_and_norms", Json()) == true)
+      table.erase("decay_biases_and_norms");
+  };
+  dropUsualDecay(resolved["train"]);
+  for (Json &model : eachOf(resolved["model"])) {
+    dropUnset(model, {"quantize", "adapter", "special_tokens"});
+    if (model.contains("train"))
+      dropUsualDecay(model["train"]);
+  }
   for (Json &set : eachOf(resolved["data"])) {
     set.erase("trust");
-    dropUnset(set, {"source_language", "target_language", "skip_broken_rows", "unlabelled"});
+    dropUnset(set, {"source_language", "target_language", "skip_broken_rows", "unlabelled", "mix",
+                    "dataset", "subset", "revision"});
   }
   return resolved;
 }

@@ -34,6 +34,8 @@ struct Lora {
   /// Empty for every linear layer but the model's head.
   std::vector<std::string> targets;
   std::vector<std::string> alsoTrain;
+  /// Its targets and first values are those of `model.adapter`, which lie beside the export.
+  bool continuesAdapter = false;
 };
 
 struct LowRankSplit {
@@ -52,6 +54,7 @@ struct Optimizer {
   double epsilon = 1e-8;
   /// Multiplies the job's learning rate.
   double rateFactor = 1;
+  bool decaysBiasesAndNorms = true;
 };
 
 /// Where a model stands among several.
@@ -86,6 +89,12 @@ struct Model {
   bool shiftsLabels = false;
   /// The task's scores need the logits themselves, not only the likeliest class.
   bool keepsLogits = false;
+  /// Further outputs that hold each row's sum of something to report.
+  std::vector<std::string> scores;
+  /// Its task has one class for each row.
+  bool classifiesRows = false;
+  /// False if its task compares the model with itself, which dropout would blur.
+  bool takesDropout = true;
   bool startsAtRandom = false;
   std::vector<std::string> freeze;
   std::optional<Lora> lora;
@@ -125,6 +134,7 @@ struct Data {
   /// Its share of each batch, beside the data sets of other streams.
   double weight = 1;
 
+  bool mayEvaluate() const { return !eval.empty() || evalFraction || !prepared.empty(); }
   /// Whether the files hold tensors, which need no tokenizer.
   bool isTensors() const { return !train.empty() && train[0].extension() == ".safetensors"; }
 };
@@ -148,6 +158,9 @@ struct Training {
   bool dropout = true;
   bool shuffle = true;
   uint64_t seed = 0;
+  /// In a part whose clouds take each step together: the rows of them all, and where its own start.
+  std::optional<int64_t> wholeBatchSize;
+  int64_t firstRow = 0;
   /// Unset for a pipeline.
   std::optional<DataParallel> dataParallel;
 

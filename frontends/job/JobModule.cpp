@@ -3,8 +3,11 @@
 #include "frontends/job/DataChecks.h"
 #include "frontends/job/JobBuilder.h"
 #include "ir/Locations.h"
+#include "ir/Surveys.h"
 #include "support/Names.h"
 #include "support/Patterns.h"
+#include "support/Scores.h"
+#include "support/Sha256.h"
 
 #include <fmt/format.h>
 
@@ -33,6 +36,7 @@ public:
       addRewrites(spec);
     }
     addSchedule(batching);
+    RowsOp rows = addRows();
     model.declareVariables(module);
     NEB_TRY(freeze());
     NEB_ASSIGN(std::vector<std::string> outputs, chooseOutputs());
@@ -45,6 +49,9 @@ public:
         graph->moveBefore(next);
       next = graph;
     }
+    // Those ops also stand for a penalty.
+    if (rows && !looksBeyondRows(next) && !hasPenalty())
+      rows.erase();
     return {};
   }
 
@@ -62,6 +69,36 @@ private:
                        static_cast<ScheduleKind>(plan.schedule),
                        plan.inFlight ? ops.getI64IntegerAttr(*plan.inFlight) : IntegerAttr(),
                        plan.recompute ? ops.getBoolAttr(*plan.recompute) : BoolAttr());
+  }
+
+  RowsOp addRows() {
+    if (!data || job.isEnsemble())
+      return {};
+    std::string digests = data->train.sha256 + (data->eval ? data->eval->sha256 : "");
+    int64_t batch = job.train.batchSize;
+    return RowsOp::create(ops, at("data"), data->train.rows, data->eval ? data->eval->rows : 0,
+                          batch, job.train.wholeBatchSize.value_or(batch), job.train.firstRow,
+                          sha256(digests).substr(0, 12));
+  }
+
+  bool hasOutput(std::string_view name) const { return llvm::is_contained(model.outputs, name); }
+
+  /// Only a task's graph is known to mean that by the name.
+  bool hasPenalty() const { return job.model().onnxFile.empty() && hasOutput(kPenaltyOutput); }
+
+  /// Which of its scores a task has may depend on the data.
+  std::vector<std::string> listScores() const {
+    std::vector<std::string> scores = job.model().scores;
+    std::erase_if(scores, [&](const std::string &name) { return !hasOutput(name); });
+    return scores;
+  }
+
+  bool weighsLabels() const {
+    return data && job.model().loss == Loss::CrossEntropy &&
+           data->train.tensors.contains(kLabelWeightsInput) &&
+           !llvm::is_contained(
+               llvm::map_range(model.inputs, [](const ModelInput &input) { return input.name; }),
+               kLabelWeightsInput);
   }
 
   void addRoute() {
@@ -84,14 +121,16 @@ private:
                    isOutput ? ops.getStringAttr(spec.lossOutput) : StringAttr(), spec.shiftsLabels,
                    spec.keepsLogits, job.train.dropout, labelsName(), spec.targetsOutput,
                    spec.scope(),
-                   /*train_only=*/data && !data->eval);
+                   /*train_only=*/data && !data->eval, weighsLabels() ? kLabelWeightsInput : "",
+                   hasPenalty() ? kPenaltyOutput : "", textsAttr(listScores()),
+                   isClassScore(job.train.settings.keepBest));
   }
 
   void addOptimizer(const Model &spec) {
     const Optimizer &rule = spec.optimizer;
     OptimizerOp::create(ops, at("train.optimizer"), static_cast<OptimizerKind>(rule.kind),
                         rule.weightDecay, rule.momentum, rule.beta1, rule.beta2, rule.epsilon,
-                        rule.rateFactor, spec.scope());
+                        rule.rateFactor, spec.scope(), !rule.decaysBiasesAndNorms);
   }
 
   void addRewrites(const Model &spec) {
@@ -163,9 +202,16 @@ private:
     const Model &spec = job.model();
     if (model.outputs.empty())
       return badInput("{}: the model has no outputs", job.where(spec.keyOf("source")));
-    if (spec.loss != Loss::GraphOutput)
-      return std::vector{model.outputs.front()};
-    std::vector outputs{spec.lossOutput};
+    std::vector outputs{spec.loss == Loss::GraphOutput ? spec.lossOutput : model.outputs.front()};
+    if (hasPenalty())
+      outputs.emplace_back(kPenaltyOutput);
+    if (spec.loss == Loss::GraphOutput && spec.keepsLogits && hasOutput(kPredictionsOutput))
+      outputs.emplace_back(kPredictionsOutput);
+    llvm::append_range(outputs, listScores());
+    if (const std::string &best = job.train.settings.keepBest;
+        llvm::is_contained(spec.scores, best) && !hasOutput(best))
+      return badInput(R"({}: with this data the task has no {}; try keep_best = "loss")",
+                      job.where("train.keep_best"), best);
     if (!spec.targetsOutput.empty())
       outputs.push_back(spec.targetsOutput);
     for (const std::string &name : outputs)
@@ -264,6 +310,13 @@ private:
     InputOp::create(atStart, at(lossKey()), RankedTensorType::get(labels, element), InputRole::Data,
                     labelsName())
         .setPaired(job.dataSets.size() - 1);
+    if (weighsLabels()) {
+      NEB_ASSIGN(std::vector<int64_t> weights,
+                 fitLabels(model.inputs, *data, kLabelWeightsInput, Loss::MeanSquaredError, bucket,
+                           shape.drop_back()));
+      InputOp::create(atStart, at(lossKey()), RankedTensorType::get(weights, ops.getF32Type()),
+                      InputRole::Data, kLabelWeightsInput);
+    }
     return {};
   }
 

@@ -18,6 +18,8 @@ struct ModelSource {
                                 const std::map<std::string, int64_t> &axisSizes,
                                 llvm::ArrayRef<std::string> outputs)>
       importGraph;
+  /// How many times the usual tokens it can make use of in a micro-batch.
+  double microBatchFactor = 1;
 };
 
 /// Devices, links, pins, loss and optimizer, each located at its line of the job; the model's

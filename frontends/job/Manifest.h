@@ -21,6 +21,11 @@ constexpr std::string_view kLengthsPrefix = "lengths.";
 constexpr std::string_view kTokenIds = "input_ids";
 constexpr std::string_view kMaskable = "maskable";
 
+/// How much each label's cross-entropy counts in training.
+constexpr std::string_view kLabelWeightsInput = "label_weights";
+/// An output of a task's graph that training adds to the batch's loss.
+constexpr std::string_view kPenaltyOutput = "penalty";
+
 /// The number of rows of each length.
 using Histogram = std::map<int64_t, int64_t>;
 

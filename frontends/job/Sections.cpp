@@ -5,7 +5,6 @@
 #include "support/Names.h"
 
 #include <fmt/format.h>
-#include <glob.h>
 
 #include <cstdlib>
 
@@ -15,24 +14,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kOutputPrefix = "output:";
-
-bool exists(const fs::path &path) {
-  std::error_code error;
-  return fs::exists(path, error);
-}
-
-/// Reads a key that holds a hub name or a path. Returns the path, or nothing for a hub name.
-fs::path readSource(Table &table, std::string_view name, const fs::path &folder) {
-  std::optional<std::string> source = table.text(name);
-  if (!source)
-    return {};
-  fs::path path = resolvePath(folder, *source);
-  bool isPath = source->ends_with(".onnx") || source->find_first_of("./~") == 0;
-  if (!isPath && !job::exists(path))
-    return {};
-  table.record(name, path.string());
-  return path;
-}
 
 /// `loss` is a value of `model.loss`, or empty for none.
 void adoptLoss(const std::string &loss, Model &model) {
@@ -49,6 +30,9 @@ void adoptTask(const Json &declaration, Model &model) {
   model.targetsOutput = declaration.value("targets", "");
   model.shiftsLabels = declaration.value("shifts_labels", false);
   model.keepsLogits = declaration.value("keeps_logits", false);
+  model.scores = declaration.value("scores", std::vector<std::string>());
+  model.classifiesRows = declaration.value("classifies_rows", false);
+  model.takesDropout = declaration.value("dropout", true);
 }
 
 void readObjective(Table &table, Model &model) {
@@ -102,37 +86,6 @@ LowRankSplit readLowRankSplit(Table table) {
   return {table.integer("block", 1).value_or(0), table.integerOr("rank", 8, 1, 1 << 16)};
 }
 
-std::string escapeGlob(const std::string &text) {
-  std::string escaped;
-  for (char letter : text) {
-    if (std::string_view("*?[\\").find(letter) != std::string_view::npos)
-      escaped += '\\';
-    escaped += letter;
-  }
-  return escaped;
-}
-
-/// A pattern that matches nothing stays as it is: the files may be in another cloud.
-std::vector<fs::path> expandGlob(const fs::path &folder, const std::string &pattern) {
-  fs::path literal = resolvePath(folder, pattern);
-  if (job::exists(literal))
-    return {literal};
-  glob_t matches{};
-  std::vector<fs::path> files{literal};
-  if (glob(resolvePath(escapeGlob(folder), pattern).c_str(), 0, nullptr, &matches) == 0)
-    files.assign(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
-  globfree(&matches);
-  return files;
-}
-
-std::vector<fs::path> readFiles(Table &table, std::string_view name, const fs::path &folder) {
-  std::vector<fs::path> files;
-  for (const std::string &pattern : table.texts(name))
-    std::ranges::move(expandGlob(folder, pattern), std::back_inserter(files));
-  table.record(name, std::vector<std::string>(files.begin(), files.end()));
-  return files;
-}
-
 /// Labels are text, but one that is a number may be written without quotes.
 void readLabelValues(Table &table, std::string_view name) {
   const Json *value = table.raw(name);
@@ -178,25 +131,14 @@ void checkTextKeys(Table &table, const Data &data) {
                                  "source_language",
                                  "target_language",
                                  "skip_broken_rows",
-                                 "unlabelled"};
+                                 "unlabelled",
+                                 "mix"};
   for (const auto &[name, key] : taskKeys("data"))
     names.push_back(name);
   for (const std::string &name : names)
     if (table.has(name))
       table.fail(name, fmt::format("{} is for text, but data.train holds tensors; remove it",
                                    table.keyOf(name)));
-}
-
-void checkFiles(Table &table, const Data &data) {
-  if (data.train.empty() && data.prepared.empty())
-    table.fail("train", "the job needs data.train, the file or files to train on");
-  if (!data.eval.empty() && data.evalFraction)
-    table.fail("eval_fraction", "give either data.eval or data.eval_fraction, not both");
-  for (auto [name, files] : {std::pair{"train", &data.train}, {"eval", &data.eval}})
-    for (const fs::path &file : *files)
-      if (!data.train.empty() && (file.extension() == ".safetensors") != data.isTensors())
-        table.fail(name, fmt::format("the data mixes text and tensors ({} and {}); use one kind",
-                                     data.train[0].filename().string(), file.filename().string()));
 }
 
 void readBuckets(Table &table, Data &data) {
@@ -213,7 +155,7 @@ void readBuckets(Table &table, Data &data) {
 
 /// The runtime parses these itself, so that a job file and `neb-run --set` take the same values.
 RunSettings readSettings(Table &table) {
-  RunSettings settings{.learningRate = 5e-5};
+  RunSettings settings{.learningRate = 5e-5, .evalAtStart = true};
   for (const std::string &key : runSettingKeys()) {
     const Json *value = table.raw(key);
     if (!value)
@@ -276,6 +218,8 @@ Optimizer readOptimizer(Table &table, Optimizer optimizer) {
   bool isSgd = optimizer.kind == Optimizer::Kind::Sgd;
   table.record("optimizer", names[static_cast<size_t>(optimizer.kind)]);
   optimizer.weightDecay = table.numberOr("weight_decay", optimizer.weightDecay, kNonNegative);
+  optimizer.decaysBiasesAndNorms =
+      table.flag("decay_biases_and_norms", optimizer.decaysBiasesAndNorms);
   optimizer.momentum = table.numberOr("momentum", isSgd ? optimizer.momentum : 0, kBelowOne);
   optimizer.epsilon = table.numberOr("eps", optimizer.epsilon, kPositive);
 
@@ -322,6 +266,12 @@ void readModel(Table &table, const fs::path &folder, Model &model) {
   model.freeze = table.texts("freeze");
   if (table.raw("lora"))
     model.lora = readLora(table.table("lora"));
+  if (std::optional<Lora> adapter = readAdapter(table, folder, model))
+    model.lora = adapter;
+  if (table.texts("special_tokens").empty())
+    table.record("special_tokens", nullptr);
+  else if (!model.onnxFile.empty() || model.member)
+    table.fail("special_tokens", "model.special_tokens is for a job of one Hugging Face model");
   if (std::optional<size_t> choice = table.choice("quantize", {"int8", "int4"}))
     model.quantizedBits = *choice == 0 ? 8 : 4;
   if (std::optional<size_t> choice = table.choice("shared_initializers", {"tie", "split"}))
@@ -340,14 +290,7 @@ Data readData(Table table, const fs::path &folder, const Job &job) {
   data.weight = table.number("weight", {.least = 1e-6, .most = 1e6}).value_or(1);
   if (table.has("weight") && !job.isEnsemble())
     table.fail("weight", "data.weight mixes the streams of several [[model]]; remove it");
-  data.train = readFiles(table, "train", folder);
-  data.eval = readFiles(table, "eval", folder);
-  data.evalFraction = table.number("eval_fraction", kFraction);
-  if (std::optional<std::string> prepared = table.text("prepared")) {
-    data.prepared = resolvePath(folder, *prepared);
-    table.record("prepared", data.prepared.string());
-  }
-  checkFiles(table, data);
+  readRowSources(table, folder, data);
   checkTextKeys(table, data);
   readTaskKeys(table, "data", job.models);
   readBuckets(table, data);

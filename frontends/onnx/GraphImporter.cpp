@@ -145,7 +145,8 @@ Status GraphImporter::importNode(const onnx::NodeProto &proto) {
   for (const std::string &name : proto.input()) {
     NEB_ASSIGN(inputs.emplace_back(), lookUp(name));
   }
-  const onnx::FunctionProto *function = functions.find(proto);
+  const onnx::FunctionProto *function =
+      findOwnFunction(proto.domain(), proto.op_type()) ? nullptr : functions.find(proto);
   NEB_ASSIGN(Outputs outputs, function ? callFunction(proto, *function, inputs)
                                        : callHandler(proto, std::move(inputs)));
   for (auto [index, name] : llvm::enumerate(proto.output())) {
@@ -177,7 +178,8 @@ Result<Outputs> GraphImporter::callHandler(const onnx::NodeProto &proto,
   // A sequence passes through `Identity` as a tensor does.
   if (proto.op_type() == "Identity" && inputs.size() == 1 && inputs.front().sequence)
     return Outputs::sequence(*inputs.front().sequence);
-  const Operator &entry = *findOperator(proto.op_type(), scope->opset);
+  const Operator *own = findOwnFunction(proto.domain(), proto.op_type());
+  const Operator &entry = own ? *own : *findOperator(proto.op_type(), scope->opset);
   Node node(*this, std::move(inputs), resolveAttributes(proto),
             llvm::map_to_vector(proto.output(), [](const auto &name) { return !name.empty(); }));
   Builder b(ops, locate(scope->path + nodeName(proto)));

@@ -18,6 +18,7 @@ public:
 
   /// What `Node` offers to handlers.
   mlir::MLIRContext *context() const { return ops.getContext(); }
+  int64_t currentNode() const { return nodeIndex; }
   bool isConstant(mlir::Value value) { return evaluator.isConstant(value); }
   /// Null unless `value` is a constant, and all that it is made from is small enough to compute.
   const Tensor *evaluate(mlir::Value value);

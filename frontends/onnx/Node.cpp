@@ -37,6 +37,8 @@ const char *findUnmetNeed(char letter, Type element) {
 
 } // namespace
 
+int64_t Node::index() const { return importer.currentNode(); }
+
 Values Node::inputs() const {
   return llvm::map_to_vector<2>(bindings, [](const Binding &binding) { return binding.tensor; });
 }

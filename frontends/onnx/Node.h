@@ -58,6 +58,8 @@ public:
   Values inputs() const;
   const Binding &binding(size_t index) const { return bindings[index]; }
 
+  /// How many nodes came before it. That is the same in every bucket.
+  int64_t index() const;
   size_t outputCount() const { return wanted.size(); }
   bool wantsOutput(size_t index) const { return index < wanted.size() && wanted[index]; }
 

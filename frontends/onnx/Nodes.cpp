@@ -36,6 +36,8 @@ std::string describeOperator(const onnx::NodeProto &node, int64_t opset) {
 struct UnsupportedOperators {
   void scan(llvm::ArrayRef<const onnx::NodeProto *> nodes, int64_t opset) {
     for (const onnx::NodeProto *node : nodes) {
+      if (findOwnFunction(node->domain(), node->op_type()))
+        continue;
       if (const onnx::FunctionProto *function = functions.find(*node)) {
         if (scanned.insert(function).second)
           scan(llvm::to_vector(llvm::make_pointer_range(function->node())),

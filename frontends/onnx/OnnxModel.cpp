@@ -78,7 +78,7 @@ Status OnnxModel::Contents::describe(const CheckpointPlace &checkpoint) {
     Result<OnnxPort> port = describePort(value, /*isInput=*/true);
     if (!port)
       return badInput("input \"{}\": {}", value.name(), port.error().message);
-    if (value.name() == kRowKeysInput || value.name() == kRowWeightsInput)
+    if (isBatchInput(value.name()))
       return badInput("the input name \"{}\" is reserved; rename it", value.name());
     inputs.push_back(std::move(*port));
   }
@@ -148,6 +148,18 @@ const std::vector<OnnxVariable> &OnnxModel::variables() const {
 
 const OnnxVariable *OnnxModel::findVariable(StringRef name) const {
   return contents->initializers.findVariable(name);
+}
+
+bool OnnxModel::suitsLargeMicroBatches() const {
+  constexpr int64_t kLeastExpertSide = 16;
+  auto holdsExperts = [](const OnnxVariable &variable) {
+    const std::vector<int64_t> &shape = variable.spec.shape;
+    return shape.size() == 3 && shape[0] > 1 && std::min(shape[1], shape[2]) >= kLeastExpertSide;
+  };
+  return llvm::any_of(variables(), holdsExperts) ||
+         llvm::any_of(contents->file.graph().node(), [](const onnx::NodeProto &node) {
+           return node.op_type() == kWholeBatchFunction;
+         });
 }
 
 std::vector<std::filesystem::path> OnnxModel::files() const {

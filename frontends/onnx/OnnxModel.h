@@ -102,6 +102,8 @@ public:
   const std::vector<OnnxPort> &inputs() const;
   const std::vector<OnnxPort> &outputs() const;
   const std::vector<OnnxVariable> &variables() const;
+  /// Whether it has experts, each of which sees few of the rows, or looks at the whole batch.
+  bool suitsLargeMicroBatches() const;
   /// Null if there is none of that name.
   const OnnxVariable *findVariable(llvm::StringRef name) const;
 

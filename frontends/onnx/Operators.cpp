@@ -7,6 +7,7 @@ llvm::ArrayRef<OperatorFamily> operatorFamilies() {
       {"Arithmetic and logic", arithmeticOperators()},
       {"Activations", activationOperators()},
       {"Matrix products", productOperators()},
+      {"Convolutions", convolutionOperators()},
       {"Attention", attentionOperators()},
       {"Normalisation", normalizationOperators()},
       {"Reductions", reductionOperators()},

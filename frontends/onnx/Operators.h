@@ -36,11 +36,16 @@ llvm::ArrayRef<OperatorFamily> operatorFamilies();
 /// The entry that serves `name` at `opset`, or null.
 const Operator *findOperator(llvm::StringRef name, int64_t opset);
 
+/// Null unless it is one of the functions that Nebula knows by name.
+const Operator *findOwnFunction(llvm::StringRef domain, llvm::StringRef name);
+constexpr llvm::StringLiteral kWholeBatchFunction = "WholeBatch";
+
 llvm::ArrayRef<Operator> activationOperators();
 llvm::ArrayRef<Operator> arithmeticOperators();
 llvm::ArrayRef<Operator> attentionOperators();
 llvm::ArrayRef<Operator> constantOperators();
 llvm::ArrayRef<Operator> controlOperators();
+llvm::ArrayRef<Operator> convolutionOperators();
 llvm::ArrayRef<Operator> indexingOperators();
 llvm::ArrayRef<Operator> lossOperators();
 llvm::ArrayRef<Operator> normalizationOperators();

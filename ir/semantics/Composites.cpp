@@ -203,7 +203,8 @@ void run(AttentionGradOp op, Frame frame) {
     std::vector<double> ofProbabilities = seen.dropout;
     for (auto [k, each] : llvm::enumerate(ofProbabilities))
       each *= dot(gradient, rowOf(frame[op.getValue()], seen.firstKey + k));
-    double expected = dot(ofProbabilities, seen.probabilities);
+    double expected = op.getMeanGradient() ? frame[op.getMeanGradient()].reals[seen.query]
+                                           : dot(ofProbabilities, seen.probabilities);
 
     for (auto [k, probability] : llvm::enumerate(seen.probabilities)) {
       int64_t ownRow =

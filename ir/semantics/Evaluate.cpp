@@ -35,7 +35,7 @@ int64_t positionOf(Index index, Index shape) {
 
 bool isTensorOp(Operation *op) {
   return op->getNumResults() > 0 && isa_and_present<NebDialect>(op->getDialect()) &&
-         !isa<InputOp, ReadOp, TransferOp, StageOp>(op);
+         !isa<InputOp, ReadOp, TransferOp, StageOp, WholeBatchOp, AtStartOp>(op);
 }
 
 Result<Tensors> evaluate(Operation *op, ArrayRef<const Tensor *> operands) {
@@ -46,8 +46,9 @@ Result<Tensors> evaluate(Operation *op, ArrayRef<const Tensor *> operands) {
            .Case<ConstantOp, IotaOp, UnaryOp, BinaryOp, CompareOp, SelectOp, ConvertOp, ReshapeOp,
                  TransposeOp, BroadcastOp, SliceOp, PadOp, ConcatOp, GatherOp, ScatterOp, ReduceOp,
                  ArgmaxOp, CumsumOp, MatmulOp, GeluOp, SiluOp, SoftmaxOp, LayerNormOp, RmsNormOp,
-                 CrossEntropyOp, DropoutOp, RotaryOp, AttentionOp, AttentionGradOp, NarrowOp,
-                 RotateOp, QuantizeOp, DequantizeOp, UnpackOp, TopKOp, SpreadOp>([&](auto known) {
+                 CrossEntropyOp, DropoutOp, RotaryOp, AttentionOp, AttentionGradOp, RoutedMatmulOp,
+                 RoutedOuterOp, MatrixScanOp, GatedDeltaOp, GatedDeltaGradOp, NarrowOp, RotateOp,
+                 QuantizeOp, DequantizeOp, UnpackOp, TopKOp, SpreadOp>([&](auto known) {
              kernels::run(known, frame);
              return Status();
            })

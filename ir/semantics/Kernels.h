@@ -65,6 +65,13 @@ void run(RotaryOp op, Frame frame);
 void run(AttentionOp op, Frame frame);
 void run(AttentionGradOp op, Frame frame);
 
+// Routed.cpp and Recurrences.cpp
+void run(RoutedMatmulOp op, Frame frame);
+void run(RoutedOuterOp op, Frame frame);
+void run(MatrixScanOp op, Frame frame);
+void run(GatedDeltaOp op, Frame frame);
+void run(GatedDeltaGradOp op, Frame frame);
+
 // Codecs.cpp and Svd.cpp
 void run(NarrowOp op, Frame frame);
 void run(RotateOp op, Frame frame);

@@ -42,7 +42,9 @@ DenseSet<Value> findCausalValues(GraphOp graph) {
   for (Operation &op : forward) {
     auto attention = dyn_cast<AttentionOp>(op);
     auto softmax = dyn_cast<SoftmaxOp>(op);
-    bool causal = attention ? isCausal(attention, probe) : softmax && isCausal(softmax, probe);
+    bool causal = attention ? isCausal(attention, probe)
+                  : softmax ? isCausal(softmax, probe)
+                            : isa<GatedDeltaOp>(op);
     if (causal)
       before.insert(op.getOperand(0));
     if (causal || llvm::any_of(op.getOperands(), [&](Value each) { return after.contains(each); }))

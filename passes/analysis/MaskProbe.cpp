@@ -17,7 +17,7 @@ const Tensor &MaskProbe::get(Value value) {
 }
 
 std::vector<Tensor> MaskProbe::compute(Operation *op) {
-  if (isTensorOp(op) && !isa<MatmulOp>(op)) {
+  if (isTensorOp(op) && !isa<MatmulOp, RoutedMatmulOp, GatedDeltaOp>(op)) {
     auto operands = llvm::map_to_vector(op->getOperands(), [&](Value each) { return &get(each); });
     if (Result<Tensors> results = evaluate(op, operands))
       return {std::move_iterator(results->begin()), std::move_iterator(results->end())};

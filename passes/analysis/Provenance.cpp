@@ -41,8 +41,11 @@ void Provenance::visit(Block &block, const SymbolTable &symbols) {
     Origin origin = combine(&op);
     if (auto input = dyn_cast<InputOp>(op); input && input.getRole() != InputRole::Setting)
       origin = {.data = input.getRole() == InputRole::Data, .shown = {input}};
-    if (auto read = dyn_cast<ReadOp>(op))
-      origin.learned = symbols.lookup<VariableOp>(read.getVariable()).holdsParameter();
+    if (auto read = dyn_cast<ReadOp>(op)) {
+      auto variable = symbols.lookup<VariableOp>(read.getVariable());
+      origin.data = variable.isSurveyed();
+      origin.learned = origin.data || variable.holdsParameter();
+    }
     for (Value result : op.getResults())
       origins[result] = origin;
   }
@@ -53,7 +56,8 @@ Origin Provenance::combine(Operation *op) const {
   // lookup in one, or an activation.
   bool mixes = llvm::any_of(op->getOperands(), [&](Value operand) {
     Origin origin = (*this)[operand];
-    return origin.learned && !origin.isRaw() && (origin.data || isa<MatmulOp, GatherOp>(op));
+    return origin.learned && !origin.isRaw() &&
+           (origin.data || isa<MatmulOp, RoutedMatmulOp, GatherOp>(op));
   });
   Origin result;
   for (OpOperand &operand : op->getOpOperands()) {

@@ -138,6 +138,11 @@ bool RowTracer::followAxis(Operation *op, RowAxis axis, Role role) {
         return axis.index < (sharesKeys ? 1 : 2) &&
                requireAll(operands.drop_back(attention.getDropoutKeys() ? 1 : 0));
       })
+      .Case([&](GatedDeltaOp) { return axis.index < 2 && requireAll(operands); })
+      .Case([&](RoutedMatmulOp routed) {
+        return axis.index == 0 && areShared(routed.getRhs()) &&
+               requireAll({routed.getLhs(), routed.getChoices()});
+      })
       .Case([&](MatmulOp matmul) { return followMatmul(matmul, axis); })
       .Case([&](GatherOp gather) { return followGather(gather, axis); })
       .Case([&](ScatterOp scatter) { return followScatter(scatter, axis); })

@@ -3,6 +3,7 @@
 
 #include "ir/Attention.h"
 #include "ir/Decompose.h"
+#include "ir/Surveys.h"
 #include "passes/autodiff/Rules.h"
 
 #include <numbers>
@@ -80,11 +81,44 @@ void rule(RotaryOp op, Pullback &p) {
   p.give(op.getSin(), p.mul(g, buildQuarterTurn(p, x)));
 }
 
+/// The log-sum-exp's gradient reaches each score in proportion to its probability, just as the mean
+/// gradient does, but with the opposite sign.
 void rule(AttentionOp op, Pullback &p) {
-  Operation *gradients =
-      buildAttentionGradient(p, op, p.gradient, op.getBias() && p.needs(op.getBias()));
+  Value g = p.gradient ? p.gradient : p.splatLike(op.getResult(), 0), mean;
+  if (Value ofTerms = op.getLogSumExp() ? p.gradientOf(op.getLogSumExp()) : Value()) {
+    mean = p.sum(p.mul(g, op.getResult()), -1);
+    mean = p.sub(mean, p.reshape(p.sliceAxis(ofTerms, 0, 1, 1), shapeOf(mean)));
+  }
+  AttentionGradOp gradients =
+      buildAttentionGradient(p, op, g, op.getBias() && p.needs(op.getBias()));
+  if (mean) {
+    gradients.getLogSumExpMutable().assign(op.getLogSumExp());
+    gradients.getMeanGradientMutable().assign(mean);
+  }
   for (auto [operand, gradient] : llvm::zip(op->getOperands(), gradients->getResults()))
     p.give(operand, sumOverSharers(p, gradient, operand));
+}
+
+void rule(RoutedMatmulOp op, Pullback &p) {
+  Value lhs = op.getLhs(), rhs = op.getRhs(), g = p.gradient;
+  p.give(lhs, p.routedMatmul(g, rhs, op.getChoices(), !op.getTransposeRhs()));
+  if (op.getTransposeRhs())
+    std::swap(lhs, g);
+  p.give(rhs, p.create<RoutedOuterOp>(rhs.getType(), lhs, g, op.getChoices()));
+}
+
+void rule(GatedDeltaOp op, Pullback &p) {
+  auto gradients = p.create<GatedDeltaGradOp>(
+      op.getOperandTypes(), ValueRange{p.gradient, op.getQuery(), op.getKey(), op.getValue(),
+                                       op.getDecay(), op.getStrength()});
+  for (auto [operand, gradient] : llvm::zip_equal(op->getOperands(), gradients->getResults()))
+    p.give(operand, gradient);
+}
+
+void rule(WholeBatchOp op, Pullback &p) {
+  Value places = op.getPlaces();
+  Value own = p.gather(p.gradient, p.add(places, static_cast<double>(op.getFirst())), 0);
+  p.give(op.getInput(), p.mul(buildWithoutFillers(p, own, places), op.getFactor()));
 }
 
 } // namespace
@@ -99,6 +133,9 @@ void attachCompositeRules(MLIRContext &context) {
   attachRule<DropoutOp, rule>(context);
   attachRule<RotaryOp, rule>(context);
   attachRule<AttentionOp, rule>(context);
+  attachRule<RoutedMatmulOp, rule>(context);
+  attachRule<GatedDeltaOp, rule>(context);
+  attachRule<WholeBatchOp, rule>(context);
 }
 
 } // namespace neb

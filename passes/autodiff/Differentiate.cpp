@@ -69,6 +69,13 @@ public:
       parts[operand].push_back(part);
   }
 
+  Value gradientOf(Value result) override {
+    Value sum;
+    for (Value part : parts.lookup(result))
+      sum = sum ? add(sum, part) : part;
+    return sum;
+  }
+
   void refuse(const Twine &form) override {
     emitError(loc) << "training needs the gradient of " << form
                    << ", which has none; freeze the weights before it";
@@ -80,6 +87,8 @@ private:
   SmallVector<Operation *> findActiveOps() {
     SmallVector<Operation *> found;
     for (Operation &op : body) {
+      if (isa<AtStartOp>(op))
+        continue;
       auto read = dyn_cast<ReadOp>(op);
       if (read ? variableOf(read).getKind() != VariableKind::Weight
                : llvm::none_of(op.getOperands(), [&](Value operand) { return needs(operand); }))
@@ -104,9 +113,7 @@ private:
       return refuse(op->getName().getStringRef());
     }
     enter(op);
-    gradient = {};
-    for (Value part : parts.lookup(op->getResult(0)))
-      gradient = gradient ? add(gradient, part) : part;
+    gradient = gradientOf(op->getResult(0));
 
     if (auto read = dyn_cast<ReadOp>(op)) {
       create<AccumulateOp>(gradient, accumulators.get(variableOf(read), place.segment).getName());

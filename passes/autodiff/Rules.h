@@ -17,7 +17,10 @@ public:
   /// Reports that this form of the op has no gradient.
   virtual void refuse(const llvm::Twine &form) = 0;
 
-  /// The gradient of the op's result.
+  /// The gradient of any of the op's results, or null if it has none.
+  virtual Value gradientOf(Value result) = 0;
+
+  /// That of its first.
   Value gradient;
 
 protected:

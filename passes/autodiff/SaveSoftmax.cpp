@@ -83,7 +83,8 @@ struct SaveSoftmax : impl::SaveSoftmaxPassBase<SaveSoftmax> {
     for (GraphOp graph : graphsOf(getOperation(), GraphMode::Train)) {
       for (AttentionGradOp gradient : graph.getOps<AttentionGradOp>()) {
         const Traits &own = traits[placeOf(gradient.getOperation()).segment];
-        if (AttentionOp forward = findForward(gradient); forward && !own.holdsScores)
+        if (AttentionOp forward = findForward(gradient);
+            forward && !own.holdsScores && !gradient.getLogSumExp())
           save(forward, gradient, own);
       }
       eraseDeadOps(*graph.getBody());

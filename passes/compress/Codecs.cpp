@@ -42,7 +42,7 @@ bool bordersLoss(Value tensor) {
     reached.insert(source);
   for (size_t i = 0; i < reached.size(); ++i) { // NOLINT(modernize-loop-convert): it grows.
     Operation *op = reached[i];
-    if (isa<MatmulOp, AttentionOp, AttentionGradOp>(op))
+    if (isa<MatmulOp, RoutedMatmulOp, AttentionOp, AttentionGradOp>(op))
       return false;
     if (phase == Phase::Forward)
       reachUsers(op);

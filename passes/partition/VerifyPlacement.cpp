@@ -58,9 +58,9 @@ private:
       auto variable = symbols.lookup<VariableOp>(name.getValue());
       if (variable.getKind() != VariableKind::Buffer && variable.getDevice() != stage.getDevice())
         return op.emitOpError() << "is in @" << stage.getDevice() << ", but " << name << " is not";
-      bool isStored = variable.holdsParameter() || variable.getKind() == VariableKind::Buffer;
-      if (graph.getMode() != GraphMode::Update &&
-          (isa<WriteOp>(op) || (isa<ReadOp>(op) && !isStored)))
+      bool isStored = variable.holdsParameter() || variable.isSurveyed() ||
+                      variable.getKind() == VariableKind::Buffer;
+      if (!graph.runsOnce() && (isa<WriteOp>(op) || (isa<ReadOp>(op) && !isStored)))
         return op.emitOpError() << "of " << name << " belongs in the update";
       if (!isa<AccumulateOp>(op))
         continue;
@@ -90,8 +90,7 @@ private:
                << "\" without passing through a weight; add that cloud to share_with to allow it";
     // Data may be summed into a variable, which this analysis does not follow. So from the update,
     // where such sums are read, only a step's totals may leave.
-    if (graph.getMode() == GraphMode::Update && sizeOf(transfer) != 1 &&
-        !device(transfer.getTarget()).mayHoldData())
+    if (graph.runsOnce() && sizeOf(transfer) != 1 && !device(transfer.getTarget()).mayHoldData())
       return transfer.emitOpError("in an update may send only single numbers");
     return success();
   }

@@ -134,8 +134,12 @@ struct ChooseMicroBatches : impl::ChooseMicroBatchesPassBase<ChooseMicroBatches>
     ScheduleOp schedule = problem.schedule;
     std::vector<Batching> batchings;
     for (BatchingOp offer : llvm::make_early_inc_range(problem.module.getOps<BatchingOp>())) {
-      batchings.push_back(makeBatching(offer.getMicroBatches(), offer.getTokens(),
-                                       offer.getShares(), problem.graphs.back()));
+      // A survey of the whole batch is about a third more work, and one micro-batch needs none.
+      SmallVector<double> tokens(offer.getTokens());
+      if (offer.getMicroBatches() > 1 && !problem.graphs.back().getOps<WholeBatchOp>().empty())
+        llvm::for_each(tokens, [](double &count) { count *= 4.0 / 3; });
+      batchings.push_back(
+          makeBatching(offer.getMicroBatches(), tokens, offer.getShares(), problem.graphs.back()));
       offer.erase();
     }
     if (batchings.empty())

@@ -239,7 +239,7 @@ Workload::Workload(GraphOp graph)
         result && isFloat(result) &&
         (llvm::any_of(node.sources, [&](int source) { return hasGradient[source]; }) ||
          llvm::any_of(node.weights, trains)));
-    if (isa<MatmulOp>(node.op) && !node.weights.empty())
+    if (isa<MatmulOp, RoutedMatmulOp>(node.op) && !node.weights.empty())
       head = index;
   }
 }

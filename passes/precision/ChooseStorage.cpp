@@ -21,15 +21,15 @@ struct WeightUses {
   bool elsewhere = false;
   /// In a way that would take a widened copy of all of it.
   bool needsWhole = false;
-  /// As a table or in the head. One is read unmixed, and the other's errors go straight to the
-  /// loss.
+  /// As a table, in the head or in a router. The first is read unmixed, and no later product
+  /// averages the others' errors.
   bool atEdge = false;
 
   void add(Value weight) {
     for (OpOperand &use : weight.getUses()) {
       auto lookup = isLookup(use) ? cast<GatherOp>(use.getOwner()) : GatherOp();
       needsWhole |= !takesAsHeld(use) && !(lookup && lookup.getAxis() == 0);
-      atEdge |= lookup || (takesAsHeld(use) && isLast(cast<MatmulOp>(use.getOwner())));
+      atEdge |= lookup || (takesAsHeld(use) && decides(use.getOwner()));
       if (isView(use.getOwner()))
         add(use.getOwner()->getResult(0));
       else if (use.getOperandNumber() < factorsOf(use.getOwner()).size())

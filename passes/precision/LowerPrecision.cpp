@@ -70,9 +70,10 @@ struct LowerPrecision : impl::LowerPrecisionPassBase<LowerPrecision> {
         for (GraphOp graph : graphsOf(module, mode))
           roundGraph(graph, symbols, traits);
     applyStorage(module, symbols, traits);
-    module.walk([&](MatmulOp product) {
-      if (product.getRhs().getDefiningOp<UnpackOp>() &&
-          traits[placeOf(product.getOperation()).segment].precision == Precision::Int8)
+    module.walk([&](Operation *product) {
+      if (isa<MatmulOp, RoutedMatmulOp>(product) &&
+          product->getOperand(1).getDefiningOp<UnpackOp>() &&
+          traits[placeOf(product).segment].precision == Precision::Int8)
         product->setAttr(kInIntegersAttr, UnitAttr::get(&getContext()));
     });
   }

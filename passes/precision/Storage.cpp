@@ -108,10 +108,10 @@ bool suits(VariableOp weight, const Accesses &accesses, ArrayRef<Traits> traits)
 } // namespace
 
 MutableArrayRef<OpOperand> factorsOf(Operation *op) {
-  size_t count = isa<MatmulOp>(op)          ? 2
-                 : isa<AttentionOp>(op)     ? 3
-                 : isa<AttentionGradOp>(op) ? 4
-                                            : 0;
+  size_t count = isa<MatmulOp, RoutedMatmulOp, RoutedOuterOp>(op) ? 2
+                 : isa<AttentionOp>(op)                           ? 3
+                 : isa<AttentionGradOp>(op)                       ? 4
+                                                                  : 0;
   return op->getOpOperands().take_front(count);
 }
 

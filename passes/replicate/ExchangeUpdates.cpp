@@ -73,6 +73,31 @@ Term exchangeGradient(const Copy &copy) {
   return {copy.accumulators[0], give, take};
 }
 
+/// Clouds that take each step together show each other what they found of their rows, exactly.
+void exchangeSurveys(ModuleOp module, SymbolTable &symbols, ArrayRef<DeviceOp> clouds,
+                     int64_t period) {
+  auto tallies = llvm::filter_to_vector(graphsOf(module, GraphMode::Tally), [](GraphOp graph) {
+    return graph.getSurvey() == SurveyKind::Step;
+  });
+  if (period > 1 || tallies.empty())
+    return;
+  std::vector<std::vector<Term>> terms;
+  for (GraphOp tally : tallies) {
+    std::vector<Term> &own = terms.emplace_back();
+    tally.walk([&](ReadOp read) {
+      auto found = symbols.lookup<VariableOp>(read.getVariable());
+      own.push_back(
+          {found, [=](Builder &b) { return b.read(found); },
+           [=](Builder &b, Value sum) mutable { b.create<WriteOp>(sum, found.getName()); }});
+    });
+  }
+  OpBuilder ops(module.getContext());
+  auto graph = GraphOp::create(ops, module.getLoc(), GraphMode::Tally, "exchange.survey");
+  graph.setSurvey(SurveyKind::Step);
+  symbols.insert(graph, Block::iterator(tallies[0]));
+  buildSumOverClouds(graph, symbols, clouds, terms, Codec(), /*feedsBack=*/false);
+}
+
 class ExchangeUpdates : public impl::ExchangeUpdatesPassBase<ExchangeUpdates> {
 public:
   void runOnOperation() override {
@@ -113,6 +138,8 @@ public:
         for (const Copy &copy : llvm::make_second_range(own))
           ownTerms.push_back(exchangeGradient(copy));
     }
+
+    exchangeSurveys(module, symbols, clouds, period);
 
     GraphOp graph;
     // Once a codec has dropped something, a milder one after it must still deliver that.

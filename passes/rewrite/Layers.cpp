@@ -39,12 +39,15 @@ Layers findLayers(ModuleOp module) {
   return layers;
 }
 
-bool isLast(MatmulOp product) {
+bool decides(Operation *product) {
   SetVector<Operation *> reached(product->user_begin(), product->user_end());
   for (size_t next = 0; next < reached.size(); ++next) {
-    if (isa<MatmulOp, AttentionOp>(reached[next]))
+    Operation *op = reached[next];
+    if (isa<ArgmaxOp>(op))
+      return true;
+    if (isa<MatmulOp, RoutedMatmulOp, AttentionOp, GatedDeltaOp>(op))
       return false;
-    reached.insert_range(reached[next]->getUsers());
+    reached.insert_range(op->getUsers());
   }
   return true;
 }

@@ -24,8 +24,9 @@ using Layers = llvm::MapVector<VariableOp, Uses>;
 
 Layers findLayers(mlir::ModuleOp module);
 
-/// Whether no other product takes the result of `product`, as with the model's head.
-bool isLast(MatmulOp product);
+/// Whether the result of `product` comes to an end or to a choice before any other product takes
+/// it, as that of the model's head does, or of a router among experts.
+bool decides(mlir::Operation *product);
 
 /// A new weight `<matrix>.<role>`.
 VariableOp declareFactor(mlir::OpBuilder &ops, VariableOp matrix, FactorRole role,

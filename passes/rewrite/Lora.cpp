@@ -44,7 +44,7 @@ FailureOr<DenseSet<Operation *>> selectTargets(LoraOp request, const Layers &lay
     if (!uses.isLinear())
       continue;
     linear.push_back(weight);
-    if (!isLast(uses.products.front()))
+    if (!decides(uses.products.front()))
       inner.insert(weight);
   }
   if (request.getTargets().empty())

@@ -15,7 +15,8 @@ constexpr double kWorkingScores = 4;
 
 /// Whether a backend runs `op` by itself, from operands in memory.
 bool standsAlone(Operation *op) {
-  return isa<MatmulOp, AttentionOp, AttentionGradOp, ScatterOp, SvdOp>(op);
+  return isa<MatmulOp, RoutedMatmulOp, RoutedOuterOp, AttentionOp, AttentionGradOp, GatedDeltaOp,
+             GatedDeltaGradOp, ScatterOp, SvdOp>(op);
 }
 
 /// Views take none, and a gradient is added to its accumulator as it is made.
@@ -53,6 +54,9 @@ double workspaceBytes(Operation *op, const Traits &traits) {
   if (auto product = dyn_cast<MatmulOp>(op);
       product && isWidenedInProducts(product.getRhs().getDefiningOp()))
     return std::min(traits.mostWidenedBytes, bytesOf(product.getRhs()) / 2.0);
+  // The chunks' squares and states, as a multiple of the values.
+  if (isa<GatedDeltaOp, GatedDeltaGradOp>(op))
+    return (isa<GatedDeltaOp>(op) ? 10.0 : 18.0) * bytesOf(op->getOperand(2));
   auto gradient = dyn_cast<AttentionGradOp>(op);
   if (!gradient || !gradient.getOutput())
     return 0;
@@ -86,7 +90,7 @@ Footprint countTensors(StageOp stage, const SymbolTable &symbols) {
     return transfer && cloudOf(transfer.getSource()) == cloudOf(transfer.getTarget());
   };
   Footprint tensors;
-  bool runsAlone = stage.getParentOp().getMode() == GraphMode::Update;
+  bool runsAlone = stage.getParentOp().runsOnce();
   auto add = [&](Value value, bool waits) {
     (waits && !runsAlone ? tensors.bytesPerMicroBatch : tensors.fixedBytes) += bytesOf(value);
   };

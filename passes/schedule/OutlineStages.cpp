@@ -121,7 +121,8 @@ private:
       return llvm::map_to_vector(values,
                                  [&](Value value) { return mapping.lookupOrDefault(value); });
     };
-    Phase phase = graph.getMode() == GraphMode::Eval ? Phase::Evaluation : place.phase;
+    Phase phase =
+        graph.getMode() == GraphMode::Eval || graph.getSurvey() ? Phase::Evaluation : place.phase;
     auto op =
         StageOp::create(ops, graph.getLoc(), ValueRange(stage.results.getArrayRef()).getTypes(),
                         phase, (stringifyEnum(phase) + "." + Twine(place.segment)).str(),

@@ -69,9 +69,10 @@ struct RaisePass : impl::RaisePassBase<RaisePass> {
     addNormalizationRules(rules);
     addAttentionRules(rules);
     addRotaryRules(rules);
+    addRoutingRules(rules);
     for (GraphOp graph : forwardGraphs(getOperation())) {
       // What one rule raises may show to the next only once it is simplified.
-      while (rules.applyTo(graph))
+      while (rules.applyTo(graph) || shareHeads(graph))
         simplifyGraph(graph);
       if (findBandedAttention(graph))
         simplifyGraph(graph);

@@ -16,10 +16,15 @@ Value raiseSoftmax(BinaryOp op, Builder &b) {
   if (op.getKind() != BinaryKind::Div || !input ||
       matchRowReduction(skipBroadcast(op.getRhs()), ReduceKind::Sum) != op.getLhs())
     return nullptr;
-  BinaryOp shift = matchBinary(input, BinaryKind::Sub);
-  if (shift && matchRowReduction(skipBroadcast(shift.getRhs()), ReduceKind::Max) == shift.getLhs())
-    input = shift.getLhs();
   return b.create<SoftmaxOp>(input);
+}
+
+/// `neb.softmax` takes each row's largest out by itself.
+Value dropShift(SoftmaxOp op, Builder &b) {
+  BinaryOp shift = matchBinary(op.getInput(), BinaryKind::Sub);
+  if (!shift || matchRowReduction(skipBroadcast(shift.getRhs()), ReduceKind::Max) != shift.getLhs())
+    return nullptr;
+  return b.create<SoftmaxOp>(shift.getLhs());
 }
 
 /// Exporters turn the NaNs of a row that is masked whole into zeros, which `neb.softmax` gives.
@@ -112,6 +117,7 @@ Value raiseGatedActivation(BinaryOp op, Builder &b) {
 
 void addActivationRules(RuleSet &rules) {
   rules.add(raiseSoftmax);
+  rules.add(dropShift);
   rules.add(dropNaNGuard);
   rules.add(raiseGatedActivation);
 }

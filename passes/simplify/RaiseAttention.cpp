@@ -133,6 +133,38 @@ std::optional<Shape> chooseHeads(MatmulOp op, DropoutOp dropout) {
   return Shape{rows, count / rows};
 }
 
+/// A sink is one more score in the softmax, whose probability is then dropped.
+struct Softmax {
+  SoftmaxOp op;
+  Value scores, sinks;
+};
+
+Softmax matchSoftmax(Value probabilities) {
+  if (!probabilities.hasOneUse())
+    return {};
+  if (auto plain = probabilities.getDefiningOp<SoftmaxOp>())
+    return {plain, plain.getInput()};
+  auto slice = probabilities.getDefiningOp<SliceOp>();
+  auto softmax = slice ? slice.getInput().getDefiningOp<SoftmaxOp>() : SoftmaxOp();
+  auto joined = softmax ? softmax.getInput().getDefiningOp<ConcatOp>() : ConcatOp();
+  if (!joined || !softmax->hasOneUse() || !joined->hasOneUse() || joined.getInputs().size() != 2)
+    return {};
+  Value scores = joined.getInputs()[0], sinks = joined.getInputs()[1];
+  bool fits = joined.getAxis() == rankOf(scores) - 1 && shapeOf(sinks).back() == 1 &&
+              shapeOf(slice) == shapeOf(scores) && slice.getStarts().back() == 0 &&
+              slice.getSteps().back() == 1;
+  return fits ? Softmax{softmax, scores, sinks} : Softmax();
+}
+
+/// The keys together keep the share `sigmoid(log_sum_exp - sink)`.
+Value buildWithSinks(Builder &b, AttentionOp attention, Value sinks) {
+  auto term = [&](int64_t index) {
+    return b.reshape(b.sliceAxis(attention.getLogSumExp(), 0, index, 1), shapeOf(sinks));
+  };
+  Value lead = b.add(b.sub(term(0), sinks), term(1));
+  return b.mul(attention.getResult(), b.unary(UnaryKind::Sigmoid, lead));
+}
+
 Value raiseAttention(MatmulOp op, Builder &b) {
   if (!isBatched(op))
     return nullptr;
@@ -140,11 +172,11 @@ Value raiseAttention(MatmulOp op, Builder &b) {
   auto dropout = probabilities.getDefiningOp<DropoutOp>();
   if (dropout && probabilities.hasOneUse())
     probabilities = skipRegrouping(dropout.getInput());
-  auto softmax = probabilities.getDefiningOp<SoftmaxOp>();
-  if (!softmax || !probabilities.hasOneUse())
+  auto [softmax, scores, sinks] = matchSoftmax(probabilities);
+  if (!softmax)
     return nullptr;
   SmallVector<OpOperand *> path;
-  MatmulOp product = findProduct(softmax.getInput(), path);
+  MatmulOp product = findProduct(scores, path);
   std::optional<Shape> heads = chooseHeads(op, dropout);
   std::optional<Scaling> scaling = findScaling(path);
   if (!product || !heads || !scaling)
@@ -165,11 +197,13 @@ Value raiseAttention(MatmulOp op, Builder &b) {
   Value bias = byHead(buildBias(b, product, path));
   Shape shape(shapeOf(query));
   shape.back() = shapeOf(value).back();
-  auto attention = b.create<AttentionOp>(typeOf(query).clone(shape), Type(), query, key, value,
-                                         bias, dropout ? dropout.getKeys() : Value(), scale,
+  Type terms = sinks ? typeOf(query).clone({2, shape[0], shape[1], shape[2]}) : Type();
+  auto attention = b.create<AttentionOp>(typeOf(query).clone(shape), terms, query, key, value, bias,
+                                         dropout ? dropout.getKeys() : Value(), scale,
                                          /*causal=*/false, dropout ? dropout.getRate() : 0,
                                          dropout ? dropout.getStream() : 0, /*window=*/0, cap);
-  return b.reshape(attention.getResult(), shapeOf(op));
+  return b.reshape(sinks ? buildWithSinks(b, attention, byHead(sinks)) : attention.getResult(),
+                   shapeOf(op));
 }
 
 /// What `heads` repeats each head of, as `[B, G, 1, K, D]` or `[B, 1, K, D]`, or null.
@@ -186,27 +220,28 @@ Value matchRepeatedHeads(Value heads) {
   return fits ? broadcast.getInput() : nullptr;
 }
 
-/// Models copy each head of keys and values for the heads of queries that share it.
-Value shareHeads(AttentionOp op, Builder &b) {
-  Value key = matchRepeatedHeads(op.getKey()), value = matchRepeatedHeads(op.getValue());
-  if (!key || !value || shapeOf(key)[1] != shapeOf(value)[1] ||
-      shapeOf(key)[1] == shapeOf(op.getKey())[1])
-    return nullptr;
-  auto byHead = [&](Value shared) {
-    ArrayRef<int64_t> shape = shapeOf(shared);
-    return b.reshape(shared, {shape[0], shape[1], shape.end()[-2], shape.back()});
-  };
-  SmallVector<Value> operands = op->getOperands();
-  operands[1] = byHead(key);
-  operands[2] = byHead(value);
-  return cloneWith(b, op, operands, shapeOf(op.getResult()));
-}
-
 } // namespace
 
-void addAttentionRules(RuleSet &rules) {
-  rules.add(raiseAttention);
-  rules.add(shareHeads);
+void addAttentionRules(RuleSet &rules) { rules.add(raiseAttention); }
+
+bool shareHeads(GraphOp graph) {
+  bool found = false;
+  for (AttentionOp op : graph.getOps<AttentionOp>()) {
+    Value key = matchRepeatedHeads(op.getKey()), value = matchRepeatedHeads(op.getValue());
+    if (!key || !value || shapeOf(key)[1] != shapeOf(value)[1] ||
+        shapeOf(key)[1] == shapeOf(op.getKey())[1])
+      continue;
+    OpBuilder ops(op);
+    auto byHead = [&](Value shared) {
+      ArrayRef<int64_t> shape = shapeOf(shared);
+      return Builder(ops, op.getLoc())
+          .reshape(shared, {shape[0], shape[1], shape.end()[-2], shape.back()});
+    };
+    op.getKeyMutable().assign(byHead(key));
+    op.getValueMutable().assign(byHead(value));
+    found = true;
+  }
+  return found;
 }
 
 } // namespace neb::simplify

@@ -42,6 +42,11 @@ void addActivationRules(RuleSet &rules);
 void addNormalizationRules(RuleSet &rules);
 void addAttentionRules(RuleSet &rules);
 void addRotaryRules(RuleSet &rules);
+void addRoutingRules(RuleSet &rules);
+
+/// Models copy each head of keys and values for the heads of queries that share it. This lets
+/// attention take them as they were, and says whether there was any.
+bool shareHeads(GraphOp graph);
 
 /// Marks attention as causal or windowed where its bias says so, and says whether there was any.
 bool findBandedAttention(GraphOp graph);

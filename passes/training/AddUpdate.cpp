@@ -23,6 +23,11 @@ public:
         ops(module.getContext()), b(ops, optimizer.getLoc()) {
     for (DeviceOp device : route)
       shares[device];
+    module.walk([&](ReadOp read) {
+      if (rankOf(read) == 1 &&
+          llvm::any_of(read->getUsers(), llvm::IsaPred<LayerNormOp, RmsNormOp>))
+        normWeights.insert(read.getVariable());
+    });
     for (VariableOp variable : module.getOps<VariableOp>())
       if (variable.getKind() == VariableKind::Accumulator && variable.getOf())
         shares[variable.getDevice() ? symbols.lookup<DeviceOp>(*variable.getDevice()) : route[0]]
@@ -33,6 +38,10 @@ public:
   void build() {
     lossSum = accumulateOutput(kLossSumOutput);
     targets = accumulateOutput(kTargetsOutput);
+    for (OutputOp output :
+         llvm::to_vector(graphsOf(module, GraphMode::Train).front().getOps<OutputOp>()))
+      if (StringRef name = output.getName(); name.starts_with(kScoreSumPrefix))
+        scores.emplace_back(name.drop_front(kScoreSumPrefix.size()), accumulateOutput(name));
     auto graph = GraphOp::create(ops, b.loc, GraphMode::Update, "update");
     symbols.insert(graph);
     ops.setInsertionPointToEnd(graph.getBody());
@@ -46,8 +55,11 @@ public:
       bool knowsLoss = device.getName() == lossSum.getDevice();
       Values totals = buildStage(Phase::Norm, "norm", device, {},
                                  [&](ValueRange) { return measure(share, knowsLoss); });
-      if (knowsLoss)
+      if (knowsLoss) {
         b.create<OutputOp>(kLossOutput, totals.pop_back_val());
+        for (StringRef name : llvm::make_first_range(llvm::reverse(scores)))
+          b.create<OutputOp>(name, totals.pop_back_val());
+      }
       for (auto &[target, arrived] : spread(totals, device)) {
         received[target].push_back(arrived[0]);
         if (knowsLoss)
@@ -146,7 +158,8 @@ private:
     b.create<WriteOp>(b.splat(type.getShape(), type.getElementType(), 0), accumulator.getName());
   }
 
-  /// The squared norm of a device's gradients and, where it knows them, the targets and the loss.
+  /// The squared norm of a device's gradients and, where it knows them, the targets, the scores and
+  /// the loss.
   Values measure(const Share &share, bool knowsLoss) {
     Value squares = b.splat({}, ops.getF32Type(), 0);
     for (const auto &[weight, parts] : share) {
@@ -161,7 +174,13 @@ private:
     clear(targets);
     clear(lossSum);
     // A loss that is not finite spoils the norm, and so stops every device at the same step.
-    return {b.add(squares, b.sub(sum, sum)), count, b.div(sum, count)};
+    Values totals = {b.add(squares, b.sub(sum, sum)), count};
+    for (VariableOp score : llvm::make_second_range(scores)) {
+      totals.push_back(b.div(b.read(score), count));
+      clear(score);
+    }
+    totals.push_back(b.div(sum, count));
+    return totals;
   }
 
   OptimizerOp optimizerOf(VariableOp weight) {
@@ -169,6 +188,13 @@ private:
       if (scoped.getScope() == weight.getScope())
         return scoped;
     return optimizer;
+  }
+
+  /// As `Trainer` of `transformers` tells them: by their names, or by their layers.
+  bool isBiasOrNorm(VariableOp weight) {
+    StringRef name = weight.withoutScope(weight.getName());
+    return name.contains("bias") || normWeights.contains(weight.getName()) ||
+           (name.contains_insensitive("norm") && weight.getTensorType().getRank() == 1);
   }
 
   Values update(const Share &share, ValueRange arguments) {
@@ -187,7 +213,7 @@ private:
       if (double rate = own.getRateFactor(); !rule)
         rule = buildUpdateRule(b, symbols, own,
                                rate == 1 ? learningRate : b.mul(learningRate, rate), step);
-      rule(weight, readSum(parts), factor);
+      rule(weight, readSum(parts), factor, !own.getSparesNorms() || !isBiasOrNorm(weight));
       for (VariableOp part : parts)
         clear(part);
     }
@@ -203,6 +229,8 @@ private:
   Builder b;
   llvm::MapVector<DeviceOp, Share> shares;
   VariableOp lossSum, targets;
+  SmallVector<std::pair<StringRef, VariableOp>> scores; ///< Each one's name and sum.
+  DenseSet<StringRef> normWeights;
 };
 
 struct AddUpdate : impl::AddUpdatePassBase<AddUpdate> {

@@ -1,5 +1,7 @@
 #include "ir/Builder.h"
+#include "ir/Decompose.h"
 #include "ir/Indices.h"
+#include "ir/Surveys.h"
 #include "passes/Passes.h"
 #include "passes/analysis/Provenance.h"
 #include "passes/analysis/Rows.h"
@@ -14,7 +16,7 @@ namespace {
 
 /// What the graphs put out. Training uses only the first two.
 struct Scores {
-  Value lossSum, targets, correct, predictions;
+  Value lossSum, targets, correct, predictions, classCounts;
 };
 
 void removeDropout(GraphOp graph) {
@@ -63,19 +65,53 @@ public:
     if (failed(scores) ||
         failed(completeStream(llvm::filter_to_vector(outputs, isStreamed), symbols)))
       return failure();
+    if (OutputOp penalty = isTraining() ? graph.findOutput(loss.getPenalty()) : OutputOp())
+      scores->lossSum = b.add(scores->lossSum, shareOfPenalty(penalty, scores->targets));
+    for (StringRef name : loss.getScores().getAsValueRange<StringAttr>()) {
+      OutputOp score = graph.findOutput(name);
+      if (!score)
+        return emitError(loss.getLoc()) << "the model has no output \"" << name << "\"";
+      if (failed(checkRows(score)))
+        return failure();
+      b.create<OutputOp>((kScoreSumPrefix + name).str(), total(score.getValue()));
+    }
+    if (OutputOp predictions = graph.findOutput(kPredictionsOutput);
+        predictions && loss.getKeepLogits() && !scores->predictions)
+      scores->predictions = predictions.getValue();
     for (OutputOp old : outputs)
       if (!isStreamed(old))
         old.erase();
     b.create<OutputOp>(kLossSumOutput, scores->lossSum);
     b.create<OutputOp>(kTargetsOutput, scores->targets);
-    if (graph.getMode() == GraphMode::Eval && scores->correct)
-      b.create<OutputOp>(kCorrectOutput, scores->correct);
-    if (graph.getMode() == GraphMode::Eval && scores->predictions)
-      b.create<OutputOp>("predictions", scores->predictions);
+    for (auto [name, value] : {std::pair(kCorrectOutput, scores->correct),
+                               {kPredictionsOutput, scores->predictions},
+                               {kClassCountsOutput, scores->classCounts}})
+      if (value && !isTraining())
+        b.create<OutputOp>(name, value);
     return success();
   }
 
 private:
+  bool isTraining() { return graph.getMode() == GraphMode::Train; }
+
+  /// The update divides by the batch's targets, so the shares must add up to that many penalties.
+  Value shareOfPenalty(OutputOp penalty, Value targets) {
+    Value share = b.div(buildBatchSum(b, graph, targets), buildBatchFactor(b, graph));
+    return b.mul(b.sumTo(penalty.getValue(), {}), share);
+  }
+
+  Value countClasses(Value logits, Value labels, Value predicted) {
+    auto flags = [&](Value classes) {
+      return b.convert(buildOneHot(b, logits, classes), elementTypeOf(logits));
+    };
+    Value wanted = flags(labels), said = b.mul(flags(predicted), b.sum(wanted, -1));
+    int64_t rows = shapeOf(logits).front(), classes = shapeOf(logits).back();
+    auto byRow = llvm::map_to_vector(std::array{wanted, said, b.mul(wanted, said)}, [&](Value all) {
+      return b.sum(b.reshape(all, {rows, sizeOf(all) / rows / classes, classes}), 1);
+    });
+    return total(b.concat(byRow, 1), {3, classes});
+  }
+
   /// Whoever takes a stream must also know which rows are real, and draw for them.
   LogicalResult completeStream(ArrayRef<OutputOp> stream, const SymbolTable &symbols) {
     if (stream.empty())
@@ -110,9 +146,15 @@ private:
     Value losses = b.create<CrossEntropyOp>(typeOf(labels).clone(real), logits, labels);
     Value classes = b.reshape(b.argmax(logits, -1), shapeOf(labels));
     classes = b.convert(classes, elementTypeOf(labels));
-    return Scores{total(losses), total(b.convert(b.compare(Predicate::Ge, labels, 0), real)),
+    Value counted = b.convert(b.compare(Predicate::Ge, labels, 0), real);
+    if (InputOp weights = isTraining() ? graph.findInput(loss.getWeights()) : InputOp()) {
+      counted = b.mul(counted, b.reshape(weights, shapeOf(labels)));
+      losses = b.mul(losses, counted);
+    }
+    return Scores{total(losses), total(counted),
                   total(b.convert(b.compare(Predicate::Eq, classes, labels), real)),
-                  loss.getKeepLogits() ? logits : classes};
+                  loss.getKeepLogits() ? logits : classes,
+                  loss.getCountsClasses() ? countClasses(logits, labels, classes) : Value()};
   }
 
   FailureOr<Scores> squaredError(OutputOp output) {
@@ -185,11 +227,11 @@ private:
   }
 
   /// The sum of `values` over the rows that are not fillers.
-  Value total(Value values) {
+  Value total(Value values, ArrayRef<int64_t> shape = {}) {
     Shape perRow(rankOf(values), 1);
     perRow[0] = shapeOf(values)[0];
     Value weights = b.convert(getBatchInput(graph, kRowWeightsInput), elementTypeOf(values));
-    return b.sumTo(b.mul(values, b.reshape(weights, perRow)), {});
+    return b.sumTo(b.mul(values, b.reshape(weights, perRow)), shape);
   }
 
   GraphOp graph;
@@ -209,7 +251,8 @@ struct AttachLoss : impl::AttachLossPassBase<AttachLoss> {
     SymbolTable symbols(module);
     for (GraphOp forward : graphsOf(module, GraphMode::Forward)) {
       for (GraphMode mode : {GraphMode::Train, GraphMode::Eval}) {
-        if (mode == GraphMode::Eval && loss.getTrainOnly())
+        // The survey at the start is made from the evaluation's graphs.
+        if (mode == GraphMode::Eval && loss.getTrainOnly() && forward.getOps<AtStartOp>().empty())
           continue;
         GraphOp graph = forward.clone();
         graph.setMode(mode);

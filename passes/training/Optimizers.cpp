@@ -20,7 +20,7 @@ UpdateRule buildAdamW(Builder &b, SymbolTable &symbols, OptimizerOp op, Value ra
   Value kept = b.sub(1, b.mul(rate, op.getWeightDecay()));
   Value stepSize = b.div(rate, biasCorrection(b, op.getBeta1(), step));
   Value unbias = b.unary(UnaryKind::Rsqrt, biasCorrection(b, op.getBeta2(), step));
-  return [=, &b, &symbols](VariableOp weight, Value sum, Value factor) mutable {
+  return [=, &b, &symbols](VariableOp weight, Value sum, Value factor, bool decays) mutable {
     using enum Moment::Form;
     bool inBytes = op.getKind() == OptimizerKind::AdamW8Bit && Moment::suitsBytes(weight);
     // All the arithmetic has one shape, so that it is one pass over the weight.
@@ -32,15 +32,16 @@ UpdateRule buildAdamW(Builder &b, SymbolTable &symbols, OptimizerOp op, Value ra
                        .advance(op.getBeta2(), b.mul(b.mul(gradient, gradient), 1 - op.getBeta2()));
     Value spread = b.add(b.mul(b.unary(UnaryKind::Sqrt, square), unbias), op.getEpsilon());
     Value change = b.mul(b.div(mean, spread), stepSize);
-    Value next = b.sub(b.mul(b.reshape(b.read(weight), shape), kept), change);
+    Value old = b.reshape(b.read(weight), shape);
+    Value next = b.sub(decays ? b.mul(old, kept) : old, change);
     b.create<WriteOp>(b.reshape(next, shapeOf(sum)), weight.getName());
   };
 }
 
 UpdateRule buildSgd(Builder &b, SymbolTable &symbols, OptimizerOp op, Value rate) {
-  return [=, &b, &symbols](VariableOp weight, Value sum, Value factor) mutable {
+  return [=, &b, &symbols](VariableOp weight, Value sum, Value factor, bool decays) mutable {
     Value direction = b.mul(sum, factor), value = b.read(weight);
-    if (op.getWeightDecay() != 0)
+    if (decays && op.getWeightDecay() != 0)
       direction = b.add(direction, b.mul(value, op.getWeightDecay()));
     if (op.getMomentum() != 0)
       direction = Moment(b, symbols, weight, "momentum_buffer", Moment::Form::Exact)

@@ -9,7 +9,8 @@ namespace neb {
 
 /// Declares a weight's optimizer state, and builds the weight's update from its gradient, which is
 /// `sum` times the scalar `factor`.
-using UpdateRule = std::function<void(VariableOp weight, mlir::Value sum, mlir::Value factor)>;
+using UpdateRule =
+    std::function<void(VariableOp weight, mlir::Value sum, mlir::Value factor, bool decays)>;
 
 /// Builds the scalars that all weights share. `step` counts from one. The rule keeps using `b` and
 /// `symbols`.

@@ -39,10 +39,15 @@ Status checkModel(const fs::path &checkpoint, const ModelIdentity &model) {
 Status checkTrainedWeights(std::span<const fs::path> checkpoints, const ModelIdentity &model) {
   for (const fs::path &checkpoint : checkpoints) {
     Json state = readJson(checkpoint / kStateFile);
-    NEB_ASSIGN(std::string digest, sha256OfFile(checkpoint / kWeightsFile));
-    if (member<std::string>(state["sha256"], kWeightsFile) != digest)
-      return badInput("{}: has changed since it was saved; copy it again, or choose another --step",
-                      (checkpoint / kWeightsFile).string());
+    for (const char *name : {kWeightsFile, kBestWeightsFile}) {
+      if (name == kBestWeightsFile && !state["sha256"].contains(name))
+        continue;
+      NEB_ASSIGN(std::string digest, sha256OfFile(checkpoint / name));
+      if (member<std::string>(state["sha256"], name) != digest)
+        return badInput(
+            "{}: has changed since it was saved; copy it again, or choose another --step",
+            (checkpoint / name).string());
+    }
     if (member<std::string>(state, "history") !=
         member<std::string>(readJson(checkpoints[0] / kStateFile), "history"))
       return badInput("{} and {} are of two runs with different settings", checkpoint.string(),
@@ -65,6 +70,12 @@ Result<EarlierRun> EarlierRun::open(std::span<const fs::path> runFolders,
     for (SafetensorsFile &file : files)
       run.files.emplace_back(checkpoint.cloud, std::move(file));
   }
+  run.standing = run.common.standing();
+  if (run.standing.bestStep > 0 && run.standing.bestStep < run.step())
+    for (const SavedCheckpoint &checkpoint : run.common.checkpoints) {
+      NEB_ASSIGN(SafetensorsFile file, SafetensorsFile::open(checkpoint.path / kBestWeightsFile));
+      run.bestFiles.emplace_back(checkpoint.cloud, std::move(file));
+    }
   return run;
 }
 
@@ -75,7 +86,8 @@ std::vector<fs::path> EarlierRun::checkpoints() const {
 }
 
 /// Data-parallel clouds all have a tensor of each name, and theirs differ between syncs.
-const TensorView *EarlierRun::find(const proto::Bundle &target, std::string_view name) const {
+const TensorView *EarlierRun::find(const Files &files, const proto::Bundle &target,
+                                   std::string_view name) {
   const TensorView *found = nullptr;
   for (const auto &[cloud, file] : files)
     if (const TensorView *tensor = file.find(name);
@@ -94,7 +106,7 @@ Status EarlierRun::checkNoneDropped(const std::function<bool(const std::string &
 }
 
 Status EarlierRun::checkFits(const proto::Bundle &target, const proto::Variable &variable) const {
-  const TensorView *tensor = find(target, variable.name());
+  const TensorView *tensor = find(files, target, variable.name());
   if (variable.kind() == proto::Variable::BUFFER && tensor)
     return badInput("the earlier run trained \"{}\", which this job freezes, so its training would "
                     "be lost; export that run, and make the result this job's model",
@@ -108,15 +120,15 @@ Status EarlierRun::checkFits(const proto::Bundle &target, const proto::Variable 
   return {};
 }
 
-Result<SafetensorsWriter> EarlierRun::write(const proto::Bundle &bundle, Variables::Kind kind,
-                                            const fs::path &path) const {
+Result<SafetensorsWriter> EarlierRun::write(const Files &files, const proto::Bundle &bundle,
+                                            Variables::Kind kind, const fs::path &path) {
   std::vector<NamedSpec> tensors;
   for (const proto::Variable &variable : bundle.variables())
     if (variable.kind() == kind)
       tensors.push_back({variable.name(), toSpec(variable.type())});
   NEB_ASSIGN(SafetensorsWriter writer, SafetensorsWriter::create(path, tensors));
   for (const NamedSpec &tensor : tensors) {
-    NEB_TRY(writer.append(find(bundle, tensor.name)->bytes));
+    NEB_TRY(writer.append(find(files, bundle, tensor.name)->bytes));
     for (const auto &[cloud, file] : files)
       file.evict();
   }
@@ -130,8 +142,11 @@ Status EarlierRun::carryInto(const fs::path &bundleFolder) const {
   NEB_TRY(checkModel(common.checkpoints[0].path, {bundle.model().begin(), bundle.model().end()}));
   CheckpointStore start(bundleFolder / kStartFolder, bundle, bundle.cloud());
   NEB_TRY(start.removeAfter(0));
-  NEB_TRY(
-      start.draft(common.progress, std::bind_front(&EarlierRun::write, this, std::cref(bundle))));
+  auto from = [&](const Files &source) -> TensorSource {
+    return std::bind_front(&EarlierRun::write, std::cref(source), std::cref(bundle));
+  };
+  NEB_TRY(start.draft(common.progress, from(files), standing,
+                      bestFiles.empty() ? TensorSource() : from(bestFiles)));
   NEB_TRY(start.commit());
   return writeJson(bundleFolder / kStartFolder / kLineageFile,
                    {{"run", lineage.run}, {"furthest_step", lineage.furthestStep}});

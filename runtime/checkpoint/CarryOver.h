@@ -43,14 +43,19 @@ public:
   Status carryInto(const std::filesystem::path &bundleFolder) const;
 
 private:
-  const TensorView *find(const proto::Bundle &target, std::string_view name) const;
+  using Files = std::vector<std::pair<std::string, SafetensorsFile>>; ///< With their clouds' names.
+
+  static const TensorView *find(const Files &files, const proto::Bundle &target,
+                                std::string_view name);
   Status checkFits(const proto::Bundle &target, const proto::Variable &variable) const;
-  Result<SafetensorsWriter> write(const proto::Bundle &bundle, Variables::Kind kind,
-                                  const std::filesystem::path &path) const;
+  static Result<SafetensorsWriter> write(const Files &files, const proto::Bundle &bundle,
+                                         Variables::Kind kind, const std::filesystem::path &path);
 
   CommonCheckpoint common;
   Lineage lineage;
-  std::vector<std::pair<std::string, SafetensorsFile>> files; ///< With their clouds' names.
+  Files files;
+  Standing standing;
+  Files bestFiles; ///< If its best step is an earlier one.
   std::vector<std::string> weightNames;
 };
 

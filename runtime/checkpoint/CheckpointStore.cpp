@@ -20,7 +20,8 @@ constexpr const char *kScratchFolder = ".partial";
 /// And here while it arrives from another cloud.
 constexpr const char *kCopyFolder = ".arriving";
 
-constexpr std::array kFiles = {"weights.safetensors", "optimizer.safetensors", kStateFile};
+constexpr std::array kFiles = {"weights.safetensors", "optimizer.safetensors", kStateFile,
+                               kBestWeightsFile};
 using TensorFile = std::pair<Variables::Kind, const char *>;
 constexpr TensorFile kTensorFiles[] = {{proto::Variable::WEIGHT, kFiles[0]},
                                        {proto::Variable::OPTIMIZER_STATE, kFiles[1]}};
@@ -53,6 +54,21 @@ Json describeTensors(const proto::Bundle &bundle) {
       tensors.push_back(std::move(entry));
   }
   return tensors;
+}
+
+Json describe(const Standing &standing) {
+  return {{"score", standing.score},
+          {"step", standing.bestStep},
+          {"value", standing.bestValue},
+          {"judged_step", standing.judgedStep},
+          {"misses", standing.misses}};
+}
+
+std::vector<const char *> tensorFilesOf(Json &state) {
+  std::vector<const char *> names = {kFiles[0], kFiles[1]};
+  if (state["sha256"].contains(kBestWeightsFile))
+    names.push_back(kBestWeightsFile);
+  return names;
 }
 
 } // namespace
@@ -94,10 +110,9 @@ std::vector<SavedCheckpoint> listCheckpoints(const fs::path &folder) {
 
 Status verifyCheckpoint(const fs::path &checkpoint) {
   Json state = readJson(checkpoint / kStateFile);
-  const Json &digests = state["sha256"];
-  for (auto [kind, name] : kTensorFiles) {
+  for (const char *name : tensorFilesOf(state)) {
     NEB_ASSIGN(std::string digest, sha256OfFile(checkpoint / name));
-    if (member<std::string>(digests, name) != digest)
+    if (member<std::string>(state["sha256"], name) != digest)
       return badInput("{}: has changed since it was saved", (checkpoint / name).string());
   }
   return {};
@@ -111,6 +126,44 @@ Result<std::vector<SafetensorsFile>> openCheckpoint(const fs::path &checkpoint) 
   return files;
 }
 
+Standing readStanding(const fs::path &checkpoint) {
+  Json state = readJson(checkpoint / kStateFile);
+  const Json &best = state["best"];
+  return {member<std::string>(best, "score").value_or(""),
+          member<int64_t>(best, "step").value_or(0),
+          member<double>(best, "value").value_or(0),
+          member<int64_t>(best, "judged_step").value_or(0),
+          member<int64_t>(best, "misses").value_or(0),
+          member<int64_t>(state, "step").value_or(0)};
+}
+
+Standing CheckpointStore::standingAt(int64_t step, const std::string &score) const {
+  Standing saved = score.empty() ? Standing() : readStanding(pathOf(step));
+  return saved.score == score ? saved : Standing{score};
+}
+
+Status CheckpointStore::amend(int64_t step, const Standing &standing) {
+  Json state = readJson(pathOf(step) / kStateFile);
+  if (state.is_null())
+    return systemFailure("{}: cannot be read", (pathOf(step) / kStateFile).string());
+  state["best"] = describe(standing);
+  return writeJson(pathOf(step) / kStateFile, state);
+}
+
+Result<std::string> CheckpointStore::linkBestWeights() const {
+  int64_t best = draftedStanding.bestStep;
+  for (Progress held : list()) {
+    fs::path checkpoint = pathOf(held.step);
+    if (held.step != best && readStanding(checkpoint).bestStep != best)
+      continue;
+    const char *name = held.step == best ? kFiles[0] : kBestWeightsFile;
+    NEB_TRY(linkOrCopy(checkpoint / name, folder / kScratchFolder / kBestWeightsFile));
+    return member<std::string>(readJson(checkpoint / kStateFile)["sha256"], name).value_or("");
+  }
+  return systemFailure("{}: the weights of step {}, the best so far, are gone", folder.string(),
+                       best);
+}
+
 fs::path CheckpointStore::pathOf(int64_t step) const { return stepFolder(folder, step); }
 
 std::vector<Progress> CheckpointStore::list() const {
@@ -121,10 +174,12 @@ std::vector<Progress> CheckpointStore::list() const {
   return found;
 }
 
-Status CheckpointStore::draft(Progress progress, const TensorSource &writeTensors) {
+Status CheckpointStore::draft(Progress progress, const TensorSource &writeTensors,
+                              Standing standing, const TensorSource &writeBest) {
   assert(progress.step > 0 && draftFiles.empty() && "each draft is committed before the next");
   drafted = progress;
-  return cleanUp(writeDraft(writeTensors));
+  draftedStanding = std::move(standing);
+  return cleanUp(writeDraft(writeTensors, writeBest));
 }
 
 Status CheckpointStore::commit() { return cleanUp(completeDraft()); }
@@ -139,7 +194,8 @@ Status CheckpointStore::cleanUp(Status status) {
   return status;
 }
 
-Status CheckpointStore::writeDraft(const TensorSource &writeTensors) {
+Status CheckpointStore::writeDraft(const TensorSource &writeTensors,
+                                   const TensorSource &writeBest) {
   draftFiles.clear();
   NEB_TRY(removeAfter(drafted.step - 1));
   NEB_TRY(createFolder(folder / kScratchFolder));
@@ -147,11 +203,17 @@ Status CheckpointStore::writeDraft(const TensorSource &writeTensors) {
     NEB_ASSIGN(SafetensorsWriter file, writeTensors(kind, folder / kScratchFolder / name));
     draftFiles.push_back(std::move(file));
   }
+  if (writeBest) {
+    NEB_ASSIGN(SafetensorsWriter file,
+               writeBest(proto::Variable::WEIGHT, folder / kScratchFolder / kBestWeightsFile));
+    draftFiles.push_back(std::move(file));
+  }
   return {};
 }
 
 Status CheckpointStore::completeDraft() {
-  assert(draftFiles.size() == std::size(kTensorFiles) && "nothing uses the store between halves");
+  assert(draftFiles.size() >= std::size(kTensorFiles) && "nothing uses the store between halves");
+  bool hasBest = draftFiles.size() > std::size(kTensorFiles);
   for (SafetensorsWriter &file : draftFiles)
     NEB_TRY(file.commit());
   draftFiles.clear();
@@ -168,13 +230,22 @@ Status CheckpointStore::completeDraft() {
   for (auto [kind, name] : kTensorFiles) {
     NEB_ASSIGN(state["sha256"][name], sha256OfFile(folder / kScratchFolder / name));
   }
+  if (int64_t best = draftedStanding.bestStep; best > 0) {
+    state["best"] = describe(draftedStanding);
+    if (best < drafted.step) {
+      NEB_ASSIGN(state["sha256"][kBestWeightsFile],
+                 hasBest ? sha256OfFile(folder / kScratchFolder / kBestWeightsFile)
+                         : linkBestWeights());
+    }
+  }
   NEB_TRY(writeJson(folder / kScratchFolder / kStateFile, state));
   return renameDurably(folder / kScratchFolder, pathOf(drafted.step));
 }
 
 Result<std::vector<MappedFile>> CheckpointStore::open(int64_t step) const {
   std::vector<MappedFile> files;
-  for (const char *name : kFiles) {
+  Json state = readJson(pathOf(step) / kStateFile);
+  for (const char *name : std::span(kFiles).first(tensorFilesOf(state).size() + 1)) {
     NEB_ASSIGN(files.emplace_back(), MappedFile::open(pathOf(step) / name));
   }
   return files;
@@ -191,10 +262,10 @@ Status CheckpointStore::writePiece(size_t file, size_t offset, std::span<const s
     copyFiles.clear();
     NEB_TRY(removeAll(folder / kCopyFolder));
     NEB_TRY(createFolder(folder / kCopyFolder));
-    for (const char *name : kFiles) {
-      NEB_ASSIGN(AtomicFile created, AtomicFile::create(folder / kCopyFolder / name));
-      copyFiles.push_back(std::move(created));
-    }
+  }
+  if (offset == 0 && file == copyFiles.size() && file < kFiles.size()) {
+    NEB_ASSIGN(AtomicFile created, AtomicFile::create(folder / kCopyFolder / kFiles[file]));
+    copyFiles.push_back(std::move(created));
   }
   if (file >= copyFiles.size())
     return systemFailure("{}: an earlier part of the copy is missing", folder.string());

@@ -1,6 +1,7 @@
 // One cloud's checkpoints: a folder `step-<N>` for each, which is whole if it exists.
 #pragma once
 
+#include "runtime/checkpoint/Standing.h"
 #include "runtime/checkpoint/Variables.h"
 
 #include <filesystem>
@@ -35,6 +36,12 @@ Status verifyCheckpoint(const std::filesystem::path &checkpoint);
 /// Its weights and its optimizer's state.
 Result<std::vector<SafetensorsFile>> openCheckpoint(const std::filesystem::path &checkpoint);
 
+/// Empty unless the checkpoint is of a run that keeps its best step.
+Standing readStanding(const std::filesystem::path &checkpoint);
+
+/// The weights of the standing's best step, if that is an earlier one.
+constexpr const char *kBestWeightsFile = "best.safetensors";
+
 /// Fills a file with the variables of one kind, as `Variables::write` does.
 using TensorSource =
     std::function<Result<SafetensorsWriter>(Variables::Kind, const std::filesystem::path &)>;
@@ -49,9 +56,16 @@ public:
   std::vector<Progress> list() const;
 
   /// The first half of saving, after which the variables may change.
-  Status draft(Progress progress, const TensorSource &writeTensors);
+  /// The weights of an earlier best step come from `writeBest`, or else from a checkpoint here.
+  Status draft(Progress progress, const TensorSource &writeTensors, Standing standing = {},
+               const TensorSource &writeBest = {});
   /// The second half, which waits for the disk. If either half fails, nothing is left behind.
   Status commit();
+
+  /// For a step that was saved before it was evaluated.
+  Status amend(int64_t step, const Standing &standing);
+  /// A fresh one, unless that step is here and was judged by `score`.
+  Standing standingAt(int64_t step, const std::string &score) const;
 
   Status verify(int64_t step) const { return verifyCheckpoint(pathOf(step)); }
   Status load(int64_t step, Variables &variables) const;
@@ -72,7 +86,9 @@ public:
   std::filesystem::path pathOf(int64_t step) const;
 
 private:
-  Status writeDraft(const TensorSource &writeTensors);
+  Status writeDraft(const TensorSource &writeTensors, const TensorSource &writeBest);
+  /// Returns the file's digest.
+  Result<std::string> linkBestWeights() const;
   Status completeDraft();
   Status writePiece(size_t file, size_t offset, std::span<const std::byte> bytes);
   Status completeCopy(int64_t step);
@@ -82,6 +98,7 @@ private:
   const proto::Bundle &bundle;
   std::string cloudName;
   Progress drafted;
+  Standing draftedStanding;
   std::vector<SafetensorsWriter> draftFiles;
   std::vector<AtomicFile> copyFiles;
 };

@@ -303,6 +303,8 @@ void RunFolder::record(const EvalRecord &evaluation) {
   Json line = {{"step", evaluation.step}, {"loss", orNull(evaluation.loss)}};
   if (evaluation.accuracy)
     line["accuracy"] = *evaluation.accuracy;
+  for (const auto &[name, value] : evaluation.others)
+    line.emplace(name, value);
   evaluations.append(line.dump());
   plot(events, "eval", line);
 }
@@ -360,7 +362,8 @@ void RunFolder::rewriteEvents() {
     plot(events, "eval", line);
 }
 
-Status RunFolder::writeSummary(int64_t steps, std::span<const RankMemory> ranks) {
+Status RunFolder::writeSummary(int64_t steps, std::span<const RankMemory> ranks,
+                               const Standing &standing) {
   NEB_TRY(syncRecords());
   std::vector<double> seconds;
   double wireBytes = 0;
@@ -388,17 +391,18 @@ Status RunFolder::writeSummary(int64_t steps, std::span<const RankMemory> ranks)
   if (bundle.has_predicted_seconds_per_step())
     predicted = bundle.predicted_seconds_per_step();
   Json evaluation = Json::parse(lastEvaluation, nullptr, false);
-  return writeJson(
-      folder / kSummaryFile,
-      {{"version", kRunFolderVersion},
-       {"steps", steps},
-       {"seconds_per_step", orNull(median(seconds))},
-       {"predicted_seconds_per_step", predicted},
-       {"wire_bytes_per_step", wireBytes / double(std::max<size_t>(seconds.size(), 1))},
-       {"peak_memory_bytes", Json::object({{cloudName(), orNull(peak)}})},
-       {"peak_tensor_bytes", Json::object({{cloudName(), tensorPeak}})},
-       {"ranks", Json::object({{cloudName(), byRank}})},
-       {"eval", evaluation.is_object() ? evaluation : Json()}});
+  Json summary = {{"version", kRunFolderVersion},
+                  {"steps", steps},
+                  {"seconds_per_step", orNull(median(seconds))},
+                  {"predicted_seconds_per_step", predicted},
+                  {"wire_bytes_per_step", wireBytes / double(std::max<size_t>(seconds.size(), 1))},
+                  {"peak_memory_bytes", Json::object({{cloudName(), orNull(peak)}})},
+                  {"peak_tensor_bytes", Json::object({{cloudName(), tensorPeak}})},
+                  {"ranks", Json::object({{cloudName(), byRank}})},
+                  {"eval", evaluation.is_object() ? evaluation : Json()}};
+  if (standing.bestStep > 0)
+    summary["best"] = {{"step", standing.bestStep}, {standing.score, standing.bestValue}};
+  return writeJson(folder / kSummaryFile, summary);
 }
 
 } // namespace neb

@@ -35,6 +35,8 @@ struct EvalRecord {
   int64_t step = 0;
   std::optional<double> loss;
   std::optional<double> accuracy;
+  std::map<std::string, double> others;
+  double targets = 0; ///< What the scores are means over. It is not recorded.
 };
 
 class Device;
@@ -113,7 +115,8 @@ public:
   /// Forgets all that came after `step`, and the evaluation at `step` if that is to be repeated.
   Status rewind(int64_t step, bool repeatEvaluation);
 
-  Status writeSummary(int64_t steps, std::span<const RankMemory> ranks);
+  Status writeSummary(int64_t steps, std::span<const RankMemory> ranks,
+                      const Standing &standing = {});
 
 private:
   Status claim(Lineage lineage);

@@ -29,6 +29,14 @@ std::vector<SavedCheckpoint> listAllCheckpoints(const fs::path &runFolder) {
   return all;
 }
 
+Standing CommonCheckpoint::standing() const {
+  Standing latest;
+  for (const SavedCheckpoint &checkpoint : checkpoints)
+    if (Standing own = readStanding(checkpoint.path); own.judgedStep > latest.judgedStep)
+      latest = own;
+  return latest;
+}
+
 SavedRun::SavedRun(std::span<const fs::path> runFolders) {
   std::multimap<std::pair<int64_t, bool>, SavedCheckpoint, std::greater<>> ordered;
   for (const fs::path &path : runFolders) {
@@ -204,6 +212,8 @@ std::string SavedRun::describeAsJson(const CheckpointQuery &query) const {
   plans.erase("");
   return printJsonFile({{"step", common.progress.step},
                         {"plan_hash", chosen ? Json(common.checkpoints[0].planHash) : Json()},
+                        {"best_step", common.standing().bestStep},
+                        {"misses", common.standing().misses},
                         {"checkpoints", checkpoints},
                         {"passed_over", common.passedOver},
                         {"problem", chosen ? Json() : Json(chosen.error().message)},

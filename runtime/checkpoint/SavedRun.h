@@ -27,6 +27,9 @@ struct CommonCheckpoint {
   Progress progress;
   std::vector<SavedCheckpoint> checkpoints; ///< In the order of the job's clouds.
   std::vector<std::string> passedOver;      ///< Why newer ones would not do.
+
+  /// The latest that any of the clouds has noted.
+  Standing standing() const;
 };
 
 class SavedRun {

@@ -37,7 +37,7 @@ bool Dataset::feeds(const proto::Graph &graph) const {
 std::optional<std::string> Dataset::nameInFile(const proto::Graph &graph,
                                                const std::string &name) const {
   DataName resolved = resolveDataName(*bundle, graph, name);
-  if (resolved.data != dataIndex || name == kRowWeightsInput || name == kRowKeysInput)
+  if (resolved.data != dataIndex || isBatchInput(name))
     return std::nullopt;
   return resolved.name;
 }
@@ -72,7 +72,8 @@ std::vector<int64_t> Dataset::measure(uint64_t row) const {
 }
 
 const Dataset::Bucket *Dataset::smallestBucket(size_t rows, std::span<const int64_t> needed,
-                                               int64_t step, const RowLengths &paired) const {
+                                               int64_t step, const RowLengths &paired,
+                                               proto::Survey survey) const {
   auto fitsPaired = [&](const Bucket &bucket) {
     const auto &sizes = bundle->graphs(int(bucket.graph)).axis_sizes();
     return std::ranges::equal(needed.subspan(measures.size()), paired,
@@ -83,10 +84,10 @@ const Dataset::Bucket *Dataset::smallestBucket(size_t rows, std::span<const int6
   };
   int64_t phase = 0;
   for (const Bucket &bucket : buckets)
-    if (bucket.firstStep <= step)
+    if (bucket.survey == survey && bucket.firstStep <= step)
       phase = std::max(phase, bucket.firstStep);
   auto found = std::ranges::find_if(buckets, [&](const Bucket &bucket) {
-    return bucket.firstStep == phase && rows <= bucket.rows &&
+    return bucket.survey == survey && bucket.firstStep == phase && rows <= bucket.rows &&
            std::ranges::equal(needed.first(measures.size()), bucket.sizes, std::less_equal()) &&
            fitsPaired(bucket);
   });
@@ -94,7 +95,7 @@ const Dataset::Bucket *Dataset::smallestBucket(size_t rows, std::span<const int6
 }
 
 Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int64_t step,
-                                             const RowLengths &paired) const {
+                                             const RowLengths &paired, proto::Survey survey) const {
   struct Measured {
     MicroBatch::Row row;
     std::vector<int64_t> needs;
@@ -103,7 +104,7 @@ Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int
   std::vector<Measured> sorted;
   sorted.reserve(rows.size());
   for (uint64_t row : rows) {
-    Measured entry{{row, keyOf(row, sorted.size(), step)}, measure(row)};
+    Measured entry{{row, keyOf(row, sorted.size(), step), int32_t(sorted.size())}, measure(row)};
     entry.totalLength = std::reduce(entry.needs.begin(), entry.needs.begin() + std::ssize(axes));
     for (const auto &[axis, lengths] : paired)
       entry.totalLength += entry.needs.emplace_back(lengths[sorted.size()]);
@@ -119,7 +120,7 @@ Result<std::vector<MicroBatch>> Dataset::cut(std::span<const uint64_t> rows, int
     std::vector<int64_t> longest(measures.size() + paired.size());
     for (; !rest.empty(); rest = rest.subspan(1)) {
       std::ranges::transform(longest, rest[0].needs, longest.begin(), std::ranges::max);
-      const Bucket *bucket = smallestBucket(batch.rows.size() + 1, longest, step, paired);
+      const Bucket *bucket = smallestBucket(batch.rows.size() + 1, longest, step, paired, survey);
       if (!bucket)
         break;
       batch.graph = bucket->graph;
@@ -143,10 +144,13 @@ void Dataset::load(const MicroBatch &batch, std::string_view name, const TensorS
     const MicroBatch::Row &row = batch.rows[isReal ? i : 0];
     std::span<std::byte> place = target.subspan(i * rowBytes, rowBytes);
     float weight = isReal ? 1 : 0;
+    int32_t index = !isReal ? -1 : name == kRowPlacesInput ? row.place : int32_t(row.index);
     if (name == kRowWeightsInput)
       std::memcpy(place.data(), &weight, sizeof weight);
     else if (name == kRowKeysInput)
       std::memcpy(place.data(), &row.key, sizeof row.key);
+    else if (isBatchInput(name))
+      std::memcpy(place.data(), &index, sizeof index);
     else
       copyOverlap(rowSpec(tensor->spec), rowOf(*tensor, row.index), rowSpec(spec), place);
   }

@@ -16,6 +16,7 @@ struct MicroBatch {
   struct Row {
     uint64_t index = 0; ///< In the file.
     uint32_t key = 0;   ///< Seeds its dropout and other draws.
+    int32_t place = 0;  ///< Among the rows of its round.
   };
   uint32_t graph = 0;
   std::vector<Row> rows; ///< The real rows. The graph's other rows are fillers.
@@ -34,7 +35,8 @@ public:
   /// Sorts a batch longest first, cuts it, and gives each part the smallest bucket that fits both
   /// its rows and those `paired` with them.
   Result<std::vector<MicroBatch>> cut(std::span<const uint64_t> rows, int64_t step,
-                                      const RowLengths &paired = {}) const;
+                                      const RowLengths &paired = {},
+                                      proto::Survey survey = proto::NO_SURVEY) const;
   RowLengths lengthsOf(std::span<const uint64_t> rows) const;
 
   /// Fills `target` with the tensor `name`, cropped or padded to `spec`.
@@ -49,6 +51,7 @@ private:
     uint32_t graph = 0;
     size_t rows = 0;
     int64_t firstStep = 0;
+    proto::Survey survey = proto::NO_SURVEY;
     std::vector<int64_t> sizes; ///< For each of `measures`, the most that a row may hold.
   };
 
@@ -75,7 +78,8 @@ private:
   std::vector<int64_t> measure(uint64_t row) const;
   /// `needed` has a value for each of `measures`, and then for each axis of `paired`.
   const Bucket *smallestBucket(size_t rows, std::span<const int64_t> needed, int64_t step = 0,
-                               const RowLengths &paired = {}) const;
+                               const RowLengths &paired = {},
+                               proto::Survey survey = proto::NO_SURVEY) const;
 
   SafetensorsFile file;
   const proto::Bundle *bundle;

@@ -148,8 +148,8 @@ Status Dataset::findBuckets(proto::Graph::Kind kind) {
       fitsAll = false;
       continue;
     }
-    Bucket &bucket =
-        buckets.emplace_back(Bucket{uint32_t(index), graph.rows(), graph.first_step()});
+    Bucket &bucket = buckets.emplace_back(
+        Bucket{uint32_t(index), graph.rows(), graph.first_step(), graph.survey()});
     for (const std::string &axis : axes)
       bucket.sizes.push_back(graph.axis_sizes().contains(axis) ? graph.axis_sizes().at(axis)
                                                                : INT64_MAX);

@@ -52,7 +52,8 @@ Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
                  }),
       mirroring(cloud, host, notices, start),
       saver(cloud, host.disk, notices, mirroring, ownCheckpoint,
-            std::min(start.healthyStep, start.progress.step)) {
+            std::min(start.healthyStep, start.progress.step)),
+      judge(cloud, notices) {
   prepareMirrors(start);
   if (!start.lacking.contains(cloud.id()))
     restore();
@@ -91,6 +92,7 @@ void Attempt::restore() {
       },
       [this] {
         enter(Phase::Running);
+        cloud.standing = cloud.run.checkpoints().standingAt(ownCheckpoint, cloud.settings.keepBest);
         mirroring.offer(step());
         startMeasuring();
       });
@@ -168,6 +170,11 @@ void Attempt::advance() {
     return;
   if (const auto &overflow = saver.overflow())
     return check(diverge(overflow->first, fmt::format("\"{}\" has overflowed", overflow->second)));
+  if (currentPhase == Phase::Running && !saver.busy() && !saver.status() &&
+      saver.newestStep() < cloud.standing.bestStep && step() < cloud.lastStep())
+    return check(systemFailure(
+        "step {} is the best so far, and could not be saved: {}; the same command resumes",
+        cloud.standing.bestStep, saver.status().error().message));
   check(readNotices());
   if (currentPhase == Phase::Running && !jobs.busy())
     check(advanceRounds());
@@ -196,6 +203,8 @@ Status Attempt::readNotices() {
       rounds.receive(origin, std::move(*notice->mutable_round()));
     if (notice->has_lengths())
       rounds.receive(origin, notice->lengths());
+    if (notice->has_scored())
+      judge.note(origin, notice->scored());
     if (notice->has_saved())
       saver.note(origin, notice->saved());
     if (notice->has_mirrored()) {
@@ -218,9 +227,15 @@ Status Attempt::advanceRounds() {
       break;
     if (round && round->kind == proto::Round::TRAIN)
       NEB_TRY(closeStep());
+    else if (round && round->kind == proto::Round::SURVEY)
+      closeSurveyRound();
     else if (round)
       NEB_TRY(closeEvaluationRound());
     round.reset();
+    if (judge.isSitting() && !judge.awaited().empty())
+      break;
+    if (judge.isSitting())
+      NEB_TRY(takeVerdict());
     for (size_t rank = 0; size_t &peak : cloud.peakPoolBytes)
       peak = std::max(peak, scheduler.poolBytes(rank++));
     NEB_ASSIGN(round, rounds.next(pause == Pause::Wanted));
@@ -250,6 +265,8 @@ Status Attempt::openRound() {
     record = {.step = step() + 1, .learningRate = cloud.settings.learningRateAt(step() + 1)};
     return dispatcher.open(record.step, round->batches, cloud.updatesAt(record.step));
   }
+  if (round->kind == proto::Round::SURVEY)
+    return dispatcher.open(step(), round->batches, cloud.talliesOf(round->survey));
   if (!evaluation)
     evaluation.emplace(cloud, notices, step());
   return dispatcher.open(step(), round->batches, {});
@@ -340,7 +357,7 @@ Status Attempt::closeStep() {
   }
 
   rounds.complete();
-  if (cloud.savesAt(step()))
+  if (cloud.savesAt(step()) && !judge.judgesAt(step()))
     saver.save(rounds.progress());
   return {};
 }
@@ -362,9 +379,36 @@ Status Attempt::closeEvaluationRound() {
     if (std::optional fault = losses.findFault(*result, step() == cloud.settings.steps))
       return diverge(step(), *fault);
   evaluation->finish();
+  if (judge.judgesAt(step()))
+    judge.report(step(), evaluation->result());
   lacksPredictions = step() == cloud.settings.steps && evaluation->hasLostPredictions();
   evaluation.reset();
   startMeasuring();
+  return {};
+}
+
+void Attempt::closeSurveyRound() {
+  rounds.complete();
+  if (round->survey != proto::TRAIN_AT_START && round->survey != proto::EVAL_AT_START)
+    return;
+  startMeasuring();
+  if (measuredSince >= nextReport) {
+    nextReport = measuredSince + kReportInterval;
+    logInfo("running the starting model on all rows, which the loss compares with");
+  }
+}
+
+Status Attempt::takeVerdict() {
+  NEB_ASSIGN(cloud.standing, judge.conclude());
+  const Standing &standing = cloud.standing;
+  if (step() == cloud.lastStep())
+    logInfo("{}the best {} is {:.4f}, at step {}",
+            step() < cloud.settings.steps ? "train.patience has run out; " : "", standing.score,
+            standing.bestValue, standing.bestStep);
+  if (saver.newestStep() == step())
+    saver.amend();
+  else if (standing.bestStep == step() || cloud.savesAt(step()))
+    saver.save(rounds.progress());
   return {};
 }
 
@@ -411,7 +455,7 @@ void Attempt::retryLater(const Error &error) {
 void Attempt::saveMilestones(bool allFinished) {
   auto work = [this, allFinished, steps = step()]() -> Status {
     if (!allFinished)
-      NEB_TRY(cloud.run.writeSummary(steps, cloud.measureRanks()));
+      NEB_TRY(cloud.run.writeSummary(steps, cloud.measureRanks(), cloud.standing));
     Milestones reached = cloud.run.milestones();
     return cloud.run.setMilestones({reached.commonStep, steps, allFinished, reached.healthyStep});
   };
@@ -434,7 +478,7 @@ void Attempt::saveMilestones(bool allFinished) {
 
 std::set<CloudId> Attempt::awaited() const {
   if (currentPhase == Phase::Running && !round)
-    return rounds.awaited();
+    return judge.isSitting() ? judge.awaited() : rounds.awaited();
   if (currentPhase != Phase::Finished)
     return scheduler.awaited();
   std::set<CloudId> unfinished;

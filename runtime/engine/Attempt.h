@@ -5,6 +5,7 @@
 #include "runtime/engine/Dispatcher.h"
 #include "runtime/engine/Divergence.h"
 #include "runtime/engine/Evaluation.h"
+#include "runtime/engine/Judge.h"
 #include "runtime/engine/RoundPlanner.h"
 #include "runtime/engine/Saver.h"
 
@@ -76,6 +77,8 @@ private:
   Status closeStep();
   void warnOfCodecs();
   Status closeEvaluationRound();
+  void closeSurveyRound();
+  Status takeVerdict();
   void startMeasuring();
   void takeResults(StageRun *run);
   Status checkIndices(const StageRun &run);
@@ -97,6 +100,7 @@ private:
   Dispatcher dispatcher;
   Mirroring mirroring;
   Saver saver;
+  Judge judge;
 
   Phase currentPhase = Phase::Fetching;
   Pause pause = Pause::No;

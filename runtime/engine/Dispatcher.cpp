@@ -17,7 +17,7 @@ bool Dispatcher::busy() const {
 bool Dispatcher::isShared(const proto::Graph &graph, const proto::Stage &stage,
                           uint32_t variable) const {
   if (cloud.bundle.variables(int(variable)).kind() == proto::Variable::ACCUMULATOR)
-    return graph.kind() == proto::Graph::TRAIN;
+    return graph.kind() != proto::Graph::UPDATE;
   return stage.sliced() && !cloud.variables.isSharded(variable);
 }
 

@@ -31,7 +31,7 @@ proto::Member describeMember(const LocalCloud &cloud, uint64_t process) {
   member.set_process(process);
   member.set_common_step(run.milestones().commonStep);
   member.set_run(run.id());
-  member.set_has_finished(run.milestones().finishedStep == cloud.settings.steps);
+  member.set_has_finished(cloud.hasFinished());
   member.set_has_mirror(cloud.mirrorOf(cloud.id()).has_value());
   member.set_healthy_step(run.milestones().healthyStep);
   member.set_has_diverged(run.milestones().hasDiverged);
@@ -255,7 +255,7 @@ void Engine::advanceRendezvous() {
 void Engine::begin() {
   Start start = rendezvous.decide();
   int64_t step = start.progress.step;
-  if (start.isFinished && step == cloud.settings.steps) {
+  if (start.isFinished && step == cloud.lastStep()) {
     logInfo("the run has already finished its {} steps", step);
     return end({});
   }
@@ -323,7 +323,7 @@ void Engine::followAttempt() {
 bool Engine::hasFinished() const {
   if (attempt)
     return attempt->phase() == Phase::Finished;
-  return cloud.run.milestones().finishedStep == cloud.settings.steps;
+  return cloud.hasFinished();
 }
 
 bool Engine::areAllConnected() const {
@@ -443,7 +443,7 @@ void Engine::considerGivingUp(Seconds idle) {
     Seconds patience = hasTrained ? kLongStage : isKnown && isAlone ? kLastLook : kFarewell;
     if (idle >= (cloud.reopens ? limit : std::min(limit, patience))) {
       if (isKnown)
-        logInfo("the run has already finished its {} steps", cloud.settings.steps);
+        logInfo("the run has already finished its {} steps", cloud.lastStep());
       else
         logWarning("this cloud has finished; it leaves without word from {}", describeWait());
       return end({});

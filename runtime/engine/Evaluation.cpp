@@ -2,11 +2,43 @@
 
 #include "runtime/log/Log.h"
 #include "support/Elements.h"
+#include "support/Scores.h"
 #include "support/TensorNames.h"
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
 
 #include <algorithm>
 
 namespace neb {
+namespace {
+
+/// As scikit-learn defines them, from the output `class_counts`.
+void addClassScores(std::span<const double> counts, std::map<std::string, double> &scores) {
+  size_t classes = counts.size() / 3;
+  std::span wanted = counts.first(classes), said = counts.subspan(classes, classes),
+            both = counts.last(classes);
+  double f1 = 0, sum = 0, seen = 0;
+  for (size_t index = 0; index < classes; ++index) {
+    f1 = 2 * both[index] / std::max(wanted[index] + said[index], 1.0);
+    sum += f1;
+    seen += wanted[index] + said[index] > 0;
+  }
+  double rows = std::reduce(wanted.begin(), wanted.end());
+  auto dot = [](auto first, auto second) {
+    return std::inner_product(first.begin(), first.end(), second.begin(), 0.0);
+  };
+  double spread = std::sqrt((rows * rows - dot(said, said)) * (rows * rows - dot(wanted, wanted)));
+  double agreement = std::reduce(both.begin(), both.end()) * rows - dot(wanted, said);
+  auto [binary, macro, matthews] = kClassScores;
+  if (classes == 2)
+    scores.emplace(binary, f1);
+  scores.emplace(macro, sum / seen);
+  scores.emplace(matthews, spread > 0 ? agreement / spread : 0);
+}
+
+} // namespace
 
 Evaluation::Evaluation(const LocalCloud &cloud, const Broadcaster &notices, int64_t step)
     : cloud(cloud), step(step) {
@@ -47,11 +79,14 @@ void Evaluation::giveUpPredictions(const Status &status) {
 }
 
 void Evaluation::add(const MicroBatch &batch, const OutputTensor &output) {
-  if (isSummedOutput(output.name))
-    terms[output.name][{cloud.bundle.graphs(int(batch.graph)).data(), batch.rows[0].index}] =
-        output.scalar();
-  else if (predictions)
+  if (isSummedOutput(output.name)) {
+    std::vector<float> &term =
+        terms[output.name][{cloud.bundle.graphs(int(batch.graph)).data(), batch.rows[0].index}];
+    term.resize(output.spec->elements());
+    std::memcpy(term.data(), output.bytes.data(), output.bytes.size());
+  } else if (predictions) {
     giveUpPredictions(writeRows(batch, output));
+  }
 }
 
 Status Evaluation::writeRows(const MicroBatch &batch, const OutputTensor &output) {
@@ -67,18 +102,30 @@ Status Evaluation::writeRows(const MicroBatch &batch, const OutputTensor &output
 }
 
 std::optional<EvalRecord> Evaluation::result() const {
-  std::map<std::string_view, double> sums;
+  std::map<std::string_view, std::vector<double>> sums;
   for (const auto &[name, byRow] : terms)
-    for (auto [row, term] : byRow)
-      sums[name] += term;
+    for (const auto &[row, term] : byRow) {
+      std::vector<double> &sum = sums[name];
+      sum.resize(term.size());
+      std::ranges::transform(sum, term, sum.begin(), std::plus());
+    }
   if (!sums.contains(kLossSumOutput))
     return std::nullopt;
-  auto mean = [&](std::string_view name) -> std::optional<double> {
-    if (!sums.contains(name) || sums[kTargetsOutput] <= 0)
-      return std::nullopt;
-    return sums[name] / sums[kTargetsOutput];
-  };
-  return EvalRecord{step, mean(kLossSumOutput), mean(kCorrectOutput)};
+  EvalRecord record{.step = step,
+                    .targets = sums.contains(kTargetsOutput) ? sums[kTargetsOutput][0] : 0};
+  if (record.targets <= 0)
+    return record;
+  for (const auto &[name, sum] : sums) {
+    if (name == kLossSumOutput)
+      record.loss = sum[0] / record.targets;
+    else if (name == kCorrectOutput)
+      record.accuracy = sum[0] / record.targets;
+    else if (name == kClassCountsOutput)
+      addClassScores(sum, record.others);
+    else if (name.starts_with(kScoreSumPrefix))
+      record.others.emplace(name.substr(kScoreSumPrefix.size()), sum[0] / record.targets);
+  }
+  return record;
 }
 
 void Evaluation::finish() {

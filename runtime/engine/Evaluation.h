@@ -30,7 +30,7 @@ private:
   int64_t step;
   /// The terms of each sum, by their micro-batch's data set and first row: replicas end theirs in
   /// any order.
-  std::map<std::string_view, std::map<std::pair<uint32_t, uint64_t>, float>> terms;
+  std::map<std::string_view, std::map<std::pair<uint32_t, uint64_t>, std::vector<float>>> terms;
   std::vector<NamedSpec> perRow; ///< Each as wide as its widest bucket.
   std::optional<SafetensorsWriter> predictions;
 };

@@ -21,10 +21,11 @@ std::vector<Device *> devicesOf(const Layout &layout, Device &first, Cluster *cl
 LocalCloud::LocalCloud(const proto::Bundle &bundle, std::filesystem::path bundleFolder,
                        const RunSettings &settings, RunFolder &run, Device &device, Trace *trace,
                        Cluster *cluster)
-    : bundle(bundle), bundleFolder(std::move(bundleFolder)), settings(settings), run(run),
-      trace(trace), cluster(cluster), layout(bundle), devices(devicesOf(layout, device, cluster)),
-      peers(peersOf(bundle)), program(bundle), variables(bundle, devices),
-      peakPoolBytes(layout.ranks()) {}
+    : bundle(bundle), bundleFolder(std::move(bundleFolder)), settings(settings),
+      standing(run.checkpoints().standingAt(run.milestones().finishedStep, settings.keepBest)),
+      run(run), trace(trace), cluster(cluster), layout(bundle),
+      devices(devicesOf(layout, device, cluster)), peers(peersOf(bundle)), program(bundle),
+      variables(bundle, devices), peakPoolBytes(layout.ranks()) {}
 
 Status LocalCloud::openData(const std::filesystem::path &folder) {
   for (size_t index : dataSetsOwnedBy(bundle, id())) {
@@ -43,7 +44,8 @@ std::vector<uint32_t> LocalCloud::updatesAt(int64_t step) const {
   std::vector<uint32_t> updates;
   for (uint32_t index = 0; const proto::Graph &graph : bundle.graphs()) {
     auto [first, last] = stepsOf(graph);
-    if (graph.kind() == proto::Graph::UPDATE && first <= step && step <= last &&
+    if (graph.kind() == proto::Graph::UPDATE && graph.survey() == proto::NO_SURVEY &&
+        first <= step && step <= last &&
         isDue(step, std::max<int64_t>(graph.period(), 1), settings.steps))
       updates.push_back(index);
     ++index;
@@ -51,19 +53,35 @@ std::vector<uint32_t> LocalCloud::updatesAt(int64_t step) const {
   return updates;
 }
 
+std::vector<uint32_t> LocalCloud::talliesOf(proto::Survey survey) const {
+  std::vector<uint32_t> tallies;
+  for (uint32_t index = 0; const proto::Graph &graph : bundle.graphs()) {
+    if (graph.kind() == proto::Graph::UPDATE && graph.survey() == survey)
+      tallies.push_back(index);
+    ++index;
+  }
+  return tallies;
+}
+
+int64_t LocalCloud::lastStep() const {
+  bool hasRunOut = settings.patience > 0 && standing.misses >= settings.patience;
+  return hasRunOut ? std::min(standing.lastStep, settings.steps) : settings.steps;
+}
+
 bool LocalCloud::evaluatesAt(int64_t step) const {
   bool hasEval = bundle.data().has_eval() ||
                  std::ranges::any_of(bundle.further_data(), &proto::Data::has_eval);
-  return hasEval && isDue(step, settings.evalEvery, settings.steps);
+  return hasEval &&
+         (step == 0 ? settings.evalAtStart : isDue(step, settings.evalEvery, settings.steps));
 }
 
 bool LocalCloud::savesAt(int64_t step) const {
-  return isDue(step, settings.checkpointEvery, settings.steps) || mirrorsAt(step);
+  return isDue(step, settings.checkpointEvery, lastStep()) || mirrorsAt(step);
 }
 
 bool LocalCloud::mirrorsAt(int64_t step) const {
   return std::ranges::any_of(bundle.clouds(), &proto::Cloud::has_mirror) &&
-         isDue(step, settings.mirrorEvery, settings.steps);
+         isDue(step, settings.mirrorEvery, lastStep());
 }
 
 std::optional<CloudId> LocalCloud::mirrorOf(CloudId cloud) const {

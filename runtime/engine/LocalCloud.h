@@ -31,6 +31,11 @@ struct LocalCloud {
   bool mayBeAway(CloudId cloud) const { return bundle.clouds(int(cloud)).away_after_seconds() > 0; }
   /// The graphs that follow the step's micro-batches.
   std::vector<uint32_t> updatesAt(int64_t step) const;
+  /// And those that follow a survey's.
+  std::vector<uint32_t> talliesOf(proto::Survey survey) const;
+  /// `train.steps`, or the step at which `train.patience` has run out.
+  int64_t lastStep() const;
+  bool hasFinished() const { return run.milestones().finishedStep == lastStep(); }
   bool evaluatesAt(int64_t step) const;
   bool savesAt(int64_t step) const;
   bool mirrorsAt(int64_t step) const;
@@ -48,6 +53,7 @@ struct LocalCloud {
   /// A full disk may cost the last predictions. They are made again only once, as there may be
   /// room for the checkpoint and never for them.
   bool hasRepeatedEvaluation = false;
+  Standing standing; ///< As of the step that the cloud has reached.
   RunFolder &run;
   Trace *trace;
   Cluster *cluster;

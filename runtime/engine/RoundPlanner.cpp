@@ -1,27 +1,11 @@
 #include "runtime/engine/RoundPlanner.h"
 
-#include "runtime/data/RowOrder.h"
 #include "support/FlowControl.h"
 
 #include <algorithm>
-#include <bit>
-#include <numeric>
 
 namespace neb {
 namespace {
-
-/// An evaluation goes in rounds, so that a stop need not wait for its end. The pipeline drains
-/// between rounds, which so many batches make up for.
-constexpr uint64_t kEvalBatchesPerRound = 64;
-
-/// Folds a setting into a history. The multiplier is FNV's prime.
-uint64_t digest(uint64_t history, double setting) {
-  return std::rotl((history ^ std::bit_cast<uint64_t>(setting)) * 0x100000001b3, 29);
-}
-
-uint64_t evalRowsPerRound(const proto::Data &data) {
-  return kEvalBatchesPerRound * data.batch_size();
-}
 
 /// Leaves out all that only the data's owner may know.
 proto::Round announcementOf(const Round &round, size_t data, bool isPaired) {
@@ -53,38 +37,12 @@ proto::Notice noticeOf(const RowLengths &lengths, size_t data) {
 } // namespace
 
 RoundPlanner::RoundPlanner(LocalCloud &cloud, Broadcaster &notices, Progress start)
-    : cloud(cloud), notices(notices), lookaheads(dataSetCount(cloud.bundle)) {
-  for (size_t index = 0; index < lookaheads.size(); ++index) {
-    const proto::Data &data = dataSet(cloud.bundle, index);
-    if (data.has_paired_with())
-      continue;
-    if (data.has_eval())
-      evalRounds = std::max(evalRounds, (data.eval().rows() - 1) / evalRowsPerRound(data) + 1);
-    if (notices.reaches(data.owner()))
+    : cloud(cloud), notices(notices), order(cloud), reached{start},
+      lookaheads(dataSetCount(cloud.bundle), {.unplanned = reached}) {
+  for (size_t index = 0; index < lookaheads.size(); ++index)
+    if (const proto::Data &data = dataSet(cloud.bundle, index);
+        !data.has_paired_with() && notices.reaches(data.owner()))
       present.push_back(index);
-  }
-  reached = arriveAt(start);
-  for (Lookahead &lookahead : lookaheads)
-    lookahead.unplanned = reached;
-}
-
-RoundPlanner::Position RoundPlanner::arriveAt(Progress progress) const {
-  return {progress, cloud.evaluatesAt(progress.step) ? evalRounds : 0};
-}
-
-RoundPlanner::Position RoundPlanner::after(const Position &position) const {
-  if (position.evalRoundsLeft > 0)
-    return {position.progress, position.evalRoundsLeft - 1};
-  int64_t step = position.progress.step + 1;
-  return arriveAt(
-      {step, digest(digest(position.progress.history, cloud.settings.learningRateAt(step)),
-                    cloud.settings.clipNorm)});
-}
-
-proto::Round::Kind RoundPlanner::kindAt(const Position &position) const {
-  if (position.evalRoundsLeft > 0)
-    return proto::Round::EVALUATE;
-  return position.progress.step < cloud.settings.steps ? proto::Round::TRAIN : proto::Round::FINISH;
 }
 
 void RoundPlanner::receive(CloudId origin, proto::Round announcement) {
@@ -106,7 +64,7 @@ void RoundPlanner::receive(CloudId origin, const proto::Lengths &lengths) {
 }
 
 void RoundPlanner::complete() {
-  reached = after(reached);
+  reached = order.after(reached);
   for (Lookahead &lookahead : lookaheads)
     lookahead.roundsMeasured -= lookahead.roundsMeasured > 0;
 }
@@ -149,7 +107,7 @@ Result<std::optional<Round>> RoundPlanner::next(bool wantsPause) {
   if (!kind || !awaited().empty())
     return std::nullopt;
 
-  Round round{*kind};
+  Round round{.kind = *kind, .survey = order.at(reached).survey};
   for (size_t data : present) {
     NEB_ASSIGN(Round part, takePart(data));
     std::ranges::move(part.batches, std::back_inserter(round.batches));
@@ -157,19 +115,8 @@ Result<std::optional<Round>> RoundPlanner::next(bool wantsPause) {
   return round;
 }
 
-std::vector<uint64_t> RoundPlanner::rowsAt(size_t index, const Position &position) const {
-  const proto::Data &data = dataSet(cloud.bundle, index);
-  if (position.evalRoundsLeft == 0)
-    return rowsOfStep(data, position.progress.step + 1);
-  uint64_t first = (evalRounds - position.evalRoundsLeft) * evalRowsPerRound(data);
-  uint64_t end = std::min(data.eval().rows(), first + evalRowsPerRound(data));
-  std::vector<uint64_t> rows(std::max(end, first) - first);
-  std::iota(rows.begin(), rows.end(), first);
-  return rows;
-}
-
 Result<const Dataset *> RoundPlanner::splitAt(size_t data, const Position &position) {
-  Dataset &split = (position.evalRoundsLeft > 0 ? cloud.evalData : cloud.trainData).at(data);
+  Dataset &split = (order.at(position).takesEvalRows() ? cloud.evalData : cloud.trainData).at(data);
   NEB_TRY(split.refresh());
   return &split;
 }
@@ -179,9 +126,9 @@ Status RoundPlanner::measureAhead(size_t paired) {
   size_t first = dataSet(cloud.bundle, paired).paired_with();
   for (; lookahead.roundsMeasured < kRoundsAhead &&
          kindAt(lookahead.unplanned) != proto::Round::FINISH;
-       ++lookahead.roundsMeasured, lookahead.unplanned = after(lookahead.unplanned)) {
+       ++lookahead.roundsMeasured, lookahead.unplanned = order.after(lookahead.unplanned)) {
     RowLengths lengths;
-    if (std::vector<uint64_t> rows = rowsAt(first, lookahead.unplanned); !rows.empty()) {
+    if (std::vector<uint64_t> rows = order.rowsAt(first, lookahead.unplanned); !rows.empty()) {
       NEB_ASSIGN(const Dataset *split, splitAt(paired, lookahead.unplanned));
       lengths = split->lengthsOf(rows);
     }
@@ -213,7 +160,7 @@ Status RoundPlanner::planAhead(size_t data, bool wantsPause) {
       if (unmeasuredPartner(data))
         break;
       NEB_ASSIGN(part.batches, planBatches(data, lookahead.unplanned));
-      lookahead.unplanned = after(lookahead.unplanned);
+      lookahead.unplanned = order.after(lookahead.unplanned);
     }
     proto::Notice notice;
     *notice.mutable_round() =
@@ -225,7 +172,7 @@ Status RoundPlanner::planAhead(size_t data, bool wantsPause) {
 }
 
 Result<std::vector<MicroBatch>> RoundPlanner::planBatches(size_t data, const Position &position) {
-  std::vector<uint64_t> rows = rowsAt(data, position);
+  std::vector<uint64_t> rows = order.rowsAt(data, position);
   RowLengths paired;
   for (size_t partner : dataSetsPairedWith(cloud.bundle, data)) {
     paired.merge(lookaheads[partner].lengths.front());
@@ -236,7 +183,8 @@ Result<std::vector<MicroBatch>> RoundPlanner::planBatches(size_t data, const Pos
       return systemFailure("the lengths along \"{}\" came for other rows than the round's", axis);
 
   std::vector<MicroBatch> batches;
-  int64_t step = position.progress.step + (position.evalRoundsLeft == 0);
+  RoundPurpose purpose = order.at(position);
+  int64_t step = position.progress.step + !purpose.portion;
   size_t batchSize = dataSet(cloud.bundle, data).batch_size();
   for (size_t first = 0; first < rows.size(); first += batchSize) {
     size_t count = std::min(batchSize, rows.size() - first);
@@ -245,7 +193,10 @@ Result<std::vector<MicroBatch>> RoundPlanner::planBatches(size_t data, const Pos
       ofBatch[axis].assign(lengths.data() + first, lengths.data() + first + count);
     NEB_ASSIGN(const Dataset *split, splitAt(data, position));
     NEB_ASSIGN(std::vector<MicroBatch> parts,
-               split->cut(std::span(rows).subspan(first, count), step, ofBatch));
+               split->cut(std::span(rows).subspan(first, count), step, ofBatch, purpose.survey));
+    for (MicroBatch &part : parts)
+      for (MicroBatch::Row &row : part.rows)
+        row.place += int32_t(first);
     std::ranges::move(parts, std::back_inserter(batches));
   }
   return batches;
@@ -268,16 +219,18 @@ Result<Round> RoundPlanner::follow(size_t data, const proto::Round &announcement
   bool isEvaluation = round.kind == proto::Round::EVALUATE;
   bool listsRows = isEvaluation || !dataSetsPairedWith(cloud.bundle, data).empty();
   const proto::Data &set = dataSet(cloud.bundle, data);
+  RoundPurpose purpose = order.at(reached);
   bool isValid =
-      round.kind == kindAt(reached) || (round.kind == proto::Round::PAUSE && data == present[0]);
+      round.kind == purpose.kind || (round.kind == proto::Round::PAUSE && data == present[0]);
   for (const proto::MicroBatch &entry : announcement.micro_batches()) {
     isValid = isValid && entry.graph() < cloud.program.graphs.size();
     if (!isValid)
       break;
     const proto::Graph &graph = cloud.bundle.graphs(int(entry.graph()));
-    isValid = graph.kind() == (isEvaluation ? proto::Graph::EVAL : proto::Graph::TRAIN) &&
-              graph.data() == data && uint32_t(entry.rows_size()) <= graph.rows() &&
-              entry.rows().empty() != listsRows;
+    isValid =
+        graph.kind() == (purpose.takesEvalRows() ? proto::Graph::EVAL : proto::Graph::TRAIN) &&
+        graph.survey() == purpose.survey && graph.data() == data &&
+        uint32_t(entry.rows_size()) <= graph.rows() && entry.rows().empty() != listsRows;
     MicroBatch &batch = round.batches.emplace_back(MicroBatch{entry.graph()});
     for (uint64_t row : entry.rows()) {
       isValid = isValid && row < (isEvaluation ? set.eval() : set.train()).rows();

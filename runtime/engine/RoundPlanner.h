@@ -1,8 +1,9 @@
-// The order of a run's rounds. The owner of each data set plans and announces its part of each
-// round; the others check that it is the one that they expect.
+// The micro-batches of a run's rounds. The owner of each data set plans and announces its part of
+// each round; the others check that it is the one that they expect.
 #pragma once
 
 #include "runtime/engine/Broadcaster.h"
+#include "runtime/engine/RoundOrder.h"
 
 #include <deque>
 #include <set>
@@ -12,6 +13,7 @@ namespace neb {
 struct Round {
   proto::Round::Kind kind = proto::Round::TRAIN;
   std::vector<MicroBatch> batches; ///< In the order of their data sets.
+  proto::Survey survey = proto::NO_SURVEY;
 };
 
 class RoundPlanner {
@@ -26,16 +28,13 @@ public:
   void complete();
 
   Progress progress() const { return reached.progress; }
-  bool isEvaluating() const { return reached.evalRoundsLeft > 0; }
+  bool isEvaluating() const { return order.at(reached).takesEvalRows(); }
   bool isPauseAnnounced() const;
   /// The owners whose parts of the next round are missing.
   std::set<CloudId> awaited() const;
 
 private:
-  struct Position {
-    Progress progress;
-    uint64_t evalRoundsLeft = 0;
-  };
+  using Position = RoundPosition;
 
   /// What is known of the coming rounds of one data set.
   struct Lookahead {
@@ -47,12 +46,7 @@ private:
     Position unplanned;        ///< Where the owner's work on it ends.
   };
 
-  Position arriveAt(Progress progress) const;
-  Position after(const Position &position) const;
-  proto::Round::Kind kindAt(const Position &position) const;
-
-  /// The rows that a data set with graphs gives to the round at `position`.
-  std::vector<uint64_t> rowsAt(size_t data, const Position &position) const;
+  proto::Round::Kind kindAt(const Position &position) const { return order.at(position).kind; }
   Result<const Dataset *> splitAt(size_t data, const Position &position);
   Status measureAhead(size_t paired);
   std::optional<size_t> unmeasuredPartner(size_t data) const;
@@ -65,7 +59,7 @@ private:
 
   LocalCloud &cloud;
   Broadcaster &notices;
-  uint64_t evalRounds = 0;
+  RoundOrder order;
   Position reached;
   std::vector<Lookahead> lookaheads; ///< By data set.
   /// The data sets that have graphs, and an owner that is not away. The first leads.

@@ -51,12 +51,14 @@ void Saver::save(Progress progress) {
   auto drafted = std::make_shared<Status>();
   jobs.submit(
       disk,
-      [this, progress, drafted, inspect] {
+      [this, progress, drafted, inspect, standing = cloud.standing] {
         return *drafted = cloud.run.syncRecords().and_then([&] {
           return cloud.run.checkpoints().draft(
-              progress, [&](Variables::Kind kind, const std::filesystem::path &path) {
+              progress,
+              [&](Variables::Kind kind, const std::filesystem::path &path) {
                 return cloud.variables.write(kind, path, inspect);
-              });
+              },
+              standing);
         });
       },
       [this, culprit, step = progress.step](const Status &) {
@@ -67,6 +69,18 @@ void Saver::save(Progress progress) {
   jobs.submit(
       disk, [this, drafted] { return *drafted ? cloud.run.checkpoints().commit() : *drafted; },
       [this, step = progress.step](Status status) { conclude(step, std::move(status)); });
+}
+
+void Saver::amend() {
+  jobs.submit(
+      disk,
+      [this, step = savedStep, standing = cloud.standing] {
+        return cloud.run.checkpoints().amend(step, standing);
+      },
+      [](const Status &status) {
+        if (!status)
+          logWarning("{}", status.error().message);
+      });
 }
 
 void Saver::conclude(int64_t step, Status status) {

@@ -16,6 +16,8 @@ public:
   /// from the device while the next step runs. Only its update must wait, for `isReading` to end.
   /// A failure costs a warning and this one checkpoint.
   void save(Progress progress);
+  /// Gives the newest checkpoint the cloud's present standing.
+  void amend();
   bool isReading() const { return reading; }
 
   /// Takes any cloud's word on a checkpoint, this one's too.

@@ -117,7 +117,8 @@ public:
       : bundle(bundle), graph(graph), sources(graph.values_size(), Source::None) {}
 
   Status check() {
-    if (!Graph::Kind_IsValid(graph.kind()) || (graph.kind() != Graph::UPDATE && graph.rows() == 0))
+    if (!Graph::Kind_IsValid(graph.kind()) || !proto::Survey_IsValid(graph.survey()) ||
+        (graph.kind() != Graph::UPDATE && graph.rows() == 0))
       return badInput("is of an unknown kind or has no rows");
     for (const proto::TensorType &type : graph.values())
       NEB_TRY(checkType(type));
@@ -166,16 +167,20 @@ private:
     DataName source = resolveDataName(bundle, graph, name);
     if (bundle.cloud() != dataSet(bundle, source.data).owner())
       return false;
-    if (source.name == kRowWeightsInput || source.name == kRowKeysInput)
+    if (isBatchInput(source.name))
       return source.data == graph.data() &&
              specOf(input.value()) ==
-                 TensorSpec{name == kRowKeysInput ? DType::I32 : DType::F32, {graph.rows()}};
+                 TensorSpec{name == kRowWeightsInput ? DType::F32 : DType::I32, {graph.rows()}};
     return isPerRow(input.value());
   }
 
   bool suits(const proto::Output &output) const {
     if (isIndexCheck(output.name()))
       return specOf(output.value()) == TensorSpec{DType::I64, {}};
+    if (graph.survey() != proto::NO_SURVEY)
+      return false;
+    if (TensorSpec spec = specOf(output.value()); output.name() == kClassCountsOutput)
+      return spec.dtype == DType::F32 && spec.shape.size() == 2 && spec.shape[0] == 3;
     bool perRow = graph.kind() == Graph::EVAL && !isSummedOutput(output.name());
     return perRow ? isPerRow(output.value()) : isScalar(output.value());
   }
@@ -256,7 +261,7 @@ Status checkPredictions(const proto::Bundle &bundle) {
 Status checkUpdates(const proto::Bundle &bundle) {
   std::set<std::pair<int64_t, int64_t>> ranges;
   for (const Graph &graph : bundle.graphs()) {
-    if (graph.kind() != Graph::UPDATE)
+    if (graph.kind() != Graph::UPDATE || graph.survey() != proto::NO_SURVEY)
       continue;
     auto [first, last] = stepsOf(graph);
     if (last < first)

@@ -139,7 +139,7 @@ Status checkDataSets(const proto::Bundle &bundle) {
     }
     auto hasGraph = [&](Graph::Kind kind) {
       return std::ranges::any_of(bundle.graphs(), [&](const Graph &graph) {
-        return graph.kind() == kind && graph.data() == index;
+        return graph.kind() == kind && graph.data() == index && graph.survey() == proto::NO_SURVEY;
       });
     };
     if (!hasGraph(Graph::TRAIN))

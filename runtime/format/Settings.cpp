@@ -96,6 +96,20 @@ constexpr std::array kSettings = {
     count<&RunSettings::checkpointEvery, 0>("checkpoint_every"),
     count<&RunSettings::keepCheckpoints, 0>("keep_checkpoints"),
     count<&RunSettings::evalEvery, 0>("eval_every"),
+    Setting{"eval_at_start", "true or false",
+            [](RunSettings &settings, std::string_view text) {
+              settings.evalAtStart = text == "true";
+              return settings.evalAtStart || text == "false";
+            },
+            [](const RunSettings &settings) { return fmt::format("{}", settings.evalAtStart); }},
+    Setting{"keep_best", R"(the name of a score, such as "loss")",
+            [](RunSettings &settings, std::string_view text) {
+              settings.keepBest = text;
+              return std::ranges::all_of(
+                  text, [](unsigned char letter) { return std::isalnum(letter) || letter == '_'; });
+            },
+            [](const RunSettings &settings) { return settings.keepBest; }},
+    count<&RunSettings::patience, 0>("patience"),
     count<&RunSettings::mirrorEvery, 0>("mirror_every"),
     Setting{"peer_timeout", R"(a time such as "90s", "10min" or "24h")", readPeerTimeout,
             writePeerTimeout},

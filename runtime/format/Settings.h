@@ -28,6 +28,10 @@ struct RunSettings {
   int64_t mirrorEvery = 100;     ///< 0 mirrors only the last step.
   Seconds peerTimeout{86400};    ///< How long to wait for a missing cloud.
 
+  bool evalAtStart = false;
+  std::string keepBest; ///< The name of a score, or empty.
+  int64_t patience = 0; ///< 0 never stops early.
+
   /// The rate of step `step` (from 1), as `transformers`' schedules with warm-up give it.
   double learningRateAt(int64_t step) const;
 };

@@ -43,7 +43,8 @@ double predictedSeconds(const proto::Graph &graph) {
 /// The graph of that kind with the most work for this cloud.
 const proto::Graph &heaviest(const proto::Bundle &bundle, proto::Graph::Kind kind) {
   return *std::ranges::max_element(bundle.graphs(), {}, [kind](const proto::Graph &graph) {
-    return graph.kind() == kind ? predictedSeconds(graph) : -1;
+    return graph.kind() == kind && graph.survey() == proto::NO_SURVEY ? predictedSeconds(graph)
+                                                                      : -1;
   });
 }
 

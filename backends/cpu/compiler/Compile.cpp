@@ -85,7 +85,9 @@ public:
         const Call *call = calls.front();
         step.set_label(call->op->getName().stripDialect().str());
         llvm::TypeSwitch<mlir::Operation *>(call->op)
-            .Case<ScatterOp, CumsumOp, SvdOp>([&](auto callee) { addCall(callee, *call, step); })
+            .Case<RoutedMatmulOp, RoutedOuterOp>([&](auto) { addRouted(*call, step); })
+            .Case<ScatterOp, CumsumOp, MatrixScanOp, SvdOp>(
+                [&](auto callee) { addCall(callee, *call, step); })
             .Default([&](mlir::Operation *) { addAttention(*call, step); });
       } else {
         step.set_label(scheduled.describe(group));
@@ -152,6 +154,14 @@ private:
     return matrices;
   }
 
+  format::Matrices rhsOf(const Call &call) const {
+    format::Matrices rhs = matricesOf(call.inputs[1]);
+    if (call.packedBits)
+      rhs.set_format(call.packedBits == 8 ? format::Matrices::PACKED_8
+                                          : format::Matrices::PACKED_4);
+    return rhs;
+  }
+
   format::AxisView axisViewOf(const Tensor &tensor, int64_t axis) const {
     format::AxisView view;
     *view.mutable_address() = addressOf(tensor);
@@ -184,10 +194,7 @@ private:
     matmul.set_n(shape.back());
     matmul.set_k(call.inputs[0].shape().back());
     *matmul.mutable_lhs() = matricesOf(call.inputs[0]);
-    *matmul.mutable_rhs() = matricesOf(call.inputs[1]);
-    if (call.packedBits)
-      matmul.mutable_rhs()->set_format(call.packedBits == 8 ? format::Matrices::PACKED_8
-                                                            : format::Matrices::PACKED_4);
+    *matmul.mutable_rhs() = rhsOf(call);
     *matmul.mutable_result() = matricesOf(call.outputs[0]);
     matmul.set_accumulate(schedule->graph[call.outputs[0].node].overwrites != fusion::kNoNode);
     if (op->hasAttr(kZeroTailAttr) && batch.empty() && matmul.result().column_stride() == 1)
@@ -203,6 +210,27 @@ private:
       *matmul.mutable_low_rank_rhs() = matricesOf(call.inputs[3]);
     }
     return matmul;
+  }
+
+  void addRouted(const Call &call, format::Step &step) {
+    format::Routed &routed = *step.mutable_routed();
+    const Tensor &result = call.outputs[0];
+    routed.set_is_outer(llvm::isa<RoutedOuterOp>(call.op));
+    routed.add_experts((routed.is_outer() ? result : call.inputs[1]).shape()[0]);
+    routed.set_rows(call.inputs[0].shape()[0]);
+    routed.set_k(call.inputs[0].shape()[1]);
+    routed.set_n(result.shape().back());
+    *routed.mutable_lhs() = matricesOf(call.inputs[0]);
+    *routed.mutable_rhs() = rhsOf(call);
+    *routed.mutable_result() = matricesOf(result);
+    *routed.mutable_choices() = addressOf(call.inputs[2]);
+    routed.set_accumulate(schedule->graph[result.node].overwrites != fusion::kNoNode);
+    routed.set_in_integers(call.op->hasAttr(kInIntegersAttr) && call.packedBits &&
+                           routed.lhs().format() == format::Matrices::F32);
+    threadBytes = std::max(threadBytes, threadBytesOf(routed));
+    partialSumBytes = std::max(partialSumBytes, orderBytesOf(routed));
+    step.set_label(fmt::format("{} {}x{}x{}x{}", step.label(), routed.experts(0), routed.rows(),
+                               routed.n(), routed.k()));
   }
 
   void addAttention(const Call &call, format::Step &step) {
@@ -254,6 +282,17 @@ private:
   void addCall(CumsumOp op, const Call &call, format::Step &step) {
     *step.mutable_cumsum()->mutable_target() = axisViewOf(call.outputs[0], op.getAxis());
     step.mutable_cumsum()->set_reverse(op.getReverse());
+  }
+
+  void addCall(MatrixScanOp op, const Call &call, format::Step &step) {
+    format::MatrixScan &scan = *step.mutable_matrix_scan();
+    Sizes shape = shapeOf(op);
+    scan.mutable_batch()->Assign(shape.begin(), shape.begin() + 2);
+    scan.set_rows(shape[2]);
+    scan.set_columns(shape[3]);
+    *scan.mutable_factors() = matricesOf(call.inputs[0]);
+    *scan.mutable_terms() = matricesOf(call.outputs[0]);
+    scan.set_reverse(op.getReverse());
   }
 
   void addCall(SvdOp op, const Call &call, format::Step &step) {

@@ -1,4 +1,4 @@
-// The steps that must walk one axis in order: scatter and running sums.
+// The steps that must walk one axis in order: scatter, running sums and scans of matrices.
 #include "backends/cpu/runtime/Steps.h"
 
 #include <algorithm>
@@ -75,6 +75,23 @@ void runCumsum(const Frame &frame, const format::Cumsum &cumsum) {
       for (int64_t i = 1; i < view.size(); ++i, slice += step)
         combineSlice(format::Scatter::ADD, slice + step, slice, view.inner());
     });
+  });
+}
+
+Status runMatrixScan(const Frame &frame, const format::MatrixScan &scan) {
+  int64_t length = scan.batch(1), step = scan.reverse() ? -1 : 1;
+  return forEachProduct(frame.pool, scan.batch(0), [&](int64_t task, int thread) {
+    int64_t index = task * length + (scan.reverse() ? length - 1 : 0);
+    for (int64_t done = 1; done < length; ++done, index += step) {
+      Factor factor = frame.factor(scan.factors(), scan.batch(), index + step);
+      if (!(*frame.threads[thread].gemm)({scan.rows(), scan.columns(), scan.rows(),
+                                          scan.reverse() ? factor.transposed() : factor,
+                                          frame.matrix(scan.terms(), scan.batch(), index),
+                                          frame.matrix(scan.terms(), scan.batch(), index + step), 1,
+                                          /*adds=*/true}))
+        return false;
+    }
+    return true;
   });
 }
 

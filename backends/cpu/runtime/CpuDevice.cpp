@@ -63,6 +63,11 @@ Status runStep(const Frame &frame, const format::Step &step) {
     return {};
   case format::Step::kMatmul:
     return runMatmul(frame, step.matmul());
+  case format::Step::kRouted:
+    runRouted(frame, step.routed());
+    return {};
+  case format::Step::kMatrixScan:
+    return runMatrixScan(frame, step.matrix_scan());
   case format::Step::kAttention:
     return runAttention(frame, step.attention());
   case format::Step::kScatter:

@@ -36,6 +36,8 @@ bool Gemm::multiplyAlone(const Product &p) {
          (k == 0 || multiplyAlone({p.m, p.n, k, a, b, p.c, 1, /*adds=*/true}));
 }
 
+void Gemm::multiplyAnySize(const Product &p) { multiplyByPanels({&p, 1}, lanes, workspace); }
+
 bool Gemm::multiply(std::span<const Product> products) {
   if (std::ranges::any_of(products, [&](auto &p) { return isTransposed(p) || suitsOneDnn(p); }))
     return std::ranges::all_of(products, [&](const Product &p) { return multiplyAlone(p); });

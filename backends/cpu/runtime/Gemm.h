@@ -18,6 +18,10 @@ public:
   /// The same for products that share their `a`, and whose `b` are of one kind.
   [[nodiscard]] bool multiply(std::span<const Product> products);
 
+  /// For sizes that follow from the data, since oneDNN would prepare for each of them anew. The
+  /// rows of `c` must be contiguous.
+  void multiplyAnySize(const Product &product);
+
   /// oneDNN's last bits depend on where a row lies in its matrix. With this set, they never do.
   bool treatsRowsAlike = false;
 

@@ -58,6 +58,8 @@ int64_t product(const Sizes &sizes);
 
 void runKernel(const Frame &frame, const format::Kernel &kernel);
 Status runMatmul(const Frame &frame, const format::Matmul &matmul);
+void runRouted(const Frame &frame, const format::Routed &routed);
+Status runMatrixScan(const Frame &frame, const format::MatrixScan &scan);
 Status runAttention(const Frame &frame, const format::Attention &attention);
 void runScatter(const Frame &frame, const format::Scatter &scatter);
 void runCumsum(const Frame &frame, const format::Cumsum &cumsum);

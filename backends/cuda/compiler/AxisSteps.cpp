@@ -1,5 +1,5 @@
-// The steps that must walk one axis in order: scatter and running sums. They use no atomics, whose
-// order would change from run to run.
+// The steps that must walk one axis in order: scatter, running sums and scans of matrices. They
+// use no atomics, whose order would change from run to run.
 #include "backends/cuda/compiler/StepWriter.h"
 
 namespace neb::cuda {
@@ -12,12 +12,6 @@ struct Axis {
         inner(fusion::product(fusion::Sizes(view.shape).drop_front(axis + 1))) {}
   int64_t outer, size, inner;
 };
-
-/// An update's key is its index above its position, so keys differ, and sorting them brings the
-/// updates of one slice together in their order.
-constexpr int kPositionBits = 32;
-Reg indexOf(const Reg &key) { return key >> kPositionBits; }
-Reg positionOf(const Reg &key) { return key & ((int64_t{1} << kPositionBits) - 1); }
 
 /// One pass of a merge sort, which joins each `kWays` sorted runs of `length` keys. A key's place
 /// is the number of smaller ones among those runs. The first pass reads indices.
@@ -45,6 +39,8 @@ void writeMerge(StepWriter &step, const View &from, const View &to, int64_t leng
   });
 }
 
+} // namespace
+
 View writeSortedKeys(StepWriter &step, View keys) {
   int64_t count = keys.elements();
   View buffers[] = {step.temporary(keys.element, count), step.temporary(keys.element, count)};
@@ -56,7 +52,7 @@ View writeSortedKeys(StepWriter &step, View keys) {
   return keys;
 }
 
-Reg combine(ScatterKind kind, const Reg &old, const Reg &update) {
+static Reg combine(ScatterKind kind, const Reg &old, const Reg &update) {
   switch (kind) {
   case ScatterKind::Add:
     return old + update;
@@ -71,8 +67,6 @@ Reg combine(ScatterKind kind, const Reg &old, const Reg &update) {
   }
   llvm_unreachable("unknown scatter");
 }
-
-} // namespace
 
 /// A thread for each element of each update. That of a slice's first update applies them all.
 void writeScatter(StepWriter &step, ScatterOp op, const Operands &operands) {
@@ -133,6 +127,18 @@ void writeCumsum(StepWriter &step, CumsumOp op, const Operands &operands) {
       return Regs{lanes > 1 ? code.shuffle(sum, lanes - 1) : sum};
     });
   });
+}
+
+void writeMatrixScan(StepWriter &step, MatrixScanOp op, const Operands &operands) {
+  const View &terms = operands.outputs[0];
+  int64_t count = terms.shape[1], direction = op.getReverse() ? -1 : 1;
+  for (int64_t done = 1; done < count; ++done) {
+    int64_t index = op.getReverse() ? count - 1 - done : done;
+    View factor = operands.inputs[0].part(1, index, 1);
+    step.multiply(op.getReverse() ? factor.transposed() : factor,
+                  terms.part(1, index - direction, 1), terms.part(1, index, 1),
+                  /*accumulate=*/true);
+  }
 }
 
 } // namespace neb::cuda

@@ -125,6 +125,14 @@ private:
           operands, [&] { writeDnnAttention(*this, call.op, operands); },
           [&] { status = writeOwnAttention(*this, call.op, operands, precision); });
       return status;
+    } else if (llvm::isa<RoutedMatmulOp, RoutedOuterOp>(call.op)) {
+      narrow(operands.inputs[2].elements());
+      writeRouted(*this, operands, call.packedBits,
+                  schedule.graph[call.outputs[0].node].overwrites != fusion::kNoNode,
+                  operands.inputs[0].element.isF32() && precision != Precision::Tf32);
+    } else if (auto scan = llvm::dyn_cast<MatrixScanOp>(call.op)) {
+      takesTf32 = false;
+      writeMatrixScan(*this, scan, operands);
     } else if (auto scatter = llvm::dyn_cast<ScatterOp>(call.op)) {
       narrow(std::max(operands.inputs[0].elements(), shape[scatter.getAxis()]));
       writeScatter(*this, scatter, operands);

@@ -5,13 +5,8 @@
 #include "support/Packed.h"
 
 namespace neb::cuda {
-namespace {
 
-/// The neighbours that a thread widens, which make one store of bf16.
-constexpr int kShare = 8;
-
-/// Those values from `index` of the whole weight, in the order in which it is stored. A block's
-/// bytes come in pairs, so that is how they are read.
+/// A block's bytes come in pairs, so that is how they are read.
 Regs loadPacked(Code &code, const View &weight, int bits, const Reg &index) {
   mlir::Type pair = mlir::IntegerType::get(code.i32.getContext(), 16);
   Array block = code.buffer(weight.place, pair) + index / kBlockValues * (blockBytes(bits) / 2);
@@ -19,15 +14,13 @@ Regs loadPacked(Code &code, const View &weight, int bits, const Reg &index) {
   Reg within = (index % kBlockValues).to(code.i32), half = within / (kBlockValues / 2);
   Array codes = block + ((bits == 8 ? within : within % (kBlockValues / 2)) + kScaleBytes) / 2;
   Regs values;
-  for (int i = 0; i < kShare; ++i) {
+  for (int i = 0; i < kPackedShare; ++i) {
     Reg byte = codes.load(i / 2).zeroExtended(code.i32) >> 8 * (i % 2);
     Reg value = bits == 8 ? ((byte & 255) ^ 128) - 128 : (byte >> half * 4 & 15) - 8;
     values.push_back(value.to(code.f32) * scale);
   }
   return values;
 }
-
-} // namespace
 
 void writeHeldProduct(StepWriter &step, const Operands &operands, int packedBits, bool accumulate) {
   const View &lhs = operands.inputs[0], &weight = operands.inputs[1];
@@ -38,7 +31,8 @@ void writeHeldProduct(StepWriter &step, const Operands &operands, int packedBits
   int64_t width = std::min(columns, roundUp(divideUp(columns, tiles), kBlockValues));
   // A tile lies as the weight does, so that neighbouring threads read and write neighbours.
   bool isByColumn = weight.strides[1] != 1;
-  int share = (isByColumn ? depth : columns) % kShare == 0 ? kShare : 1;
+  // The neighbours that a thread widens make one store of bf16.
+  int share = (isByColumn ? depth : columns) % kPackedShare == 0 ? kPackedShare : 1;
   View memory = step.temporary(lhs.element, {depth * width});
 
   for (int64_t first = 0; first < columns; first += width) {

@@ -75,6 +75,22 @@ public:
 void writeFused(StepWriter &step, fusion::Kernel kernel);
 /// `packedBits` is that of `fusion::Call`.
 void writeHeldProduct(StepWriter &step, const Operands &operands, int packedBits, bool accumulate);
+/// So many values from `index` of a whole packed weight, in the order in which it is stored.
+constexpr int kPackedShare = 8;
+Regs loadPacked(Code &code, const View &weight, int bits, const Reg &index);
+
+/// `keepsF32` is as for `Multiplier`.
+void writeRouted(StepWriter &step, const Operands &operands, int packedBits, bool accumulate,
+                 bool keepsF32);
+
+/// A key is an index above its position, so keys differ, and sorting them brings equal indices
+/// together in their order. `keys` holds the indices at first.
+View writeSortedKeys(StepWriter &step, View keys);
+constexpr int kPositionBits = 32;
+inline Reg indexOf(const Reg &key) { return key >> kPositionBits; }
+inline Reg positionOf(const Reg &key) { return key & ((int64_t{1} << kPositionBits) - 1); }
+
+void writeMatrixScan(StepWriter &step, MatrixScanOp op, const Operands &operands);
 void writeScatter(StepWriter &step, ScatterOp op, const Operands &operands);
 void writeCumsum(StepWriter &step, CumsumOp op, const Operands &operands);
 void writeSvd(StepWriter &step, const Operands &operands);

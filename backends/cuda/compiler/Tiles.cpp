@@ -71,6 +71,20 @@ void Tile::fill(const HeadMatrix &source, const Reg &firstRow) const {
   });
 }
 
+void Tile::fill(Code &code, int share, bool downward,
+                llvm::function_ref<Regs(const Reg &, const Reg &)> load) const {
+  int64_t perLine = (downward ? rows : width) / share;
+  llvm::SmallVector<std::pair<Array, Regs>> pieces;
+  for (int64_t first = 0; first < rows * width / share; first += code.threads) {
+    Reg piece = code.thread() + first, line = piece / perLine, along = piece % perLine * share;
+    Reg row = downward ? along : line, column = downward ? line : along;
+    pieces.emplace_back(elements + (row * stride + column), load(row, column));
+  }
+  for (const auto &[to, values] : pieces)
+    for (int i = 0; i < share; ++i)
+      to.store(downward ? i * stride : i, values[i]);
+}
+
 Multiplier::Multiplier(Code &code, bool keepsF32)
     : code(code), keepsF32(keepsF32), g(code.thread() % kWarpSize / kLanesPerRow),
       t(code.thread() % kLanesPerRow), firstRow(code.thread() / kWarpSize * kFragmentRows) {}

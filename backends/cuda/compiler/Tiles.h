@@ -1,4 +1,4 @@
-// Products of small matrices on the tensor cores, for attention.
+// Products of small matrices on the tensor cores, for attention and for experts.
 //
 // A warp holds 16 rows of a matrix in its registers, as a list of fragments of 8 columns. Lane
 // 4g + t has four values of each: at rows g, g, g + 8, g + 8 and columns 2t, 2t + 1, 2t, 2t + 1.
@@ -37,6 +37,10 @@ public:
 
   /// By the whole block. A barrier must come before, unless this is the first time, and after.
   void fill(const HeadMatrix &source, const Reg &firstRow) const;
+  /// The same from any source. `load(row, column)` gives `share` neighbours: along the row, or else
+  /// `downward`. The threads must divide the tile evenly.
+  void fill(Code &code, int share, bool downward,
+            llvm::function_ref<Regs(const Reg &, const Reg &)> load) const;
 
 private:
   friend class Multiplier;

@@ -20,7 +20,9 @@ bool isCodec(Operation *op) {
 
 /// Dropout and attention are taken apart, since their masks are integer work and the rest is not.
 bool staysWhole(Operation *op) {
-  return isCodec(op) || isa<SoftmaxOp, LayerNormOp, GeluOp, SiluOp, CrossEntropyOp, ArgmaxOp>(op);
+  return isCodec(op) ||
+         isa<SoftmaxOp, LayerNormOp, GeluOp, SiluOp, CrossEntropyOp, ArgmaxOp, RoutedMatmulOp,
+             RoutedOuterOp, MatrixScanOp, GatedDeltaOp, GatedDeltaGradOp>(op);
 }
 
 /// What keeps `op` off the NPU wherever it stands.
@@ -29,6 +31,10 @@ HostWork findOwnWork(Operation *op) {
     return HostWork::Sums;
   if (isa<SvdOp>(op))
     return HostWork::Svd;
+  if (isa<RoutedMatmulOp, RoutedOuterOp>(op))
+    return HostWork::Experts;
+  if (isa<MatrixScanOp, GatedDeltaOp, GatedDeltaGradOp>(op))
+    return HostWork::LinearAttention;
   if (isCodec(op))
     return HostWork::Codec;
   if (isa<GatherOp, ScatterOp>(op))
@@ -70,6 +76,10 @@ StringRef describe(HostWork work) {
     return "codecs";
   case HostWork::Svd:
     return "SVD";
+  case HostWork::Experts:
+    return "experts";
+  case HostWork::LinearAttention:
+    return "linear attention";
   case HostWork::Loss:
     return "the loss and other scalars";
   case HostWork::Inexact:

@@ -6,7 +6,20 @@
 namespace neb::npu {
 
 /// Why an op runs on the host.
-enum class HostWork { None, Update, Sums, Lookup, Integers, Codec, Svd, Loss, Inexact, Leftover };
+enum class HostWork {
+  None,
+  Update,
+  Sums,
+  Lookup,
+  Integers,
+  Codec,
+  Svd,
+  Experts,
+  LinearAttention,
+  Loss,
+  Inexact,
+  Leftover
+};
 
 /// In the words of the plan.
 llvm::StringRef describe(HostWork work);

@@ -142,6 +142,30 @@ void addComposites(Cases &cases) {
                                keys ? 0.3 : 0, 5, form & 16 ? 2 : 0, form & 32 ? 0.8 : 0)
           .getResult();
     };
+  // As attention sinks use it. Its two terms count only as their sum.
+  cases["attention_log_sum_exp"] = [](Bench &t) -> Value {
+    auto type = [&](ArrayRef<int64_t> shape) {
+      return RankedTensorType::get(shape, t.ops.getF64Type());
+    };
+    auto op = t.b.create<AttentionOp>(type({1, 2, 3, 2}), type({2, 1, 2, 3}), t.any({1, 2, 3, 3}),
+                                      t.any({1, 1, 4, 3}), t.any({1, 1, 4, 2}), Value(), Value(),
+                                      0.7, true, 0, 0, 0, 0);
+    return t.b.mul(op.getResult(), t.b.reshape(t.b.sum(op.getLogSumExp(), 0), {1, 2, 3, 1}));
+  };
+  for (bool transposed : {false, true})
+    cases[fmt::format("routed_{}", transposed)] = [=](Bench &t) {
+      return t.b.routedMatmul(t.any({5, 2}), t.any(transposed ? Shape{3, 4, 2} : Shape{3, 2, 4}),
+                              t.list({2, 0, 2, 2, 0}), transposed);
+    };
+  // The longer one has several chunks, of which the last is not full.
+  for (int64_t length : {5, 70})
+    cases[fmt::format("gatedDelta_{}", length)] = [=](Bench &t) -> Value {
+      auto within = [&](int64_t width, double low, double high) {
+        return t.weight({1, 1, length, width}, t.ops.getF64Type(), low, high);
+      };
+      return t.b.create<GatedDeltaOp>(within(2, -1, 1), within(2, -0.7, 0.7), within(3, -1, 1),
+                                      within(1, -0.5, 0), within(1, 0, 1));
+    };
 }
 
 Cases allCases() {
@@ -209,7 +233,8 @@ INSTANTIATE_TEST_SUITE_P(Rules, Gradient,
                          [](const auto &info) { return info.param; });
 
 TEST(Gradient, EveryRuleHasACase) {
-  std::set<std::string> covered;
+  // It has no value in one graph alone; test/e2e/test_embedding.py has its gradient.
+  std::set<std::string> covered{WholeBatchOp::getOperationName().str()};
   for (const auto &[name, build] : allCases()) {
     Bench t;
     build(t);
