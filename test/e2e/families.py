@@ -133,3 +133,33 @@ MORE_RELATIVES = [
     Family("phi", "causal-lm", _SMALL),
     Family("t5", "seq2seq", _T5 | {"feed_forward_proj": "gated-gelu"}),
 ]
+
+_GROUPED = _SMALL | {"num_key_value_heads": 2, "head_dim": 8}
+_ROUTED = _GROUPED | {"num_experts_per_tok": 2}
+_BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+_LINEAR = _GROUPED | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_QWEN_EXPERTS = _ROUTED | {"num_experts": 6, "moe_intermediate_size": 32}
+_SHARED = {"shared_expert_intermediate_size": 16}
+
+MIXTRAL = Family("mixtral", "causal-lm", _ROUTED | _BALANCED | {"num_local_experts": 4})
+# With experts, short convolutions or linear attention.
+NEWER = [
+    Family("qwen3_moe", "causal-lm", _QWEN_EXPERTS | {"norm_topk_prob": True}),
+    MIXTRAL,
+    Family("gpt_oss", "causal-lm", _ROUTED | {"num_local_experts": 4, "sliding_window": 6}),
+    Family("qwen3_5_text", "causal-lm", _LINEAR),
+]
+NEWER_RELATIVES = [
+    Family("qwen3_next", "causal-lm", _LINEAR | _QWEN_EXPERTS | _SHARED | _BALANCED),
+    Family("lfm2", "causal-lm", _GROUPED | {"layer_types": ["conv", "full_attention"]}),
+    Family("granitemoe", "causal-lm", _ROUTED | {"num_local_experts": 4}),
+    Family("olmoe", "causal-lm", _ROUTED | {"num_experts": 4}),
+    Family("olmo_hybrid", "causal-lm", _LINEAR),
+    Family("qwen2_moe", "classification", _QWEN_EXPERTS | _SHARED),
+]

@@ -63,6 +63,7 @@ def check_family(family, source, folder, steps, **placement):
         out / "model", output_loading_info=True, attn_implementation="eager"
     )
     assert not any(report.values())
+    trained.config.output_router_logits = False  # An evaluation has no balancing loss.
     with torch.no_grad():
         loss = pytorch.loss_of(trained, family.rows()).item()
     reported = json.loads((out / "summary.json").read_text())["eval"]["loss"]
@@ -108,7 +109,9 @@ def test_placements(family, clouds, micro_batches, shared, saved, tmp_path):
     [
         *families.SUPPORTED,
         *families.RELATIVES,
+        *families.NEWER,
         *(pytest.param(family, marks=pytest.mark.soak) for family in families.MORE_RELATIVES),
+        *(pytest.param(family, marks=pytest.mark.soak) for family in families.NEWER_RELATIVES),
     ],
     ids=str,
 )

@@ -72,7 +72,7 @@ def test_only_the_tensors_that_a_machine_lacks_are_sent(site, hosts, tmp_path):
 
 
 def test_the_copy_at_home_follows_a_file_that_grows_and_is_cut(site, hosts, tmp_path):
-    deployment = Deployment(1, "", "", "", [], [], 9, 0, 0, 1, is_mirrored_here=False)
+    deployment = Deployment(1, "", "", "", [], [], 9, 0, 0, 0, 1, is_mirrored_here=False)
     run = hosts["gpu"].home / site.path / "run-1"
     run.mkdir(parents=True)
     (run / "run.json").write_text('{"cloud": "far"}\n')

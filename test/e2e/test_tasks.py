@@ -49,14 +49,14 @@ def train_and_rescore(job, out):
     return reported
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", FAMILY_OF_TASK)
 def test_a_task_trains_as_in_pytorch_and_reports_the_scores_of_its_model(tmp_path, name):
     job, out = write_task(tmp_path, name), tmp_path / "out"
     reported = train_and_rescore(job, out)
     assert losses(out) == pytest.approx(pytorch_training.train(job, tmp_path / "theirs"), rel=1e-4)
 
     evaluations = read_lines(out / "eval.jsonl")
-    assert [evaluation.pop("step") for evaluation in evaluations] == [2, 4]
+    assert [evaluation.pop("step") for evaluation in evaluations] == [0, 2, 4]
     assert evaluations[0].keys() == reported.keys() - {"bleu", "chrf"}
 
 

@@ -134,6 +134,13 @@ def random_records(task, count, seed):
         "question-answering": question,
         "masked-lm": lambda: {"text": text()},
         "causal-lm": lambda: {"prompt": text(4), "completion": text(12)},
+        "multi-label": lambda: {"text": text(), "labels": draw.sample("abcd", draw.randint(0, 3))},
+        "preference": lambda: {
+            "prompt": text(4),
+            "chosen": f" {text(9)}",
+            "rejected": f" {text(9)}",
+        },
+        "embedding": lambda: {"anchor": text(5), "positive": text(12), "negative": text(9)},
         "seq2seq": lambda: {"source": text(), "target": text(9)},
     }[task]
     return [make() for _ in range(count)]

@@ -6,7 +6,10 @@ embeds in the compiler. A task is a table under its name, with these keys:
     class          its subclass of `Task` or `Part` in that module
     loss, targets  as the job's keys of those names; without a loss, it must feed another model
     shifts_labels  position i predicts the label of position i + 1
-    keeps_logits   predictions are the logits, not their argmax
+    keeps_logits   predictions are the logits, not their argmax, or its graph's output "predictions"
+    scores         further outputs of its graph, each with a row's sum of something to report
+    classifies_rows  it has one class for each row, so that the clouds can work out F1
+    dropout        false if it trains without, unless the job asks
     model.KEY      a key of its own in the job's [model]
     data.KEY       the same in [data], for a key that changes how text is prepared
 
@@ -17,7 +20,7 @@ task. Tasks that share a key may differ only in its default. `Job.task_key` give
 """
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +36,9 @@ class Declaration:
     targets: str | None = None
     shifts_labels: bool = False
     keeps_logits: bool = False
+    scores: Sequence[str] = ()
+    classifies_rows: bool = False
+    dropout: bool = True
     model: Forms = field(default_factory=dict)
     data: Forms = field(default_factory=dict)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nebula import tools
+from nebula import hub_rows, tools
 from nebula.declarations import DECLARATIONS
 from nebula.errors import InputError
 
@@ -24,6 +24,8 @@ class Model:
     init: str | None = None
     lora: Mapping[str, Any] | None = None
     quantize: str | None = None
+    adapter: str | None = None
+    special_tokens: Sequence[str] | None = None
     task_keys: Mapping[str, Any] = field(default_factory=dict)  # see `Job.task_key`
     # For one of several models:
     name: str | None = None
@@ -50,6 +52,11 @@ class Data:
     target_language: str | None = None
     skip_broken_rows: bool | None = None
     unlabelled: Sequence[str] | None = None
+    mix: Sequence[Mapping[str, Any]] | None = None  # each `weight`, and how many `files` share it
+    # With a `dataset`, the files above are the cache's copies of its splits.
+    dataset: str | None = None
+    subset: str | None = None
+    revision: str | None = None
     task_keys: Mapping[str, Any] = field(default_factory=dict)  # see `Job.task_key`
     cloud: str | None = None
     name: str | None = None
@@ -60,6 +67,8 @@ class Train:
     batch_size: int = 0
     seed: int = 0
     strategy: str = "pipeline"
+    keep_best: str = ""
+    patience: int = 0
 
 
 @dataclass(frozen=True)
@@ -206,7 +215,11 @@ def _model(table: Mapping[str, Any]) -> Model:
 
 
 def _data(table: Mapping[str, Any]) -> Data:
-    files = {split: [Path(file) for file in table[split] or ()] for split in ("train", "eval")}
+    def path(name: str) -> Path:
+        source = [table.get(key) for key in ("dataset", "subset", "revision")]
+        return hub_rows.path_of(name, *source) if source[0] else Path(name)
+
+    files = {split: list(map(path, table[split] or ())) for split in ("train", "eval")}
     prepared = Path(table["prepared"]) if table["prepared"] else None
     keys = _task_keys(table, "data")
     return _section(Data, {**table, **files, "prepared": prepared, "task_keys": keys})

@@ -271,24 +271,14 @@ def test_an_adapter_among_the_weights_is_refused_but_for_a_stored_run(tmp_path):
     earlier = pytorch_first_release.load(job, "AutoModelForCausalLM", heads.Head(), tmp_path)
     assert list(earlier.model.state_dict()) == names
     (tmp_path / "config.json").unlink()
-    with pytest.raises(InputError, match="is a PEFT adapter; give the merged model"):
+    with pytest.raises(InputError, match="is a PEFT adapter; give its base model"):
         load(tmp_path, "causal-lm")
-
-
-EXPERTS = {"num_local_experts": 4, "num_key_value_heads": 2}
-LINEAR = {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 2}
 
 
 @pytest.mark.parametrize(
     ("model_type", "config", "cause"),
     [
-        ("mixtral", EXPERTS, "mixture of experts"),
-        (
-            "mixtral",
-            EXPERTS | {"experts_implementation": "batched_mm", "output_router_logits": True},
-            "balancing loss",
-        ),
-        ("qwen3_5_text", LINEAR, "convolution"),
+        ("jetmoe", {}, "shapes that depend on the data"),
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, "it is quantised"),
     ],
 )

@@ -58,6 +58,11 @@ def holds_messages(cell: Cell) -> bool:
     return bool(_MESSAGES_AS_TEXT.match(cell.value)) and isinstance(_parse(cell.value), list)
 
 
+def message_list(cell: Cell) -> list[Any]:
+    """The messages of a cell that `holds_messages`, as the file has them."""
+    return list(_structure(cell, list))
+
+
 def is_conversation(row: Row) -> bool:
     return not row.prose and (holds_messages(row.text[0]) or isinstance(row.label.value, list))
 

@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "model",
         type=Path,
         metavar="MODEL",
-        help="the folder that `nebula train` wrote, a Hugging Face folder or an .onnx file",
+        help="the folder that `nebula train` wrote, a Hugging Face model or an .onnx file",
     )
     parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
 

@@ -28,7 +28,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     commands.add_data_argument(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="to hold model/")
     parser.add_argument(
-        "--step", type=int, metavar="N", help="a saved step (default: the newest in every RUN)"
+        "--step",
+        type=int,
+        metavar="N",
+        help="a saved step (default: the newest in every RUN, or with train.keep_best the best)",
     )
 
     form = parser.add_mutually_exclusive_group()
@@ -52,6 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         runs,
         arguments.out,
         step=arguments.step,
+        best=arguments.step is None,
         data=arguments.data,
         adapter_only=arguments.adapter_only,
         in_float32=arguments.float32,

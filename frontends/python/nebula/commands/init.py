@@ -14,7 +14,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from nebula import console, job
+from nebula import console, hub_rows, job
 from nebula.errors import InputError
 
 
@@ -27,7 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="DATA",
-        help="files to train on (.csv, .jsonl, .parquet, .xlsx, .txt, ...), or a folder with them",
+        help="files to train on (.csv, .jsonl, .parquet, .xlsx, .txt, ...), a folder with them, "
+        "or the name of a data set on the hub",
     )
     parser.add_argument(
         "--out", type=Path, default=Path("job.toml"), metavar="JOB", help="default: job.toml"
@@ -40,11 +41,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     guess.add_argument("--label", metavar="COLUMN", help="what the model is to learn")
     guess.add_argument(
-        "--eval", type=Path, nargs="+", default=[], metavar="FILE", help="files to score on"
+        "--eval",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help="files to score on, or the splits of a data set",
     )
     guess.add_argument(
         "--lora", action="store_true", help="train adapters, though the whole model would fit"
     )
+    guess.add_argument("--subset", metavar="NAME", help="of a data set that has several")
     guess.add_argument("--encoding", metavar="NAME", help="of text that is not UTF-8, as cp1252")
     guess.add_argument(
         "--tokenizer", metavar="MODEL", help="for an .onnx file that has none beside it"
@@ -127,9 +134,17 @@ def _given(arguments: argparse.Namespace) -> job.Job:
         tokenizer=arguments.tokenizer and _source(arguments.tokenizer),
         lora=USUAL_LORA if arguments.lora else None,
     )
+    name, train, evaluation = _dataset(arguments), arguments.data, arguments.eval
+    if name:
+        train, evaluation = (
+            [hub_rows.path_of(str(split), name, arguments.subset, None) for split in splits]
+            for splits in (["train"], evaluation)
+        )
     data = job.Data(
-        training_files(arguments.data),
-        arguments.eval,
+        train if name else training_files(train),
+        evaluation,
+        dataset=name,
+        subset=arguments.subset,
         text=arguments.text,
         label=arguments.label,
         encoding=arguments.encoding,
@@ -140,8 +155,24 @@ def _given(arguments: argparse.Namespace) -> job.Job:
     )
     keys = ("eval", "text", "label", "unlabelled", "source_language", "target_language")
     places = {f"data.{key}": f"--{key.replace('_', '-')}" for key in keys}
-    places |= {"model.source": "MODEL", "model.tokenizer": "--tokenizer", "data.train": "DATA"}
+    places |= {
+        "model.source": "MODEL",
+        "model.tokenizer": "--tokenizer",
+        "data.train": "DATA",
+        "data.dataset": "DATA is no file here",
+    }
     return job.Job(arguments.out, model, data, job.Train(), locations=places)
+
+
+def _dataset(arguments: argparse.Namespace) -> str | None:
+    """A name such as org/name, or a folder of which the user wants a subset."""
+    path, *others = arguments.data
+    is_name = len(path.parts) == 2 and not path.suffix and not Path(path.parts[0]).exists()
+    if arguments.subset and path.is_dir():
+        return str(path.absolute())
+    if arguments.subset and not is_name:
+        raise InputError("--subset is for a data set that is given by its name or its folder")
+    return str(path) if is_name and not others else None
 
 
 def _source(name: str) -> str:

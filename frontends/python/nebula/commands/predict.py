@@ -8,16 +8,17 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from nebula import commands
+from nebula import commands, console
 from nebula.errors import InputError
 from nebula.job import Job
 
 if TYPE_CHECKING:
     from nebula.data.columns import Row
+    from nebula.tasks.task import Decoding
 
 _DECODING_FLAGS = ("max_new_tokens", "beams", "temperature", "rounds")
 
@@ -28,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "model",
         type=Path,
         metavar="MODEL",
-        help="the folder that `nebula train` wrote, a Hugging Face folder or an .onnx file",
+        help="the folder that `nebula train` wrote, a Hugging Face model or an .onnx file",
     )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument(
@@ -36,8 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     source.add_argument("--text", action="append", help="one row's text (twice for a pair)")
     source.add_argument(
-        "--chat", action="append", metavar="TEXT", help="a user's message, for a chat model"
+        "--chat",
+        nargs="*",
+        action="extend",
+        metavar="TEXT",
+        help="the messages of one conversation; without any, each line that you type",
     )
+    parser.add_argument("--system", metavar="TEXT", help="a system message, for --chat")
     generation = parser.add_argument_group("generation (causal-lm, seq2seq and abnet-decoder)")
     generation.add_argument(
         "--max-new-tokens",
@@ -69,15 +75,19 @@ def run(arguments: argparse.Namespace) -> None:
     flags = {name: value for name in _DECODING_FLAGS if (value := getattr(arguments, name))}
     _check_flags(job, flags)
     first = job.by_data_set()[0]
-    rows, decoding = _rows(first, arguments), Decoding(**flags)
-    if job.models:
+    decoding = Decoding(**flags)
+    if arguments.system and arguments.chat is None:
+        raise InputError("--system applies only to --chat")
+    if arguments.chat is not None:
+        results = _chat(first, arguments, decoding)
+    elif job.models:
         from nebula.tasks import trained_parts
 
-        results = trained_parts.predict(job, arguments.model, rows, decoding)
+        results = trained_parts.predict(job, arguments.model, _rows(first, arguments), decoding)
     else:
         from nebula.tasks import trained
 
-        results = trained.predict(first, arguments.model, rows, decoding)
+        results = trained.predict(first, arguments.model, _rows(first, arguments), decoding)
     for result in results:
         sys.stdout.buffer.write(json.dumps(result, ensure_ascii=False).encode() + b"\n")
         sys.stdout.buffer.flush()
@@ -97,31 +107,39 @@ def _check_flags(job: Job, flags: Iterable[str]) -> None:
             )
 
 
+def _chat(job: Job, arguments: argparse.Namespace, decoding: "Decoding") -> Iterator[Any]:
+    from nebula.tasks import TASKS, trained
+
+    chatting = [name for name, task in TASKS.items() if task.takes_chat]
+    if job.model.task not in chatting:
+        raise InputError(f"--chat applies only to the task {' or '.join(chatting)}; use --text")
+    messages = arguments.chat or _typed_lines()
+    return trained.converse(job, arguments.model, messages, arguments.system, decoding)
+
+
+def _typed_lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        console.say("Type a message on each line, and Ctrl-D to end.")
+    yield from filter(None, map(str.strip, sys.stdin))
+
+
 def _rows(job: Job, arguments: argparse.Namespace) -> Iterable["Row"]:
     from nebula.data.columns import Row, RowReader
     from nebula.data.records import Cell, Place
-    from nebula.tasks import TASKS, featurizer_of
+    from nebula.tasks import featurizer_of
+    from nebula.tasks.task import Task
 
-    usual = featurizer_of(job).usual_columns
+    task = featurizer_of(job)
+    usual = task.prediction_columns if isinstance(task, Task) else task.usual_columns
     if arguments.input:
         for path in arguments.input:
             if not path.is_file():
                 raise InputError(f"{path}: there is no such file")
         return RowReader(job, usual, labelled=False).rows(arguments.input)
-    chatting = [name for name, task in TASKS.items() if task.takes_chat]
-    if arguments.text:
-        values, place = arguments.text, Place(Path("--text"), 1)
-    elif job.model.task not in chatting:
-        raise InputError(f"--chat applies only to the task {' or '.join(chatting)}; use --text")
-    elif len(arguments.chat) > 1:
-        raise InputError(
-            "--chat takes one message; for several turns or rows, write them to a file as "
-            '{"messages": [...]} and use --input FILE'
-        )
-    else:
-        values, place = [[{"role": "user", "content": arguments.chat[0]}]], Place(Path("--chat"), 1)
-    counts = {len(job.data.text)} if job.data.text else {len(columns.text) for columns in usual}
-    if arguments.text and len(values) not in counts:
+    values, place = arguments.text, Place(Path("--text"), 1)
+    is_fixed = job.data.text and usual is task.usual_columns
+    counts = {len(job.data.text or ())} if is_fixed else {len(columns.text) for columns in usual}
+    if len(values) not in counts:
         times = " or ".join({1: "once", 2: "twice"}[count] for count in sorted(counts))
         raise InputError(f"this job takes --text {times}; for several rows use --input FILE")
     cells = tuple(Cell(place, "text", value) for value in values)

@@ -92,7 +92,10 @@ def spelling(cell: Cell) -> str:
             "under [data]"
         )
     if isinstance(cell.value, list):
-        raise cell.error(f"holds {quote(cell.value)}, but a row can have only one class")
+        raise cell.error(
+            f"holds {quote(cell.value)}, but a row can have only one class; "
+            'for several, set task = "multi-label"'
+        )
     return cell.text()
 
 

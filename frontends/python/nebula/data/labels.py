@@ -148,7 +148,8 @@ def _check_one_class_a_row(labels: _Labels) -> None:
         if is_joined or (len(words) > 1 and words <= labels.keys()) or _LIST.fullmatch(label.name):
             raise label.first.error(
                 f"holds {quote(label.first.value)}, which looks like a list of labels, but a row "
-                "can have only one class; if it is one, list all in label_names under [data]"
+                "can have only one class; if it is one, list all in label_names under [data], and "
+                'if not, set task = "multi-label"'
             )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from nebula.data import positions
 from nebula.data.text_files import PIECE_CHARACTERS
 from nebula.job import Job
-from nebula.models import hub, source_head
+from nebula.models import hub, source_head, special_tokens
 
 Inputs = dict[str, list[int]]  # one row of each of the model's inputs
 Token = tuple[int, tuple[int, int]]  # an id, and the characters that it stands for
@@ -36,7 +36,7 @@ def tokenizer_folder(job: Job) -> Path:
                 "model.tokenizer",
                 "tokenizer is for .onnx sources; a Hugging Face model uses its own",
             )
-        return hub.description_folder(job)
+        return special_tokens.folder_with(job)
     if job.model.tokenizer:
         model = replace(job.model, source=job.model.tokenizer)
         locations = {"model.source": job.locations.get("model.tokenizer", str(job.path))}
@@ -115,7 +115,7 @@ class Tokenizer:
     def __init__(self, job: Job, folder: Path) -> None:
         from transformers import AutoConfig, AutoTokenizer
 
-        self._job = job
+        self._job, self.folder = job, folder
         lacking = self.error(
             f"{folder} has no tokenizer files; write them there with the tokenizer's "
             "`save_pretrained`, or copy them from the model that this one was made from"

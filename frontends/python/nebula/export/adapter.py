@@ -18,13 +18,11 @@ from nebula.export.safetensors_writer import LazyTensor
 from nebula.export.trained_weights import Array, TrainedWeights
 from nebula.export.verification import TrainedModel
 from nebula.job import Job
-from nebula.models import hub, source_head
+from nebula.models import hub, peft_loading, source_head
 from nebula.models.source_form import SourceForm
 from nebula.models.start_record import StartRecord
 from nebula.tasks import TASKS
 
-ADAPTER_FILE = "adapter_model.safetensors"
-_PREFIX = "base_model.model"
 _CLASSIFIERS = ("classifier", "pre_classifier", "score", "classification_head")
 # PEFT's name of each task, and its heads, which PEFT expects even if they were frozen. It has no
 # name for masked language modelling, where the adapter names the model's class instead.
@@ -33,6 +31,7 @@ _PEFT_TASKS = {
     "AutoModelForTokenClassification": ("TOKEN_CLS", _CLASSIFIERS),
     "AutoModelForQuestionAnswering": ("QUESTION_ANS", ("qa_outputs",)),
     "AutoModelForCausalLM": ("CAUSAL_LM", ()),
+    "AutoModel": ("FEATURE_EXTRACTION", ()),
     "AutoModelForSeq2SeqLM": ("SEQ_2_SEQ_LM", ()),
 }
 
@@ -66,7 +65,7 @@ def write(model: TrainedModel, out: Path) -> bool:
 
     _warn_of_other_classes(model, form)
     out.mkdir(parents=True, exist_ok=True)
-    safetensors_writer.write(out / ADAPTER_FILE, _tensors(model, form, layout))
+    safetensors_writer.write(out / peft_loading.WEIGHTS_FILE, _tensors(model, form, layout))
     text_settings.write(model, out)
     transposed = (
         model.weights.is_transposed(form.stored_as[f"{n}.weight"]) for n in layout.adapted
@@ -154,7 +153,7 @@ def _tensors(model: TrainedModel, form: SourceForm, layout: _Layout) -> dict[str
     for module in (*layout.adapted, *layout.saved):
         for name in [name for name in tensors if name.startswith(f"{module}.")]:
             tensors[_earlier_name(form, module) + name.removeprefix(module)] = tensors[name]
-    return {f"{_PREFIX}.{name}": tensor for name, tensor in tensors.items()}
+    return {f"{peft_loading.PREFIX}.{name}": tensor for name, tensor in tensors.items()}
 
 
 def _earlier_name(form: SourceForm, module: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from nebula.export.trained_weights import Array
 from nebula.job import Job
 
 STATE_FILE = "state.json"
-_WEIGHTS_FILE = "weights.safetensors"
+_WEIGHTS_FILE, _BEST_FILE = "weights.safetensors", "best.safetensors"
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,19 @@ class Checkpoint:
     step: int
     plan_hash: str
     shares: Sequence[Share]
+    best_step: int = 0
+    weights_file: str = _WEIGHTS_FILE
+
+    def at_best(self) -> "Checkpoint":
+        """The weights of an earlier best step lie beside those of this one."""
+        if self.best_step in (0, self.step):
+            return self
+        shares = [replace(share, step=self.best_step) for share in self.shares]
+        return replace(self, step=self.best_step, shares=shares, weights_file=_BEST_FILE)
 
     def files(self) -> list[Path]:
         return [
-            share.folder / name for share in self.shares for name in (STATE_FILE, _WEIGHTS_FILE)
+            share.folder / name for share in self.shares for name in (STATE_FILE, self.weights_file)
         ]
 
     def step_of(self, cloud: str | None) -> int:
@@ -46,7 +55,7 @@ class Checkpoint:
 
     def weights(self, model: str | None = None) -> "Weights":
         """With several models, those of one, under its own names."""
-        return Weights([share.folder for share in self.shares], model)
+        return Weights([share.folder / self.weights_file for share in self.shares], model)
 
 
 def find(job: Job, runs: Sequence[Path], step: int | None) -> Checkpoint:
@@ -54,6 +63,8 @@ def find(job: Job, runs: Sequence[Path], step: int | None) -> Checkpoint:
     options = [f"--may-be-away={cloud}" for cloud in job.may_be_away]
     options += ["--any-cloud"] * job.is_data_parallel + [f"--step={step}"] * (step is not None)
     found = _ask(runs, "--quick", *options)
+    if found["problem"] and step and _ask(runs, "--quick", *options[:-1])["best_step"] == step:
+        return find(job, runs, None).at_best()
     if found["problem"]:
         empty = [run for run in runs if not (run / "checkpoints").is_dir()]
         hint = f" ({empty[0]} has no checkpoint)" if empty and found["has_work"] else ""
@@ -64,7 +75,7 @@ def find(job: Job, runs: Sequence[Path], step: int | None) -> Checkpoint:
     ]
     # Each data-parallel cloud has the whole model.
     shares = shares[:1] if job.is_data_parallel else shares
-    checkpoint = Checkpoint(found["step"], found["plan_hash"], shares)
+    checkpoint = Checkpoint(found["step"], found["plan_hash"], shares, found["best_step"])
     if step is None:
         _check_is_newest(checkpoint, found["passed_over"])
     return checkpoint
@@ -95,16 +106,16 @@ def _check_is_newest(checkpoint: Checkpoint, passed_over: Sequence[str]) -> None
 class Weights(Mapping[str, Array]):
     """One model's tensors in several clouds' checkpoints, each read only when asked for."""
 
-    def __init__(self, folders: Sequence[Path], model: str | None) -> None:
+    def __init__(self, files: Sequence[Path], model: str | None) -> None:
         self.descriptions: list[Description] = []
         self._places: dict[str, tuple[Path, str]] = {}
-        for folder in folders:
-            with safe_open(folder / _WEIGHTS_FILE, "numpy") as tensors:
+        for file in files:
+            with safe_open(file, "numpy") as tensors:
                 names = tensors.keys()
-            for stored in descriptions.read(folder / STATE_FILE, names, model is not None):
+            for stored in descriptions.read(file.with_name(STATE_FILE), names, model is not None):
                 if model in (None, stored.model):
                     self.descriptions.append(own := stored.within_model())
-                    self._places[own.name] = folder / _WEIGHTS_FILE, stored.name
+                    self._places[own.name] = file, stored.name
 
     def __getitem__(self, name: str) -> Array:
         file, stored_name = self._places[name]

@@ -15,13 +15,13 @@ from pathlib import Path, PurePath
 from filelock import FileLock, Timeout
 
 from nebula.errors import InputError
-from nebula.export.adapter import ADAPTER_FILE
 from nebula.export.record import FILE_NAME, Record
+from nebula.models import peft_loading
 from nebula.models.source import GRAPH_FILE, INDEX_FILE, WEIGHTS_FILE
 
 _SCRATCH = ".nebula-export"
 # No model loads without its one of these.
-_ENTRY_FILES = (GRAPH_FILE, WEIGHTS_FILE, INDEX_FILE, ADAPTER_FILE)
+_ENTRY_FILES = (GRAPH_FILE, WEIGHTS_FILE, INDEX_FILE, peft_loading.WEIGHTS_FILE)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from nebula import console, processes
 from nebula.data.manifest import Manifest
-from nebula.export import huggingface
+from nebula.export import huggingface, lazy_network
 from nebula.export.rounding import NARROW_TYPES
-from nebula.export.safetensors_writer import LazyTensor
 from nebula.export.verification import TrainedModel
+from nebula.job import Job
 from nebula.tasks import task_of
+from nebula.tasks.own_loss import OwnLoss
 from nebula.tasks.totals import Totals
 
 # Rows go through the model in groups of about this many tokens, each of which reads all weights.
@@ -46,7 +47,7 @@ def judge(
 
 
 def _judge(model: TrainedModel, data: Manifest, dtype: str, tries_type: bool) -> Verdict:
-    groups = _groups(data)
+    groups = groups_of(model.job, data)
     parameters = sum(math.prod(extent.shape) for extent in model.start.extents.values())
     affordable = max(1, int(_MOST_OPERATIONS / (2 * parameters * _GROUP_TOKENS)))
     groups = groups[: affordable if model.job.model.quantize else 1]
@@ -63,10 +64,12 @@ def _judge(model: TrainedModel, data: Manifest, dtype: str, tries_type: bool) ->
     return Verdict(dtype, [first, *scores][-1] if model.job.model.quantize else None)
 
 
-def _groups(data: Manifest) -> list[slice]:
+def groups_of(job: Job, data: Manifest) -> list[slice]:
+    """The evaluation rows, as many at a time as should go through the model."""
     split = data.splits["eval"]
     tokens = max(math.prod(tensor["shape"][1:]) for tensor in split["tensors"].values())
-    size = max(1, _GROUP_TOKENS // tokens)
+    is_by_batch = isinstance(task := task_of(job), OwnLoss) and task.sees_whole_batch
+    size = job.train.batch_size if is_by_batch else max(1, _GROUP_TOKENS // tokens)
     return [
         slice(first, min(first + size, split["rows"])) for first in range(0, split["rows"], size)
     ]
@@ -78,43 +81,19 @@ def _score(
     """The scores so far, after each group."""
     import torch
 
-    from nebula.models import pytorch_hollow, pytorch_loading
-
-    task, totals = task_of(model.job), Totals.of(model.job)
-    config = pytorch_loading.read_config(model.graph.parent, {})
-    network = pytorch_hollow.build(partial(pytorch_loading.from_config, task.auto_class, config))
-    readers = _attach(
-        pytorch_hollow.replace_meta(network).eval(), huggingface.tensors(model, dtype)
-    )
+    task, run = task_of(model.job), lazy_network.runner(model, dtype)
+    if isinstance(task, OwnLoss):
+        start = lazy_network.runner(lazy_network.untrained(model))
+        so_far = task.scores(task.measure(model.job, data), data, groups, run, start)
+        for rows, (means, _) in zip(groups, so_far, strict=True):
+            yield {"rows": rows.stop, **means}
+        return
+    totals = Totals.of(model.job)
     for rows in groups:
         arrays = {name: data.tensor("eval", name, rows) for name in task.graph_inputs(data)}
         inputs = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
-        with torch.no_grad(), pytorch_hollow.ReadOnUse(readers):
-            logits = task.logits(network, inputs).numpy()
+        logits = run(partial(task.logits, inputs=inputs)).numpy()
         for row, labels in zip(logits, data.tensor("eval", "labels", rows), strict=True):
             totals.add(row, labels)
         means = totals.means()
         yield {"rows": rows.stop, **means, **task.loss_scores(means["loss"])}
-
-
-def _attach(network: Any, tensors: Mapping[str, LazyTensor]) -> dict[int, Any]:
-    """Gives the small tensors their values. Returns a reader for each of the others."""
-    import torch
-
-    from nebula.models.pytorch_hollow import is_hollow_matrix
-
-    def read(tensor: LazyTensor, dtype: Any) -> Any:
-        values = torch.empty(tensor.shape, dtype=dtype)
-        flat, filled = values.numpy().reshape(-1), 0
-        for piece in tensor.pieces():
-            flat[filled : filled + piece.size] = piece.reshape(-1)
-            filled += piece.size
-        return values
-
-    state, readers = network.state_dict(keep_vars=True), {}
-    for name, tensor in tensors.items():
-        if is_hollow_matrix(state[name]):
-            readers[id(state[name])] = partial(read, tensor, torch.float32)
-        else:
-            state[name].data = read(tensor, state[name].dtype)
-    return readers

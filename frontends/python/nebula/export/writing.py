@@ -23,6 +23,7 @@ from nebula.export.verification import TrainedModel, verify
 from nebula.export.watch import Watch
 from nebula.job import Job
 from nebula.models import hub
+from nebula.tasks import TASKS
 
 _MODEL, _ADAPTER = "model", "adapter"
 
@@ -33,6 +34,7 @@ def write(
     out: Path,
     *,
     step: int | None = None,
+    best: bool = False,
     data: Path | None = None,
     owns_folder: bool = False,
     adapter_only: bool = False,
@@ -41,11 +43,13 @@ def write(
     """Writes out/model/, and out/adapter/ if LoRA trained a Hugging Face model. Returns the step.
 
     `runs` are the clouds' folders. `data` is prepared data, for a run that did not record its own.
+    With `best`, a job with train.keep_best gets its best step up to `step`.
     An earlier export gives way if it is of the same run, or if the caller `owns_folder`.
     """
     if adapter_only and not any(map(adapter.is_wanted, job.by_model())):
         raise job.error("model", "--adapter-only is for LoRA on a pretrained Hugging Face model")
     found, watch = checkpoint.find(job, runs, step), Watch()
+    found = found.at_best() if best and job.train.keep_best else found
     watch.add(found.files())
     origin = Origin(found, data)
     models = verify(job, found, origin, watch, adapter_only)
@@ -127,6 +131,8 @@ def _write_model(model: TrainedModel, out: Path, dtype: str | None) -> None:
     else:
         onnx_model.write(model, out)
     text_settings.write(model, out)
+    if _is_folder(model) and (task := TASKS.get(model.job.model.task or "")):
+        task.write_beside(model.job, out)
 
 
 def _say_which_base(models: Sequence[TrainedModel], scores: Mapping[str, Any] | None) -> None:

@@ -46,7 +46,8 @@ def choose(job: Job, manifest: Manifest) -> Head:
     if "label_names" not in task.options:
         return _for_values(head, count, config)
     names = list(manifest.label_names or map(str, range(count)))
-    if source_head.is_scorer(config) and (kept := _for_scorer(head, names, config)):
+    may_score = source_head.is_scorer(config) and task.declared.classifies_rows
+    if may_score and (kept := _for_scorer(head, names, config)):
         return kept
     outputs = source_head.output_names(config)
     known = {key(name): row for key in (class_key, str) for row, name in enumerate(outputs)}

@@ -13,6 +13,7 @@ from nebula.job import Job
 from nebula.models import hub_failures, peft_loading
 
 _DESCRIPTION_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.codes", "*.tiktoken")
+_MODULE_FILES = ("[0-9]_*/config.json", "[0-9]_*/model.safetensors")
 # In transformers' order of preference. An index names the shards that hold the weights.
 SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
 _WEIGHT_FILES = (*SAFETENSORS_FILES, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -61,7 +62,8 @@ def description_folder(job: Job) -> Path:
     if peft_loading.is_adapter(folder):
         raise job.error(
             "model.source",
-            f'"{job.model.source}" is a PEFT adapter; give the merged model instead',
+            f'"{job.model.source}" is a PEFT adapter; give its base model as source, '
+            "and this as adapter",
         )
     if not (folder / "config.json").is_file():
         raise job.error(
@@ -95,6 +97,11 @@ def fetch_weights(job: Job) -> str:
         "if it holds an .onnx file, download that and give its path, "
         'or set init = "random" to train from random weights',
     )
+
+
+def fetch_modules(job: Job) -> None:
+    """Gets the subfolders in which sentence-transformers keeps what follows the model."""
+    fetch(job, _MODULE_FILES)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -155,10 +162,12 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     # Only weights take long enough to deserve a bar.
-    if console.console.is_interactive and patterns != _DESCRIPTION_FILES:
+    if console.console.is_interactive and patterns not in (_DESCRIPTION_FILES, _MODULE_FILES):
         enable_progress_bars()
     else:
         disable_progress_bars()
-    files = list(patterns)
-    folder = snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
+    files, others = list(patterns), None if patterns == _MODULE_FILES else "*/*"
+    folder = snapshot_download(
+        name, revision=revision, allow_patterns=files, ignore_patterns=others
+    )
     return Path(str(folder))

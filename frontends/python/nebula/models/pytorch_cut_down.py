@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from nebula.models.size import EXPERT_COUNT_KEYS
+
 _MOST_PARAMETERS = 1e8
 _HEADS, _INNER_WIDTH, _VOCABULARY = 4, 256, 512
 _HEAD_KEYS = ("num_attention_heads", "decoder_attention_heads")
@@ -54,6 +56,8 @@ def _shrink(config: Any) -> None:
     limit(_DEPTH_KEYS, depth)
     limit(_INNER_WIDTH_KEYS, _INNER_WIDTH)
     limit(("vocab_size",), _VOCABULARY)
+    if not getattr(config, "n_group", None):
+        limit(EXPERT_COUNT_KEYS, 2 * (getattr(config, "num_experts_per_tok", None) or _HEADS))
     for key, value in list(vars(config).items()):
         if key.endswith("_token_id") and value is not None:
             setattr(config, key, min(value, _VOCABULARY - 1) if isinstance(value, int) else 2)

@@ -18,7 +18,13 @@ import torch
 from safetensors.torch import save_file
 
 from nebula.errors import InputError
-from nebula.models import pytorch_tracing, starting_weights, tensor_layout
+from nebula.models import (
+    pytorch_experts,
+    pytorch_marks,
+    pytorch_tracing,
+    starting_weights,
+    tensor_layout,
+)
 from nebula.models.onnx_file import turn_off_dropout
 from nebula.models.pytorch_tracing import WRAPPED, Graph, Signature, example, stored_names
 from nebula.models.source import GRAPH_FILE, WEIGHTS_FILE
@@ -86,7 +92,9 @@ def export(
 
 
 def _export(exporter: Exporter, model: Any, signature: Signature) -> onnx.ModelProto:
-    graph = exporter(Graph(model, signature).train(), signature)
+    with pytorch_experts.looked_up(model), pytorch_marks.naming_delta_rule(model):
+        graph = exporter(Graph(model, signature).train(), signature)
+    pytorch_marks.define_functions(graph, pytorch_tracing.OPSET)
     _declare_weights(graph.graph, model)
     _declare_ports(graph.graph, signature)
     return graph

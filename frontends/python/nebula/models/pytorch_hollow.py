@@ -59,6 +59,8 @@ class SkipProducts(TorchDispatchMode):  # type: ignore[misc]
             return op(*args, **kwargs)
         args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
         shapes = op(*args, **kwargs)
+        if op is torch.ops.aten.index.Tensor and args[0].dim() > 2:  # each token's own experts
+            return hollow(shapes.shape)
         return tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), shapes)
 
 

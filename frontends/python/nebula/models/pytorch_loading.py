@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from nebula.errors import InputError
 from nebula.job import Job
 from nebula.models import (
     hub,
     peft_loading,
+    pytorch_additions,
     pytorch_cut_down,
     pytorch_export,
     pytorch_heads,
@@ -24,12 +26,14 @@ from nebula.models import (
     shards,
     source_form,
     source_head,
+    special_tokens,
 )
 from nebula.models.heads import Head, absence_note
 from nebula.models.pytorch_draws import drawing
 from nebula.models.pytorch_shards import Opened
 from nebula.models.pytorch_tracing import Signature, stored_names
 from nebula.models.shards import Shards
+from nebula.models.source import FACTORS_FILE
 from nebula.models.start_record import StartRecord
 from nebula.models.starting_weights import Drawn, Source
 from nebula.models.tensor_layout import Extent
@@ -48,6 +52,7 @@ class Loaded:
     record: StartRecord = field(default_factory=StartRecord)
     head: list[str] = field(default_factory=list)  # the task's own weights, and any that are drawn
     weights: pytorch_export.Weights = field(default_factory=pytorch_export.Weights)
+    factors: Mapping[str, Any] = field(default_factory=dict)  # of `model.adapter`
 
 
 def load(
@@ -65,6 +70,7 @@ def load(
             loaded = _draw(job, class_name, config, as_hollow=bool(cut_down))
         else:
             loaded = _load_pretrained(job, class_name, config, head, source, files)
+        _add(job, loaded, files)
         sources = loaded.weights.sources
         if cut_down and sources:
             pytorch_structure.turn_off_layer_drop(cut_down)
@@ -73,13 +79,31 @@ def load(
             pytorch_shards.fill(loaded.model, sources, files, sources)
         if class_name == "AutoModelForCausalLM":
             pytorch_structure.check_causal(job, loaded.weights.cut_down or loaded.model)
-    complete(loaded, head, source)
+    complete(job, loaded, head, source)
     return loaded
 
 
-def complete(loaded: Loaded, head: Head, source: Path) -> None:
+def _add(job: Job, loaded: Loaded, files: Shards | None) -> None:
+    """What is changed counts as fresh, so that it trains beside LoRA and is part of its adapter."""
+    sources, record = loaded.weights.sources, loaded.record
+    added = pytorch_additions.add(
+        job, loaded.model, partial(pytorch_shards.fill, loaded.model, sources, files)
+    )
+    loaded.factors = added.factors
+    if added.changed & set(record.fresh):
+        record.notes = [note for note in record.notes if note != absence_note(job)]
+    record.fresh, loaded.head = (
+        sorted({*it, *added.changed}) for it in (record.fresh, loaded.head)
+    )
+    kept = {name: source for name, source in sources.items() if name not in added.changed}
+    loaded.weights = replace(loaded.weights, sources=kept)
+
+
+def complete(job: Job, loaded: Loaded, head: Head, source: Path) -> None:
     """Notes how the model differs from its source's configuration."""
     loaded.record.config_changes = config_changes(loaded.model, head.settings, source)
+    if ids := special_tokens.new_ids(job):
+        loaded.record.config_changes |= special_tokens.config_changes(source, ids.stop)
     if head.binary_classes:
         loaded.record.config_changes[source_head.BINARY_CLASSES_KEY] = list(head.binary_classes)
         setattr(loaded.model.config, source_head.BINARY_CLASSES_KEY, list(head.binary_classes))
@@ -101,6 +125,8 @@ def save(
     model.config.save_pretrained(out)
     source_form.save(model, source, out)
     loaded.record.save(out)
+    if loaded.factors:
+        save_file(dict(loaded.factors), out / FACTORS_FILE)
     metadata = {"nebula.fresh_weights": loaded.record.fresh, "nebula.head_weights": loaded.head}
     try:
         pytorch_export.export(
@@ -170,7 +196,7 @@ def _draw(job: Job, class_name: str, config: Any, as_hollow: bool) -> Loaded:
         sources: dict[str, Source] = {
             name: Drawn(draw, Extent("F32", tuple(weight.shape), 0, weight.nbytes))
             for name, weight in matrices.items()
-            if weight.dim() == 2 and (draw := draws.noted(weight))
+            if weight.dim() >= 2 and (draw := draws.noted(weight))
         }
         if len(sources) == len(matrices):
             weights = pytorch_export.Weights(sources)

@@ -1,13 +1,17 @@
 """A model known from its config.json alone: enough to plan it, or to write its adapter."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from nebula.job import Job
 from nebula.models import (
     heads,
+    pytorch_additions,
     pytorch_export,
     pytorch_heads,
     pytorch_hollow,
@@ -34,6 +38,7 @@ def load(job: Job, class_name: str, head: heads.Head, source: Path) -> Loaded:
         model = pytorch_hollow.build(partial(pytorch_loading.from_config, class_name, config))
         pytorch_structure.check(job, pytorch_hollow.replace_meta(model))
 
+        added = pytorch_additions.add(job, model, partial(_fill_with_zeros, model))
     names, extents, end = stored_names(model), {}, 0
     for name, weight in model.named_parameters():
         length = weight.numel() * stored.itemsize
@@ -44,12 +49,18 @@ def load(job: Job, class_name: str, head: heads.Head, source: Path) -> Loaded:
     has_task_head = is_pretrained and source_head.kind_of(class_name)
     loaded = Loaded(
         model,
-        expected_record(job, class_name, head),
+        replace(expected_record(job, class_name, head), fresh=sorted(added.changed)),
         pytorch_heads.head_weights(model) if has_task_head else [],
         pytorch_export.Weights(sources, are_hollow=True),
+        added.factors,
     )
-    pytorch_loading.complete(loaded, head, source)
+    pytorch_loading.complete(job, loaded, head, source)
     return loaded
+
+
+def _fill_with_zeros(model: Any, names: Collection[str]) -> None:
+    for weight in map(model.get_parameter, names):
+        weight.data = torch.zeros(weight.shape)
 
 
 def expected_record(job: Job, class_name: str, head: heads.Head) -> StartRecord:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from nebula.job import Job
+from nebula.models import pytorch_experts
 
 _LAYER_DROP_KEYS = ("layerdrop", "layer_drop")
-_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _ROUNDING = 1e-4
 
 
@@ -19,10 +19,11 @@ def check(job: Job, model: Any) -> None:
             f'cannot train "{job.model.source}": it is quantised; give the model that it was made '
             "from, or if its weights are plain floats, remove quantization_config from config.json",
         )
-    if obstacle := _obstacle(model):
+    if pytorch_experts.count(model.config) > 1 and not model._can_set_experts_implementation():
         raise job.error(
             "model.source",
-            f'cannot train "{job.model.source}": {obstacle}, which Nebula does not support',
+            f'cannot train "{job.model.source}": its experts take their rows in shapes that depend '
+            "on the data, and transformers has no other way to run them",
         )
 
 
@@ -49,20 +50,3 @@ def turn_off_layer_drop(model: Any) -> bool:
     for module, key in found:
         setattr(module, key, 0.0)
     return bool(found)
-
-
-def _obstacle(model: Any) -> str | None:
-    config = model.config.get_text_config()
-    counts = (getattr(config, key, None) for key in _EXPERT_COUNT_KEYS)
-    if any(isinstance(count, int) and count > 1 for count in counts):
-        # The other ways to run experts give each its rows, in shapes that depend on the data.
-        if config._experts_implementation != "batched_mm":
-            return "it is a mixture of experts"
-        if getattr(config, "output_router_logits", False):
-            return "output_router_logits in its config.json adds the routers' balancing loss"
-    # A model that also takes images or sound may convolve those.
-    text_model = model if config is model.config else model.get_decoder()
-    for name, module in text_model.named_modules():
-        if isinstance(module, torch.nn.Conv1d):
-            return f"its layer {name} is a convolution"
-    return None

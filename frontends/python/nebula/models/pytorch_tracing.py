@@ -8,8 +8,11 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import onnx
 import torch
@@ -17,7 +20,7 @@ import torch
 from nebula.models import pytorch_hollow
 from nebula.models.source import GRAPH_FILE
 
-_OPSET = 18
+OPSET = 18
 WRAPPED = "wrapped"  # what the names of the state start with
 
 Axes = Sequence[str | int]  # a symbol or a size for each
@@ -90,7 +93,8 @@ def trace(
 ) -> onnx.ModelProto:
     """Exports through TorchScript."""
     inputs, further = signature.inputs, further or {}
-    with tempfile.TemporaryDirectory() as scratch, _silence():
+    splitting = mock.patch.object(torch, "tensor_split", partial(_split, torch.tensor_split))
+    with tempfile.TemporaryDirectory() as scratch, _silence(), splitting:
         file = Path(scratch, GRAPH_FILE)
         torch.onnx.export(
             module,
@@ -100,12 +104,20 @@ def trace(
             input_names=[*inputs, *further],
             output_names=list(signature.outputs),
             dynamic_axes={name: _symbols(axes) for name, axes in inputs.items()},
-            opset_version=_OPSET,
+            opset_version=OPSET,
             training=torch.onnx.TrainingMode.TRAINING,
             do_constant_folding=False,
             export_params=False,
         )
         return onnx.load(file)
+
+
+def _split(usual: Callable[..., Any], tensor: Any, places: Any, dim: int = 0) -> Any:
+    """The tracer takes a list of places that depend on a shape for a number of parts."""
+    if not isinstance(places, list | tuple):
+        return usual(tensor, places, dim)
+    before = [slice(None)] * (dim % tensor.dim())
+    return tuple(tensor[*before, start:end] for start, end in pairwise([None, *places, None]))
 
 
 def capture(module: Any, signature: Signature) -> onnx.ModelProto:
@@ -118,7 +130,7 @@ def capture(module: Any, signature: Signature) -> onnx.ModelProto:
             input_names=list(signature.inputs),
             output_names=list(signature.outputs),
             dynamic_shapes=(tuple(map(_symbols, signature.inputs.values())),),
-            opset_version=_OPSET,
+            opset_version=OPSET,
             optimize=False,  # It would fold and merge weights.
             verbose=False,
         )
@@ -164,11 +176,12 @@ def example(signature: Signature, smallest_size: int) -> tuple[Any, ...]:
     for name, shape in signature.inputs.items():
         size = [sizes.get(axis, axis) for axis in shape]
         if dtype := signature.input_types.get(name):
-            tensors.append(torch.randn(size, generator=random).relu().to(dtype))
+            values = torch.ones(size) if name == "labels" else torch.randn(size, generator=random)
+            tensors.append(values.relu().to(dtype))
             continue
         # Every vocabulary has the ids below 8, but most have only two token types.
         tensor = torch.randint(8 if name.endswith("input_ids") else 1, size, generator=random)
-        if name.endswith("attention_mask"):
+        if name.endswith(("attention_mask", "in_reply")):
             tensor.fill_(1)[0, -2:] = 0
         tensors.append(tensor)
     return tuple(tensors)

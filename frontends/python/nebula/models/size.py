@@ -8,6 +8,7 @@ from typing import Any
 from nebula.job import Job
 from nebula.models import hub
 
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _MANY_PARAMETERS = 5e8
 
 
@@ -45,7 +46,8 @@ def _estimate(config: Mapping[str, Any]) -> Size:
     attention = 2 * width**2 * (1 + first("num_key_value_heads", usual=heads) / heads)
     # Decoders with grouped keys have a gate in their feed-forward block too.
     matrices = 3 if "num_key_value_heads" in config else 2
-    block = attention + matrices * width * first("intermediate_size", "d_ff", usual=4 * width)
+    inner = first("moe_intermediate_size", "intermediate_size", "d_ff", usual=4 * width)
+    block = attention + matrices * width * inner * first(*EXPERT_COUNT_KEYS, usual=1)
     tables = 2 if config.get("tie_word_embeddings") is False else 1
     is_narrow = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")
     return Size(depth * block, tables * width * first("vocab_size"), 2 if is_narrow else 4)

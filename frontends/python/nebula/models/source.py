@@ -7,6 +7,7 @@ from typing import Protocol
 from nebula.models import hub
 
 GRAPH_FILE = "model.onnx"
+FACTORS_FILE = "adapter.safetensors"  # of `model.adapter`, where the compiler looks for them
 WEIGHTS_FILE, INDEX_FILE = hub.SAFETENSORS_FILES
 
 _TOKENIZER_FILES = (

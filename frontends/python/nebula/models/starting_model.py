@@ -8,10 +8,10 @@ from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
-from nebula import console, processes, sealed_cache
+from nebula import cache, console, processes, sealed_cache
 from nebula.data.manifest import Manifest
 from nebula.job import Job
-from nebula.models import heads, hub, shards
+from nebula.models import heads, hub, shards, special_tokens
 from nebula.models.source import GRAPH_FILE, copy_tokenizer
 from nebula.models.start_record import StartRecord
 from nebula.models.starting_weights import StartingWeights
@@ -19,7 +19,7 @@ from nebula.tasks import PARTS, task_of
 from nebula.tasks.part import Part
 
 # Raise this when the same model would export differently, so that caches are not reused.
-_REVISION = 5
+_REVISION = 6
 
 
 class Making(Enum):
@@ -41,7 +41,8 @@ class StartingModel:
             job.model.init,
             job.train.seed,
             asdict(export.head),
-            task_of(job).graph_inputs(manifest) if manifest else _part(job).graph_key(job),
+            task_of(job).graph_key(job, manifest) if manifest else _part(job).graph_key(job),
+            job.model.special_tokens,
         ]
 
         def make(out: Path) -> None:
@@ -91,15 +92,19 @@ class _Export:
             else:
                 # Imported here, PyTorch would hold its memory for as long as training lasts.
                 processes.call_isolated(self._run_alone, source, out, commits)
-        copy_tokenizer(source, out)
+        copy_tokenizer(special_tokens.folder_with(self.job), out)
 
     def _run_alone(self, source: Path, out: Path, commits: dict[str, str]) -> None:
         gc.disable()  # This process is short, and would spend a tenth of it looking for garbage.
         self._run_pytorch(source, out, commits)
 
     def _run_pytorch(self, source: Path, out: Path, commits: dict[str, str]) -> None:
-        from nebula.models import pytorch_first_release, pytorch_loading, pytorch_shapes
-        from nebula.models.pytorch_tracing import Signature
+        from nebula.models import (
+            pytorch_experts,
+            pytorch_first_release,
+            pytorch_loading,
+            pytorch_shapes,
+        )
         from nebula.networks import loading
 
         hub.pin(commits)
@@ -112,7 +117,8 @@ class _Export:
         if self.manifest:
             task = task_of(self.job)
             loaded = load(self.job, task.auto_class, self.head, source)
-            signature = Signature(task.graph_inputs(self.manifest), task.logits)
+            signature = task.signature(self.job, self.manifest)
+            signature = pytorch_experts.with_penalty(signature, loaded.model)
             pytorch_loading.save(self.job, loaded, signature, source, out)
         else:
             kind = _part(self.job).network()
@@ -127,7 +133,9 @@ def _has_weights(job: Job, making: Making) -> bool:
 def _file_digests(job: Job, making: Making) -> list[str | None]:
     description = hub.description_digest(hub.description_folder(job))
     identify = hub.fetch_weights if making is Making.FIRST_RELEASE else shards.weights_digest
-    return [description, identify(job) if _has_weights(job, making) else None]
+    added = sorted(Path(job.model.adapter).glob("adapter_*")) if job.model.adapter else []
+    weights = identify(job) if _has_weights(job, making) else None
+    return [description, weights, *map(cache.file_digest, added)]
 
 
 def _head(job: Job, manifest: Manifest | None, making: Making) -> heads.Head:

@@ -22,6 +22,7 @@ from nebula.training.saved import Saved, Share
 
 STATE_FILE = "state.json"
 _FILES = ("weights.safetensors", "optimizer.safetensors", STATE_FILE)
+_BEST_FILE = "best.safetensors"
 _HELD = "held"
 
 
@@ -102,7 +103,8 @@ def _fetch(outlines: dict[Path, Site], run: str, folder: TrainingFolder, share: 
                 continue
             shutil.rmtree(arriving, ignore_errors=True)
             place = f"{run}/{file.parent.relative_to(outline)}"
-            site.fetch(place, _FILES, arriving / "checkpoints" / name)
+            has_best = _BEST_FILE in json.loads(state).get("sha256", ())
+            site.fetch(place, (*[_BEST_FILE] * has_best, *_FILES), arriving / "checkpoints" / name)
             if not saved.find_damage(arriving, step_of(share.path)):
                 target = folder.run(share.cloud) / "checkpoints" / name
                 target.parent.mkdir(parents=True, exist_ok=True)

@@ -66,6 +66,7 @@ def deploy(
         overrides=[*fleet.omissions, *added],
         launches=launching.describe(job, sites, state, wiring.lay(state.routes), generation),
         steps=plan["steps"],
+        patience=job.train.patience,
         mirror_every=settings["mirror_every"],
         keep_checkpoints=settings["keep_checkpoints"],
         patience_seconds=job.patience_seconds,

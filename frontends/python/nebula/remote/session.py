@@ -165,7 +165,9 @@ def _trained_inputs(job: Job, request: str, state: State, folder: TrainingFolder
     if not (deployment and record and state.is_trained and deployment.request == request):
         return None
     inputs = bundling.inputs_of(job.overridden(deployment.overrides), folder)
-    is_here = folder.summary.exists() or checkpoints.at_home(job, folder).step == deployment.steps
+    is_here = folder.summary.exists() or checkpoints.at_home(job, folder).is_last(
+        deployment.steps, deployment.patience
+    )
     return inputs if is_here and inputs.digest() == record.inputs else None
 
 
@@ -173,8 +175,8 @@ def _conclude(inputs: Inputs, state: State, folder: TrainingFolder) -> None:
     assert state.deployment
     plan = compiling.read_plan(folder)
     done = checkpoints.at_home(state.deployment, folder).step
-    if summary := results.finished_summary(folder, plan, done):
-        console.say(f"{folder.path} already holds all {plan['steps']} steps of this job.")
+    if summary := results.finished_summary(inputs.job, folder, plan, done):
+        console.say(f"{folder.path} already holds all {summary['steps']} steps of this job.")
         results.report(folder, summary)
         return
     history = results.open_history(inputs, folder, done)

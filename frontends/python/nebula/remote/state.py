@@ -86,6 +86,7 @@ class Deployment:
     overrides: Sequence[str]  # what was added to that
     launches: Sequence[Launch]
     steps: int
+    patience: int  # see `Saved.is_last`
     mirror_every: int
     keep_checkpoints: int
     patience_seconds: float

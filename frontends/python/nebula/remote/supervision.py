@@ -175,7 +175,9 @@ class Supervision:
         reached = [site for site in reached if site.cloud not in missing]
         state.saved_step = checkpoints.bring_home(reached, self._deployment, self._folder)
         state.is_home = not missing
-        state.is_trained = has_finished and state.saved_step == self._deployment.steps
+        deployment = self._deployment
+        last = checkpoints.at_home(deployment, self._folder)
+        state.is_trained = has_finished and last.is_last(deployment.steps, deployment.patience)
         state.save(self._folder)
 
     @contextmanager

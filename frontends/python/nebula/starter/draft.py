@@ -8,19 +8,19 @@ from statistics import fmean
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from nebula import console
+from nebula import console, hub_rows
 from nebula.data.columns import Row, RowReader
 from nebula.data.records import quote, quote_all
 from nebula.data.tokenizer import Tokenizer, tokenizer_folder
 from nebula.errors import InputError
 from nebula.job import Job
-from nebula.models import hub, size
+from nebula.models import hub, pooling, size
 from nebula.starter import files, memory, recipe, roles
 from nebula.starter.job_text import Setting, Tables
 from nebula.starter.survey import Sample
 from nebula.tasks import screening, task_of
 from nebula.tasks.causal_forms import Kind, kind_of
-from nebula.tasks.preparation import check_readable, is_text, make_setup
+from nebula.tasks.preparation import check_readable, fetch_rows, is_text, make_setup
 from nebula.tasks.task import Example, Setup
 
 # Packed text fills any length, and longer rows cost more than they teach in a first run.
@@ -29,6 +29,7 @@ _PACKED_LENGTH = 256
 
 def draft(given: Job) -> Tables:
     """`given` holds what the user has said, and the result holds that and the guesses."""
+    fetch_rows(given)
     check_readable(given, "data.train", given.data.train)
     check_readable(given, "data.eval", given.data.eval)
     if not hub.is_huggingface(given):
@@ -39,7 +40,7 @@ def draft(given: Job) -> Tables:
 def _for_text(given: Job) -> Tables:
     tokenizer = Tokenizer(given, tokenizer_folder(given))
     tasks = [given.model.task] if given.model.task else roles.tasks_of(tokenizer)
-    chosen = roles.choose(given.data, tasks)
+    chosen = roles.choose(given.data, tasks, is_embedder=pooling.is_described(tokenizer.folder))
     columns = chosen.columns
     job = replace(given, model=replace(given.model, task=chosen.task))
     is_mixed = chosen.task == "causal-lm" and chosen.by_name and _has_several_forms(job)
@@ -60,6 +61,12 @@ def _for_text(given: Job) -> Tables:
     evaluation, share = _evaluation(job, rows.total, setup)
     forms = " of several forms, each found by its columns" if is_mixed else ""
     data = [Setting("train", job.data.train, f"{rows.total:,} rows{forms}"), *evaluation]
+    if name := job.data.dataset:
+        data = [
+            *_naming_splits(data),
+            Setting("dataset", Path(name) if Path(name).is_absolute() else name),
+        ]
+        data += [Setting("subset", job.data.subset)] if job.data.subset else []
     if not is_mixed:
         why = ("as given" if given.data.text else how) + unused
         data.append(Setting("text", columns.text, why))
@@ -80,6 +87,15 @@ def _for_text(given: Job) -> Tables:
     schedule = recipe.schedule(count, fmean(_lengths(examples)), is_evaluated=bool(evaluation))
     objective = Setting("task", chosen.task, "as given" if given.model.task else chosen.reason)
     return _tables(job, objective, data, schedule, tokenizer.config)
+
+
+def _naming_splits(settings: Sequence[Setting]) -> Iterator[Setting]:
+    for it in settings:
+        yield (
+            replace(it, value=list(map(hub_rows.split_of, it.value)))
+            if isinstance(it.value, list)
+            else it
+        )
 
 
 def _has_several_forms(job: Job) -> bool:
@@ -143,6 +159,8 @@ def _tables(
     savings = memory.settings(known, memory.of_machine(), wants_lora=bool(job.model.lora))
     model += savings
     rate = recipe.learning_rate(config, is_fresh=is_fresh, has_lora=bool(savings))
+    if job.model.task == "preference":
+        rate = recipe.preference_rate(has_lora=bool(savings))
     return {"model": model, "data": data, "train": [*schedule[:2], rate, *schedule[2:]]}
 
 
@@ -178,7 +196,7 @@ def _evaluation(job: Job, rows: int, setup: Setup | None) -> tuple[list[Setting]
     """The key that says what to score on, if any, and the share of `rows` that it takes."""
     if job.data.eval:
         return [Setting("eval", job.data.eval, f"{_count(job.data.eval, setup):,} rows")], 0
-    if beside := files.evaluation_files(job.data.train):
+    if not job.data.dataset and (beside := files.evaluation_files(job.data.train)):
         try:
             return [Setting("eval", beside, f"{_count(beside, setup):,} rows; by its name")], 0
         except InputError as failure:
@@ -206,4 +224,6 @@ def _count(paths: Sequence[Path], setup: Setup | None) -> int:
 
 
 def _lengths(examples: Sequence[Example], tensor: str = "input_ids") -> list[int]:
-    return [int(np.size(example.tensors[tensor])) for example in examples]
+    """Of a row with several texts, that of its longest."""
+    names = [n for n in examples[0].tensors if n.endswith(tensor) and not n.startswith("decoder_")]
+    return [max(int(np.size(example.tensors[name])) for name in names) for example in examples]

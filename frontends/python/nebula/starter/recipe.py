@@ -45,6 +45,10 @@ def learning_rate(config: Any, *, is_fresh: bool, has_lora: bool) -> Setting:
     return Setting("learning_rate", rate, f"usual for {suited}")
 
 
+def preference_rate(*, has_lora: bool) -> Setting:
+    return Setting("learning_rate", 1e-5 if has_lora else 1e-6, "usual for preference tuning")
+
+
 def schedule(rows: int, mean_tokens: float, *, is_evaluated: bool) -> list[Setting]:
     """Small data gets smaller batches and more passes, and large data a first run that ends."""
     batch = 32 if mean_tokens <= 64 else 16 if mean_tokens <= 192 else 8

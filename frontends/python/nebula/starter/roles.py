@@ -1,6 +1,7 @@
 """Chooses a task, and the columns that hold its text and label."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,12 @@ from nebula.errors import InputError
 from nebula.job import Data
 from nebula.starter.survey import Column, survey
 from nebula.tasks import TASKS
+from nebula.tasks.embedding import RETRIEVAL_PAIRS
+from nebula.tasks.multi_label import listed
 
-_ENCODER_TASKS = ("question-answering", "token-classification", "classification", "regression")
-_DECODER_TASKS = ("causal-lm", "token-classification", "classification", "regression")
+_LABEL_TASKS = ("token-classification", "multi-label", "classification", "regression")
+_ENCODER_TASKS = ("embedding", "question-answering", *_LABEL_TASKS)
+_DECODER_TASKS = ("preference", "embedding", "causal-lm", *_LABEL_TASKS)
 _MOST_NUMBERED_CLASSES = 20
 
 
@@ -39,15 +43,18 @@ def tasks_of(tokenizer: Tokenizer) -> Sequence[str]:
     return [*_ENCODER_TASKS, "masked-lm"]
 
 
-def choose(data: Data, tasks: Sequence[str]) -> Roles:
-    """Keeps to the columns that `data` names."""
+def choose(data: Data, tasks: Sequence[str], *, is_embedder: bool = False) -> Roles:
+    """Keeps to the columns that `data` names. `is_embedder` says what the model was made for."""
     path, named = data.train[0], [*(data.text or ()), *filter(None, [data.label])]
-    usual = (name for task in TASKS.values() for c in task.usual_columns for name in c.names)
+    usual = [name for task in TASKS.values() for c in task.usual_columns for name in c.names]
     table = _Table(survey(data, set(map(column_key, [*named, *usual]))), data)
     for name in named:
         if table.find(name) is None:
             raise InputError(f"{path} has no column {quote(name)}; it has {quote_all(table.names)}")
-    for task, columns, by_name in table.candidates(tasks):
+    if found := _paired_roles(table, tasks, is_embedder=is_embedder):
+        return found
+    others = [task for task in tasks if not TASKS[task].further_columns]
+    for task, columns, by_name in table.candidates(others) if others else ():
         if reason := _why(task, columns, table, is_forced=len(tasks) == 1):
             if not by_name and not named:
                 _check_header(path, table, columns)
@@ -83,7 +90,7 @@ class _Table:
     def candidates(self, tasks: Sequence[str]) -> Iterator[tuple[str, Columns, bool]]:
         """Labels come before none, and usual names before what a column seems to hold."""
         usual = [(task, choice) for task in tasks for choice in TASKS[task].usual_columns]
-        present = [(task, found) for task, choice in usual if (found := self._present(choice))]
+        present = [(task, found) for task, choice in usual if (found := self.present(choice))]
         yield from ((task, found, True) for task, found in present if found.label)
         yield from ((task, found, True) for task, found in present if self._is_chat(found))
         text = self._text(tasks)
@@ -96,6 +103,21 @@ class _Table:
             bare = dict.fromkeys(task for task, choice in usual if not choice.label)
             yield from ((task, Columns(text), False) for task in bare)
 
+    def two_texts(self) -> Columns | None:
+        """Those that the user names, or a table's only columns."""
+        columns = list(self._columns.values())
+        if len(self._named.text or ()) == 2:
+            columns = [self[name] for name in self._named.text or ()]
+        elif self._named.text or not all(
+            column.is_prose and not column.repeats for column in columns
+        ):
+            return None
+        return (
+            Columns(tuple(column.name for column in columns), self._named.label)
+            if len(columns) == 2
+            else None
+        )
+
     def rivals(self, columns: Columns) -> list[str]:
         """The columns that are as likely a label as the chosen one, if there are others."""
         if not columns.label or not self[columns.label].repeats:
@@ -104,7 +126,7 @@ class _Table:
         alike = [name for name in self._labels(columns.text) if _merit(self[name]) == merit]
         return alike[::-1] if len(alike) > 1 else []
 
-    def _present(self, usual: Columns) -> Columns | None:
+    def present(self, usual: Columns) -> Columns | None:
         """As the file spells them, with the user's choices in their places."""
         text, label = self._named.text or usual.text, self._named.label or usual.label
         if len(text) != len(usual.text) or bool(label) != bool(usual.label):
@@ -142,8 +164,51 @@ class _Table:
         return [column.name for column in sorted(likely, key=_merit)][::-1]
 
 
+def _paired_roles(table: _Table, tasks: Sequence[str], *, is_embedder: bool) -> Roles | None:
+    """For the tasks that compare a row's texts with each other."""
+    is_forced = len(tasks) == 1
+
+    def first(task: str) -> Columns | None:
+        found = map(table.present, TASKS[task].usual_columns if task in tasks else ())
+        return next(filter(None, found), None)
+
+    def roles(task: str, columns: Columns, by_name: bool, reason: str) -> Roles:
+        return Roles(
+            task,
+            columns,
+            by_name,
+            reason,
+            [n for n in table.names if not _is_read(n, task, columns)],
+        )
+
+    if (columns := first("preference")) and (is_forced or table.find("rejected")):
+        return roles("preference", columns, True, "each row has a chosen and a rejected reply")
+    usual, is_meant = first("embedding"), is_forced or is_embedder
+    if "embedding" not in tasks or not (columns := usual or table.two_texts()):
+        return None
+    if columns.label:
+        label = table[columns.label]
+        is_score = label.has_fractions or (label.numbers and column_key(label.name) != "label")
+        suits, reason = is_forced or (is_embedder and is_score), "scores of how alike two texts are"
+        return (
+            roles("embedding", columns, bool(usual), f"{quote(label.name)} holds {reason}")
+            if suits
+            else None
+        )
+    found = roles("embedding", columns, bool(usual), "each row has two texts that belong together")
+    is_named = tuple(map(column_key, columns.text)) in RETRIEVAL_PAIRS
+    has_label = any(table[name].repeats or table[name].has_fractions for name in found.unused)
+    return found if is_forced or is_named or (is_meant and not has_label) else None
+
+
 def _merit(label: Column) -> tuple[bool, bool]:
-    usual = {c.label for task in TASKS.values() for c in task.usual_columns if c.label}
+    usual = {
+        c.label
+        for task in TASKS.values()
+        if not task.further_columns
+        for c in task.usual_columns
+        if c.label
+    }
     return column_key(label.name).endswith(tuple(usual)), label.repeats
 
 
@@ -157,6 +222,8 @@ def _why(task: str, columns: Columns, table: _Table, *, is_forced: bool) -> str 
     match task:
         case "token-classification":
             suits, holds = _tags_each_word(text, label), "a tag for each word"
+        case "multi-label":
+            suits, holds = _lists_classes(label), "any number of classes for each row"
         case "classification":
             is_many = label.distinct > _MOST_NUMBERED_CLASSES
             is_score = label.has_fractions or (is_many and not (is_usual and label.repeats))
@@ -176,6 +243,20 @@ def _why(task: str, columns: Columns, table: _Table, *, is_forced: bool) -> str 
         case _:
             suits, holds = True, "the text to produce"
     return f"{quote(label.name)} holds {holds}" if suits or is_forced else None
+
+
+def _lists_classes(label: Column) -> bool:
+    """Names recur in more than one company, which "Smith, John" or "1,5" would not."""
+    try:
+        lists = [frozenset(it.text().casefold() for it in listed(cell)) for cell in label.cells]
+    except InputError:
+        return False
+    names = Counter(name for names in lists for name in names)
+    companies = Counter(name for names in set(lists) for name in names)
+    is_list = label.is_nested or (
+        not label.numbers and 2 * sum(n > 1 for n in companies.values()) > len(names)
+    )
+    return is_list and any(len(names) > 1 for names in lists) and 2 * len(names) <= names.total()
 
 
 def _tags_each_word(text: Column, label: Column) -> bool:
@@ -200,7 +281,8 @@ def _with_passage(columns: Columns, table: _Table) -> Columns:
 def _is_read(name: str, task: str, columns: Columns) -> bool:
     """A member such as `answers.text` is read with its object, and the other way round."""
     key, read = column_key(name), set(map(column_key, columns.names))
-    read |= set((*formats.COLUMNS, *formats.MESSAGE_COLUMNS) if task == "causal-lm" else ())
+    read |= set((*formats.COLUMNS, *formats.MESSAGE_COLUMNS) if TASKS[task].takes_chat else ())
+    read |= set(TASKS[task].further_columns)
     return key.partition(".")[0] in read or any(f"{r}.".startswith(f"{key}.") for r in read)
 
 

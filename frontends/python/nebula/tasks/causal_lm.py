@@ -33,7 +33,7 @@ _NEW_TOKENS = 64
 
 class CausalLm(Task):
     auto_class = "AutoModelForCausalLM"
-    usual_columns = (
+    usual_columns: Sequence[Columns] = (
         Columns(("messages",)),
         Columns(("conversations",)),
         Columns(("prompt",), "completion"),
@@ -68,13 +68,13 @@ class CausalLm(Task):
             if kind is Kind.TEXT:
                 yield from (Example({**_inputs(i), "labels": i}) for i in documents.packed(group))
                 continue
-            for row in _with_passages(group, setup):
+            for row in with_passages(group, setup):
                 with setup.tally.broken.catching():
                     if kind is Kind.CONVERSATION or is_chat:
                         yield from _examples(conversations.labelled(row), row, setup)
                     else:
                         yield from _examples([documents.completed(row)], row, setup)
-        _record(documents, conversations, setup)
+        record_facts(documents, conversations, setup)
 
     def loss_scores(self, loss: float) -> Scores:
         return perplexity(loss)
@@ -85,7 +85,7 @@ class CausalLm(Task):
         limit = setup.tokenizer.position_limit
         new_tokens = decoding.max_new_tokens or _NEW_TOKENS
         documents, conversations = Documents(setup), Conversations(setup)
-        for row in _with_passages(rows, setup):
+        for row in with_passages(rows, setup):
             if _is_asked_as_chat(row, setup):
                 ids = conversations.prompt(row, setup.facts.get("thinking"))
             else:
@@ -122,7 +122,7 @@ def _examples(sequences: Iterable[Labelled], row: Row, setup: Setup) -> Iterator
         yield Example({**_inputs(ids[: setup.max_length]), "labels": kept})
 
 
-def _record(documents: Documents, conversations: Conversations, setup: Setup) -> None:
+def record_facts(documents: Documents, conversations: Conversations, setup: Setup) -> None:
     """Notes what using the trained model takes."""
     for mode, _ in conversations.thinking.most_common(1):
         setup.facts.setdefault("thinking", mode)  # the training rows come first
@@ -156,7 +156,7 @@ def _counted(rows: Iterable[Row], setup: Setup, is_chat: bool) -> Iterator[Row]:
         setup.tally.remark("; ".join(files))
 
 
-def _with_passages(rows: Iterable[Row], setup: Setup) -> Iterator[Row]:
+def with_passages(rows: Iterable[Row], setup: Setup) -> Iterator[Row]:
     """Adds columns such as `context` to each prompt, unless the job lists the prompt's columns."""
     for row in rows:
         passages = formats.passages(row)

@@ -1,8 +1,8 @@
 """Runs an exported model: a Hugging Face folder by transformers, an ONNX file by ONNX Runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -100,11 +100,15 @@ class TransformersEngine(_Engine):
             )
         return {name: torch.from_numpy(array).long() for name, array in batch.items()}
 
-    def run(self, batch: Batch) -> NDArray[Any]:
+    def call(self, function: Callable[[Any], Any]) -> Any:
+        """Gives `function` the PyTorch model."""
         import torch
 
         with torch.inference_mode():
-            return self._task.logits(self._model, self._tensors(batch)).numpy()
+            return function(self._model)
+
+    def run(self, batch: Batch) -> NDArray[Any]:
+        return self.call(partial(self._task.logits, inputs=self._tensors(batch))).numpy()
 
     def generate(self, rows: Sequence[Inputs], decoding: Decoding) -> list[list[int]]:
         inputs = self._tensors(self._pad(rows))

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_TIE_DIGITS = 6
+_QUERIES = 256  # that are compared with all documents at once
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 # Scripts that put no spaces between words: Chinese; and kana, Thai, Lao, Tibetan, Burmese, Khmer.
 _HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
@@ -41,6 +43,29 @@ def class_scores(labels: NDArray[Any], predicted: NDArray[Any], classes: int) ->
         **({"f1": float(f1[1])} if classes == 2 else {}),
         "macro_f1": float(f1[true + said > 0].mean()),
         "matthews": ratio(hits.sum() * rows - true @ said, spread),
+    }
+
+
+def multi_label_scores(true: NDArray[Any], said: NDArray[Any]) -> dict[str, float]:
+    """As in scikit-learn, from flags of rows by classes."""
+    hits, both = (true & said).sum(0), true.sum(0) + said.sum(0)
+    return {
+        "micro_f1": ratio(2 * hits.sum(), both.sum()),
+        "macro_f1": float((2 * hits / np.maximum(both, 1)).mean()),
+    }
+
+
+def retrieval_scores(queries: NDArray[Any], documents: NDArray[Any]) -> dict[str, float]:
+    """Query i is to find document i among them all. The vectors have the length one."""
+    # Copies of one text count once.
+    distinct = np.unique(documents.round(_TIE_DIGITS), axis=0)
+    own = np.einsum("ij,ij->i", queries, documents[: len(queries)]) + 10 ** -(_TIE_DIGITS - 1)
+    chunks = (slice(first, first + _QUERIES) for first in range(0, len(queries), _QUERIES))
+    ranks = 1 + np.concatenate([(queries[it] @ distinct.T > own[it, None]).sum(1) for it in chunks])
+    return {
+        "recall_at_1": float(np.mean(ranks == 1)),
+        "recall_at_10": float(np.mean(ranks <= 10)),
+        "mrr_at_10": float(np.mean((ranks <= 10) / ranks)),
     }
 
 

@@ -1,6 +1,7 @@
 """From a job's data files to a DATA folder: tensors for the runtime, a manifest for all."""
 
 import dataclasses
+import itertools
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nebula import cache, console, sealed_cache, tools
+from nebula import cache, console, hub_rows, sealed_cache, tools
 from nebula.data import manifest as manifests
 from nebula.data.columns import Row, RowReader
 from nebula.data.manifest import Manifest
@@ -21,7 +22,7 @@ from nebula.declarations import DECLARATIONS
 from nebula.errors import InputError
 from nebula.job import Data, Job
 from nebula.models import hub
-from nebula.tasks import FEATURIZERS, featurizer_of, screening
+from nebula.tasks import FEATURIZERS, class_weights, featurizer_of, mixing, screening
 from nebula.tasks.causal_lm import CausalLm
 from nebula.tasks.overlap import Overlap
 from nebula.tasks.splits import Splits
@@ -52,7 +53,7 @@ def sources_key(job: Job) -> str:
         raise job.error("data.prepared", "there is nothing to prepare; name the train files")
     _check_files(job, "train", "eval")
     options: dict[str, Any] = dict.fromkeys(_ALWAYS_IN_KEY)
-    options |= _given_keys(replace(job.data, prepared=None, cloud=None))
+    options |= _given_keys(replace(job.data, prepared=None, cloud=None, dataset=None))
     for split in ("train", "eval"):
         options[split] = [(path.name, cache.file_digest(path)) for path in options[split]]
     tokenizer = hub.description_digest(tokenizer_folder(job)) if is_text(job) else None
@@ -137,7 +138,8 @@ def make_setup(job: Job, tokenizer: Tokenizer) -> Setup:
             raise job.error(f"data.{key}", f"{key} is {length}; the model takes at most {most}")
         if length and length < least:
             raise job.error(f"data.{key}", f"{key} is {length}; the task needs at least {least}")
-    max_length = data.max_length or min(task.default_length, limit or task.default_length)
+    usual = task.usual_length(job)
+    max_length = data.max_length or min(usual, limit or usual)
     return Setup(job, tokenizer, max_length, tally=_new_tally(job))
 
 
@@ -159,7 +161,17 @@ def check_readable(job: Job, key: str, paths: Iterable[Path]) -> None:
             raise job.error(key, f"cannot read {path}: {failure.strerror}") from None
 
 
+def fetch_rows(job: Job) -> None:
+    """Makes the files of a data set that the job gives by name."""
+    if (data := job.data).dataset:
+        try:
+            hub_rows.fetch((*data.train, *data.eval), data.dataset, data.subset, data.revision)
+        except InputError as failure:
+            raise job.error("data.dataset", str(failure)) from None
+
+
 def _check_files(job: Job, *splits: str) -> None:
+    fetch_rows(job)
     for split in splits:
         check_readable(job, f"data.{split}", getattr(job.data, split))
 
@@ -202,6 +214,7 @@ class _Preparation:
         self._setup = replace(setup, tally=Tally())
         self._splits = Splits(job)
         self._overlap: Overlap | None = None  # if its rows are to be kept out of training
+        self._class_weights: Sequence[float] | None = None
 
     def write(self, out: Path, splits: Sequence[str]) -> Manifest:
         with console.working("Reading the data"):
@@ -238,6 +251,7 @@ class _Preparation:
                 f"{quote_all(classes.names) or 'none'}; check that the columns are the right ones",
             )
         self._setup = replace(self._setup, classes=classes)
+        self._class_weights = class_weights.choose(self._splits.own_rows("train"), self._setup)
         self._splits.remark_on_files(self._setup.tally)
         if self._job.data.eval:
             overlap = Overlap(rows("train"), rows("eval"))
@@ -251,14 +265,13 @@ class _Preparation:
     ) -> dict[str, Any]:
         setup = replace(self._setup, tally=tally)
         rows = screening.usable_rows(self._rows(split, tally, advance), setup)
-        entry = write_split(
-            out / f"{split}.safetensors",
-            self._task.layouts(setup.tokenizer),
-            _tensors(
-                self._task.encode(rows, setup),
-                manifests.references_path(out) if split == "eval" else None,
-            ),
-        )
+        layouts, examples = self._task.layouts_for(setup), self._task.encode(rows, setup)
+        if weights := self._class_weights:
+            # Scores count every label alike.
+            weights = weights if split == "train" else [1.0] * len(weights)
+            layouts, examples = class_weights.apply(weights, layouts, examples)
+        references = manifests.references_path(out) if split == "eval" else None
+        entry = write_split(out / f"{split}.safetensors", layouts, _tensors(examples, references))
         self._splits.count_broken(split, tally)
         unlearned = tally.counts().get(Event.NO_LABELS.name.lower(), 0)
         is_mostly_lost = entry and unlearned > max(entry["rows"], _FEW_ROWS)
@@ -271,17 +284,23 @@ class _Preparation:
         return entry
 
     def _rows(self, split: str, tally: Tally, advance: Callable[[float], None]) -> Iterator[Row]:
+        def is_scored(row: Row) -> bool:
+            return bool(split == "train" and self._overlap and self._overlap.is_shared(row))
+
         for row, is_own in self._splits.memberships(split):
             advance(1)
-            if split == "train" and self._overlap and self._overlap.is_shared(row):
+            if is_scored(row):
                 tally.count(Event.IN_EVALUATION, row.place)
             elif is_own:
                 yield row
+        if split == "train" and self._job.data.mix:
+            repeats = mixing.repeats(self._job, self._splits, tally)
+            yield from itertools.filterfalse(is_scored, repeats)
 
     def _check_ids(self, split: str, tensors: Mapping[str, Any]) -> None:
         """A tokenizer may have more tokens than its model, so long as no row uses them."""
         tokenizer = self._setup.tokenizer
-        tables = dict.fromkeys(["input_ids"], tokenizer.embedding_rows())
+        tables = {n: tokenizer.embedding_rows() for n in tensors if n.endswith("input_ids")}
         if "decoder_input_ids" in tensors:
             tables |= dict.fromkeys(
                 ["decoder_input_ids", "labels"], tokenizer.embedding_rows("decoder")

@@ -13,6 +13,7 @@ from nebula.data.unknown_tokens import UnknownTokens
 from nebula.errors import InputError
 from nebula.tasks import featurizer_of
 from nebula.tasks.causal_lm import CausalLm
+from nebula.tasks.multi_label import MultiLabel
 from nebula.tasks.question_answering import QuestionAnswering
 from nebula.tasks.sentences import Regression
 from nebula.tasks.task import Featurizer, Setup, Task
@@ -24,10 +25,16 @@ def has_labels(task: Featurizer) -> bool:
     return "label_names" in task.options or isinstance(task, Regression)
 
 
+def learnable(rows: Iterable[Row], setup: Setup) -> Iterator[Row]:
+    """Those that are neither empty nor broken."""
+    task = featurizer_of(setup.job)
+    return (row for row in rows if not task.is_empty(row) and not _fault(row, setup))
+
+
 def training_classes(rows: Iterable[Row], setup: Setup, evaluation: Iterable[Row] = ()) -> Classes:
     """A task without classes gets none, but still the marks of rows without a label."""
     job, task = setup.job, featurizer_of(setup.job)
-    rows = (row for row in rows if not task.is_empty(row) and not _fault(row, setup))
+    rows = learnable(rows, setup)
     if "label_names" in task.options:
         cells = (cell for row in rows for cell in task.class_cells(row))
         are_tags = isinstance(task, TokenClassification)
@@ -60,7 +67,7 @@ def usable_rows(rows: Iterable[Row], setup: Setup) -> Iterator[Row]:
     label_is_text = isinstance(task, Task) and task.generates
     takes_lists = isinstance(task, TokenClassification)
     for row in rows:
-        if not setup.job.data.text:
+        if not setup.job.data.text and not task.further_columns:
             _check_no_column_is_dropped(row, is_causal=isinstance(task, CausalLm))
         if task.is_empty(row):
             setup.tally.count(Event.EMPTY, row.place)
@@ -121,7 +128,7 @@ def _fault(row: Row, setup: Setup) -> str | None:
         return None
     task = featurizer_of(setup.job)
     if row.label.is_empty():
-        return None if isinstance(task, QuestionAnswering) else "is empty"
+        return None if isinstance(task, QuestionAnswering | MultiLabel) else "is empty"
     if isinstance(task, Regression) and not isinstance(row.label.value, NamedClass):
         return "holds no number" if parse_number(str(row.label.value)) is None else None
     return None

@@ -11,10 +11,11 @@ from nebula.data.records import Cell
 from nebula.data.tally import Event
 from nebula.data.tokenizer import Inputs, Tokenizer
 from nebula.data.writer import TensorLayout
+from nebula.models import pooling
 from nebula.tasks import metrics
 from nebula.tasks.task import TEXT_COLUMNS, Decoding, Example, Model, Scores, Setup, Task, batches
 
-_PAIRS = (
+PAIRS = (
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
     ("question1", "question2"),
@@ -26,8 +27,8 @@ _PAIRS = (
 )
 
 
-def _usual_columns(*labels: str) -> list[Columns]:
-    texts = (*_PAIRS, *((name,) for name in TEXT_COLUMNS))
+def columns_with(*labels: str) -> list[Columns]:
+    texts = (*PAIRS, *((name,) for name in TEXT_COLUMNS))
     return [Columns(text, label) for label in labels for text in texts]
 
 
@@ -49,7 +50,7 @@ def _state_at_last_end(model: Any, inputs: Mapping[str, Any]) -> Any:
     return (states * is_chosen[:, :, None]).sum(1)
 
 
-class _SentenceTask(Task):
+class SentenceTask(Task):
     auto_class = "AutoModelForSequenceClassification"
 
     def model_config(self, manifest: Manifest) -> dict[str, Any]:
@@ -78,8 +79,8 @@ class _SentenceTask(Task):
             yield from zip(batch, self._inputs(batch, setup), strict=True)
 
 
-class Classification(_SentenceTask):
-    usual_columns = _usual_columns(
+class Classification(SentenceTask):
+    usual_columns = columns_with(
         "label", "labels", "class", "category", "sentiment", "target", "gold_label", "is_duplicate"
     )
     options = frozenset({"label", "label_names", "prefix"})
@@ -121,8 +122,8 @@ class Classification(_SentenceTask):
             }
 
 
-class Regression(_SentenceTask):
-    usual_columns = _usual_columns("label", "labels", "score", "target", "rating", "value")
+class Regression(SentenceTask):
+    usual_columns = columns_with("label", "labels", "score", "target", "rating", "value")
     options = frozenset({"label", "prefix"})
 
     def model_config(self, manifest: Manifest) -> dict[str, Any]:
@@ -132,7 +133,13 @@ class Regression(_SentenceTask):
         return {**super().layouts(tokenizer), "labels": TensorLayout(real=True)}
 
     def encode(self, rows: Iterable[Row], setup: Setup) -> Iterator[Example]:
+        is_embedder = pooling.is_described(setup.tokenizer.folder)
         for row, inputs in self._labelled(rows, setup):
+            if is_embedder and len(row.text) == 2:
+                setup.tally.remark(
+                    "the source is an embedding model, but regression reads a pair as one text; "
+                    'to score pairs by the cosine of their embeddings, set task = "embedding"'
+                )
             yield Example({**inputs, "labels": [row.label.number()]})
 
     def prediction_scores(self, data: Manifest, predictions: NDArray[Any]) -> Scores:

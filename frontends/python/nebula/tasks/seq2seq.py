@@ -46,7 +46,7 @@ class Seq2Seq(Task):
     generates = True
     scores_generated_text = True
 
-    def graph_inputs(self, manifest: Manifest) -> dict[str, tuple[str, str]]:
+    def graph_inputs(self, manifest: Manifest) -> dict[str, tuple[str, str | int]]:
         # The decoder needs no mask: it looks only to the left, and padding is on the right.
         return {**super().graph_inputs(manifest), "decoder_input_ids": ("batch", "target_sequence")}
 

@@ -1,5 +1,6 @@
 """Decides which of a job's rows are trained on, and which are kept for evaluation."""
 
+import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -70,6 +71,18 @@ class Splits:
         self.count(split)
         own = (is_held == (split == "eval") for is_held in self._held_out())
         return zip(self.all_rows(split), own, strict=True)
+
+    def own_rows(self, split: str) -> Iterator[Row]:
+        yield from (row for row, is_own in self.memberships(split) if is_own)
+
+    def trained_on(self) -> dict[Path, list[bool]]:
+        """Says of each row of each training file whether it is not held out."""
+        self.count("train")
+        held = self._held_out() if self._job.data.eval_fraction else itertools.repeat(False)
+        return {
+            path: [not is_held for is_held in itertools.islice(held, self._counts[path])]
+            for path in self.files("train")
+        }
 
     def check_columns_agree(self) -> None:
         """Of the files read so far. A model of pairs cannot learn or be scored on single texts."""

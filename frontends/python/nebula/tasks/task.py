@@ -5,7 +5,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
@@ -18,6 +19,9 @@ from nebula.data.tokenizer import Inputs, Tokenizer
 from nebula.data.writer import IGNORED, TensorLayout, Tensors
 from nebula.declarations import Declaration
 from nebula.job import Job
+
+if TYPE_CHECKING:
+    from nebula.models.pytorch_tracing import Signature
 
 TEXT_COLUMNS = ("text", "sentence", "content", "review", "document", "body", "tweet", "comment")
 _BATCH_ROWS = 128
@@ -72,8 +76,16 @@ class Featurizer(ABC):
 
     usual_columns: Sequence[Columns]  # tried in order where the job names none
     options: frozenset[str] = frozenset()  # the compiler's keys of [data] that not all tasks have
+    further_columns: Sequence[str] = ()  # the usual names of those that it reads beside these
     default_length = 512
     is_paired = False  # each row belongs to the row of the same number in another data set
+
+    def usual_length(self, job: Job) -> int:
+        return self.default_length
+
+    def layouts_for(self, setup: Setup) -> dict[str, TensorLayout]:
+        """For a task whose tensors depend on what its rows hold."""
+        return self.layouts(setup.tokenizer)
 
     def layouts(self, tokenizer: Tokenizer) -> dict[str, TensorLayout]:
         padding = {"input_ids": tokenizer.pad_id}
@@ -105,6 +117,10 @@ class Task(Featurizer):
         """The fields of `Decoding` that it heeds."""
         return frozenset({"max_new_tokens", "beams", "temperature"} if self.generates else ())
 
+    @property
+    def prediction_columns(self) -> Sequence[Columns]:
+        return self.usual_columns
+
     # The model.
 
     def model_config(self, manifest: Manifest) -> dict[str, Any]:
@@ -123,10 +139,19 @@ class Task(Featurizer):
             "label2id": {name: index for index, name in enumerate(names)},
         }
 
-    def graph_inputs(self, manifest: Manifest) -> dict[str, tuple[str, str]]:
-        """The exported graph's inputs, all int64, with their symbolic axes."""
+    def graph_inputs(self, manifest: Manifest) -> dict[str, tuple[str, str | int]]:
+        """The exported graph's inputs, with their axes. All but `labels` are int64."""
         names = ("input_ids", "attention_mask", "token_type_ids")
         return {name: ("batch", "sequence") for name in names if name in manifest.tensor_names}
+
+    def graph_key(self, job: Job, manifest: Manifest) -> object:
+        """All that `signature` depends on, as JSON."""
+        return self.graph_inputs(manifest)
+
+    def signature(self, job: Job, manifest: Manifest) -> "Signature":
+        from nebula.models.pytorch_tracing import Signature
+
+        return Signature(self.graph_inputs(manifest), self.logits)
 
     def logits(self, model: Any, inputs: Mapping[str, Any]) -> Any:
         """Runs a PyTorch model, and gives the one tensor that the loss takes: classes last."""
@@ -137,6 +162,9 @@ class Task(Featurizer):
         return outputs.logits
 
     # The trained model.
+
+    def write_beside(self, job: Job, out: Path) -> None:
+        """Adds to an exported folder what other programs need to use it for this task."""
 
     def loss_scores(self, loss: float) -> Scores:
         """Scores that follow from the mean loss."""

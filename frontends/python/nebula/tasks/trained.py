@@ -1,34 +1,39 @@
 """Uses a trained model: scores it on a job's evaluation data, or predicts for new rows."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from nebula import console
 from nebula.data.classes import Classes
 from nebula.data.columns import Row
 from nebula.data.manifest import Manifest
+from nebula.data.records import Cell, Place
 from nebula.data.tokenizer import Tokenizer, tokenizer_folder
 from nebula.errors import InputError
 from nebula.export.record import Record
 from nebula.job import Job
-from nebula.models import hub, peft_loading, source_head
-from nebula.tasks import preparation, scores, screening, task_of
+from nebula.models import hub, peft_loading, pooling, source_head
+from nebula.tasks import TASKS, preparation, scores, screening, task_of
 from nebula.tasks.engines import OnnxEngine, TransformersEngine
+from nebula.tasks.own_loss import OwnLoss
 from nebula.tasks.task import Decoding, Model, Setup, batches
 from nebula.tasks.totals import Totals
 
 _CHUNK_ROWS = 256
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.onnx)", re.ASCII)
 
 
 def load_trained(job: Job, path: Path) -> tuple[Model, Setup]:
-    """`path` is a folder that `nebula train` wrote, its model/ folder, or an .onnx file."""
-    task, path = task_of(job), _find_model(path)
+    """`path` is a folder that `nebula train` wrote, its model/, an .onnx file or a hub name."""
+    task, path = task_of(job), _find_model(job, path)
     record = _record(path)
     if record:
         hub.pin(record.commits)
@@ -49,11 +54,13 @@ def evaluate(job: Job, path: Path) -> dict[str, Any]:
     if not (job.data.eval or job.data.eval_fraction):
         raise job.error("data.eval", "the job has no evaluation data; add --set data.eval=FILE")
     if not preparation.is_text(job):
-        return _evaluate_tensors(job, _find_model(path))
+        return _evaluate_tensors(job, _find_model(job, path))
     task = task_of(job)
     model, setup = load_trained(job, path)
     with tempfile.TemporaryDirectory() as scratch:
         data = preparation.prepare_evaluation(job, setup, Path(scratch))
+        if isinstance(task, OwnLoss):
+            return _evaluate_own_loss(task, model, setup, data)
         totals = Totals.of(job)
         for inputs, labels in _chunks(data):
             for logits, row_labels in zip(model.logits(inputs), labels, strict=True):
@@ -71,7 +78,65 @@ def predict(job: Job, path: Path, rows: Iterable[Row], decoding: Decoding) -> It
         console.warn(note)
 
 
-def _find_model(path: Path) -> Path:
+def converse(
+    job: Job, path: Path, messages: Iterable[str], system: str | None, decoding: Decoding
+) -> Iterator[Any]:
+    """Answers each message, with all that went before it."""
+    task, (model, setup) = task_of(job), load_trained(job, path)
+    history = [{"role": "system", "content": system}] if system else []
+    for number, message in enumerate(messages, 1):
+        history.append({"role": "user", "content": message})
+        place = Place(Path("--chat"), number)
+        row = Row(place, (Cell(place, "text", list(history)),), Cell(place, "", None))
+        (reply,) = task.predict(
+            list(screening.counting_unknown_tokens([row], setup)), model, setup, decoding
+        )
+        history.append({"role": "assistant", "content": reply["text"]})
+        yield reply
+    for note in setup.tally.notes():
+        console.warn(note)
+
+
+def _evaluate_own_loss(task: OwnLoss, model: Model, setup: Setup, data: Manifest) -> dict[str, Any]:
+    from nebula.export import lazy_network, scoring
+    from nebula.export.trained_weights import TrainedWeights
+    from nebula.export.verification import TrainedModel
+    from nebula.models.starting_model import StartingModel
+
+    job = setup.job
+    if not isinstance(model, TransformersEngine):
+        raise job.error(
+            "model.task", f"for {job.model.task}, `nebula eval` needs a Hugging Face folder"
+        )
+    start: lazy_network.Runner = model.call
+    if task.compares_with_start:
+        source = StartingModel(job, data)
+        unchanged = TrainedWeights(replace(job, settings={}), {}, [])
+        start = lazy_network.runner(
+            lazy_network.untrained(
+                TrainedModel(job, source.graph, unchanged, None, shards=source.shards)
+            )
+        )
+    measure, groups = task.measure(job, data, setup.tokenizer.folder), scoring.groups_of(job, data)
+    with console.progress("Evaluating", len(groups)) as advance:
+        for means, predictions in task.scores(measure, data, groups, model.call, start):  # noqa: B007
+            advance(1)
+    return scores.complete(job, data, means, np.concatenate(predictions) if predictions else None)
+
+
+def _download(job: Job, name: str) -> Path:
+    model = replace(job.model, source=name, revision=None)
+    other = replace(job, model=model, locations={"model.source": "MODEL is no folder here"})
+    folder = hub.description_folder(other)
+    hub.fetch_weights(other)
+    if pooling.is_described(folder):
+        hub.fetch_modules(other)
+    return folder
+
+
+def _find_model(job: Job, path: Path) -> Path:
+    if _HUB_NAME.fullmatch(str(path)) and not Path(path.parts[0]).exists():
+        return _download(job, str(path))
     if path.is_file() and path.suffix.lower() == ".onnx":
         return path
     for folder in (path, path / "model"):
@@ -105,10 +170,12 @@ def _class_names(job: Job, path: Path, record: Record | None) -> Sequence[str]:
 def _head(job: Job, folder: Path) -> Mapping[str, Any]:
     """What an adapter's base model must be loaded with."""
     record = _record(folder)
-    if not peft_loading.is_adapter(folder) or task_of(job).generates:
+    if not peft_loading.is_adapter(folder):
         return {}
     if record and record.head is not None:
         return record.head
+    if task_of(job).generates:
+        return {}
     if config := _merged_config(folder, record):
         return {key: config[key] for key in ("id2label", "pad_token_id") if key in config}
     return task_of(job).model_config(preparation.prepare_cached(job))
@@ -147,6 +214,8 @@ def _evaluate_tensors(job: Job, path: Path) -> dict[str, Any]:
         raise job.error(
             "model.loss", "`nebula eval` needs a task, cross_entropy or mse; see summary.json"
         )
+    if isinstance(TASKS.get(job.model.task or ""), OwnLoss):
+        raise job.error("model.task", "for this task `nebula eval` needs text; see summary.json")
     data, totals = preparation.prepare_cached(job), Totals.of(job)
     model: OnnxEngine | TransformersEngine
     if path.is_file():

@@ -10,8 +10,9 @@ from typing import Any
 from nebula import console, processes
 from nebula.console import format_bytes, format_duration
 from nebula.inputs import Inputs
+from nebula.job import Job
 from nebula.tasks import PARTS, TASKS, scores
-from nebula.training import disk
+from nebula.training import disk, saved
 from nebula.training.display import format_scores
 from nebula.training.folder import TrainingFolder, write_json
 from nebula.training.history import History
@@ -51,33 +52,43 @@ def conclude(
 
     job, patience = inputs.job, inputs.job.patience_seconds
     disk.when_there_is_room(history.save, patience)
-    runs, step = folder.runs(), plan["steps"]
-    write = partial(export.write, job, runs, folder.path, step=step, owns_folder=True)
-    disk.when_there_is_room(write, patience)
-    summary = _summarize(inputs, folder, plan, history)
+    runs = folder.runs()
+    last = saved.find(job, runs) if job.train.keep_best else saved.Saved(plan["steps"])
+    write = partial(
+        export.write, job, runs, folder.path, step=last.step, best=True, owns_folder=True
+    )
+    exported = disk.when_there_is_room(write, patience)
+    summary = {"steps": last.step, **_summarize(inputs, folder, plan, history, exported)}
+    if job.train.keep_best:
+        summary["best"] = {"step": exported, "score": job.train.keep_best, "misses": last.misses}
     disk.when_there_is_room(partial(write_json, folder.summary, summary), patience)
     return summary
 
 
-def finished_summary(folder: TrainingFolder, plan: Mapping[str, Any], done: int) -> Record | None:
+def finished_summary(
+    job: Job, folder: TrainingFolder, plan: Mapping[str, Any], done: int
+) -> Record | None:
     """The summary is written last, and removed when training goes on."""
+    try:
+        summary = json.loads(folder.summary.read_bytes())
+        best = summary.get("best", {"step": summary["steps"], "score": "", "misses": 0})
+        last = saved.Saved(summary["steps"], misses=best["misses"])
+    except (OSError, ValueError, KeyError, AttributeError):
+        return None
     # The clouds' folders may have been deleted since, to free the disk.
-    if not folder.summary.exists() or (done != plan["steps"] and folder.runs()):
+    if not last.is_last(plan["steps"], job.train.patience) or (done != last.step and folder.runs()):
         return None
     from nebula import export
 
-    if not export.is_written(folder.path, plan["plan_hash"], plan["steps"]):
-        return None
-    try:
-        return json.loads(folder.summary.read_bytes())
-    except ValueError:
-        return None
+    is_written = export.is_written(folder.path, plan["plan_hash"], best["step"])
+    return summary if is_written and best["score"] == job.train.keep_best else None
 
 
 def _summarize(
-    inputs: Inputs, folder: TrainingFolder, plan: Mapping[str, Any], history: History
+    inputs: Inputs, folder: TrainingFolder, plan: Mapping[str, Any], history: History, step: int
 ) -> Record:
-    evaluation = next((line for line in history.evaluations if line["step"] == plan["steps"]), None)
+    """`step` is that of the exported model."""
+    evaluation = next((line for line in history.evaluations if line["step"] == step), None)
     peaks: dict[str, int] = {}
     tensor_peaks: dict[str, int] = {}
     ranks: dict[str, list[Record]] = {}
@@ -93,7 +104,6 @@ def _summarize(
     seconds = [step["seconds"] for step in history.steps] or [0]
     traffic = [step["wire_bytes"] for step in history.steps] or [0]
     return {
-        "steps": plan["steps"],
         "seconds_per_step": statistics.median(seconds),
         "predicted_seconds_per_step": plan["predicted_seconds_per_step"],
         "wire_bytes_per_step": statistics.fmean(traffic),
@@ -109,6 +119,13 @@ def report(folder: TrainingFolder, summary: Record) -> None:
     if traffic := summary["wire_bytes_per_step"]:
         cost += f" and sent {format_bytes(traffic)}"
     console.say(f"Finished step {summary['steps']}. A step took {cost}.")
+    if best := summary.get("best"):
+        since = (
+            f", and the {best['misses']} evaluations since were no better" if best["misses"] else ""
+        )
+        console.say(
+            f"The model is that of step {best['step']}, which has the best {best['score']}{since}."
+        )
     if summary["eval"]:
         console.say(f"Evaluation: {format_scores(summary['eval'])}")
     console.say(f"The trained model is in {folder.model}")

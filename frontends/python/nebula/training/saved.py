@@ -28,6 +28,10 @@ class Saved:
     has_work: bool = False  # some cloud holds a checkpoint, even if the others lack it
     plan_hashes: frozenset[str] = frozenset()  # those that the folders were last run under
     shares: Sequence[Share] = ()  # of that step
+    misses: int = 0  # the evaluations since the best, if the run keeps that
+
+    def is_last(self, steps: int, patience: int) -> bool:
+        return self.step == steps or 0 < patience <= self.misses
 
 
 def find(job: Clouds, runs: Sequence[Path]) -> Saved:
@@ -38,7 +42,7 @@ def find(job: Clouds, runs: Sequence[Path]) -> Saved:
     found = json.loads(tools.run("neb-run", "--quick", *options, "--find-checkpoint", *folders))
     plan_hashes = frozenset(found["folder_plans"])
     shares = [Share(it["cloud"], Path(it["path"])) for it in found["checkpoints"]]
-    return Saved(found["step"], found["has_work"], plan_hashes, shares)
+    return Saved(found["step"], found["has_work"], plan_hashes, shares, found["misses"])
 
 
 def find_damage(run: Path, step: int) -> str | None:

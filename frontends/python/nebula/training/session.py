@@ -27,8 +27,8 @@ def train(job: Job, folder: TrainingFolder, earlier: Sequence[Path] = ()) -> Non
             )
         inputs, plan = compiling.compile_job(job, folder, earlier)
         found = saved.find(job, folder.runs())
-        if summary := results.finished_summary(folder, plan, found.step):
-            console.say(f"{folder.path} already holds all {plan['steps']} steps of this job.")
+        if summary := results.finished_summary(job, folder, plan, found.step):
+            console.say(f"{folder.path} already holds all {summary['steps']} steps of this job.")
         else:
             _check_none_lost(folder, plan, found.has_work)
             summary = _train_and_export(inputs, folder, plan, found.step)
