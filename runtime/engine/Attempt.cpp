@@ -328,6 +328,15 @@ Status Attempt::diverge(int64_t step, std::string_view fault) {
   return noteDivergence(notice.diverged());
 }
 
+Status Attempt::refuseStart(std::string_view fault) {
+  proto::Notice notice;
+  notice.set_fatal(fmt::format("{} before any training; look for values that are not finite in the "
+                               "evaluation data and in the model",
+                               fault));
+  notices.post(notice);
+  return badInput("{}", notice.fatal());
+}
+
 Status Attempt::noteDivergence(const std::string &message) {
   // Without the note, the next start meets the same fault and tries again.
   jobs.submit(host.disk, [this] { return cloud.run.noteDivergence(); }, [](const Status &) {});
@@ -377,7 +386,7 @@ Status Attempt::closeEvaluationRound() {
     return {};
   if (std::optional<EvalRecord> result = evaluation->result())
     if (std::optional fault = losses.findFault(*result, step() == cloud.settings.steps))
-      return diverge(step(), *fault);
+      return step() > 0 ? diverge(step(), *fault) : refuseStart(*fault);
   evaluation->finish();
   if (judge.judgesAt(step()))
     judge.report(step(), evaluation->result());

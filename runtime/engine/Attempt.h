@@ -84,6 +84,8 @@ private:
   Status checkIndices(const StageRun &run);
   /// Stops all clouds, for what `fault` says of that step.
   Status diverge(int64_t step, std::string_view fault);
+  /// Likewise, for a fault that no learning rate can have caused.
+  Status refuseStart(std::string_view fault);
   Status noteDivergence(const std::string &message);
 
   void advanceClosing();

@@ -88,7 +88,7 @@ def test_a_run_goes_on_with_other_replicas(job, tmp_path):
     assert "cloud.0.replicas was 2 and is 3" in result.stderr
     assert "Resuming after step 6" in result.stderr
     ranks.assert_same_run(out, alone, 12, TOLERANCE)
-    assert [line["step"] for line in read_lines(out / "eval.jsonl")] == [6, 12]
+    assert [line["step"] for line in read_lines(out / "eval.jsonl")] == [0, 6, 12]
 
 
 def test_a_run_folder_takes_a_bundle_for_other_replicas(job, tmp_path):

@@ -183,7 +183,7 @@ def test_an_evaluation_is_checked_too(tmp_path):
     write(tmp_path, UNPROVEN["Gather"], some_ids(), with_fault(2**40 + 1))
     result = run(tmp_path)
     assert result.returncode == 2
-    assert f"the evaluation after step 4: index {2**40 + 1} is outside" in result.stderr
+    assert f"the evaluation after step 0: index {2**40 + 1} is outside" in result.stderr
     assert not read_lines(tmp_path / "run/eval.jsonl")
 
 

@@ -69,7 +69,7 @@ def test_the_table_holds_the_runs_scores_and_they_are_kept(command, tmp_path):
     assert first.stdout.strip() == (out / "results.md").read_text().strip()
     for label, name in (("Unsplit", "unsplit"), (f"Rank {RANK}", f"block1-rank{RANK}")):
         (folder,) = out.glob(f"sst2-{name}-*")
-        (scores,) = read_lines(folder / "eval.jsonl")
+        _, scores = read_lines(folder / "eval.jsonl")
         row = f"| {label} | {100 * scores['accuracy']:.1f} | {scores['loss']:.3f} |"
         assert row in first.stdout
     assert not list(out.rglob("weights.safetensors"))

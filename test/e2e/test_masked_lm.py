@@ -47,7 +47,7 @@ def train_without_learning(job, out, values=None):
     nebula(
         "train", job.path, "--out", out, *settings({"train.learning_rate": 1e-30} | (values or {}))
     )
-    return losses(out), [line["loss"] for line in read_lines(out / "eval.jsonl")]
+    return losses(out), [line["loss"] for line in read_lines(out / "eval.jsonl")[1:]]
 
 
 def test_training_masks_change_and_evaluation_masks_do_not(job, tmp_path):

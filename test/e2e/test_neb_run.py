@@ -124,7 +124,7 @@ def test_a_profile_shows_stages_ops_and_transfers(undisturbed):
     assert {span["cat"] for span in spans} == {"stage", "op", "transfer"}
     assert all(span["dur"] >= 0 for span in spans)
     steps = {span["args"]["step"] for span in spans if span["cat"] == "stage"}
-    assert steps == set(range(1, STEPS + 1))
+    assert steps == set(range(STEPS + 1))
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine", "constant"])

@@ -123,6 +123,7 @@ def test_a_saturated_activation_stops_the_run(one_cloud_job, tmp_path, split, ro
     rows["x"][row] = 65000
     save_file(rows, file)
     values = {"train.steps": 4, "train.shuffle": "false", "train.checkpoint_every": 1}
+    values["train.eval_at_start"] = "false"
     options = [*settings(values), *on_npu("local", target="CPU-fp16")]
     bundles, out = tmp_path / "bundles", tmp_path / "run"
     nebula("compile", one_cloud_job, "--out", bundles, *options)

@@ -70,7 +70,7 @@ def test_a_reranker_keeps_its_logit_and_trains_by_binary_cross_entropy(tmp_path)
 
     trained = loaded(out / "model")(**rows)
     assert trained.logits.shape == (20, 1)
-    (reported,) = read_lines(out / "eval.jsonl")
+    _, reported = read_lines(out / "eval.jsonl")
     assert reported["loss"] == pytest.approx(trained.loss.item(), rel=1e-4)
     assert reported["accuracy"] == pytest.approx(
         ((trained.logits > 0) == rows["labels"]).sum() / 20

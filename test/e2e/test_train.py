@@ -64,7 +64,7 @@ def test_outputs(mlp_job, tmp_path):
     assert [step["step"] for step in steps] == list(range(1, 41))
     assert steps[0]["learning_rate"] == pytest.approx(0.02)
     assert all(step["seconds"] > 0.002 and step["wire_bytes"] > 4 * 16 * 16 for step in steps)
-    assert [line["step"] for line in read_lines(out / "eval.jsonl")] == [15, 30, 40]
+    assert [line["step"] for line in read_lines(out / "eval.jsonl")] == [0, 15, 30, 40]
 
     summary = json.loads((out / "summary.json").read_text())
     assert summary["peak_memory_bytes"].keys() == {"home", "rented"}

@@ -123,13 +123,23 @@ def test_a_tied_weight_pinned_apart_trains_and_the_plan_counts_its_traffic(tmp_p
 def test_a_loss_that_is_not_a_number_names_its_step_and_spares_the_checkpoint(tmp_path):
     rows = points(24)
     rows["x"][20] = torch.inf  # Weights of both signs make NaN of this.
-    statuses, log = Run(tmp_path, Perceptron(), rows, train={"checkpoint_every": 1}).start()
+    train = {"checkpoint_every": 1, "eval_at_start": False}
+    statuses, log = Run(tmp_path, Perceptron(), rows, train=train).start()
     assert statuses == [1, 1]
     assert "step 3" in log
     assert not checkpoint(tmp_path, 3, "weights")
     weights = checkpoint(tmp_path, 2, "weights")
     assert len(weights) == 6
     assert all(np.isfinite(weight).all() for weight in weights.values())
+
+
+def test_a_score_that_is_not_a_number_at_the_start_blames_the_data(tmp_path):
+    rows = points(24)
+    rows["x"][20] = torch.inf
+    statuses, log = Run(tmp_path, Perceptron(), rows).start()
+    assert sorted(statuses) == [1, 2]
+    assert "before any training" in log
+    assert "learning_rate" not in log
 
 
 def test_saved_on_three_clouds_and_resumed_on_two_at_a_new_rate(tmp_path):

@@ -81,7 +81,9 @@ class History:
                     named = {"data": data} if data else {}
                     derived[key] = {"step": line["step"], **named, **score(line, cloud)}
                     fresh.append(derived[key])
-        kept = {key: line for key, line in earlier.items() if key[0] in self._steps.incomplete}
+        # The evaluation at the start stands or falls with the first step's line.
+        incomplete = self._steps.incomplete
+        kept = {key: line for key, line in earlier.items() if max(key[0], 1) in incomplete}
         rank = {data: index for index, data in enumerate(self._data_of.values())}
         lines = (kept | derived).values()
         self._evaluations.replace(

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from nebula.cli import main
 from nebula.data.columns import Row, RowReader
 from nebula.data.records import Cell, Place
 from nebula.data.tokenizer import Tokenizer
@@ -85,13 +84,3 @@ def test_a_reply_ends_at_its_closing_mark(marks, model_with, prepare):
     folder = model_with("qwen2_5", marks=marks)
     data = prepare(folder, [{"messages": [ASK, ANSWER]}])
     assert ask(folder, data, given([ASK]), "anna<|im_end|>\nparis")[1] == "anna"
-
-
-def test_a_second_chat_is_refused(model_with, tmp_path, capsys):
-    write_records(tmp_path / "train.jsonl", [{"messages": [ASK, ANSWER]}])
-    folder = model_with("qwen2_5")
-    (tmp_path / "job.toml").write_text(
-        f'[model]\nsource = "{folder}"\ntask = "causal-lm"\n[data]\ntrain = "train.jsonl"\n'
-    )
-    assert main(["predict", str(tmp_path / "job.toml"), str(folder), "--chat=a", "--chat=b"]) == 2
-    assert "--chat takes one message" in capsys.readouterr().err

@@ -97,7 +97,7 @@ def test_the_loss_is_that_of_transformers_on_unpadded_rows(saved, name, scores):
     assert list(result) == ["loss", *scores.split()]
 
 
-@pytest.mark.parametrize("name", [name for name in TASKS if name != "masked-lm"])
+@pytest.mark.parametrize("name", [name for name in FAMILY_OF_TASK if name != "masked-lm"])
 def test_a_file_gives_a_line_for_each_row(saved, predict, name):
     assert len(predict(name, "--input", saved(name)[0] / "data.jsonl")) == 12
 
