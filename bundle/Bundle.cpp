@@ -106,6 +106,10 @@ proto::Bundle describeCloud(const Compilation &compilation, job::CloudId id) {
     entry.set_second(link.second);
     entry.set_bits_per_second(link.bandwidth.value_or(Bandwidth()).bitsPerSecond);
     entry.set_rtt_seconds(link.roundTrip.value_or(Seconds()).count());
+    if (LinkOp planned = findLink(*compilation.module, job.clouds[link.first].name,
+                                  job.clouds[link.second].name);
+        planned && planned.getAdapts())
+      entry.set_adaptive_bits(bitsOf(planned.getAllCodecs()[0].getForward().format));
   }
 
   describeData(job, compilation.data, bundle);

@@ -86,6 +86,7 @@ struct Plan {
     std::vector<Received> receives;
     std::vector<Exposure> learns;
     std::optional<std::string> mirrorTo;
+    int64_t checkpointBytes = 0;
     /// Of a data-parallel cloud.
     std::optional<int64_t> trainRows;
     Rows rows;
@@ -106,6 +107,7 @@ struct Plan {
     std::vector<Codecs> phases;
     /// To the second cloud, and to the first.
     std::array<int64_t, 2> bytesPerStep{};
+    bool adapts = false;
   };
 
   struct Model {
@@ -136,13 +138,19 @@ struct Plan {
   std::vector<Model> models;
   std::vector<Cloud> clouds;
   std::vector<Link> links;
-  double secondsPerStep = 0;
+  double secondsPerStep = 0, secondsPerEvaluation = 0;
+  int64_t evaluations = 0;
   std::vector<Alternative> alternatives;
   std::vector<std::string> missingTrust, notes;
   /// Set once it is compiled. `job` is `Job::compiledJson`.
   std::string planHash, jobHash, job;
 
   int64_t wireBytesPerStep() const;
+  /// Earlier copies take only idle time, but a run ends only once its last step is mirrored.
+  double secondsForLastMirror() const;
+  double secondsInAll() const {
+    return steps * secondsPerStep + evaluations * secondsPerEvaluation + secondsForLastMirror();
+  }
 };
 
 std::string printJson(const Plan &plan);

@@ -87,7 +87,8 @@ Json describe(const Plan::Cloud &cloud) {
                       {"weights", describe(cloud.delivery)},
                       {"receives", listOf(cloud.receives)},
                       {"learns", listOf(cloud.learns)},
-                      {"mirror_to", orNull(cloud.mirrorTo)}},
+                      {"mirror_to", orNull(cloud.mirrorTo)},
+                      {"checkpoint_bytes", cloud.checkpointBytes}},
                      describe(cloud.utmost()));
   if (cloud.trainRows)
     json.update(merged({{"train_rows", *cloud.trainRows}}, describe(cloud.rows)));
@@ -106,6 +107,7 @@ Json describe(const Plan::Link &link) {
           {"forward", link.codecs.forward},
           {"backward", link.codecs.backward},
           {"phases", listOf(link.phases)},
+          {"adapts", link.adapts},
           {"bytes_per_step", link.bytesPerStep}};
 }
 
@@ -157,6 +159,16 @@ int64_t Plan::wireBytesPerStep() const {
   return bytes;
 }
 
+double Plan::secondsForLastMirror() const {
+  double most = 0;
+  for (const Cloud &cloud : clouds)
+    for (const Link &link : links)
+      if (cloud.mirrorTo && link.bandwidth &&
+          std::ranges::is_permutation(link.between, std::array{cloud.name, *cloud.mirrorTo}))
+        most = std::max(most, 8.0 * cloud.checkpointBytes / *link.bandwidth + link.rtt.value_or(0));
+  return most;
+}
+
 std::string printJson(const Plan &plan) {
   Json json = merged({{"version", kPlanVersion},
                       {"steps", plan.steps},
@@ -168,6 +180,7 @@ std::string printJson(const Plan &plan) {
                       {"links", listOf(plan.links)},
                       {"wire_bytes_per_step", plan.wireBytesPerStep()},
                       {"predicted_seconds_per_step", plan.secondsPerStep},
+                      {"predicted_seconds_per_evaluation", plan.secondsPerEvaluation},
                       {"alternatives", listOf(plan.alternatives)},
                       {"missing_trust", plan.missingTrust},
                       {"notes", plan.notes},
@@ -177,7 +190,10 @@ std::string printJson(const Plan &plan) {
     json.update({{"strategy", "data"}, {"sync_every", *plan.syncEvery}});
   if (!plan.models.empty())
     json["models"] = listOf(plan.models);
-  if (!plan.planHash.empty())
+  // A compiled plan's steps, evaluations and mirrors may change after it is written.
+  if (plan.planHash.empty())
+    json["predicted_seconds"] = plan.secondsInAll();
+  else
     json.update(
         {{"plan_hash", plan.planHash}, {"job_hash", plan.jobHash}, {"job", Json::parse(plan.job)}});
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

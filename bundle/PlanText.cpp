@@ -185,8 +185,10 @@ std::string printCloud(const Plan &plan, const Plan::Cloud &cloud) {
          printVariables("buffers", cloud.buffers) + printDelivery(cloud.delivery) +
          lines("receives", received) + lines("learns", learned) + lines("on host", cloud.hostWork) +
          lines("attention", cloud.attention) +
-         (cloud.mirrorTo ? line("mirrors", "its weights and optimizer state to " + *cloud.mirrorTo)
-                         : "") +
+         (cloud.mirrorTo
+              ? line("mirrors", fmt::format("its weights and optimizer state, {}, to {}",
+                                            formatBytes(cloud.checkpointBytes), *cloud.mirrorTo))
+              : "") +
          line("keeps", fmt::format("up to {} in flight{}", countMicroBatches(utmost.inFlight),
                                    utmost.recomputes ? ", and recomputes their activations" : "")) +
          line("predicted",
@@ -237,6 +239,19 @@ std::string printAdvice(const Plan &plan) {
                      formatSeconds(Seconds(plan.secondsPerStep)));
 }
 
+std::string printPrediction(const Plan &plan) {
+  Texts shares;
+  if (double seconds = plan.evaluations * plan.secondsPerEvaluation; seconds > 0)
+    shares.push_back(fmt::format("{} for {}", formatSeconds(Seconds(seconds)),
+                                 count(plan.evaluations, "evaluation")));
+  if (double seconds = plan.secondsForLastMirror(); seconds > 0)
+    shares.push_back(formatSeconds(Seconds(seconds)) + " for mirroring the last step");
+  return fmt::format("Predicted: {} a step, {} in all{}\n",
+                     formatSeconds(Seconds(plan.secondsPerStep)),
+                     formatSeconds(Seconds(plan.secondsInAll())),
+                     shares.empty() ? "" : ", with " + join(shares, " and "));
+}
+
 std::string printLink(const Plan::Link &link) {
   const auto &[first, second] = link.between;
   Texts speed;
@@ -245,6 +260,8 @@ std::string printLink(const Plan::Link &link) {
   if (link.rtt)
     speed.push_back(formatSeconds(Seconds(*link.rtt)) + " round trip");
   Texts codecs{fmt::format("{} forward, {} backward", link.codecs.forward, link.codecs.backward)};
+  if (link.adapts)
+    codecs.emplace_back("at first; they then follow the speed that the run measures");
   for (const auto &[step, forward, backward] : link.phases)
     codecs.push_back(fmt::format("from step {}: {} forward, {} backward (not in the predictions)",
                                  step, forward, backward));
@@ -286,9 +303,10 @@ std::string printSummary(const Plan &plan) {
     text += summarize(plan, cloud);
   for (const Plan::Link &link : plan.links)
     text += fmt::format(
-        "Link {} - {} carries about {} a step; its codecs are {} forward and {} backward.\n",
+        "Link {} - {} carries about {} a step; its codecs are {} forward and {} backward{}.\n",
         link.between[0], link.between[1], formatBytes(link.bytesPerStep[0] + link.bytesPerStep[1]),
-        link.codecs.forward, link.codecs.backward);
+        link.codecs.forward, link.codecs.backward,
+        link.adapts ? ", until they adapt to its speed" : "");
   return text + printAdvice(plan) + printMissingTrust(plan);
 }
 
@@ -303,10 +321,7 @@ std::string printText(const Plan &plan) {
   parts.push_back(printAlternatives(plan));
   parts.push_back(printMissingTrust(plan));
   std::erase(parts, "");
-  parts.push_back(printAdvice(plan) +
-                  fmt::format("Predicted: {} a step, {} in all\n",
-                              formatSeconds(Seconds(plan.secondsPerStep)),
-                              formatSeconds(Seconds(plan.secondsPerStep * plan.steps))));
+  parts.push_back(printAdvice(plan) + printPrediction(plan));
   return join(parts, "\n");
 }
 

@@ -82,7 +82,16 @@ public:
         plan.alternatives.push_back({other.getTopic().str(), other.getChoice().str(),
                                      step.seconds * other.getSlowdown(), other.getMissingBytes(),
                                      other.getDrawback().str(), dropsClouds});
-    plan.steps = job.train.settingsFor(plan.trainRows).steps;
+    RunSettings settings = job.train.settingsFor(plan.trainRows);
+    plan.steps = settings.steps;
+    plan.secondsPerEvaluation =
+        predictEvaluation(module, llvm::map_to_vector(data, [](const bundle::DataSet &set) {
+                            return set.manifest.eval ? set.manifest.eval->rows : 0;
+                          }));
+    if (plan.evalRows > 0)
+      plan.evaluations =
+          settings.evalAtStart +
+          (settings.evalEvery > 0 ? llvm::divideCeil(plan.steps, settings.evalEvery) : 1);
     return std::move(plan);
   }
 
@@ -128,6 +137,10 @@ private:
       llvm::append_range(stages, ofDevice);
     cloud.hostWork = listHostWork(job.targetOf(spec), stages);
     cloud.attention = describeAttention(job.targetOf(spec), stages);
+    for (VariableOp variable : program.variables())
+      if (variable.getKind() == VariableKind::Weight ||
+          (variable.getKind() == VariableKind::State && !variable.holdsParameter()))
+        cloud.checkpointBytes += specOf(variable.getType()).bytes();
     cloud.delivery = weights.measure(program.variables());
     if (std::optional<double> bandwidth = bandwidthTo(spec.name))
       cloud.delivery.sendSeconds = 8.0 * cloud.delivery.sentBytes / *bandwidth;
@@ -153,7 +166,8 @@ private:
             codecs.front(),
             {codecs.begin() + 1, codecs.end()},
             {std::llround(step.wireBytes[{first, second}]),
-             std::llround(step.wireBytes[{second, first}])}};
+             std::llround(step.wireBytes[{second, first}])},
+            link.getAdapts()};
   }
 
   void addRoute() {

@@ -45,21 +45,52 @@ plan::Flow describeFlow(GraphOp graph, const Topology &topology) {
 }
 
 /// A typical step's micro-batches of one data set, longest rows first.
-SmallVector<GraphOp> listMicroBatches(ScheduleOp schedule, GraphMode mode) {
+SmallVector<GraphOp> listMicroBatches(ScheduleOp schedule, GraphMode mode, int64_t batches = 1) {
   auto buckets = llvm::filter_to_vector(graphsOf(schedule.getParentOp(), mode), [&](GraphOp graph) {
     return graph.getFirstStep() == 0 && graph.getData() == schedule.getData() &&
            graph.getSurvey().value_or(SurveyKind::Step) == SurveyKind::Step;
   });
   if (buckets.empty())
     return {};
-  std::vector<int64_t> counts = plan::apportion(sharesOf(buckets), schedule.getMicroBatches());
+  std::vector<int64_t> counts =
+      plan::apportion(sharesOf(buckets), batches * schedule.getMicroBatches());
   SmallVector<GraphOp> graphs;
   for (auto [graph, count] : llvm::reverse(llvm::zip(buckets, counts)))
     graphs.append(count, graph);
   return graphs;
 }
 
+plan::Step emptyStep(const Topology &topology) {
+  return {plan::listDevices(topology, llvm::map_to_vector(topology.devices, [](DeviceOp device) {
+                              return *device.getInFlight();
+                            }))};
+}
+
 } // namespace
+
+double predictEvaluation(ModuleOp module, ArrayRef<int64_t> rows) {
+  // So many batches of a round are played, and stand for the rest.
+  constexpr int64_t kPlayedBatches = 8;
+  Topology topology(module);
+  std::map<Operation *, plan::Flow> flows;
+  plan::Step round = emptyStep(topology);
+  double repeats = 0;
+  for (ScheduleOp schedule : module.getOps<ScheduleOp>()) {
+    DataSetOp data = *std::next(module.getOps<DataSetOp>().begin(), schedule.getData());
+    double batches = static_cast<double>(rows[schedule.getData()]) / data.getBatchSize();
+    int64_t played = std::min<int64_t>(kPlayedBatches, std::ceil(batches));
+    if (played == 0)
+      continue;
+    repeats = std::max(repeats, batches / played);
+    std::vector<const plan::Flow *> &tasks = round.microBatches.emplace_back();
+    for (GraphOp graph : listMicroBatches(schedule, GraphMode::Eval, played)) {
+      if (!flows.contains(graph))
+        flows[graph] = describeFlow(graph, topology);
+      tasks.push_back(&flows[graph]);
+    }
+  }
+  return flows.empty() ? 0 : repeats * plan::simulate(round);
+}
 
 StepPrediction predictStep(ModuleOp module) {
   Topology topology(module);
@@ -81,10 +112,7 @@ StepPrediction predictStep(ModuleOp module) {
     return &flows[graph];
   };
 
-  plan::Step usual{
-      plan::listDevices(topology, llvm::map_to_vector(topology.devices, [](DeviceOp device) {
-                          return *device.getInFlight();
-                        }))};
+  plan::Step usual = emptyStep(topology);
   plan::Step survey = usual;
   for (ScheduleOp schedule : module.getOps<ScheduleOp>())
     for (auto [step, mode] : {std::pair(&usual, GraphMode::Train), {&survey, GraphMode::Survey}})

@@ -13,6 +13,9 @@ struct StepPrediction {
   std::map<std::pair<llvm::StringRef, llvm::StringRef>, double> wireBytes;
 };
 
+/// The seconds of one evaluation, given each data set's number of rows for it.
+double predictEvaluation(mlir::ModuleOp module, llvm::ArrayRef<int64_t> rows);
+
 /// The mean over the first steps, with the codecs that those have.
 StepPrediction predictStep(mlir::ModuleOp module);
 

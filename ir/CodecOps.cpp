@@ -40,8 +40,8 @@ LogicalResult RotateOp::verify() {
 }
 
 LogicalResult QuantizeOp::verify() {
-  if (getBits() < 2 || getBits() > 8)
-    return emitOpError() << "needs 2 to 8 bits";
+  if (failed(verifyShape(*this, "step", getStep(), {})))
+    return failure();
   return verifyBlocks(*this, getInput(), getCodes(), getScales(), getKeys());
 }
 

@@ -25,16 +25,18 @@ def Neb_RotateOp : Neb_TensorOp<"rotate", [SameOperandsAndResultType]> {
 }
 
 def Neb_QuantizeOp : Neb_TensorOp<"quantize"> {
-  let summary = "Rounds to codes of `bits` bits, with a scale for each block: a run of the last axis";
+  let summary = "Rounds to integer codes, with a scale for each block: a run of the last axis";
   let description = [{
     `[..., size]` gives codes of that shape and scales of `[..., 1]`. A scale is the step between
-    codes. It has four significant bits, so that it packs well, and is large enough that nothing is
-    clipped. With `keys`, one for each row of the first axis, rounding is stochastic: an element's
-    draw follows from its row's key, `stream` and its index. A block of zeros has scale and codes
-    zero, and a block that is not finite stays so.
+    codes: the block's greatest magnitude times the scalar `step`, with four significant bits so that
+    it packs well. `quantizerStep` of `support/Codec.h` gives the `step` for a number of bits, and
+    that for 8 is the finest. With `keys`, one for each row of the first axis, rounding is
+    stochastic: an element's draw follows from its row's key, `stream` and its index. A block of
+    zeros has scale and codes zero, as has any under a `step` of zero. A block that is not finite
+    stays so.
   }];
-  let arguments = (ins StaticShapeTensorOf<[F32]>:$input, Optional<Neb_KeyTensor>:$keys,
-                       I32Attr:$bits, DefaultValuedAttr<I32Attr, "0">:$stream);
+  let arguments = (ins StaticShapeTensorOf<[F32]>:$input, StaticShapeTensorOf<[F32]>:$step,
+                       Optional<Neb_KeyTensor>:$keys, DefaultValuedAttr<I32Attr, "0">:$stream);
   let results = (outs StaticShapeTensorOf<[I8]>:$codes, StaticShapeTensorOf<[BF16]>:$scales);
 }
 

@@ -58,7 +58,7 @@ Operand buildDither(Builder &b, Op op, Value like) {
 Values define(Builder &b, QuantizeOp op) {
   Value input = op.getInput();
   Value largest = b.reduce(ReduceKind::Max, b.unary(UnaryKind::Abs, input), -1);
-  Value fine = b.mul(largest, scalePerMagnitude(op.getBits()));
+  Value fine = b.mul(largest, op.getStep());
   Value rounder = b.min(b.mul(fine, kScaleRounder), kLargestRounder);
   Value scales = b.sub(b.add(rounder, fine), rounder);
   Value steps = b.add(b.sub(b.div(input, scales), 0.5), buildDither(b, op, input));

@@ -15,10 +15,6 @@ llvm::SmallVector<mlir::Value, 4> defineCodec(Builder &b, mlir::Operation *op);
 /// Whether `rotate` negates the element at this position first.
 bool rotationFlips(int64_t position);
 
-/// The factor from a block's greatest magnitude to its scale before rounding, with room for that
-/// rounding to go down.
-inline float scalePerMagnitude(unsigned bits) { return 1.07F / ((1U << (bits - 1)) - 0.5F); }
-
 /// Adding this multiple of a float and taking it off again leaves four significant bits.
 constexpr float kScaleRounder = 0x1p20;
 constexpr float kLargestRounder = FLT_MAX / 2;

@@ -62,8 +62,9 @@ def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]>
     }
     /// Whether it holds a parameter's values: as that parameter, or as its rounded copy.
     bool holdsParameter() { return isParameter() || getStorage() == Storage::Rounded; }
-    /// Whether it holds what a survey found. Of all state, only that serves no weight.
-    bool isSurveyed() {
+    /// Whether it holds what was found of the data, by a survey or at a link. Of all state, only
+    /// that serves no weight.
+    bool describesData() {
       return getKind() == VariableKind::Table || (getKind() == VariableKind::State && !getOf());
     }
     /// 8 or 4 if its storage packs it, and else 0.
@@ -112,7 +113,7 @@ def Neb_GraphOp : Neb_Op<"graph",
     symbolic axis in `lengths`. It becomes a `train` and an `eval` graph, which run once for each
     micro-batch of that bucket, on rows of data set number `data`. A step takes the `train` graphs
     with the greatest `first_step` that it has reached. `share` is the part of all micro-batches
-    that this bucket is expected to run.
+    that this bucket is expected to run, and `fill` the part of its tokens that are not padding.
 
     An `update` graph runs once in each step from `first_step` to `last_step`. With a `period` it
     runs only in the steps that this divides, and in the run's last.
@@ -126,7 +127,8 @@ def Neb_GraphOp : Neb_Op<"graph",
                        DefaultValuedAttr<I64Attr, "0">:$first_step,
                        OptionalAttr<Neb_CountAttr>:$last_step, Neb_ZeroOrMoreAttr:$period,
                        Neb_ZeroOrMoreAttr:$data, OptionalAttr<Neb_RealAttr>:$share,
-                       OptionalAttr<Neb_SurveyKind>:$survey);
+                       OptionalAttr<Neb_SurveyKind>:$survey,
+                       DefaultValuedAttr<Neb_RealAttr, "1.0">:$fill);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$mode $sym_name (`of` $survey^)? attr-dict-with-keyword $region";
   let skipDefaultBuilders = 1;
@@ -213,11 +215,11 @@ def Neb_TransferOp : Neb_Op<"transfer",
   let description = [{
     An `exact` transfer takes no codec. Any other knows its `row_stride`, if it has rows; see
     `ir/RowAxes.h`. A transfer of a stream `carries` the consumer's input of that name, and has its
-    `limit`.
+    `limit`. `bits`, if not zero, is what each element is expected to take on the wire.
   }];
   let arguments = (ins Neb_Tensor:$input, FlatSymbolRefAttr:$source, FlatSymbolRefAttr:$target,
                        UnitAttr:$exact, Neb_ZeroOrMoreAttr:$row_stride, Neb_TextAttr:$carries,
-                       Neb_ZeroOrMoreAttr:$limit);
+                       Neb_ZeroOrMoreAttr:$limit, DefaultValuedAttr<Neb_RealAttr, "0.0">:$bits);
   let results = (outs Neb_Tensor:$result);
   let assemblyFormat = "$input `from` $source `to` $target attr-dict `:` type($result)";
   let hasVerifier = 1;

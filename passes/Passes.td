@@ -175,12 +175,13 @@ def LowerPrecisionPass : Neb_Pass<"neb-lower-precision"> {
 }
 
 def CompressPass : Neb_Pass<"neb-compress"> {
-  let summary = "Puts each link's codecs round the transfers of training graphs";
+  let summary = "Puts each link's codecs round the transfers of training and evaluation graphs";
   let description = [{
-    Exact transfers and logits cross as they are, and narrow tensors at 8 bits or more. Padding
-    that the loss does not depend on becomes zeros, which take next to no room on the wire. Each
-    phase that a link lists gets its own copy of the training graphs. The update graph gains the
-    outputs `codec_error.*`.
+    Exact transfers and logits cross as they are, and narrow tensors and evaluations at 8 bits or
+    more. Padding that the loss does not depend on becomes zeros, which take next to no room on the
+    wire. Both ends of an integer codec keep statistics of each channel as state. Each phase that a
+    link lists gets its own copy of the training graphs, and a link that adapts takes its bits from an input.
+    The update graph gains the outputs `codec_error.*`.
   }];
 }
 

@@ -23,6 +23,16 @@ Values takeIn(Builder &b, ValueRange values) {
       values, [&](Value value) -> Value { return body->addArgument(value.getType(), b.loc); });
 }
 
+StageOp firstStageOf(GraphOp update, StringRef device) {
+  for (StageOp stage : update.getOps<StageOp>())
+    if (stage.getDevice() == device)
+      return stage;
+  auto ops = OpBuilder::atBlockEnd(update.getBody());
+  Builder b(ops, update.getLoc());
+  return buildStage(b, Phase::Norm, "norm." + device, device, {},
+                    [](ValueRange) { return Values(); });
+}
+
 StageOp retypeStage(StageOp stage, ValueRange kept) {
   OpBuilder ops(stage);
   auto retyped = StageOp::create(ops, stage.getLoc(), stage.getBody()->back().getOperandTypes(),

@@ -16,6 +16,10 @@ StageOp buildStage(Builder &b, Phase phase, const llvm::Twine &name, llvm::Strin
 /// arguments.
 Values takeIn(Builder &b, mlir::ValueRange values);
 
+/// The stage of an update graph that reads the step's sums on `device`. A device that trains
+/// nothing gets one.
+StageOp firstStageOf(GraphOp update, llvm::StringRef device);
+
 /// Replaces `stage` by one with a result for each value that it now yields. The first of those take
 /// the place of `kept`.
 StageOp retypeStage(StageOp stage, mlir::ValueRange kept);

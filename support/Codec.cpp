@@ -68,6 +68,11 @@ int bitsOf(NumberFormat format) { return kFormats[static_cast<size_t>(format)].b
 
 bool isQuantized(NumberFormat format) { return kFormats[static_cast<size_t>(format)].isQuantized; }
 
+NumberFormat formatWithBits(int bits) {
+  return static_cast<NumberFormat>(std::ranges::find(kFormats, bits, &Format::bits) -
+                                   kFormats.begin());
+}
+
 Result<Codec> Codec::parse(std::string_view text) {
   std::string compact(text);
   std::erase(compact, ' ');

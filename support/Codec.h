@@ -3,6 +3,7 @@
 
 #include "support/Error.h"
 
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,6 +16,18 @@ enum class NumberFormat { Fp32, Fp16, Bf16, Int8, Int6, Int5, Int4, Int3, Int2 }
 int bitsOf(NumberFormat format);
 /// Whether it is blocks of integers, each with a scale.
 bool isQuantized(NumberFormat format);
+
+/// The step between codes of so many bits, as a share of their block's greatest magnitude, with
+/// room for the scale to be rounded down. At 32 bits it is zero, and the values cross as they are.
+constexpr float quantizerStep(int bits) {
+  return bits < 32 ? 1.07F / (float(1U << (bits - 1)) - 0.5F) : 0;
+}
+
+/// What a link that adapts moves between, mildest first. `docs/reference/benchmarks.md` has the
+/// runs that show the last to be safe.
+constexpr std::array<int, 5> kAdaptiveBits = {32, 8, 6, 5, 4};
+/// The format of one of those.
+NumberFormat formatWithBits(int bits);
 
 /// How a tensor is reduced to fewer numbers.
 enum class Reduction { None, Svd, TopK };

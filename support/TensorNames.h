@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace neb {
@@ -18,6 +19,9 @@ constexpr std::string_view kRowNumbersInput = "row_numbers";
 constexpr std::string_view kLearningRateInput = "learning_rate";
 constexpr std::string_view kClipNormInput = "clip_norm";
 constexpr std::string_view kStepInput = "step";
+
+/// Starts the names of inputs that give the `quantizerStep` of a link whose codec adapts.
+constexpr std::string_view kCodecStepPrefix = "codec_step/";
 
 constexpr std::string_view kLossOutput = "loss";
 constexpr std::string_view kGradientNormOutput = "gradient_norm";
@@ -37,6 +41,8 @@ constexpr std::string_view kScoreSumPrefix = "sum/";
 /// The rest of the name says whose bounds those are.
 constexpr std::string_view kBadIndexPrefix = "bad_index/";
 
+/// Starts the names of the state that both ends of a link keep of what crosses it.
+constexpr std::string_view kCodecStatisticsPrefix = "neb.channels.";
 /// An output `stream/x` is to become the input `x` of a model that returns no gradient.
 constexpr std::string_view kStreamPrefix = "stream/";
 
@@ -44,6 +50,11 @@ constexpr std::string_view kStreamPrefix = "stream/";
 constexpr bool isBatchInput(std::string_view name) {
   return name == kRowWeightsInput || name == kRowKeysInput || name == kRowPlacesInput ||
          name == kRowNumbersInput;
+}
+
+/// A link, by its two clouds in the job's order.
+inline std::string nameLink(std::string_view first, std::string_view second) {
+  return std::string(first).append("/").append(second);
 }
 
 constexpr bool isIndexCheck(std::string_view name) { return name.starts_with(kBadIndexPrefix); }

@@ -275,6 +275,17 @@ Result<Batching> addBuckets(Batching batching, const Job &job, std::span<const M
 
 } // namespace
 
+double estimateFill(const Batching &batching, const Manifest &data) {
+  if (data.train.lengths.size() != 1)
+    return 1;
+  const auto &[axis, lengths] = *data.train.lengths.begin();
+  double room = 0;
+  for (const Bucket &bucket : batching.buckets)
+    if (bucket.axes.contains(axis))
+      room += bucket.share * static_cast<double>(bucket.axes.at(axis));
+  return room > 0 ? std::min(1.0, meanOf(lengths) / room) : 1;
+}
+
 std::vector<int64_t> chooseLengths(const Histogram &needs, int64_t longest, size_t count,
                                    double leastGain) {
   int64_t step = kLengthMultiple * divideUp(longest, kLengthMultiple * kMostCandidateLengths);

@@ -46,6 +46,9 @@ Result<std::vector<Batching>> listBatchings(const Job &job, std::span<const Mode
 Result<Batching> keepBatchWhole(const Job &job, std::span<const ModelInput> inputs,
                                 const Manifest &data, std::string why);
 
+/// The part of the buckets' tokens that training's rows fill, if they vary along just one axis.
+double estimateFill(const Batching &batching, const Manifest &data);
+
 /// At most `count` lengths, the last of them `longest`, that pad the lengths in `needs` least.
 /// A length is added only if it saves `leastGain` of the total.
 std::vector<int64_t> chooseLengths(const Histogram &needs, int64_t longest, size_t count,

@@ -70,6 +70,8 @@ Json withoutRunTimeValues(Json resolved) {
     if (model.contains("train"))
       dropUsualDecay(model["train"]);
   }
+  for (Json &link : eachOf(resolved["link"]))
+    dropUnset(link, {"adapt"});
   for (Json &set : eachOf(resolved["data"])) {
     set.erase("trust");
     dropUnset(set, {"source_language", "target_language", "skip_broken_rows", "unlabelled", "mix",
@@ -175,6 +177,8 @@ Result<Job> readJob(const std::filesystem::path &file, std::span<const std::stri
   reading.resolved["locations"] = job.locations;
   for (CloudId id = 0; id < job.clouds.size(); ++id)
     reading.resolved["traits"][job.clouds[id].name] = describeTraits(job, id);
+  for (size_t index = 0; index < job.links.size(); ++index)
+    reading.resolved["link"][index]["adapt"] = job.links[index].adapts;
   job.json = print(reading.resolved);
   return job;
 }

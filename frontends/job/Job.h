@@ -224,6 +224,8 @@ struct Link {
   Codec backward;
   /// In the order of their steps.
   std::vector<CodecPhase> phases;
+  /// Whether the run chooses its codecs' bits by the speed that it measures.
+  bool adapts = false;
 };
 
 struct Job {

@@ -39,7 +39,7 @@ void JobBuilder::addCloud(CloudId id, DataAccess access, int64_t devices) {
   }
   if (devices > 1)
     LinkOp::create(ops, first.getLoc(), cloud.name, cloud.name, nullptr, nullptr,
-                   CodecsAttr::get(ops.getContext(), Codec(), Codec(), 0), nullptr);
+                   CodecsAttr::get(ops.getContext(), Codec(), Codec(), 0), nullptr, false);
 }
 
 void JobBuilder::addLink(size_t index, const Link &link) {
@@ -47,10 +47,13 @@ void JobBuilder::addLink(size_t index, const Link &link) {
   for (const CodecPhase &phase : link.phases)
     codecs.push_back(
         CodecsAttr::get(ops.getContext(), phase.forward, phase.backward, phase.fromStep));
-  LinkOp::create(
-      ops, at(fmt::format("link.{}", index)), symbolOf(link.first), symbolOf(link.second),
-      link.bandwidth ? ops.getF64FloatAttr(link.bandwidth->bitsPerSecond) : FloatAttr(),
-      link.roundTrip ? ops.getF64FloatAttr(link.roundTrip->count()) : FloatAttr(), nullptr, nullptr)
+  // A rehearsal's link is as fast as the machine, unless the job states its bandwidth.
+  bool adapts = link.adapts && (link.bandwidth || !job.isRehearsal);
+  LinkOp::create(ops, at(fmt::format("link.{}", index)), symbolOf(link.first),
+                 symbolOf(link.second),
+                 link.bandwidth ? ops.getF64FloatAttr(link.bandwidth->bitsPerSecond) : FloatAttr(),
+                 link.roundTrip ? ops.getF64FloatAttr(link.roundTrip->count()) : FloatAttr(),
+                 nullptr, nullptr, adapts ? ops.getUnitAttr() : UnitAttr())
       .setAllCodecs(codecs);
 }
 

@@ -44,7 +44,8 @@ public:
     // The largest goes first, so that an error speaks of the lengths that the user knows.
     GraphOp next;
     for (const Bucket &bucket : llvm::reverse(batching.buckets)) {
-      NEB_ASSIGN(GraphOp graph, addGraph(bucket, outputs));
+      NEB_ASSIGN(GraphOp graph,
+                 addGraph(bucket, data ? estimateFill(batching, *data) : 1, outputs));
       if (next)
         graph->moveBefore(next);
       next = graph;
@@ -222,7 +223,7 @@ private:
     return outputs;
   }
 
-  Result<GraphOp> addGraph(const Bucket &bucket, ArrayRef<std::string> outputs) {
+  Result<GraphOp> addGraph(const Bucket &bucket, double fill, ArrayRef<std::string> outputs) {
     std::map<std::string, int64_t> sizes = bucket.axes;
     for (const ModelInput &input : model.inputs)
       if (!input.shape[0].size)
@@ -243,6 +244,8 @@ private:
     if (!data)
       return graph;
     NEB_TRY(addMaskable(graph));
+    if (fill < 1)
+      graph.setFillAttr(ops.getF64FloatAttr(fill));
     for (InputOp input : graph.getOps<InputOp>()) {
       if (input.getRole() == InputRole::Batch)
         continue;

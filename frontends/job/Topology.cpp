@@ -161,6 +161,17 @@ Link readLink(Table table, const Job &job) {
   CodecPhase phase{1, link.forward, link.backward};
   for (size_t index = 0, count = table.entries("phases"); index < count; ++index)
     link.phases.push_back(phase = readPhase(table.entry("phases", index), phase));
+
+  bool isOpen = link.forward.automatic && link.backward.automatic && link.phases.empty();
+  link.adapts = isOpen && !job.train.dataParallel && !link.bandwidth;
+  if (table.raw("adapt"))
+    link.adapts = table.flag("adapt", false);
+  if (link.adapts && job.train.dataParallel)
+    table.fail("adapt", "with strategy = \"data\" the codec is chosen once, from the link's "
+                        "bandwidth; state that, and remove adapt");
+  else if (link.adapts && !isOpen)
+    table.fail("adapt", "a link that adapts chooses its own codecs; remove adapt, or else forward, "
+                        "backward and phases");
   return link;
 }
 

@@ -24,12 +24,12 @@ llvm::ArrayRef<double> blockOf(const Tensor &tensor, int64_t index) {
 }
 
 /// The step between two codes, in proportion to the block's largest magnitude.
-float scaleOf(llvm::ArrayRef<double> block, unsigned bits) {
+float scaleOf(llvm::ArrayRef<double> block, float step) {
   float largest = 0;
   for (double x : block)
     if (std::abs(x) > largest || std::isnan(x))
       largest = std::abs(x);
-  float fine = largest * scalePerMagnitude(bits);
+  float fine = largest * step;
   float rounder = std::min(fine * kScaleRounder, kLargestRounder);
   return (rounder + fine) - rounder;
 }
@@ -81,7 +81,7 @@ void run(QuantizeOp op, Frame frame) {
   const Tensor &input = frame[op.getInput()];
   Tensor &codes = frame.result(0), &scales = frame.result(1);
   for (auto [block, scale] : llvm::enumerate(scales.reals))
-    scale = scaleOf(blockOf(input, block), op.getBits());
+    scale = scaleOf(blockOf(input, block), frame[op.getStep()].reals[0]);
   forEachIndex(input.shape(), [&](Index index, int64_t i) {
     float x = input.reals[i], scale = scales.reals[i / input.shape().back()];
     float steps = x / scale - 0.5F + ditherAt(op, frame, index);

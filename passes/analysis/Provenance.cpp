@@ -43,7 +43,7 @@ void Provenance::visit(Block &block, const SymbolTable &symbols) {
       origin = {.data = input.getRole() == InputRole::Data, .shown = {input}};
     if (auto read = dyn_cast<ReadOp>(op)) {
       auto variable = symbols.lookup<VariableOp>(read.getVariable());
-      origin.data = variable.isSurveyed();
+      origin.data = variable.describesData();
       origin.learned = origin.data || variable.holdsParameter();
     }
     for (Value result : op.getResults())

@@ -31,9 +31,10 @@ Delivery sendQuantized(const Channel &channel, Value tensor, int bits) {
   Builder &b = channel.sender.b;
   Value blocks = b.reshape(b.pad(tensor, Shape(padded.size(), 0), padded), blocked);
   Value rotated = b.create<RotateOp>(blocks, /*inverse=*/false);
+  Value step = channel.step ? channel.step : b.splat({}, b.ops.getF32Type(), quantizerStep(bits));
   auto quantized = b.create<QuantizeOp>(typeOf(blocks).clone(b.ops.getI8Type()),
                                         withWidth(blocks, 1).clone(b.ops.getBF16Type()), rotated,
-                                        channel.sender.keys, bits, channel.stream);
+                                        step, channel.sender.keys, channel.stream);
   auto dequantize = [&](const ChannelEnd &end, Value codes, Value scales) -> Value {
     return end.b.create<DequantizeOp>(blocks.getType(), codes, scales, end.keys, channel.stream);
   };
@@ -42,9 +43,11 @@ Delivery sendQuantized(const Channel &channel, Value tensor, int bits) {
   Value error = buildSumOfSquares(b, b.sub(echo, rotated));
 
   Value codes = channel.send(quantized.getCodes()), scales = channel.send(quantized.getScales());
-  Builder &r = channel.receiver.b;
-  Value restored = r.create<RotateOp>(dequantize(channel.receiver, codes, scales), true);
-  return {r.sliceAxis(r.reshape(restored, padded), -1, 0, width), error};
+  auto turnBack = [&](Builder &at, Value values) {
+    return at.sliceAxis(at.reshape(at.create<RotateOp>(values, true), padded), -1, 0, width);
+  };
+  return {turnBack(channel.receiver.b, dequantize(channel.receiver, codes, scales)), error,
+          turnBack(b, echo)};
 }
 
 Delivery sendAs(NumberFormat format, const Channel &channel, Value tensor) {

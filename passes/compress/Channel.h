@@ -19,11 +19,15 @@ struct Channel {
   llvm::function_ref<mlir::Value(mlir::Value)> send;
   /// Tells this tensor's random draws from all others.
   uint32_t stream = 0;
+  /// At the sender: a quantizer's step, in place of its format's own.
+  mlir::Value step = {};
 };
 
 struct Delivery {
   mlir::Value restored;     ///< At the receiver.
   mlir::Value squaredError; ///< At the sender: a scalar, the sum over the tensor.
+  /// At the sender, for an integer format without a reduction: what the receiver restores.
+  mlir::Value echo = {};
 };
 
 /// Builds the ops that compress `tensor` and those that restore it. `codec` is as `codecFor` gives

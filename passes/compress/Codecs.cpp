@@ -1,5 +1,6 @@
 #include "passes/compress/Codecs.h"
 
+#include "mlir/IR/Matchers.h"
 #include "passes/Placement.h"
 
 #include <cmath>
@@ -79,13 +80,12 @@ double bitsPerFlag(double share) {
 
 } // namespace
 
-ArrayRef<CodecPair> safeCodecs() {
-  using enum NumberFormat;
+SmallVector<CodecPair> safeCodecs() {
+  auto ladder = llvm::map_to_vector(
+      kAdaptiveBits, [](int bits) { return pairOf(formatWithBits(bits), formatWithBits(bits)); });
   // Not fp16, which would clip the activations of T5 and of many models that trained in bf16.
-  static constexpr std::array kLadder = {pairOf(Fp32, Fp32), pairOf(Bf16, Bf16),
-                                         pairOf(Int8, Int8), pairOf(Int6, Int6),
-                                         pairOf(Int5, Int5), pairOf(Int4, Int4)};
-  return kLadder;
+  ladder.insert(ladder.begin() + 1, pairOf(NumberFormat::Bf16, NumberFormat::Bf16));
+  return ladder;
 }
 
 std::set<int64_t> phaseStepsOf(ModuleOp module) {
@@ -126,6 +126,11 @@ Codec codecFor(const Codec &codec, Value tensor) {
   return codec;
 }
 
+Codec codecForEvaluation(const Codec &codec) {
+  bool isFloats = codec.reduction == Reduction::None && !isQuantized(codec.format);
+  return isFloats ? codec : Codec{.format = NumberFormat::Int8};
+}
+
 double estimateRatio(const Codec &codec) {
   double bits = codec.share * bitsPerToken(codec.format, kLargestBlock) / kLargestBlock;
   return (bits + (codec.reduction == Reduction::TopK ? bitsPerFlag(codec.share) : 0)) / 32;
@@ -146,23 +151,34 @@ double estimateBytes(const Codec &codec, Value tensor) {
   return tokens * (bitsPerToken(taken.format, keptOf(taken, width)) + flags) / 8;
 }
 
+double estimateBits(Value part, std::optional<double> step) {
+  if (auto topK = part.getDefiningOp<TopKOp>(); topK && part == topK.getKept())
+    return bitsPerFlag(static_cast<double>(sizeOf(topK.getValues())) / sizeOf(part));
+  auto quantize = part.getDefiningOp<QuantizeOp>();
+  if (!quantize)
+    return 8.0 * byteWidth(specOf(part.getType()).dtype);
+  if (part == quantize.getScales())
+    return kScaleBits;
+  if (SplatElementsAttr fixed; matchPattern(quantize.getStep(), m_Constant(&fixed)))
+    step = fixed.getSplatValue<float>();
+  return 4 + std::log2(quantizerStep(4) / step.value_or(quantizerStep(8))) - kBitsSavedByPacking;
+}
+
 double estimateBytes(TransferOp transfer) {
+  if (double bits = transfer.getBits(); bits > 0)
+    return sizeOf(transfer) * bits / 8;
   auto stage = transfer.getInput().getDefiningOp<StageOp>();
   Value part =
       stage.getBody()->back().getOperand(cast<OpResult>(transfer.getInput()).getResultNumber());
   InputOp input;
   if (auto passed = dyn_cast<BlockArgument>(part))
     input = stage.getInputs()[passed.getArgNumber()].getDefiningOp<InputOp>();
-  double bits = 8.0 * byteWidth(specOf(part.getType()).dtype);
+  double bits = estimateBits(part);
   if (transfer.getLimit() > 0)
     bits = llvm::Log2_64_Ceil(transfer.getLimit());
   else if ((input && input.getRole() == InputRole::Mask) ||
            (!transfer.getCarries().empty() && elementTypeOf(part).isInteger(1)))
     bits = 1;
-  else if (auto quantize = part.getDefiningOp<QuantizeOp>())
-    bits = part == quantize.getCodes() ? quantize.getBits() - kBitsSavedByPacking : kScaleBits;
-  else if (auto topK = part.getDefiningOp<TopKOp>(); topK && part == topK.getKept())
-    bits = bitsPerFlag(static_cast<double>(sizeOf(topK.getValues())) / sizeOf(part));
   return sizeOf(part) * bits / 8;
 }
 

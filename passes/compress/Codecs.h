@@ -12,8 +12,7 @@ struct CodecPair {
 };
 
 /// What `auto` chooses from, mildest first, starting with none at all.
-/// `docs/reference/benchmarks.md` has the convergence runs that show the last to be safe.
-llvm::ArrayRef<CodecPair> safeCodecs();
+llvm::SmallVector<CodecPair> safeCodecs();
 
 /// An `auto` that the planner has not settled is `int8` if the link states a bandwidth.
 inline Codec unlessAutomatic(const Codec &codec, bool hasBandwidth) {
@@ -35,6 +34,10 @@ void settleCodecs(LinkOp link, llvm::function_ref<Codec(Phase, int64_t step)> ch
 /// for both.
 Codec codecFor(const Codec &codec, mlir::Value tensor);
 
+/// What an evaluation takes on a link that trains with `codec`. Its error moves a loss by about a
+/// hundred-thousandth.
+Codec codecForEvaluation(const Codec &codec);
+
 /// About what share of a wide tensor's bytes the codec sends, after packing and without padding.
 double estimateRatio(const Codec &codec);
 
@@ -49,6 +52,8 @@ double estimateBytes(const Codec &codec, mlir::Value tensor);
 /// About how many bytes a transfer between stages sends. The runtime packs integers by their range,
 /// so codes, masks and token ids take less than their type says.
 double estimateBytes(TransferOp transfer);
+/// The same in bits, for each element of a part that a codec sends, if its quantizer has `step`.
+double estimateBits(mlir::Value part, std::optional<double> step = std::nullopt);
 
 // The shapes of what crosses.
 

@@ -2,29 +2,15 @@
 
 #include "passes/Passes.h"
 #include "passes/Stages.h"
-#include "passes/compress/Channel.h"
 
 #include <cfloat>
 
 using namespace mlir;
 
 namespace neb {
-namespace {
 
-/// The one that reads the step's other sums. A device that trains nothing gets one for this.
-StageOp firstStageOf(GraphOp update, StringRef device) {
-  for (StageOp stage : update.getOps<StageOp>())
-    if (stage.getDevice() == device)
-      return stage;
-  auto ops = OpBuilder::atBlockEnd(update.getBody());
-  Builder b(ops, update.getLoc());
-  return buildStage(b, Phase::Norm, "norm." + device, device, {},
-                    [](ValueRange) { return Values(); });
-}
-
-} // namespace
-
-void ErrorMeter::record(Builder &sender, TransferOp transfer, Value tensor, Value squaredError) {
+void ErrorMeter::record(Builder &sender, TransferOp transfer, Value squaredError,
+                        Value squaredSignal) {
   Place place = placeOf(transfer.getInput());
   std::string name = fmt::format("{}{}.{}.{}", kCodecErrorPrefix,
                                  place.phase == Phase::Forward ? "forward" : "backward",
@@ -36,7 +22,7 @@ void ErrorMeter::record(Builder &sender, TransferOp transfer, Value tensor, Valu
     sums = {declare(stem + ".error", transfer), declare(stem + ".signal", transfer)};
   }
   sender.create<AccumulateOp>(squaredError, sums.error.getName());
-  sender.create<AccumulateOp>(buildSumOfSquares(sender, tensor), sums.signal.getName());
+  sender.create<AccumulateOp>(squaredSignal, sums.signal.getName());
 }
 
 VariableOp ErrorMeter::declare(const Twine &name, TransferOp transfer) {

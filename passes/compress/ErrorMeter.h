@@ -12,10 +12,12 @@ namespace neb {
 /// the root of their ratio as the output `codec_error.<direction>.<sender>.<receiver>`.
 class ErrorMeter {
 public:
-  explicit ErrorMeter(mlir::ModuleOp module) : module(module), symbols(module) {}
+  ErrorMeter(mlir::ModuleOp module, mlir::SymbolTable &symbols)
+      : module(module), symbols(symbols) {}
 
-  /// `sender` stands in the stage that `tensor` leaves by `transfer`.
-  void record(Builder &sender, TransferOp transfer, mlir::Value tensor, mlir::Value squaredError);
+  /// `sender` stands in the stage that `transfer` leaves.
+  void record(Builder &sender, TransferOp transfer, mlir::Value squaredError,
+              mlir::Value squaredSignal);
 
   /// Adds the outputs, if the module has an update graph.
   void report();
@@ -31,7 +33,7 @@ private:
   static mlir::Value readRelativeError(Builder &b, const Gauge &gauge);
 
   mlir::ModuleOp module;
-  mlir::SymbolTable symbols;
+  mlir::SymbolTable &symbols;
   /// By the sending device, and then by the name of the output.
   std::map<llvm::StringRef, std::map<std::string, Gauge>> gauges;
 };

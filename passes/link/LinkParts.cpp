@@ -53,6 +53,7 @@ bool mergeLink(ModuleOp whole, LinkOp link) {
   for (LinkOp known : whole.getOps<LinkOp>())
     if (known.getFirst() == link.getFirst() && known.getSecond() == link.getSecond()) {
       known.setAllCodecs(link.getAllCodecs());
+      known.setAdapts(known.getAdapts() || link.getAdapts());
       return false;
     }
   return true;

@@ -104,7 +104,8 @@ void qualifyByModel(ModuleOp program, bool isLast) {
   // Whatever serves a weight has the model's name already.
   llvm::StringMap<std::string> sums;
   for (VariableOp variable : program.getOps<VariableOp>())
-    if (variable.getKind() == VariableKind::Accumulator && !variable.getOf())
+    if ((variable.getKind() == VariableKind::Accumulator || variable.describesData()) &&
+        !variable.getOf())
       variable.setSymName(sums[variable.getName()] = (model + "/" + variable.getName()).str());
   program.walk([&](Operation *op) {
     llvm::TypeSwitch<Operation *>(op)

@@ -58,7 +58,7 @@ private:
       auto variable = symbols.lookup<VariableOp>(name.getValue());
       if (variable.getKind() != VariableKind::Buffer && variable.getDevice() != stage.getDevice())
         return op.emitOpError() << "is in @" << stage.getDevice() << ", but " << name << " is not";
-      bool isStored = variable.holdsParameter() || variable.isSurveyed() ||
+      bool isStored = variable.holdsParameter() || variable.describesData() ||
                       variable.getKind() == VariableKind::Buffer;
       if (!graph.runsOnce() && (isa<WriteOp>(op) || (isa<ReadOp>(op) && !isStored)))
         return op.emitOpError() << "of " << name << " belongs in the update";

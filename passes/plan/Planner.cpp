@@ -39,6 +39,8 @@ SmallVector<CodecPair> Planner::codecsFor(int link) const {
   Codec forward = op.getAllCodecs()[0].getForward(), backward = op.getAllCodecs()[0].getBackward();
   SmallVector<CodecPair> pairs;
   for (const CodecPair &safe : safeCodecs()) {
+    if (op.getAdapts() && !llvm::is_contained(kAdaptiveBits, bitsOf(safe.forward.format)))
+      continue;
     pairs.push_back({forward.automatic ? safe.forward : forward,
                      backward.automatic ? safe.backward : backward});
     if (!op.getBandwidth() || (!forward.automatic && !backward.automatic))
@@ -169,8 +171,11 @@ Plan Planner::narrowWindows(Plan plan) {
   narrow(0, needed.windows.size());
   for (size_t device = needed.windows.size(); device-- > 1 && estimator.effort() < 2 * kMostEffort;)
     narrow(device, 1);
+  // A link that adapts may turn out slower and longer than it was planned for.
+  bool mayLag =
+      llvm::any_of(estimator.topology.links, [](LinkOp link) { return link.getAdapts(); });
   for (int64_t &window : needed.windows)
-    window = widen(std::min(window, needed.batching->microBatches));
+    window = widen(std::min(window, needed.batching->microBatches)) * (mayLag ? 2 : 1);
   Plan narrowed = estimate(needed);
   return plan.outcome.beats(narrowed.outcome, kNoise) ? plan : narrowed;
 }

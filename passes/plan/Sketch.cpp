@@ -83,14 +83,14 @@ void Sketch::sendNode(int node, int from, int to) {
     crossing.forwardBytes += sent;
     crossing.backwardBytes += hasGradient ? workload.wireBytes(node, codecs.backward) : 0;
     crossing.codedBytes += sent < whole ? whole : 0;
-    // Codes take a byte each until they are packed, and evaluation crosses whole.
+    // Codes take a byte each until they are packed.
     double held = sent < whole ? std::max(sent, whole / 4)
                                : bytesOf(workload.skeleton.nodes[node].op->getResult(0));
     receiver.receivedBytes += held;
     auto room = crossing.isWithinCloud ? &Segment::copyBytes : &Segment::messageBytes;
     sender.*room += held;
     for (Segment *end : {&sender, &receiver})
-      end->*room += held * hasGradient + (workload.evaluates ? whole : 0);
+      end->*room += held * hasGradient + (workload.evaluates ? std::min(held, whole) : 0);
   });
 }
 

@@ -3,6 +3,7 @@
 #include "runtime/checkpoint/JsonFile.h"
 #include "runtime/format/BundleFile.h"
 #include "support/Sha256.h"
+#include "support/TensorNames.h"
 
 #include <algorithm>
 
@@ -113,7 +114,9 @@ Status EarlierRun::checkFits(const proto::Bundle &target, const proto::Variable 
                     variable.name());
   bool isSaved = variable.kind() == proto::Variable::WEIGHT ||
                  variable.kind() == proto::Variable::OPTIMIZER_STATE;
-  if (isSaved && (!tensor || tensor->spec != toSpec(variable.type())))
+  // A codec's statistics belong to a cut, and start afresh at a new one.
+  if (isSaved && !variable.name().starts_with(kCodecStatisticsPrefix) &&
+      (!tensor || tensor->spec != toSpec(variable.type())))
     return badInput("the earlier run has no {} \"{}\"; a run carries on only with the same model, "
                     "trained weights and optimizer",
                     describe(toSpec(variable.type())), variable.name());
@@ -128,7 +131,10 @@ Result<SafetensorsWriter> EarlierRun::write(const Files &files, const proto::Bun
       tensors.push_back({variable.name(), toSpec(variable.type())});
   NEB_ASSIGN(SafetensorsWriter writer, SafetensorsWriter::create(path, tensors));
   for (const NamedSpec &tensor : tensors) {
-    NEB_TRY(writer.append(find(files, bundle, tensor.name)->bytes));
+    const TensorView *found = find(files, bundle, tensor.name);
+    NEB_TRY(found && found->spec == tensor.spec
+                ? writer.append(found->bytes)
+                : writer.append(std::vector<std::byte>(tensor.spec.bytes())));
     for (const auto &[cloud, file] : files)
       file.evict();
   }

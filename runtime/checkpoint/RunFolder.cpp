@@ -66,7 +66,7 @@ std::optional<int64_t> peakMemoryOf(const Device &device) {
 
 RunFolder::RunFolder(const fs::path &path, const proto::Bundle &bundle)
     : folder(path), bundle(bundle), metrics(path / kMetricsFile), evaluations(path / kEvalFile),
-      events(path), stash(path, bundle) {
+      codecLog(path / kCodecsFile, bundle), events(path), stash(path, bundle) {
   storeByCloud.try_emplace(bundle.cloud(), path / kCheckpointsFolder, bundle, bundle.cloud());
   // A mirror is laid out as a run folder, so that what reads the one can read the other.
   for (uint32_t index = 0; const proto::Cloud &cloud : bundle.clouds()) {
@@ -105,7 +105,7 @@ Status RunFolder::claim(Lineage lineage) {
     if (holdsWork())
       return refuse(fmt::format("results without a valid {}", kRunFile));
     std::error_code ignored;
-    for (const char *name : {kRunFile, kTimelineFile, kTraceFile, kWaitFile})
+    for (const char *name : {kRunFile, kCodecsFile, kTimelineFile, kTraceFile, kWaitFile})
       if (fs::exists(folder / name, ignored))
         return refuse(fmt::format("a {} that neb-run did not write, and would replace", name));
     return writeRunFile({});
@@ -131,6 +131,7 @@ Status RunFolder::claim(Lineage lineage) {
                     folder.string());
   // A run that never saved a step would itself start from nothing.
   NEB_TRY(rewind(0, /*repeatEvaluation=*/true));
+  NEB_TRY(codecLog.clear());
   noteWait({});
   return writeRunFile({});
 }
@@ -311,6 +312,7 @@ void RunFolder::record(const EvalRecord &evaluation) {
 
 Status RunFolder::syncRecords() {
   NEB_TRY(metrics.sync());
+  NEB_TRY(codecLog.sync());
   return evaluations.sync();
 }
 

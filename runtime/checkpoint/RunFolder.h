@@ -1,6 +1,7 @@
 // The folder in which one cloud keeps all that its run writes.
 #pragma once
 
+#include "runtime/checkpoint/CodecLog.h"
 #include "runtime/checkpoint/EventFile.h"
 #include "runtime/checkpoint/RunFile.h"
 #include "runtime/checkpoint/Stash.h"
@@ -71,6 +72,8 @@ public:
   /// By cloud: this one's own checkpoints, and its mirrors of others'.
   std::map<uint32_t, CheckpointStore> &stores() { return storeByCloud; }
   CheckpointStore &checkpointsOf(uint32_t cloud) { return storeByCloud.at(cloud); }
+  /// `rewind` leaves it alone, so that steps which are taken again choose as before.
+  CodecLog &codecs() { return codecLog; }
   std::filesystem::path predictionsPath(int64_t step) const;
 
   /// See `proto::Member::run`. Any thread may ask.
@@ -138,6 +141,7 @@ private:
   std::map<uint32_t, CheckpointStore> storeByCloud;
   StepLog metrics;
   StepLog evaluations;
+  CodecLog codecLog;
   EventFile events;
   Stash stash;
 };

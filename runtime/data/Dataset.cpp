@@ -37,7 +37,7 @@ bool Dataset::feeds(const proto::Graph &graph) const {
 std::optional<std::string> Dataset::nameInFile(const proto::Graph &graph,
                                                const std::string &name) const {
   DataName resolved = resolveDataName(*bundle, graph, name);
-  if (resolved.data != dataIndex || isBatchInput(name))
+  if (resolved.data != dataIndex || isBatchInput(name) || name.starts_with(kCodecStepPrefix))
     return std::nullopt;
   return resolved.name;
 }

@@ -44,8 +44,9 @@ Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step) {
 
 Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
     : cloud(cloud), host(host), ownCheckpoint(chooseCheckpoint(cloud, start.progress)),
-      notices(cloud, host.transport, start.away), rounds(cloud, notices, start.progress),
-      scheduler(cloud.program, cloud.devices),
+      notices(cloud, host.transport, start.away),
+      links(cloud, host.transport, notices, start.progress.step),
+      rounds(cloud, notices, links, start.progress), scheduler(cloud.program, cloud.devices),
       dispatcher(cloud, host, scheduler,
                  [this](const Result<StageRun *> &run) {
                    check(run.map(std::bind_front(&Attempt::takeResults, this)));
@@ -203,6 +204,8 @@ Status Attempt::readNotices() {
       rounds.receive(origin, std::move(*notice->mutable_round()));
     if (notice->has_lengths())
       rounds.receive(origin, notice->lengths());
+    if (notice->has_load())
+      links.note(notice->load());
     if (notice->has_scored())
       judge.note(origin, notice->scored());
     if (notice->has_saved())
@@ -263,13 +266,13 @@ Status Attempt::openRound() {
   if (round->kind == proto::Round::TRAIN) {
     assert(!evaluation && "a step follows only a whole evaluation");
     record = {.step = step() + 1, .learningRate = cloud.settings.learningRateAt(step() + 1)};
-    return dispatcher.open(record.step, round->batches, cloud.updatesAt(record.step));
+    return dispatcher.open(record.step, *round, cloud.updatesAt(record.step));
   }
   if (round->kind == proto::Round::SURVEY)
-    return dispatcher.open(step(), round->batches, cloud.talliesOf(round->survey));
+    return dispatcher.open(step(), *round, cloud.talliesOf(round->survey));
   if (!evaluation)
     evaluation.emplace(cloud, notices, step());
-  return dispatcher.open(step(), round->batches, {});
+  return dispatcher.open(step(), *round, {});
 }
 
 /// Comes before the stage's results are sent, so that no cloud can finish a step on them.
@@ -316,6 +319,7 @@ void Attempt::takeResults(StageRun *run) {
 void Attempt::startMeasuring() {
   measuredSince = host.clock.now();
   trafficBefore = host.transport.traffic();
+  links.startStep();
 }
 
 Status Attempt::diverge(int64_t step, std::string_view fault) {
@@ -352,6 +356,7 @@ Status Attempt::closeStep() {
 
   Seconds start = measuredSince;
   Traffic before = trafficBefore;
+  links.endStep(record.step, dispatcher.busiestRank(), round->batches.size());
   startMeasuring();
   record.seconds = (measuredSince - start).count();
   record.sentBytes = trafficBefore.sentBytes - before.sentBytes;
@@ -375,7 +380,7 @@ void Attempt::warnOfCodecs() {
   for (const auto &[name, error] : record.others)
     if (name.starts_with(kCodecErrorPrefix) && error > kLargeCodecError &&
         warnedCodecs.insert(name).second)
-      logWarning("step {}: {} is {:.0f}% of the tensor, which may cost quality; give that link a "
+      logWarning("step {}: {} is {:.0f}%, which may cost quality; give that link a "
                  "milder codec",
                  record.step, name, 100 * error);
 }

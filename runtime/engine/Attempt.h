@@ -97,6 +97,7 @@ private:
   int64_t ownCheckpoint; ///< The step that this cloud's state comes from.
   Jobs jobs;
   Broadcaster notices;
+  LinkWatch links;
   RoundPlanner rounds;
   Scheduler scheduler;
   Dispatcher dispatcher;

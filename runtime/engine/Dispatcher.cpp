@@ -21,14 +21,14 @@ bool Dispatcher::isShared(const proto::Graph &graph, const proto::Stage &stage,
   return stage.sliced() && !cloud.variables.isSharded(variable);
 }
 
-Status Dispatcher::open(int64_t roundStep, std::span<const MicroBatch> roundBatches,
-                        std::vector<uint32_t> updates) {
+Status Dispatcher::open(int64_t roundStep, const Round &opened, std::vector<uint32_t> updates) {
   assert(!busy() && std::ranges::all_of(runsLeft, std::logical_not()) &&
          "the replicas have shared all of the last round");
   step = roundStep;
-  batches = roundBatches;
+  round = &opened;
+  computed.assign(stages.size(), Seconds());
   std::vector<uint32_t> graphs;
-  for (const MicroBatch &batch : batches)
+  for (const MicroBatch &batch : round->batches)
     graphs.push_back(batch.graph);
   graphs.insert(graphs.end(), updates.begin(), updates.end());
 
@@ -52,11 +52,13 @@ Status Dispatcher::fire(bool mayUpdate) {
       continue;
     size_t position = firing->position;
     auto run = std::make_shared<StageRun>(StageRun{
-        std::move(*firing), step, position < batches.size() ? &batches[position] : nullptr});
+        std::move(*firing), step,
+        position < round->batches.size() ? &round->batches[position] : nullptr, round->codecBits});
     stages[rank].submit(
         cloud.cluster ? cloud.cluster->stageExecutor(rank) : host.compute,
         [this, run] { return run->execute(cloud); },
-        [this, run](const Status &status) {
+        [this, run, rank, start = host.clock.now()](const Status &status) {
+          computed[rank] += host.clock.now() - start;
           if (!abandoned)
             report(status.and_then([&] { return finish(*run); }).map([&] { return run.get(); }));
         });

@@ -5,7 +5,10 @@
 // then updates its own slice of the weights, and the slices are gathered.
 #pragma once
 
+#include "runtime/engine/RoundPlanner.h"
 #include "runtime/engine/StageRun.h"
+
+#include <algorithm>
 
 namespace neb {
 
@@ -16,14 +19,17 @@ public:
 
   Dispatcher(const LocalCloud &cloud, Host &host, Scheduler &scheduler, Report report);
 
-  /// Gives the scheduler these micro-batches, which must outlive the round, and then the updates.
-  Status open(int64_t step, std::span<const MicroBatch> batches, std::vector<uint32_t> updates);
+  /// Gives the scheduler the round's micro-batches, and then the updates. `round` must outlive
+  /// them.
+  Status open(int64_t step, const Round &round, std::vector<uint32_t> updates);
   /// Starts a stage on each idle rank that has one ready.
   Status fire(bool mayUpdate);
   /// Starts and reports nothing more.
   void abandon() { abandoned = true; }
 
   bool busy() const;
+  /// The longest that any rank has computed in this round.
+  Seconds busiestRank() const { return std::ranges::max(computed); }
 
 private:
   /// Whether a collective must follow the runs of this stage in a step, for this variable of its.
@@ -40,8 +46,9 @@ private:
   bool abandoned = false;
 
   int64_t step = 0;
-  std::span<const MicroBatch> batches;
-  std::vector<size_t> runsLeft; ///< By variable, until it is shared.
+  const Round *round = nullptr;
+  std::vector<Seconds> computed; ///< By rank.
+  std::vector<size_t> runsLeft;  ///< By variable, until it is shared.
 };
 
 } // namespace neb

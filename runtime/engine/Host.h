@@ -35,15 +35,28 @@ struct Traffic {
   uint64_t usefulBytes = 0; ///< Moved either way, mirrors too, without heartbeats and handshakes.
 };
 
+/// What has come over one link for the steps, and how long it took of the link.
+struct Arrivals {
+  uint64_t bytes = 0;
+  Seconds busy{};
+};
+
+/// What has been measured of the link to one peer.
+struct LinkFigures {
+  Arrivals arrivals;
+  double bytesPerSecondOut = 0;
+};
+
 /// Within a session with a peer, envelopes arrive once and in order, however often the connection
 /// breaks. A session ends when either process does, and whatever was under way is lost with it.
 class Transport {
 public:
   virtual ~Transport() = default;
   virtual void send(CloudId peer, proto::Envelope envelope) = 0;
-  /// Sends only while nothing else waits for the link, so later envelopes may overtake this one.
+  /// Sends only while the link has nothing else to carry, so later envelopes may overtake this one.
   virtual void sendWhenIdle(CloudId peer, proto::Envelope envelope) = 0;
   virtual Traffic traffic() const = 0;
+  virtual LinkFigures figuresOf(CloudId peer) const = 0;
 };
 
 /// What a transport reports.

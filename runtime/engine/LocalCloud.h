@@ -50,6 +50,8 @@ struct LocalCloud {
   RunSettings settings;
   /// If it has finished, it waits for the others all the same, as one may have lost its results.
   bool reopens = false;
+  /// Another run's choices of codecs, which this one is to repeat.
+  std::optional<CodecLog> replayed;
   /// A full disk may cost the last predictions. They are made again only once, as there may be
   /// room for the checkpoint and never for them.
   bool hasRepeatedEvaluation = false;

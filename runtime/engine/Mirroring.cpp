@@ -10,20 +10,12 @@ namespace {
 
 constexpr Seconds kRetryInterval{30};
 
-struct Pace {
-  size_t pieceBytes;
-  size_t piecesUnderWay;
-};
-
-/// A piece that has left cannot be overtaken. So each takes the link for only a moment, and few
-/// more are under way than fill the round trip, lest they queue in some router.
-Pace paceOf(const proto::Link &link) {
-  constexpr double kPieceSeconds = 0.01, kAssumedBitsPerSecond = 100e6;
-  double bytesPerSecond =
-      (link.bits_per_second() > 0 ? link.bits_per_second() : kAssumedBitsPerSecond) / 8;
-  return {size_t(std::clamp(bytesPerSecond * kPieceSeconds, 256.0, double(1 << 20))),
-          8 + size_t(std::min(link.rtt_seconds() / kPieceSeconds, 100.0))};
-}
+constexpr Seconds kReportInterval{10};
+/// A piece that has left cannot be overtaken, so each takes the link for only this long.
+constexpr Seconds kPieceTime{0.005};
+constexpr double kLeastPieceBytes = 256, kMostPieceBytes = 256 << 10;
+/// Enough for the longest round trip. The transport holds them back until the link is idle.
+constexpr size_t kMostUnanswered = 256;
 
 } // namespace
 
@@ -55,10 +47,6 @@ void Mirroring::hurry(int64_t step) {
   if (!cloud.mirrorOf(cloud.id()) || step <= ownStep())
     return;
   enqueue(step);
-  if (auto entry = uploads.find(cloud.id()); entry != uploads.end()) {
-    Upload &upload = entry->second;
-    upload.failed |= upload.step < step && upload.file < upload.files.size();
-  }
   logInfo("saved step {}, and copying it to cloud \"{}\"; until that is done, it is only in {}",
           step, cloud.nameOf(*cloud.mirrorOf(cloud.id())), cloud.run.path().string());
 }
@@ -101,27 +89,57 @@ void Mirroring::startUpload(CloudId owner, CloudId peer, int64_t step) {
   assert(cloud.mirrorOf(owner) == (owner == cloud.id() ? peer : cloud.id()) &&
          "a checkpoint goes only between its cloud and its mirror");
   Result<std::vector<MappedFile>> files = cloud.run.checkpointsOf(owner).open(step);
-  uploads[owner] = {peer, step, files.value_or(std::vector<MappedFile>())};
+  uploads[owner] = {peer, step, files.value_or(std::vector<MappedFile>()), host.clock.now()};
   if (!files) {
     logWarning("{}", files.error().message);
     uploads[owner].failed = true;
   }
 }
 
+bool Mirroring::isAwaited(int64_t step) const { return isHurrying || step == cloud.lastStep(); }
+
+/// Only the step at which the run ends pushes an older one aside. If each newer one did, a slow
+/// link would never complete a copy.
+bool Mirroring::isStale(const Upload &upload) const {
+  return upload.step < offered && isAwaited(offered) && upload.file < upload.files.size();
+}
+
+void Mirroring::report(CloudId owner, Upload &upload) {
+  Seconds now = host.clock.now();
+  if (upload.failed || upload.answeredBytes == 0 || now < upload.reported + kReportInterval)
+    return;
+  upload.reported = now;
+  double total = 0;
+  for (const MappedFile &file : upload.files)
+    total += double(file.bytes().size());
+  double done = double(upload.answeredBytes) / total;
+  std::string text =
+      fmt::format("copying step {} to cloud \"{}\": {:.0f}% of {}, and about {} to go", upload.step,
+                  cloud.nameOf(upload.peer), 100 * done, formatBytes(total),
+                  formatSeconds((now - upload.started) * (1 - done) / done));
+  if (owner != cloud.id() || isAwaited(upload.step))
+    logNote("{}", text);
+  else
+    logInfo("{}", text);
+}
+
 void Mirroring::advance() {
   // A link too slow for every mirror that is due skips to the newest.
   if (offered > uploaded && !uploads.contains(cloud.id()) && host.clock.now() >= nextUpload)
     startUpload(cloud.id(), *cloud.mirrorOf(cloud.id()), offered);
-  for (auto &[owner, upload] : uploads)
+  for (auto &[owner, upload] : uploads) {
+    upload.failed |= owner == cloud.id() && isStale(upload);
     sendPieces(owner, upload);
+    report(owner, upload);
+  }
   std::erase_if(uploads, [&](const auto &entry) {
     const auto &[owner, upload] = entry;
-    if (upload.unanswered > 0 || owner != cloud.id())
-      return upload.unanswered == 0;
+    if (!upload.unanswered.empty() || owner != cloud.id())
+      return upload.unanswered.empty();
     if (!upload.failed) {
       assert(upload.file == upload.files.size() && "a copy counts only when it is whole");
       uploaded = upload.step;
-    } else if (!isHurrying || upload.step == offered) {
+    } else if (!isAwaited(offered) || upload.step == offered) {
       failed[owner] = upload.step;
       nextUpload = host.clock.now() + kRetryInterval;
     }
@@ -132,11 +150,13 @@ void Mirroring::advance() {
 }
 
 void Mirroring::sendPieces(CloudId owner, Upload &upload) {
-  Pace pace = paceOf(*findLink(cloud.bundle, cloud.id(), upload.peer));
+  double rate = host.transport.figuresOf(upload.peer).bytesPerSecondOut;
+  auto pieceBytes =
+      size_t(std::clamp(rate * kPieceTime.count(), kLeastPieceBytes, kMostPieceBytes));
   while (!upload.failed && upload.file < upload.files.size() &&
-         upload.unanswered < pace.piecesUnderWay) {
+         upload.unanswered.size() < kMostUnanswered) {
     const MappedFile &file = upload.files[upload.file];
-    std::string_view data = asText(file.bytes()).substr(upload.offset, pace.pieceBytes);
+    std::string_view data = asText(file.bytes()).substr(upload.offset, pieceBytes);
     proto::Envelope envelope;
     proto::Piece &piece = *envelope.mutable_piece();
     piece.set_attempt(attempt);
@@ -152,17 +172,18 @@ void Mirroring::sendPieces(CloudId owner, Upload &upload) {
       upload.offset = 0;
     }
     piece.set_last(upload.file == upload.files.size());
-    ++upload.unanswered;
+    upload.unanswered.push_back(data.size());
     host.transport.sendWhenIdle(upload.peer, std::move(envelope));
   }
 }
 
 void Mirroring::receive(CloudId peer, const proto::Receipt &receipt) {
   auto entry = uploads.find(receipt.cloud());
-  if (entry == uploads.end() || entry->second.peer != peer || entry->second.unanswered == 0)
+  if (entry == uploads.end() || entry->second.peer != peer || entry->second.unanswered.empty())
     return;
   Upload &upload = entry->second;
-  --upload.unanswered;
+  upload.answeredBytes += upload.unanswered.front();
+  upload.unanswered.pop_front();
   if (!receipt.error().empty() && !std::exchange(upload.failed, true))
     logWarning("cloud \"{}\" could not take the checkpoint of step {}: {}", cloud.nameOf(peer),
                upload.step, receipt.error());

@@ -5,6 +5,7 @@
 #include "runtime/engine/Broadcaster.h"
 #include "runtime/engine/Rendezvous.h"
 
+#include <deque>
 #include <map>
 
 namespace neb {
@@ -43,13 +44,19 @@ private:
     CloudId peer = 0;
     int64_t step = 0;
     std::vector<MappedFile> files;
+    Seconds started{}, reported = started;
     size_t file = 0, offset = 0;
-    size_t unanswered = 0; ///< Pieces.
+    std::deque<size_t> unanswered; ///< The pieces' sizes.
+    size_t answeredBytes = 0;
     bool failed = false;
   };
 
   /// `newest` is the step that the mirror has.
   bool isDue(int64_t step, int64_t newest) const;
+  /// Whether the clouds end their run only once this step is mirrored.
+  bool isAwaited(int64_t step) const;
+  bool isStale(const Upload &upload) const;
+  void report(CloudId owner, Upload &upload);
   void enqueue(int64_t step);
   /// Tells all clouds that they need not keep `step` for this cloud's mirror.
   void skip(int64_t step);

@@ -9,14 +9,14 @@
 namespace neb {
 namespace {
 
-/// Folds a setting into a history. The multiplier is FNV's prime.
-uint64_t digest(uint64_t history, double setting) {
-  return std::rotl((history ^ std::bit_cast<uint64_t>(setting)) * 0x100000001b3, 29);
-}
-
 uint64_t rowsPerPortion(const proto::Data &data) { return kBatchesPerRound * data.batch_size(); }
 
 } // namespace
+
+uint64_t extendHistory(uint64_t history, double setting) {
+  constexpr uint64_t kPrimeOfFnv = 0x100000001b3;
+  return std::rotl((history ^ std::bit_cast<uint64_t>(setting)) * kPrimeOfFnv, 29);
+}
 
 RoundOrder::RoundOrder(const LocalCloud &cloud) : cloud(cloud) {
   for (size_t index = 0; index < dataSetCount(cloud.bundle); ++index) {
@@ -62,8 +62,9 @@ RoundPosition RoundOrder::after(const RoundPosition &position) const {
   if (at(position).kind != proto::Round::TRAIN)
     return {position.progress, position.index + 1};
   int64_t step = position.progress.step + 1;
-  return {{step, digest(digest(position.progress.history, cloud.settings.learningRateAt(step)),
-                        cloud.settings.clipNorm)}};
+  return {{step, extendHistory(
+                     extendHistory(position.progress.history, cloud.settings.learningRateAt(step)),
+                     cloud.settings.clipNorm)}};
 }
 
 std::vector<uint64_t> RoundOrder::rowsAt(size_t index, const RoundPosition &position) const {

@@ -24,12 +24,19 @@ struct RoundPurpose {
   }
 };
 
+/// Folds a setting of a step into `Progress::history`.
+uint64_t extendHistory(uint64_t history, double setting);
+
 class RoundOrder {
 public:
   explicit RoundOrder(const LocalCloud &cloud);
 
   RoundPurpose at(const RoundPosition &position) const;
   RoundPosition after(const RoundPosition &position) const;
+  /// The step that the round is part of, or that it follows.
+  int64_t stepOf(const RoundPosition &position) const {
+    return position.progress.step + !at(position).portion;
+  }
   /// The rows that a data set with graphs gives to that round.
   std::vector<uint64_t> rowsAt(size_t data, const RoundPosition &position) const;
 

@@ -12,6 +12,7 @@ proto::Round announcementOf(const Round &round, size_t data, bool isPaired) {
   proto::Round announcement;
   announcement.set_data(data);
   announcement.set_kind(round.kind);
+  announcement.mutable_codec_bits()->Add(round.codecBits.begin(), round.codecBits.end());
   for (const MicroBatch &batch : round.batches) {
     proto::MicroBatch &entry = *announcement.add_micro_batches();
     entry.set_graph(batch.graph);
@@ -36,8 +37,9 @@ proto::Notice noticeOf(const RowLengths &lengths, size_t data) {
 
 } // namespace
 
-RoundPlanner::RoundPlanner(LocalCloud &cloud, Broadcaster &notices, Progress start)
-    : cloud(cloud), notices(notices), order(cloud), reached{start},
+RoundPlanner::RoundPlanner(LocalCloud &cloud, Broadcaster &notices, LinkWatch &links,
+                           Progress start)
+    : cloud(cloud), notices(notices), links(links), order(cloud), reached{start},
       lookaheads(dataSetCount(cloud.bundle), {.unplanned = reached}) {
   for (size_t index = 0; index < lookaheads.size(); ++index)
     if (const proto::Data &data = dataSet(cloud.bundle, index);
@@ -64,7 +66,10 @@ void RoundPlanner::receive(CloudId origin, const proto::Lengths &lengths) {
 }
 
 void RoundPlanner::complete() {
+  bool isStep = kindAt(reached) == proto::Round::TRAIN;
   reached = order.after(reached);
+  for (uint32_t bits : isStep ? cloud.run.codecs().at(reached.progress.step) : CodecBits())
+    reached.progress.history = extendHistory(reached.progress.history, bits);
   for (Lookahead &lookahead : lookaheads)
     lookahead.roundsMeasured -= lookahead.roundsMeasured > 0;
 }
@@ -111,7 +116,11 @@ Result<std::optional<Round>> RoundPlanner::next(bool wantsPause) {
   for (size_t data : present) {
     NEB_ASSIGN(Round part, takePart(data));
     std::ranges::move(part.batches, std::back_inserter(round.batches));
+    if (data == present[0])
+      round.codecBits = part.codecBits;
   }
+  if (!order.at(reached).portion)
+    links.adopt(order.stepOf(reached), round.codecBits);
   return round;
 }
 
@@ -160,6 +169,8 @@ Status RoundPlanner::planAhead(size_t data, bool wantsPause) {
       if (unmeasuredPartner(data))
         break;
       NEB_ASSIGN(part.batches, planBatches(data, lookahead.unplanned));
+      if (leads)
+        part.codecBits = links.choose(order.stepOf(lookahead.unplanned));
       lookahead.unplanned = order.after(lookahead.unplanned);
     }
     proto::Notice notice;
@@ -184,7 +195,7 @@ Result<std::vector<MicroBatch>> RoundPlanner::planBatches(size_t data, const Pos
 
   std::vector<MicroBatch> batches;
   RoundPurpose purpose = order.at(position);
-  int64_t step = position.progress.step + !purpose.portion;
+  int64_t step = order.stepOf(position);
   size_t batchSize = dataSet(cloud.bundle, data).batch_size();
   for (size_t first = 0; first < rows.size(); first += batchSize) {
     size_t count = std::min(batchSize, rows.size() - first);
@@ -222,6 +233,11 @@ Result<Round> RoundPlanner::follow(size_t data, const proto::Round &announcement
   RoundPurpose purpose = order.at(reached);
   bool isValid =
       round.kind == purpose.kind || (round.kind == proto::Round::PAUSE && data == present[0]);
+  if (data == present[0] && round.kind != proto::Round::PAUSE &&
+      round.kind != proto::Round::FINISH) {
+    round.codecBits.assign(announcement.codec_bits().begin(), announcement.codec_bits().end());
+    isValid = isValid && suits(cloud.bundle, round.codecBits);
+  }
   for (const proto::MicroBatch &entry : announcement.micro_batches()) {
     isValid = isValid && entry.graph() < cloud.program.graphs.size();
     if (!isValid)

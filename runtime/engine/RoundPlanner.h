@@ -3,6 +3,7 @@
 #pragma once
 
 #include "runtime/engine/Broadcaster.h"
+#include "runtime/engine/LinkWatch.h"
 #include "runtime/engine/RoundOrder.h"
 
 #include <deque>
@@ -14,12 +15,13 @@ struct Round {
   proto::Round::Kind kind = proto::Round::TRAIN;
   std::vector<MicroBatch> batches; ///< In the order of their data sets.
   proto::Survey survey = proto::NO_SURVEY;
+  CodecBits codecBits;
 };
 
 class RoundPlanner {
 public:
   /// An evaluation that is due at `start` is repeated, as its checkpoint may have come first.
-  RoundPlanner(LocalCloud &cloud, Broadcaster &notices, Progress start);
+  RoundPlanner(LocalCloud &cloud, Broadcaster &notices, LinkWatch &links, Progress start);
 
   void receive(CloudId origin, proto::Round announcement);
   void receive(CloudId origin, const proto::Lengths &lengths);
@@ -59,6 +61,7 @@ private:
 
   LocalCloud &cloud;
   Broadcaster &notices;
+  LinkWatch &links;
   RoundOrder order;
   Position reached;
   std::vector<Lookahead> lookaheads; ///< By data set.

@@ -1,6 +1,7 @@
 #include "runtime/engine/StageRun.h"
 
 #include "runtime/engine/Packing.h"
+#include "support/Codec.h"
 #include "support/TensorNames.h"
 
 #include <cstring>
@@ -8,10 +9,12 @@
 namespace neb {
 namespace {
 
-float settingInput(const RunSettings &settings, int64_t step, std::string_view name) {
+float settingInput(const LocalCloud &cloud, const StageRun &run, std::string_view name) {
+  if (std::optional<size_t> link = findAdaptiveLink(cloud.bundle, name))
+    return quantizerStep(int(run.codecBits[*link]));
   if (name == kLearningRateInput)
-    return float(settings.learningRateAt(step));
-  return name == kClipNormInput ? float(settings.clipNorm) : float(step);
+    return float(cloud.settings.learningRateAt(run.step));
+  return name == kClipNormInput ? float(cloud.settings.clipNorm) : float(run.step);
 }
 
 Status uploadOperands(const LocalCloud &cloud, Device &device, StageRun &run) {
@@ -21,11 +24,11 @@ Status uploadOperands(const LocalCloud &cloud, Device &device, StageRun &run) {
   for (uint32_t index : firing.inputs) {
     const ValuePlan &value = firing.graph->values[index];
     std::vector<std::byte> bytes(value.spec.bytes());
-    if (run.batch) {
+    if (run.batch && !value.input->name().starts_with(kCodecStepPrefix)) {
       DataName source = resolveDataName(cloud.bundle, graph, value.input->name());
       data.at(source.data).load(*run.batch, source.name, value.spec, bytes);
     } else {
-      float setting = settingInput(cloud.settings, run.step, value.input->name());
+      float setting = settingInput(cloud, run, value.input->name());
       std::memcpy(bytes.data(), &setting, sizeof setting);
     }
     NEB_TRY(device.upload(bytes, firing.address(index)));

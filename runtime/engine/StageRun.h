@@ -20,6 +20,7 @@ struct StageRun {
   Firing firing;
   int64_t step = 0;
   const MicroBatch *batch = nullptr; ///< Null for an update.
+  CodecBits codecBits;
 
   std::vector<std::pair<CloudId, proto::Envelope>> messages;
   std::vector<OutputTensor> outputs;

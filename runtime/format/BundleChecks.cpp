@@ -2,6 +2,7 @@
 #include "runtime/format/Layout.h"
 #include "runtime/format/Limits.h"
 #include "runtime/format/Settings.h"
+#include "support/Codec.h"
 #include "support/Packed.h"
 #include "support/Safetensors.h"
 #include "support/Slices.h"
@@ -54,6 +55,8 @@ Status checkLinks(const proto::Bundle &bundle) {
     for (double figure : {link.bits_per_second(), link.rtt_seconds()})
       if (!std::isfinite(figure) || figure < 0)
         return badInput("a link has a bandwidth or round trip of {}", figure);
+    if (link.adaptive_bits() != 0 && std::ranges::count(kAdaptiveBits, link.adaptive_bits()) == 0)
+      return badInput("a link's codec cannot start with {} bits", link.adaptive_bits());
     std::ranges::replace(component, size_t{component[link.first()]},
                          size_t{component[link.second()]});
   }
@@ -164,6 +167,8 @@ private:
     if (graph.kind() == Graph::UPDATE)
       return isScalar(input.value()) &&
              (name == kLearningRateInput || name == kClipNormInput || name == kStepInput);
+    if (name.starts_with(kCodecStepPrefix))
+      return isScalar(input.value()) && findAdaptiveLink(bundle, name);
     DataName source = resolveDataName(bundle, graph, name);
     if (bundle.cloud() != dataSet(bundle, source.data).owner())
       return false;

@@ -4,6 +4,7 @@
 #include "runtime/format/Versions.h"
 #include "support/Files.h"
 #include "support/Sha256.h"
+#include "support/TensorNames.h"
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
@@ -85,6 +86,19 @@ const proto::Link *findLink(const proto::Bundle &bundle, CloudId a, CloudId b) {
     if (std::minmax({link.first(), link.second()}) == std::minmax({a, b}))
       return &link;
   return nullptr;
+}
+
+std::string nameOf(const proto::Bundle &bundle, const proto::Link &link) {
+  return nameLink(bundle.clouds(int(link.first())).name(),
+                  bundle.clouds(int(link.second())).name());
+}
+
+std::optional<size_t> findAdaptiveLink(const proto::Bundle &bundle, std::string_view input) {
+  for (int index = 0; index < bundle.links_size(); ++index)
+    if (const proto::Link &link = bundle.links(index);
+        link.adaptive_bits() != 0 && input == std::string(kCodecStepPrefix) + nameOf(bundle, link))
+      return index;
+  return std::nullopt;
 }
 
 TensorSpec toSpec(const proto::TensorType &type) {

@@ -6,6 +6,7 @@
 #include "support/TensorSpec.h"
 
 #include <filesystem>
+#include <optional>
 #include <vector>
 
 namespace neb {
@@ -23,6 +24,10 @@ std::vector<CloudId> peersOf(const proto::Bundle &bundle);
 
 /// The link that joins two clouds, or null.
 const proto::Link *findLink(const proto::Bundle &bundle, CloudId a, CloudId b);
+
+std::string nameOf(const proto::Bundle &bundle, const proto::Link &link);
+/// The index of the link that adapts, and whose codec takes this input.
+std::optional<size_t> findAdaptiveLink(const proto::Bundle &bundle, std::string_view input);
 
 TensorSpec toSpec(const proto::TensorType &type);
 proto::TensorType toProto(const TensorSpec &spec);

@@ -102,6 +102,10 @@ Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSet
   LocalCloud cloud(bundle, options.bundle, settings, *run, process.device, network.trace,
                    process.cluster);
   cloud.reopens = options.reopens;
+  if (options.replay && cloud.replayed.emplace(*options.replay, bundle).lastStep() < 0)
+    return badInput("--replay {}: lists no codecs for this bundle's links; name the {} of a run "
+                    "whose links adapt",
+                    options.replay->string(), kCodecsFile);
   NEB_TRY(openData(options, cloud));
   cloud.fetchedFolder = fetchOptionsOf(options).folder;
   NEB_TRY(fetchWeights(bundle, fetchOptionsOf(options), process.stop));

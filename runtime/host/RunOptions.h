@@ -21,8 +21,9 @@ struct RunOptions {
   bool onlyFetches = false;
   std::optional<std::string> listen;
   std::optional<int> listenDescriptor;
-  std::vector<std::string> peers;       ///< NAME=HOST:PORT
-  std::vector<std::string> assignments; ///< KEY=VALUE
+  std::vector<std::string> peers;              ///< NAME=HOST:PORT
+  std::vector<std::string> assignments;        ///< KEY=VALUE
+  std::optional<std::filesystem::path> replay; ///< Another run's codecs.jsonl.
   bool slowLinks = false;
   bool profile = false;
   bool reopens = false;

@@ -23,6 +23,12 @@ void logInfo(fmt::format_string<Args...> format, Args &&...args) {
   logLine("", fmt::format(format, std::forward<Args>(args)...));
 }
 
+/// As `logInfo`, and `nebula` shows it to a user who is watching the run.
+template <typename... Args>
+void logNote(fmt::format_string<Args...> format, Args &&...args) {
+  logLine("note: ", fmt::format(format, std::forward<Args>(args)...));
+}
+
 template <typename... Args>
 void logWarning(fmt::format_string<Args...> format, Args &&...args) {
   logLine("warning: ", fmt::format(format, std::forward<Args>(args)...));

@@ -9,9 +9,6 @@
 namespace neb {
 namespace {
 
-/// No heartbeat is longer.
-constexpr size_t kHeartbeatBytes = 20;
-
 std::string describe(const std::error_code &error) {
   if (error == asio::error::eof || error == asio::ssl::error::stream_truncated)
     return "the connection was closed";
@@ -43,6 +40,7 @@ auto Connection::guarded(Action action) {
 
 void Connection::connect(const asio::ip::tcp::endpoint &endpoint,
                          std::function<void()> onConnected) {
+  dialled = endpoint;
   remoteName = nameOf(endpoint);
   stream.next_layer().async_connect(endpoint, guarded(std::move(onConnected)));
 }
@@ -60,8 +58,8 @@ void Connection::carryLink(Shaper linkShaper, TrafficMeter &linkMeter) {
   meter = &linkMeter;
 }
 
-void Connection::countUseful(size_t messageBytes, size_t movedBytes) {
-  if (meter && messageBytes > kHeartbeatBytes)
+void Connection::countUseful(std::string_view frame, size_t movedBytes) {
+  if (meter && !isHeartbeat(frame))
     meter->usefulBytes += movedBytes;
 }
 
@@ -93,7 +91,7 @@ void Connection::receive(size_t maxBytes, std::function<void(std::string_view)> 
 void Connection::receiveBody(std::function<void(std::string_view)> onMessage) {
   auto onProgress = [this](const std::error_code &error, size_t done) -> size_t {
     lastHeard = steadyNow();
-    countUseful(incomingSize, done - std::exchange(incomingDone, done));
+    countUseful(incoming, done - std::exchange(incomingDone, done));
     return error ? 0 : incomingSize;
   };
   asio::async_read(stream, asio::buffer(incoming), onProgress,
@@ -101,7 +99,7 @@ void Connection::receiveBody(std::function<void(std::string_view)> onMessage) {
                      onProgress({}, incomingSize);
                      bool isMirror = carriesMirror(incoming);
                      countWire(/*isSent=*/false, isMirror);
-                     if (onTransfer && !isMirror && incomingSize > kHeartbeatBytes)
+                     if (onTransfer && !isMirror && !isHeartbeat(incoming))
                        onTransfer(false, incomingSize, incomingSince, lastHeard);
                      onMessage(incoming);
                    }));
@@ -110,6 +108,8 @@ void Connection::receiveBody(std::function<void(std::string_view)> onMessage) {
 void Connection::send(Packet packet, std::function<void()> onSent) {
   if (!open)
     return;
+  waitingBytes += packet->size();
+  lastQueued = steadyNow();
   outbox.push_back({std::move(packet), std::move(onSent), steadyNow()});
   if (outbox.size() == 1)
     sendPiece();
@@ -133,8 +133,10 @@ void Connection::sendPiece() {
 
 void Connection::finishPiece(size_t bytes, Seconds linkFreed) {
   Outgoing &current = outbox.front();
-  bool isMirror = carriesMirror(std::string_view(*current.packet).substr(kPacketPrefixBytes));
-  countUseful(current.packet->size(), bytes);
+  std::string_view frame = std::string_view(*current.packet).substr(kPacketPrefixBytes);
+  bool isMirror = carriesMirror(frame);
+  countUseful(frame, bytes);
+  waitingBytes -= bytes;
   countWire(/*isSent=*/true, isMirror);
   current.writtenBytes += bytes;
   if (current.writtenBytes < current.packet->size())
@@ -143,12 +145,10 @@ void Connection::finishPiece(size_t bytes, Seconds linkFreed) {
   Outgoing sent = std::move(current);
   outbox.pop_front();
   lastSent = linkFreed;
-  if (onTransfer && !isMirror && sent.writtenBytes > kHeartbeatBytes)
+  if (onTransfer && !isMirror && !isHeartbeat(frame))
     onTransfer(true, sent.writtenBytes, sent.start, linkFreed);
   if (!outbox.empty())
     sendPiece();
-  else if (onIdle)
-    onIdle();
   if (sent.onSent)
     sent.onSent();
 }

@@ -44,13 +44,16 @@ public:
   const SSL &tls() { return *stream.native_handle(); }
   const std::string &remote() const { return remoteName; }
   bool isOpen() const { return open; }
-  bool isSending() const { return !outbox.empty(); }
+  /// What the kernel has yet to take.
+  size_t backlog() const { return waitingBytes; }
+  bool hasSent() const { return lastQueued.has_value(); }
+  Seconds sinceSent() const { return steadyNow() - lastQueued.value_or(created); }
+  /// Where it was dialled.
+  const asio::ip::tcp::endpoint &endpoint() const { return dialled; }
   Seconds age() const { return steadyNow() - created; }
   Seconds silence() const { return steadyNow() - lastHeard; }
 
   std::function<void(const std::string &reason)> onClosed;
-  /// Told when all that was sent has been written.
-  std::function<void()> onIdle;
   /// Told of each message that is neither a heartbeat nor part of a mirror.
   std::function<void(bool isSent, size_t bytes, Seconds start, Seconds end)> onTransfer;
 
@@ -70,12 +73,13 @@ private:
   void receiveBody(std::function<void(std::string_view)> onMessage);
   void sendPiece();
   void finishPiece(size_t bytes, Seconds linkFreed);
-  void countUseful(size_t messageBytes, size_t movedBytes);
+  void countUseful(std::string_view frame, size_t movedBytes);
   /// Counts what has moved one way since the last call.
   void countWire(bool isSent, bool isMirror);
 
   asio::ssl::stream<asio::ip::tcp::socket> stream;
   asio::steady_timer timer;
+  asio::ip::tcp::endpoint dialled;
   std::string remoteName;
   bool open = true;
   Seconds created = steadyNow();
@@ -87,6 +91,8 @@ private:
   Seconds incomingSince{};
 
   std::deque<Outgoing> outbox;
+  size_t waitingBytes = 0;
+  std::optional<Seconds> lastQueued;
   Seconds lastSent{};
   Shaper shaper;
   TrafficMeter *meter = nullptr;

@@ -3,33 +3,51 @@
 
 #include "runtime/format/BundleFile.h"
 #include "runtime/format/Limits.h"
+#include "runtime/net/ArrivalGauge.h"
 #include "runtime/net/Connection.h"
+#include "runtime/net/Pacer.h"
+
+#include <mutex>
 
 namespace neb {
 
 using ConnectionPtr = std::shared_ptr<Connection>;
 
-/// The longest frame that `peer` has reason to send.
-inline size_t maxFrameBytes(const proto::Bundle &bundle, CloudId peer) {
-  size_t most = 0;
-  for (const proto::Graph &graph : bundle.graphs()) {
-    size_t bytes = 0;
-    for (const proto::Transfer &receive : graph.receives())
-      if (receive.peer() == peer)
-        bytes += toSpec(graph.values(int(receive.value()))).bytes();
-    most = std::max(most, bytes);
-  }
-  return most + kMaxControlBytes;
-}
+/// One direction of one connection carries at most the kernel's buffer in each round trip, which
+/// is 4 MB unless root says otherwise. So a long, fast link gets up to this many more.
+constexpr size_t kMostFurtherConnections = 7;
 
-struct Link {
-  CloudId peer = 0;
+class Link {
+public:
+  Link(asio::io_context &context, const proto::Bundle &bundle, CloudId peer);
+
+  void send(proto::Envelope envelope);
+  void sendWhenIdle(proto::Envelope envelope);
+  void sendHeartbeat(bool goodbye = false);
+  /// Gives the envelopes that a frame completes. After an error the session is void.
+  Result<std::vector<proto::Envelope>> receive(std::string_view bytes);
+
+  /// Takes `connection` up, for the session of this id. Returns whether that is a new one.
+  bool resume(uint64_t sessionId);
+  /// Closes all connections and dials, and tells nobody.
+  void dropConnections();
+  /// Whether the round trip and the traffic are such that one connection may be too few.
+  bool needsFurtherConnections() const;
+
+  /// Any thread may ask.
+  LinkFigures figures() const;
+
+  CloudId peer;
+  size_t maxFrameBytes;
   Shaper shaper;
-  size_t maxFrameBytes = 0;
   Session session;
-  std::deque<proto::Envelope> background; ///< For idle time, and not yet in the session.
   ConnectionPtr connection;
   Seconds lastHeartbeat{};
+  /// Only the end that dialled `connection` knows it, and dials more.
+  std::optional<Seconds> roundTrip;
+  /// Those that stand beside `connection`, and those on their way to that.
+  std::vector<ConnectionPtr> further, furtherDials;
+  bool hasDialledFurther = false;
 
   ConnectionPtr dial; ///< Until its handshake is over.
   /// Once the name has been looked up: when the dial is given up.
@@ -37,17 +55,21 @@ struct Link {
   unsigned failedDials = 0;
   Seconds nextDial{};
 
-  void useIdleTime() {
-    if (background.empty() || !connection || connection->isSending())
-      return;
-    connection->send(session.send(std::move(background.front())));
-    background.pop_front();
-  }
+private:
+  void useIdleTime();
+  void countMoved(size_t bytes);
 
-  void sendHeartbeat(bool goodbye = false) {
-    lastHeartbeat = steadyNow();
-    connection->send(session.heartbeat(goodbye));
-  }
+  std::deque<proto::Envelope> background; ///< For idle time, and not yet in the session.
+  asio::steady_timer idleTimer;
+  Pacer pacer;
+  ArrivalGauge gauge;
+  size_t turn = 0;
+  /// What has moved either way since `countedSince`, which is at most a second ago.
+  size_t movedBytes = 0;
+  Seconds countedSince{};
+
+  mutable std::mutex mutex;
+  LinkFigures published;
 };
 
 } // namespace neb

@@ -33,6 +33,7 @@ public:
     return size_t(bytesPerSecond > 0 ? std::clamp(bytesPerSecond / 10, 64.0, kMost) : kMost);
   }
 
+  void setBandwidth(double bitsPerSecond) { bytesPerSecond = bitsPerSecond / 8; }
   Seconds roundTrip() const { return 2 * delay; }
 
 private:

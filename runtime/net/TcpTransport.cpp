@@ -32,9 +32,7 @@ public:
       if (spec.first() != bundle.cloud() && spec.second() != bundle.cloud())
         continue;
       CloudId peer = spec.first() == bundle.cloud() ? spec.second() : spec.first();
-      Link &link = links[peer];
-      link.peer = peer;
-      link.maxFrameBytes = maxFrameBytes(bundle, peer);
+      Link &link = links.try_emplace(peer, context, bundle, peer).first->second;
       if (this->options.slowLinks)
         link.shaper = Shaper(spec.bits_per_second(), Seconds(spec.rtt_seconds()));
       trustedKeys.push_back(bundle.clouds(int(peer)).public_key());
@@ -68,22 +66,21 @@ public:
 
   void send(CloudId peer, proto::Envelope envelope) override {
     asio::post(context, [&link = links.at(peer), envelope = std::move(envelope)]() mutable {
-      Packet packet = link.session.send(std::move(envelope));
-      if (link.connection)
-        link.connection->send(std::move(packet));
+      link.send(std::move(envelope));
     });
   }
 
   void sendWhenIdle(CloudId peer, proto::Envelope envelope) override {
     asio::post(context, [&link = links.at(peer), envelope = std::move(envelope)]() mutable {
-      link.background.push_back(std::move(envelope));
-      link.useIdleTime();
+      link.sendWhenIdle(std::move(envelope));
     });
   }
 
   Traffic traffic() const override {
     return {meter.sentBytes, meter.receivedBytes, meter.usefulBytes};
   }
+
+  LinkFigures figuresOf(CloudId peer) const override { return links.at(peer).figures(); }
 
   void close() override {
     if (!thread.joinable())
@@ -126,12 +123,55 @@ private:
             fmt::format("nothing came from it for {}", formatSeconds(options.silenceLimit)));
       if (steadyNow() - link.lastHeartbeat > heartbeatInterval())
         link.sendHeartbeat();
+      tendFurther(link);
     } else if (link.dial) {
       if (link.dialDeadline && steadyNow() > *link.dialDeadline)
         link.dial->close("it does not answer");
     } else if (options.dial.contains(link.peer) && steadyNow() >= link.nextDial && !closingSince) {
       dial(link);
     }
+  }
+
+  /// A further connection that fails to come about is no loss, and is not tried again.
+  void tendFurther(Link &link) {
+    while (!link.furtherDials.empty() && link.furtherDials.front()->age() > options.silenceLimit)
+      link.furtherDials.front()->close("it does not answer");
+    for (const ConnectionPtr &other : link.further) {
+      if (other->silence() > options.silenceLimit + link.shaper.roundTrip())
+        return other->close("one of its connections fell silent");
+      if (other->sinceSent() > heartbeatInterval())
+        other->send(toPacket(link.session.heartbeat(steadyNow())));
+    }
+    if (closingSince || !link.needsFurtherConnections() ||
+        std::exchange(link.hasDialledFurther, true))
+      return;
+    while (link.furtherDials.size() < kMostFurtherConnections)
+      dialFurther(link);
+  }
+
+  void dialFurther(Link &link) {
+    Connection &connection =
+        *link.furtherDials.emplace_back(std::make_shared<Connection>(tcp::socket(context), tls));
+    connection.onClosed = [&link, &connection](const std::string &) {
+      std::erase(link.furtherDials, connection.shared_from_this());
+      // The other end may have sent frames on it already.
+      if (connection.hasSent())
+        link.connection->close("one of its connections broke");
+    };
+    auto onHello = [this, &link, &connection](Link &answerer, const proto::Hello &theirs) {
+      if (&answerer != &link || theirs.session() != link.session.id())
+        return connection.close("another process answers");
+      std::erase(link.furtherDials, link.further.emplace_back(connection.shared_from_this()));
+      carry(link, connection);
+    };
+    connection.connect(link.connection->endpoint(), [this, &link, &connection, onHello] {
+      connection.secure(asio::ssl::stream_base::client, [this, &link, &connection, onHello] {
+        proto::Hello hello = ourHello(link.session.id());
+        hello.set_is_further(true);
+        connection.send(toPacket(hello));
+        receiveHello(connection, onHello);
+      });
+    });
   }
 
   void backOff(Link &link, std::string reason) {
@@ -207,17 +247,23 @@ private:
 
   void greet(Link &link) {
     link.dial->send(toPacket(ourHello(link.session.id())));
-    receiveHello(*link.dial, [this, &link](Link &answerer, const proto::Hello &theirs) {
-      std::optional<std::string> mismatch = findMismatch(ourHello(), theirs);
-      if (&answerer != &link)
-        mismatch = fmt::format("cloud \"{}\" answers at its address", nameOf(answerer.peer));
-      if (!mismatch && theirs.is_taken())
-        return link.dial->close("another process of this cloud is connected to it");
-      if (!mismatch)
-        return adopt(link, std::move(link.dial), theirs.session());
-      link.dial->close(*mismatch);
-      reportMismatch(link, *mismatch);
-    });
+    receiveHello(
+        *link.dial, [this, &link, asked = steadyNow()](Link &answerer, const proto::Hello &theirs) {
+          std::optional<std::string> mismatch = findMismatch(ourHello(), theirs);
+          if (&answerer != &link)
+            mismatch = fmt::format("cloud \"{}\" answers at its address", nameOf(answerer.peer));
+          if (!mismatch && theirs.is_taken())
+            return link.dial->close("another process of this cloud is connected to it");
+          if (!mismatch) {
+            adopt(link, std::move(link.dial), theirs.session());
+            // Shaping is by connection, so further ones would not be slowed as one link.
+            if (!options.slowLinks)
+              link.roundTrip = steadyNow() - asked;
+            return;
+          }
+          link.dial->close(*mismatch);
+          reportMismatch(link, *mismatch);
+        });
   }
 
   void accept() {
@@ -252,6 +298,8 @@ private:
   }
 
   void answer(const ConnectionPtr &connection, Link &link, const proto::Hello &theirs) {
+    if (theirs.is_further())
+      return answerFurther(connection, link, theirs);
     proto::Hello ours = ourHello();
     std::optional<std::string> mismatch = findMismatch(ours, theirs);
     // A second process with a peer's key, started by mistake, must not push the first one out.
@@ -273,56 +321,52 @@ private:
     adopt(link, connection, session);
   }
 
-  /// An older connection gives way, since it may be dead without our knowing.
-  void adopt(Link &link, ConnectionPtr connection, uint64_t session) {
-    for (const ConnectionPtr &other : {std::move(link.dial), std::move(link.connection)}) {
-      if (!other)
-        continue;
-      other->onClosed = nullptr;
-      other->close("replaced");
-    }
-    bool isNewSession = session != link.session.id();
-    if (isNewSession) {
-      link.session = Session(session);
-      link.background.clear();
-    }
-    link.connection = std::move(connection);
-    link.failedDials = 0;
-    link.connection->carryLink(link.shaper, meter);
-    link.connection->onClosed = [this, &link](const std::string &reason) {
-      link.connection.reset();
-      backOff(link, reason);
-    };
-    link.connection->onIdle = [&link] { link.useIdleTime(); };
-    if (options.trace)
-      link.connection->onTransfer = std::bind_front(&Network::traceTransfer, this, link.peer);
-    post([peer = link.peer, isNewSession](PeerEvents &to) { to.onConnected(peer, isNewSession); });
-    for (const Packet &packet : link.session.unacknowledged())
-      link.connection->send(packet);
-    if (closingSince)
-      link.sendHeartbeat(/*goodbye=*/true);
-    receiveFrames(link);
+  void answerFurther(const ConnectionPtr &connection, Link &link, const proto::Hello &theirs) {
+    if (!link.connection || theirs.session() != link.session.id() ||
+        link.further.size() == kMostFurtherConnections)
+      return connection->close("its first connection is gone");
+    std::erase(strangers, link.further.emplace_back(connection));
+    connection->send(toPacket(ourHello(link.session.id())));
+    carry(link, *connection);
   }
 
-  void receiveFrames(Link &link) {
-    link.connection->receive(link.maxFrameBytes, [this, &link](std::string_view bytes) {
-      proto::Frame frame;
-      if (!frame.ParseFromArray(bytes.data(), int(bytes.size())))
-        return link.connection->close("it sent a malformed frame");
-      if (frame.goodbye())
-        return link.connection->close("it has stopped");
-      Result<std::optional<proto::Envelope>> received = link.session.receive(std::move(frame));
-      if (!received) {
-        link.session = Session();
-        return link.connection->close(received.error().message);
-      }
-      if (*received)
-        post([peer = link.peer, envelope = std::move(**received)](PeerEvents &events) mutable {
+  /// Older connections give way, since they may be dead without our knowing.
+  void adopt(Link &link, ConnectionPtr connection, uint64_t session) {
+    link.dropConnections();
+    link.connection = std::move(connection);
+    link.failedDials = 0;
+    carry(link, *link.connection);
+    post([peer = link.peer, isNew = link.resume(session)](PeerEvents &to) {
+      to.onConnected(peer, isNew);
+    });
+    if (closingSince)
+      link.sendHeartbeat(/*goodbye=*/true);
+  }
+
+  /// A link's connections break together, and the next one carries again what they may have lost.
+  void carry(Link &link, Connection &connection) {
+    connection.carryLink(link.shaper, meter);
+    connection.onClosed = [this, &link](const std::string &reason) {
+      link.dropConnections();
+      backOff(link, reason);
+    };
+    if (options.trace)
+      connection.onTransfer = std::bind_front(&Network::traceTransfer, this, link.peer);
+    receiveFrames(link, connection);
+  }
+
+  void receiveFrames(Link &link, Connection &connection) {
+    connection.receive(link.maxFrameBytes, [this, &link, &connection](std::string_view bytes) {
+      Result<std::vector<proto::Envelope>> received = link.receive(bytes);
+      if (!received)
+        return connection.close(received.error().message);
+      for (proto::Envelope &envelope : *received)
+        post([peer = link.peer, envelope = std::move(envelope)](PeerEvents &events) mutable {
           events.onEnvelope(peer, std::move(envelope));
         });
-      if (link.session.owesAcknowledgement())
-        link.sendHeartbeat();
-      receiveFrames(link);
+      if (link.session.hasPeerLeft())
+        return connection.close("it has stopped");
+      receiveFrames(link, connection);
     });
   }
 

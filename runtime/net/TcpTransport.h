@@ -1,4 +1,4 @@
-// A cloud's links: one TLS connection to each peer, dialled from either end and mended when it
+// A cloud's links: a TLS connection to each peer, dialled from either end and mended when it
 // breaks. A thread of its own keeps them moving while stages run.
 #pragma once
 

@@ -58,7 +58,7 @@ class Pair:
         options.append("--set=data.trust=rented")
         run_quietly("nebula", "compile", job, *options, "--out", self.folder / "bundles")
         self.plan = json.loads((self.folder / "bundles/plan.json").read_text())
-        self.wire_bytes = 0
+        self.wire_bytes, self.step_seconds = 0, 0.0
 
     def __call__(self) -> float:
         with socket.create_server(("127.0.0.1", 0)) as port:
@@ -93,6 +93,7 @@ class Pair:
         steps = read_metrics(runs / "home")
         shutil.rmtree(runs)
         self.wire_bytes = sum(step["wire_bytes"] for step in steps)
+        self.step_seconds = sum(step["seconds"] for step in steps)
         return statistics.median(step["seconds"] for step in steps[WARMUP_STEPS:])
 
     def __str__(self) -> str:

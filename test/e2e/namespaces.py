@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 # These addresses exist only inside the namespaces, which have no route out.
 ADDRESSES = {"home": "192.0.2.1", "rented": "192.0.2.2"}
@@ -53,19 +55,44 @@ def around_a_meeting_point(*hosts):
 
 
 @contextmanager
-def two_hosts(rate="10mbit"):
+def two_hosts(rate="10mbit", round_trip=0.0):
     """Yields the namespace of each cloud. `tc` limits their one cable to `rate` each way."""
-    with _made(ADDRESSES) as names:
-        _run(
-            f"ip -n {names['home']} link add {INTERFACE} type veth "
-            f"peer name {INTERFACE} netns {names['rented']}"
-        )
+    with _made(ADDRESSES) as names, ExitStack() as cleanup:
+        if round_trip:
+            cleanup.enter_context(_delay_line(names, round_trip / 2))
+        else:
+            _run(
+                f"ip -n {names['home']} link add {INTERFACE} type veth "
+                f"peer name {INTERFACE} netns {names['rented']}"
+            )
         for cloud, name in names.items():
             _run(f"ip -n {name} address add {ADDRESSES[cloud]}/24 dev {INTERFACE}")
             _run(f"ip -n {name} link set {INTERFACE} up")
-            limit = f"tbf rate {rate} burst 16kb latency 100ms"
-            _run(f"tc -n {name} qdisc add dev {INTERFACE} root {limit}")
+        if rate:
+            limit(names, rate)
         yield names
+
+
+def limit(names, rate):
+    for name in names.values():
+        bucket = f"tbf rate {rate} burst 16kb latency 100ms"
+        _run(f"tc -n {name} qdisc replace dev {INTERFACE} root {bucket}")
+
+
+@contextmanager
+def _delay_line(names, seconds):
+    script = Path(__file__).with_name("delay_line.py")
+    command = [sys.executable, script, str(seconds), *names.values()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as line:
+        try:
+            if not line.stdout.readline():
+                raise Unavailable("this system has no TUN devices")
+            # Jumbo frames, since Python carries each packet.
+            for name in names.values():
+                _run(f"ip -n {name} link set {INTERFACE} mtu 9000 txqueuelen 20000")
+            yield
+        finally:
+            line.kill()
 
 
 def counted_bytes(namespace):

@@ -1,5 +1,6 @@
 """Codecs in whole runs: they change by phase, record their error, and leave padding at home."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +31,44 @@ def test_phases_change_the_codec_and_its_recorded_error(mlp_job, tmp_path):
     assert all(0.04 < error < 0.12 for error in errors[4:])
     # Rounding draws by row, however the batch is cut.
     np.testing.assert_allclose(*runs, rtol=1e-4)
+
+
+def train_llama(folder, rows, **train):
+    folder.mkdir()
+    families.LLAMA.save(folder)
+    save_file(rows, folder / "rows.safetensors")
+    job = write_job(
+        folder / "job.toml",
+        model={"source": "model", "task": "causal-lm"},
+        data={"train": "rows.safetensors", "eval": "rows.safetensors", "share_with": ["rented"]},
+        train={"steps": 3, "batch_size": 6, "micro_batches": 2, "shuffle": False} | train,
+        partition={"clouds": ["home", "rented"], "cuts": ["layers.1"]},
+        **topology(2, forward="int4", backward="int4"),
+    )
+    assert Inputs(jobs.load(job)).model.graph.is_file()
+    nebula("train", job, "--out", folder / "out")
+    return job
+
+
+def test_a_token_learns_nothing_of_later_ones_and_evaluation_keeps_its_score(tmp_path):
+    """The third step's rows have labels only in their first halves, and differ in their second."""
+    rows = {name: tensor for name, tensor in families.LLAMA.rows().items() if "." not in name}
+    rows["attention_mask"][12:18] = 1
+    rows["labels"][12:18, 12:] = -100
+    job = train_llama(tmp_path / "first", rows)
+    rows["input_ids"][12:18, 12:] = 7
+    train_llama(tmp_path / "second", rows)
+    assert losses(tmp_path / "first/out") == losses(tmp_path / "second/out")
+
+    exact = json.loads(nebula("eval", job, tmp_path / "first/out", "--json").stdout)["loss"]
+    reported = read_lines(tmp_path / "first/out/eval.jsonl")[-1]["loss"]
+    assert reported == pytest.approx(exact, rel=3e-4)
+    plan = json.loads(nebula("plan", job, "--json").stdout)
+    evaluated = [it for it in plan["clouds"][1]["receives"] if it["phase"] == "evaluation"]
+    assert "I8" in {it["type"].partition("[")[0] for it in evaluated}
+    assert plan["predicted_seconds"] == pytest.approx(
+        3 * plan["predicted_seconds_per_step"] + 2 * plan["predicted_seconds_per_evaluation"]
+    )
 
 
 def train_as_pytorch(family, rows, cut, tmp_path):

@@ -45,18 +45,18 @@ public:
 
   /// After a goodbye the peer comes back as a new process.
   bool receive(proto::Frame frame) {
-    if (frame.goodbye())
+    if (frame.has_goodbye())
       return connect(), true;
     // Frames without a number take the next, so that one can be added or dropped.
-    if (frame.has_envelope() && frame.sequence() == 0)
+    if ((frame.has_envelope() || frame.has_part()) && frame.sequence() == 0)
       frame.set_sequence(received + 1);
-    Result<std::optional<proto::Envelope>> envelope = session.receive(frame);
-    if (envelope && *envelope) {
-      received = frame.sequence();
-      events().onEnvelope(peer, std::move(**envelope));
+    received = std::max(received, frame.sequence());
+    Result<std::vector<proto::Envelope>> envelopes = session.receive(frame, Connections::Several);
+    for (proto::Envelope &envelope : envelopes.value_or(std::vector<proto::Envelope>())) {
+      events().onEnvelope(peer, std::move(envelope));
       settle();
     }
-    return envelope.has_value();
+    return envelopes.has_value();
   }
 
   std::deque<proto::Envelope> takeSent() { return std::exchange(lone->sent, {}); }
@@ -108,7 +108,7 @@ std::string record(CloudId sender, bool isProbing, bool losesDisk) {
       std::filesystem::remove_all(job.runFolder(sender));
       speaker.emplace(job, sender, isProbing, /*process=*/2);
       frame.Clear();
-      frame.set_goodbye(true);
+      frame.set_goodbye(0);
       say(frame);
       break;
     }

@@ -17,6 +17,7 @@ public:
   void send(CloudId, proto::Envelope envelope) override { sent.push_back(std::move(envelope)); }
   void sendWhenIdle(CloudId peer, proto::Envelope envelope) override { send(peer, envelope); }
   Traffic traffic() const override { return {}; }
+  LinkFigures figuresOf(CloudId) const override { return {.bytesPerSecondOut = 1e7}; }
 
   Seconds time{};
   std::deque<std::pair<Work, Done>> jobs;

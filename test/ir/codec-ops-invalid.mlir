@@ -7,22 +7,24 @@
 // -----
 
 %a = neb.constant dense<0.0> : tensor<8xf32>
-// expected-error @+1 {{needs 2 to 8 bits}}
-%r:2 = neb.quantize %a {bits = 9 : i32} : (tensor<8xf32>) -> (tensor<8xi8>, tensor<1xbf16>)
+// expected-error @+1 {{step has shape [8], but must have []}}
+%r:2 = neb.quantize %a, %a : (tensor<8xf32>, tensor<8xf32>) -> (tensor<8xi8>, tensor<1xbf16>)
 
 // -----
 
 %a = neb.constant dense<0.0> : tensor<8xf32>
+%s = neb.constant dense<0.125> : tensor<f32>
 // expected-error @+1 {{codes has shape [2, 4], but must have [8]}}
-%r:2 = neb.quantize %a {bits = 4 : i32} : (tensor<8xf32>) -> (tensor<2x4xi8>, tensor<1xbf16>)
+%r:2 = neb.quantize %a, %s : (tensor<8xf32>, tensor<f32>) -> (tensor<2x4xi8>, tensor<1xbf16>)
 
 // -----
 
 %a = neb.constant dense<0.0> : tensor<2x8xf32>
 %k = neb.constant dense<0> : tensor<3xi32>
+%s = neb.constant dense<0.125> : tensor<f32>
 // expected-error @+1 {{keys has shape [3], but must have [2]}}
-%r:2 = neb.quantize %a, %k {bits = 4 : i32}
-    : (tensor<2x8xf32>, tensor<3xi32>) -> (tensor<2x8xi8>, tensor<2x1xbf16>)
+%r:2 = neb.quantize %a, %s, %k
+    : (tensor<2x8xf32>, tensor<f32>, tensor<3xi32>) -> (tensor<2x8xi8>, tensor<2x1xbf16>)
 
 // -----
 

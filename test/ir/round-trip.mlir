@@ -58,7 +58,8 @@ neb.graph forward @tensors attributes {rows = 2, lengths = {sequence = 4}} {
   %26 = neb.attention %h, %h, %h dropout %i {scale = 0.5, causal, rate = 0.1} : (!h, !h, !h, !i) -> !h
   %27:3 = neb.attention_grad %26 of %h, %h, %h {scale = 0.5} : (!h, !h, !h, !h) -> (!h, !h, !h)
   %28 = neb.narrow %x : (!m) -> tensor<2x4xf16>
-  %29:2 = neb.quantize %x, %i {bits = 4 : i32} : (!m, !i) -> (tensor<2x4xi8>, tensor<2x1xbf16>)
+  %step = neb.constant dense<0.125> : tensor<f32>
+  %29:2 = neb.quantize %x, %step, %i : (!m, tensor<f32>, !i) -> (tensor<2x4xi8>, tensor<2x1xbf16>)
   %bytes = neb.constant dense<0> : tensor<2x18xi8>
   %unpacked = neb.unpack %bytes {bits = 4 : i32} : (tensor<2x18xi8>) -> tensor<2x32xf32>
   %30 = neb.dequantize %29#0, %29#1 : (tensor<2x4xi8>, tensor<2x1xbf16>) -> !m

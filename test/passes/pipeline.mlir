@@ -34,7 +34,7 @@ neb.variable weight @second : tensor<64x64xf32>
 // CHECK:   neb.stage weight_gradient "weight_gradient.1" in @rented
 // CHECK:   neb.stage weight_gradient "weight_gradient.0" in @home
 // CHECK-LABEL: neb.graph eval @model.eval
-// CHECK-NOT: neb.quantize
+// CHECK:     neb.quantize
 // CHECK:   neb.output "predictions"
 // CHECK-LABEL: neb.graph update @update
 neb.graph forward @model attributes {rows = 2, lengths = {sequence = 8}} {

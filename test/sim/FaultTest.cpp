@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kSchedules = 1000;
 
+int64_t codecSwitches = 0;
+
 bool mayBeAway(const ToyJob &job, CloudId cloud) {
   return job.bundles[0].clouds(int(cloud)).away_after_seconds() > 0;
 }
@@ -130,25 +132,62 @@ void expectSoundResults(const ToyJob &job) {
   }
 }
 
-void runSchedule(uint64_t seed, Shape shape, bool allowsAbsence) {
+/// Each link's bandwidth leaps up or down every few steps.
+void keepChangingRates(const ToyJob &job, Simulator &world) {
+  world.after(Seconds(10 * world.dice.fraction()), [&] {
+    world.setBandwidth(world.dice.between(0, job.bundles[0].links_size() - 1),
+                       3e5 * std::pow(1e4, world.dice.fraction()));
+    keepChangingRates(job, world);
+  });
+}
+
+/// All clouds have the same record of the codecs, and a calm run that replays it ends alike.
+void expectReplay(const ToyJob &job, uint64_t seed, Shape shape) {
+  std::filesystem::path record = job.runFolder(job.owner()) / kCodecsFile;
+  for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud)
+    EXPECT_EQ(must(readFile(job.runFolder(cloud) / kCodecsFile)), must(readFile(record)));
+  codecSwitches += std::ranges::count(must(readFile(record)), '\n') - 1;
+  ToyJob again(seed, int(job.bundles.size()), shape);
+  again.settings = job.settings;
+  again.adapt();
+  Simulator calm(again, seed);
+  calm.replay = record;
+  calm.startAll();
+  ASSERT_TRUE(calm.runToEnd());
+  EXPECT_EQ(readResults(again).weights, readResults(job).weights);
+}
+
+enum class Twist { None, Absences, ChangingRates };
+
+void runSchedule(uint64_t seed, Shape shape, Twist twist) {
+  bool allowsAbsence = twist == Twist::Absences, adapts = twist == Twist::ChangingRates;
   SCOPED_TRACE(fmt::format("NEBULA_SIM_SEED={}", seed));
   Dice dice(~seed);
-  ToyJob job(seed, seed % 50 == 0 ? 8 : dice.between(shape == Shape::Streams ? 2 : 1, 4), shape);
+  ToyJob job(seed, seed % 50 == 0 ? 8 : dice.between(shape == Shape::Streams || adapts ? 2 : 1, 4),
+             shape);
   for (proto::Link &link : *job.bundles[0].mutable_links()) {
     link.set_bits_per_second(1e4 * std::pow(1e3, dice.fraction()));
     link.set_rtt_seconds(0.3 * dice.fraction());
   }
-  // Long enough for a cloud to leave and come back.
-  job.settings.steps *= allowsAbsence ? 5 : 1;
+  // Long enough for a cloud to leave and come back, or for codecs to change both ways.
+  job.settings.steps *= twist == Twist::None ? 1 : 5;
   job.settings.mirrorEvery = dice.between(0, 3);
   for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
     std::vector peers = peersOf(job.bundles[cloud]);
     if (allowsAbsence && cloud > 0 && dice.chance(0.8))
       job.allowAway(cloud, Seconds(dice.chance(0.7) ? 0.1 : 10));
-    if (!allowsAbsence && !peers.empty() && dice.chance(0.4))
+    if (twist == Twist::None && !peers.empty() && dice.chance(0.4))
       job.mirror(cloud, peers.back());
   }
+  if (adapts)
+    job.adapt();
   Simulator world(job, dice.bits());
+  if (adapts) {
+    world.tensorScale = 500;
+    for (int link = 0; link < job.bundles[0].links_size(); ++link)
+      world.setBandwidth(link, 1e6);
+    keepChangingRates(job, world);
+  }
   Operator staff(job, world);
   ASSERT_TRUE(world.runUntil([&] { return staff.isDone() || testing::Test::HasFailure(); }))
       << "the run did not end";
@@ -158,19 +197,21 @@ void runSchedule(uint64_t seed, Shape shape, bool allowsAbsence) {
     EXPECT_EQ(readResults(job).weights, computeAlone(job).weights);
   else
     expectCorrectResults(job, /*mayLackPredictions=*/staff.hasFilledDisk);
+  if (adapts)
+    expectReplay(job, seed, shape);
 }
 
 /// Runs one in `share` of the schedules.
-void runSchedules(int share, Shape shape, bool allowsAbsence = false) {
+void runSchedules(int share, Shape shape, Twist twist = Twist::None) {
   if (const char *seed = std::getenv("NEBULA_SIM_SEED")) {
     startLogging();
-    return runSchedule(std::stoull(seed), shape, allowsAbsence);
+    return runSchedule(std::stoull(seed), shape, twist);
   }
   const char *count = std::getenv("NEBULA_SIM_SCHEDULES");
   int schedules = count ? std::stoi(count) : kSchedules;
   const char *first = std::getenv("NEBULA_SIM_FIRST_SEED");
   for (int index = 0; index * share < schedules && !testing::Test::HasFailure(); ++index)
-    runSchedule((first ? std::stoull(first) : 0) + index, shape, allowsAbsence);
+    runSchedule((first ? std::stoull(first) : 0) + index, shape, twist);
 }
 
 TEST(Faults, NeverLoseOrDoubleAStep) { runSchedules(1, Shape::Pipeline); }
@@ -178,7 +219,13 @@ TEST(Faults, WithSeveralDataSets) { runSchedules(20, Shape::SeveralDataSets); }
 TEST(Faults, WithPairedData) { runSchedules(20, Shape::Paired); }
 TEST(Faults, WithPhasesOfAnExchange) { runSchedules(20, Shape::DataParallel); }
 TEST(Faults, WithStreams) { runSchedules(20, Shape::Streams); }
-TEST(Faults, WithCloudsThatMayBeAway) { runSchedules(20, Shape::Streams, /*allowsAbsence=*/true); }
+TEST(Faults, WithCloudsThatMayBeAway) { runSchedules(20, Shape::Streams, Twist::Absences); }
+
+TEST(Faults, WithRatesThatChangeAndCodecsThatFollow) {
+  runSchedules(20, Shape::Pipeline, Twist::ChangingRates);
+  runSchedules(100, Shape::SeveralDataSets, Twist::ChangingRates);
+  EXPECT_GT(codecSwitches, 0);
+}
 
 } // namespace
 } // namespace neb::sim

@@ -1,8 +1,11 @@
 #include "test/sim/Oracle.h"
 
 #include "runtime/checkpoint/CheckpointStore.h"
+#include "runtime/checkpoint/CodecLog.h"
+#include "runtime/checkpoint/RunFile.h"
 #include "runtime/data/Dataset.h"
 #include "runtime/data/RowOrder.h"
+#include "support/Codec.h"
 #include "test/sim/HashDevice.h"
 #include "test/sim/ToyGraphs.h"
 
@@ -44,8 +47,15 @@ public:
     graph = index;
     values.clear();
     for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud)
-      for (const proto::Input &input : part(cloud).inputs())
-        supply(input.name(), specOf(cloud, input.value()), create(cloud, input.value()));
+      for (const proto::Input &input : part(cloud).inputs()) {
+        std::span target = create(cloud, input.value());
+        if (std::optional link = findAdaptiveLink(job.bundles[0], input.name())) {
+          float step = quantizerStep(int(codecBits[*link]));
+          std::memcpy(target.data(), &step, sizeof step);
+        } else {
+          supply(input.name(), specOf(cloud, input.value()), target);
+        }
+      }
     Outputs outputs;
     for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
       for (const proto::Stage &stage : part(cloud).stages())
@@ -60,6 +70,8 @@ public:
   std::string weightOf(CloudId cloud) const {
     return std::string(asText({variables[cloud].range(kWeight, 0).start, kVariableSpec.bytes()}));
   }
+
+  CodecBits codecBits;
 
 private:
   const Graph &part(CloudId cloud) const { return job.bundles[cloud].graphs(graph); }
@@ -237,9 +249,11 @@ Results computeAlone(const ToyJob &job) {
   const RunSettings &settings = job.settings;
   Feeder feeder(job, Graph::TRAIN);
   Machine machine(job);
+  CodecLog codecs(job.runFolder(job.owner()) / kCodecsFile, common);
   Results results;
   results.stepsRecorded.assign(job.bundles.size(), settings.steps);
   for (int64_t step = 1; step <= settings.steps; ++step) {
+    machine.codecBits = codecs.at(step);
     std::set<CloudId> away;
     for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
       if (common.clouds(int(cloud)).away_after_seconds() > 0 &&

@@ -2,6 +2,7 @@
 
 #include "runtime/checkpoint/CarryOver.h"
 #include "runtime/engine/Memory.h"
+#include "runtime/net/ArrivalGauge.h"
 
 #include <gtest/gtest.h>
 #include <sys/resource.h>
@@ -121,7 +122,7 @@ public:
   }
 
   void send(CloudId peer, proto::Envelope envelope) override {
-    Packet packet = sessions[peer].send(std::move(envelope));
+    Packet packet = sessions[peer].send(std::move(envelope), world.now())[0];
     world.countWork();
     totals.sentBytes += packet->size();
     world.transmit(cloud.id(), peer, packet);
@@ -138,13 +139,18 @@ public:
 
   Traffic traffic() const override { return totals; }
 
+  LinkFigures figuresOf(CloudId peer) const override {
+    return {gauges.contains(peer) ? gauges.at(peer).total() : Arrivals(), 1e4};
+  }
+
   void receive(CloudId peer, const Packet &packet) {
     proto::Frame frame;
     frame.ParseFromString(packet->substr(kPacketPrefixBytes));
-    if (std::optional<proto::Envelope> envelope = must(sessions[peer].receive(std::move(frame)))) {
+    gauges[peer].note(frame, world.sizeOf(packet), world.now());
+    for (proto::Envelope &envelope : must(sessions[peer].receive(std::move(frame)))) {
       totals.receivedBytes += packet->size();
       totals.usefulBytes += packet->size();
-      engine.onEnvelope(peer, std::move(*envelope));
+      engine.onEnvelope(peer, std::move(envelope));
     }
   }
 
@@ -163,6 +169,7 @@ public:
   Host host;
   Engine engine;
   std::map<CloudId, Session> sessions;
+  std::map<CloudId, ArrivalGauge> gauges;
   std::map<CloudId, Seconds> idleAt;
   Traffic totals;
 };
@@ -241,6 +248,8 @@ void Simulator::start(CloudId cloud) {
     return exit(cloud, tl::unexpected(folder.error()));
   processes[cloud] = std::make_unique<Process>(*this, cloud, std::move(*folder));
   processes[cloud]->cloud.reopens = reopens;
+  if (replay)
+    processes[cloud]->cloud.replayed.emplace(*replay, job.bundles[cloud]);
   must(processes[cloud]->cloud.openData(job.dataFolder(cloud)));
   deliver(cloud, [this, cloud](Process &) { tick(cloud); });
 }
@@ -253,7 +262,7 @@ void Simulator::startAll() {
 void Simulator::tick(CloudId cloud) {
   inProcess(cloud, kTick, [this, cloud](Process &process) {
     for (auto &[peer, session] : process.sessions)
-      transmit(cloud, peer, session.heartbeat());
+      transmit(cloud, peer, toPacket(session.heartbeat(time)));
     tick(cloud);
   });
 }
@@ -291,6 +300,18 @@ void Simulator::terminate(CloudId cloud) {
 void Simulator::cut(size_t link, Seconds outage) {
   wires[link].downUntil = std::max(wires[link].downUntil, time + outage);
   disconnect(wires[link]);
+}
+
+void Simulator::setBandwidth(size_t link, double bitsPerSecond) {
+  for (Shaper &shaper : wires[link].shapers)
+    shaper.setBandwidth(bitsPerSecond);
+}
+
+size_t Simulator::sizeOf(const Packet &packet) const {
+  proto::Frame frame;
+  bool isScaled = tensorScale > 1 && frame.ParseFromString(packet->substr(kPacketPrefixBytes)) &&
+                  frame.envelope().has_tensors();
+  return packet->size() * (isScaled ? tensorScale : 1);
 }
 
 void Simulator::fillDisk(CloudId cloud, Seconds duration) {
@@ -333,6 +354,7 @@ void Simulator::connect(Wire &wire) {
       bool isNew = process.sessions[peer].id() != session;
       if (isNew)
         process.sessions[peer] = Session(session);
+      process.gauges[peer].resume(time);
       for (const Packet &packet : process.sessions[peer].unacknowledged())
         transmit(self, peer, packet);
       process.engine.onConnected(peer, isNew);
@@ -356,7 +378,7 @@ void Simulator::transmit(CloudId from, CloudId to, const Packet &packet) {
   Wire &wire = wireBetween(from, to);
   if (!wire.connection || wire.isClosing)
     return;
-  Seconds arrival = wire.shapers[wire.ends[1] == from].book(time, packet->size()).arrival;
+  Seconds arrival = wire.shapers[wire.ends[1] == from].book(time, sizeOf(packet)).arrival;
   events.emplace(arrival, [this, &wire, connection = wire.connection, from, to, packet,
                            receiver = processes[to]->identity] {
     if (wire.connection == connection && isRunning(to) && processes[to]->identity == receiver)

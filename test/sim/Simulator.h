@@ -33,6 +33,7 @@ public:
   void terminate(CloudId cloud);
   /// Drops what is on the link, which then carries nothing for `outage`.
   void cut(size_t link, Seconds outage);
+  void setBandwidth(size_t link, double bitsPerSecond);
   /// Every write to a file fails for this long.
   void fillDisk(CloudId cloud, Seconds duration);
 
@@ -47,7 +48,10 @@ public:
   std::optional<Seconds> stageTime;
   /// If set, a copy between devices takes this long, and any other stage its `predicted_seconds`.
   std::optional<Seconds> copyTime;
-  bool reopens = false; ///< As `neb-run --reopen`.
+  bool reopens = false;                        ///< As `neb-run --reopen`.
+  std::optional<std::filesystem::path> replay; ///< As `neb-run --replay`.
+  /// Each byte of tensors takes a link as long as so many would.
+  size_t tensorScale = 1;
   Dice dice;
 
 private:
@@ -71,6 +75,7 @@ private:
   void exit(CloudId cloud, Status status);
 
   Wire &wireBetween(CloudId a, CloudId b);
+  size_t sizeOf(const Packet &packet) const;
   void tendWires();
   void connect(Wire &wire);
   void disconnect(Wire &wire);

@@ -3,6 +3,7 @@
 #include "runtime/format/Keys.h"
 #include "support/Elements.h"
 #include "support/Sha256.h"
+#include "support/TensorNames.h"
 #include "test/sim/ToyGraphs.h"
 
 #include <algorithm>
@@ -211,6 +212,24 @@ void ToyJob::resize(size_t index, int rows) {
 void ToyJob::mirror(CloudId cloud, CloudId keeper) {
   for (proto::Bundle &bundle : bundles)
     bundle.mutable_clouds(int(cloud))->set_mirror(keeper);
+}
+
+void ToyJob::adapt() {
+  for (proto::Bundle &bundle : bundles) {
+    for (proto::Link &link : *bundle.mutable_links()) {
+      link.set_adaptive_bits(32);
+      for (Graph &graph : *bundle.mutable_graphs()) {
+        if (graph.kind() == Graph::UPDATE || graph.stages().empty())
+          continue;
+        proto::Input &input = *graph.add_inputs();
+        input.set_name(std::string(kCodecStepPrefix) + nameOf(bundle, link));
+        input.set_value(graph.values_size());
+        *graph.add_values() = toProto({DType::F32, {}});
+        graph.mutable_stages(0)->add_operands(input.value());
+      }
+    }
+    must(checkBundle(bundle));
+  }
 }
 
 void ToyJob::allowAway(CloudId cloud, Seconds patience) {

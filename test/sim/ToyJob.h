@@ -43,6 +43,8 @@ struct ToyJob {
   void resize(size_t data, int rows);
   /// Has `keeper` mirror `cloud`.
   void mirror(CloudId cloud, CloudId keeper);
+  /// Lets every link adapt. Each cloud's results then depend on the bits of its links.
+  void adapt();
   void allowAway(CloudId cloud, Seconds patience);
 
   /// Completes the bundles on disk, with keys and the present `settings`, as `neb-run` takes them.

@@ -66,6 +66,8 @@ void addOptions(CLI::App &app, RunOptions &options) {
   app.add_flag("--fetch", options.onlyFetches, "Only get those weights")->excludes("--out");
   app.add_flag("--reopen", options.reopens,
                "Wait for the other clouds even if this one has finished");
+  app.add_option("--replay", options.replay, "Take the codecs that this codecs.jsonl lists")
+      ->type_name("FILE");
   app.add_flag("--slow-links", options.slowLinks, "Slow each link to the job's figures");
   app.add_flag("--profile", options.profile, "Write RUN/trace.json, and print where time went");
 }

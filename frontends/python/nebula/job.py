@@ -98,6 +98,7 @@ class Link:
     between: Sequence[str]
     bandwidth: float | None = None  # bit/s each way
     rtt: float | None = None  # seconds
+    adapt: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,16 @@ func.func @rotate(%x: !blocks, %narrow: tensor<5x8xf32>) {
 }
 
 func.func @int8(%x: !blocks) attributes {tolerance = 0.0} {
-  %codes, %scales = neb.quantize %x {bits = 8 : i32, keep} : (!blocks) -> (!codes, !scales)
+  %step = neb.constant dense<0.008392157> : tensor<f32>
+  %codes, %scales = neb.quantize %x, %step {keep} : (!blocks, tensor<f32>) -> (!codes, !scales)
   %y = neb.dequantize %codes, %scales : (!codes, !scales) -> !blocks
   return
 }
 
 func.func @int4_stochastic(%x: !blocks, %keys: !keys) attributes {tolerance = 0.0} {
-  %codes, %scales = neb.quantize %x, %keys {bits = 4 : i32, stream = 7 : i32}
-      : (!blocks, !keys) -> (!codes, !scales)
+  %step = neb.constant dense<0.14266667> : tensor<f32>
+  %codes, %scales = neb.quantize %x, %step, %keys {stream = 7 : i32}
+      : (!blocks, tensor<f32>, !keys) -> (!codes, !scales)
   return
 }
 

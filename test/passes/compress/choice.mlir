@@ -19,17 +19,20 @@ neb.graph train @kinds attributes {rows = 2} {
   %w = neb.constant dense<1.0> : !w
   %up = neb.constant dense<1.0> : tensor<8x64xf32>
 
-  // CHECK: neb.quantize %{{.*}}, %[[KEYS]] {bits = 4 {{.*}} stream = [[STREAM:[0-9]+]] {{.*}} -> (tensor<2x10x2x32xi8>
+  // CHECK: %[[STEP:.*]] = neb.constant {{.*}}dense<0.142{{.*}} : tensor<f32>
+  // CHECK: neb.quantize %{{.*}}, %[[STEP]], %[[KEYS]] {{.*}} stream = [[STREAM:[0-9]+]] {{.*}} -> (tensor<2x10x2x32xi8>
   // CHECK: neb.dequantize %{{.*}}, %[[SENT_KEYS]] {{.*}} stream = [[STREAM]]
   %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>, row_stride = 640} : !t
   %1 = neb.reshape %0 {neb.place = #neb.place<1>} : (!t) -> !h
   %2 = neb.attention %1, %1, %1 {scale = 1.0, neb.place = #neb.place<1>} : (!h, !h, !h) -> !h
 
-  // CHECK: neb.quantize {{.*}} {bits = 8 {{.*}} -> (tensor<2x2x32xi8>
+  // CHECK: %[[FINE:.*]] = neb.constant {{.*}}dense<0.0083{{.*}} : tensor<f32>
+  // CHECK: neb.quantize %{{.*}}, %[[FINE]]{{.*}} -> (tensor<2x2x32xi8>
   %3 = neb.transfer %first from @a to @b {neb.place = #neb.place<1>} : tensor<2x64xf32>
   %4 = neb.matmul %3, %w {neb.place = #neb.place<1>} : (tensor<2x64xf32>, !w) -> tensor<2x64xf32>
 
-  // CHECK: neb.quantize {{.*}} {bits = 8 {{.*}} -> (tensor<2x10x1x8xi8>
+  // CHECK: %[[FINE:.*]] = neb.constant {{.*}}dense<0.0083{{.*}} : tensor<f32>
+  // CHECK: neb.quantize %{{.*}}, %[[FINE]]{{.*}} -> (tensor<2x10x1x8xi8>
   %5 = neb.transfer %narrow from @a to @b {neb.place = #neb.place<1>} : tensor<2x10x8xf32>
   %6 = neb.matmul %5, %up {neb.place = #neb.place<1>} : (tensor<2x10x8xf32>, tensor<8x64xf32>) -> !t
 
@@ -54,7 +57,7 @@ neb.route through [@a, @b]
 // CHECK-LABEL: neb.graph train @g attributes {rows = 2 : i64}
 // CHECK-NOT: neb.accumulate
 // CHECK-LABEL: neb.graph train @g.from_step_5 attributes {first_step = 5
-// CHECK: bits = 6
+// CHECK: dense<0.0339
 // CHECK: neb.accumulate %{{.*}} to @[[ERROR:.*error]]
 // CHECK-LABEL: neb.graph train @g.from_step_9 attributes {first_step = 9
 // CHECK: neb.narrow

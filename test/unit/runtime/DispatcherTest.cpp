@@ -78,6 +78,7 @@ private:
   void send(CloudId, proto::Envelope) override {}
   void sendWhenIdle(CloudId, proto::Envelope) override {}
   Traffic traffic() const override { return {}; }
+  LinkFigures figuresOf(CloudId) const override { return {}; }
 
   std::deque<sim::HashDevice> devices;
   std::array<Queue, kReplicas + 2> queues; ///< The ranks', the collectives' and the disk's.

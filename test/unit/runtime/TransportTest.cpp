@@ -11,6 +11,7 @@
 #include <poll.h>
 
 #include <csignal>
+#include <random>
 
 namespace neb {
 namespace {
@@ -38,12 +39,38 @@ proto::Frame frameOf(const Packet &packet) {
 
 TEST(Session, DropsRepeatsAndForgetsWhatHasArrived) {
   Session sender(1), receiver(1);
-  Packet first = sender.send(numbered(1)), second = sender.send(numbered(2));
+  Packet first = sender.send(numbered(1))[0], second = sender.send(numbered(2))[0];
   EXPECT_FALSE(receiver.receive(frameOf(second)));
-  EXPECT_TRUE(must(receiver.receive(frameOf(first))));
-  EXPECT_FALSE(must(receiver.receive(frameOf(first))));
-  must(sender.receive(frameOf(receiver.heartbeat())));
+  EXPECT_EQ(must(receiver.receive(frameOf(first))).size(), 1);
+  EXPECT_TRUE(must(receiver.receive(frameOf(first))).empty());
+  must(sender.receive(receiver.heartbeat()));
   EXPECT_EQ(sender.unacknowledged(), std::deque{second});
+}
+
+TEST(Session, RestoresTheOrderOfWhatSeveralConnectionsCarry) {
+  Session sender(1), receiver(1);
+  std::vector<size_t> sizes = {10, 900'000, 0, 256 << 10, 600'000};
+  std::vector<proto::Frame> frames;
+  for (size_t bytes : sizes)
+    for (const Packet &packet : sender.send(numbered(1, bytes), {}, Connections::Several))
+      frames.insert(frames.end(), 2, frameOf(packet));
+  EXPECT_GT(frames.size(), 4 * sizes.size());
+  std::ranges::shuffle(frames, std::mt19937(1)); // NOLINT(cert-msc51-cpp): it is to repeat.
+  must(receiver.receive(sender.heartbeat({}, /*goodbye=*/true)));
+  std::vector<size_t> received;
+  for (const proto::Frame &frame : frames) {
+    EXPECT_EQ(receiver.hasPeerLeft(), received == sizes);
+    for (const proto::Envelope &envelope : must(receiver.receive(frame, Connections::Several)))
+      received.push_back(envelope.tensors().tensors(0).data().size());
+  }
+  EXPECT_EQ(received, sizes);
+}
+
+TEST(Session, RefusesPartsOfTooLongAMessage) {
+  Session sender(1), receiver(1, 300'000);
+  std::vector<Packet> parts = sender.send(numbered(1, 900'000), {}, Connections::Several);
+  EXPECT_TRUE(receiver.receive(frameOf(parts[0])));
+  EXPECT_FALSE(receiver.receive(frameOf(parts[1])));
 }
 
 /// One cloud's transport, and what it has reported.

@@ -72,6 +72,8 @@ def overrides(job: Job, state: State) -> list[str] | None:
     for index, (link, route) in enumerate(zip(job.links, filter(None, routes), strict=True)):
         if link.bandwidth is None:
             values[f"link.{index}.bandwidth"] = f"{route.bandwidth:.0f}bit/s"
+            # What is measured now need not hold for the whole run.
+            values[f"link.{index}.adapt"] = link.adapt
         if link.rtt is None:
             values[f"link.{index}.rtt"] = f"{route.rtt:f}s"
     return [f"{key}={json.dumps(value)}" for key, value in (values | _mirror_keys(job)).items()]

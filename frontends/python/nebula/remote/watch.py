@@ -13,7 +13,7 @@ from nebula.remote.site import Site
 from nebula.remote.ssh import Disconnected, NotForwarded
 from nebula.remote.state import Deployment, Launch
 from nebula.training.folder import TrainingFolder
-from nebula.training.workers import warnings_in
+from nebula.training.workers import pass_on
 
 _POLL_SECONDS = 0.5
 _MOST_SECONDS_BETWEEN_LOGINS = 30
@@ -110,8 +110,7 @@ class Watch:
         self.report, self.trouble = report, None
         if report.state == "running":
             self.seen_running_at = time.monotonic()
-        for warning in warnings_in(report.lines):
-            console.warn(f'cloud "{self.cloud}": {warning}')
+        pass_on(self.cloud, report.lines)
         # A worker does not warn of a wait at its start, but here it may not end by itself.
         if time.monotonic() - self._started_at > _SECONDS_TO_MEET:
             for line in report.lines:

@@ -97,6 +97,8 @@ def _link_bound(run: Run, load: Load) -> Diagnosis:
         usual = "Send less, with a stronger codec, or find a faster network."
     elif run.plan.get("strategy") == "data":
         usual = f"Exchange less often: raise train.sync_every from {run.sync_every}."
+    elif link.get("adapts"):
+        usual = "Its codecs adapt, and codecs.jsonl shows how far; beyond that, find a faster link."
     elif not link["bandwidth"]:
         usual = "Give the link its bandwidth in the job, so that the planner compresses for it."
     elif not any(link[direction].startswith("int") for direction in links.DIRECTIONS):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from nebula import console
 from nebula.errors import Status
 from nebula.training import signals
-from nebula.training.workers import Worker
+from nebula.training.workers import Worker, pass_on
 
 _POLL_SECONDS = 0.05
 # When one cloud fails the others often follow, and the first to exit need not be the cause.
@@ -58,8 +58,7 @@ class _Watch:
             have_ended = all(worker.status is not None for worker in self._workers)
             self._follow_stops()
             for worker in self._workers:
-                for warning in worker.read_warnings():
-                    console.warn(f'cloud "{worker.cloud.name}": {warning}')
+                pass_on(worker.cloud.name, worker.read_lines())
             on_poll()
             if have_ended or (deadline and time.monotonic() >= deadline):
                 return

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from nebula import processes, tools
+from nebula import console, processes, tools
 from nebula.errors import NebulaError, Status, from_status
 from nebula.job import Cloud, Job
 from nebula.training import mpirun
@@ -63,17 +63,17 @@ class Worker:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        self.read_warnings()
+        self.read_lines()
         self._output.close()
 
-    def read_warnings(self) -> list[str]:
-        """Those since the last call. All that it has said goes to its log."""
+    def read_lines(self) -> list[str]:
+        """What it has said since the last call, which also goes to its log."""
         text = self._output.read() or b""
         self._append_to_log(text)
         *lines, self._unfinished_line = (self._unfinished_line + text).split(b"\n")
         said = [line.decode(errors="replace") for line in lines]
         self._error = last_error(said) or self._error
-        return warnings_in(said)
+        return said
 
     def failure(self) -> NebulaError:
         name, status = self.cloud.name, self.status or Status.FAILURE
@@ -102,9 +102,15 @@ def last_error(lines: Sequence[str]) -> str | None:
     return next((line.removeprefix(_ERROR) for line in errors), None)
 
 
-def warnings_in(lines: Sequence[str]) -> list[str]:
-    others = (line for line in lines if not line.startswith(_ERROR))
-    return [warning for line in others if (warning := line.partition("warning: ")[2])]
+def pass_on(cloud: str, lines: Sequence[str]) -> None:
+    """Shows the warnings and notes among what `neb-run` has said."""
+    for line in lines:
+        if line.startswith(_ERROR):
+            continue
+        if warning := line.partition("warning: ")[2]:
+            console.warn(f'cloud "{cloud}": {warning}')
+        elif note := line.partition(f" {cloud}: note: ")[2]:
+            console.say(f'Cloud "{cloud}": {note}.')
 
 
 @contextmanager
