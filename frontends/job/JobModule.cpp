@@ -303,6 +303,9 @@ private:
                       "\"{}\" is {}; if that is the loss itself, write loss = \"output:{}\"",
                       job.where(lossKey()), isClasses ? ", classes" : "", bucket.rows,
                       output.getName().str(), formatShape(shape), output.getName().str());
+    if (isClasses && job.train.settings.keepBest == kClassScores[0] && shape.back() != 2)
+      return badInput(R"({}: f1 is for two classes, and there are {}; try "macro_f1")",
+                      job.where("train.keep_best"), shape.back());
     NEB_ASSIGN(std::vector<int64_t> labels,
                fitLabels(model.inputs, *data, labelsName(), job.model().loss, bucket,
                          shape.drop_back(isClasses ? 1 : 0)));

@@ -15,6 +15,9 @@ void TaskKey::check(Table &table, std::string_view name) const {
     table.number(name, {.least = form.value("above", form.value("least", 0.0)),
                         .most = form.value("most", Interval().most),
                         .excludesLeast = form.contains("above")});
+  else if (type == "text" && form.value("may_be_empty", false) && table.has(name) &&
+           *table.raw(name) == "")
+    table.record(name, "");
   else if (type == "text")
     table.text(name);
   else if (type == "flag" && table.has(name))

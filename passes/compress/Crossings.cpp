@@ -26,6 +26,8 @@ Value findOnlyMask(GraphOp graph, Value tensor) {
 SmallVector<Crossing> listCrossings(GraphOp graph, function_ref<Codec(const Codec &)> adjust) {
   SmallVector<Crossing> crossings;
   std::map<CrossingId, int> counts;
+  // An evaluation goes by the last phase, whose score counts most.
+  int64_t step = graph.getMode() == GraphMode::Train ? graph.getFirstStep() : INT64_MAX;
   for (TransferOp transfer : graph.getOps<TransferOp>()) {
     if (transfer.getExact())
       continue;
@@ -37,7 +39,7 @@ SmallVector<Crossing> listCrossings(GraphOp graph, function_ref<Codec(const Code
     Codec codec;
     if (link)
       codec = link.getAdapts() ? Codec{.format = formatWithBits(kAdaptiveBits.back())}
-                               : codecOf(link, place.phase, graph.getFirstStep());
+                               : codecOf(link, place.phase, step);
     crossings.push_back({transfer, link, id, codecFor(adjust(codec), transfer)});
   }
   return crossings;

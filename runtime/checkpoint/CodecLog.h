@@ -6,6 +6,7 @@
 #include "runtime/format/BundleFile.h"
 
 #include <map>
+#include <optional>
 #include <vector>
 
 namespace neb {
@@ -18,6 +19,14 @@ public:
   /// Reads what the file holds of this bundle's links.
   CodecLog(const std::filesystem::path &path, const proto::Bundle &bundle);
 
+  /// Takes in a whole record that is to be replayed. The error names a line that is not as it
+  /// should be.
+  Status read(const std::filesystem::path &path);
+  /// All of it, for a cloud that has lost its own.
+  std::string text() const;
+  /// Takes that up, if this one is empty.
+  void restore(const std::string &text);
+
   /// Before the first entry, it is what the bundle starts with.
   const CodecBits &at(int64_t step) const;
   /// That of the last entry, or -1.
@@ -29,6 +38,11 @@ public:
   Status sync() { return lines.sync(); }
 
 private:
+  using Entry = std::pair<int64_t, CodecBits>;
+  /// A link that the line does not name keeps its first bits, and makes `isWhole` false.
+  std::optional<Entry> parse(const std::string &text, bool &isWhole) const;
+  std::string print(int64_t step, const CodecBits &bits) const;
+
   const proto::Bundle &bundle;
   StepLog lines;
   CodecBits first;

@@ -12,6 +12,9 @@ constexpr size_t kSlowSteps = 2, kSpareSteps = 3;
 /// A busy machine can make a fast link seem this slow, in a step that sends this little.
 constexpr Seconds kLeastBusy{0.05};
 constexpr uint64_t kLeastBytes = 32 << 10;
+/// One step is proof enough if the link took so long, and so many times the computing.
+constexpr Seconds kGrossBusy{2};
+constexpr double kGrossFactor = 4;
 /// A milder codec must leave this much room.
 constexpr double kMargin = 1.5;
 /// A link that lets short bursts through at once seems faster under a strong codec than it is. So
@@ -36,6 +39,9 @@ void CodecChooser::note(const LinkLoad &load) {
   loads.push_back(isNegligible ? 0 : load.busy / allowedBusyTime(load) / chosen);
   if (loads.size() > kSpareSteps)
     loads.pop_front();
+  if (int bits = mildestFor(loads.back());
+      bits < chosen && load.busy > std::max(kGrossBusy, kGrossFactor * load.compute))
+    return change(bits);
   if (loads.size() < kSlowSteps)
     return;
   if (int bits = mildestFor(*std::min_element(loads.end() - kSlowSteps, loads.end()));

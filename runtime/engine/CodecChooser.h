@@ -15,8 +15,8 @@ struct LinkLoad {
   size_t microBatches = 1;
 };
 
-/// It turns to a stronger codec after two slow steps, and to a milder one after three with room to
-/// spare.
+/// It turns to a stronger codec after two slow steps or a very slow one, and to a milder one after
+/// three with room to spare.
 class CodecChooser {
 public:
   explicit CodecChooser(int bits) : chosen(bits) {}

@@ -28,6 +28,7 @@ Status Dispatcher::open(int64_t roundStep, const Round &opened, std::vector<uint
   round = &opened;
   computed.assign(stages.size(), Seconds());
   std::vector<uint32_t> graphs;
+  graphs.reserve(round->batches.size() + updates.size());
   for (const MicroBatch &batch : round->batches)
     graphs.push_back(batch.graph);
   graphs.insert(graphs.end(), updates.begin(), updates.end());

@@ -34,6 +34,7 @@ proto::Member describeMember(const LocalCloud &cloud, uint64_t process) {
   member.set_has_finished(cloud.hasFinished());
   member.set_has_mirror(cloud.mirrorOf(cloud.id()).has_value());
   member.set_healthy_step(run.milestones().healthyStep);
+  member.set_codecs(run.codecs().text());
   member.set_has_diverged(run.milestones().hasDiverged);
   auto add = [&](CloudId owner, const std::vector<Progress> &checkpoints) {
     for (Progress held : checkpoints) {
@@ -271,6 +272,8 @@ void Engine::begin() {
     joined = cloud.run.join(start.run, start.progress, start.healthyStep);
   if (!joined)
     return end(joined);
+  for (CloudId other = 0; step > 0 && other < cloud.cloudCount(); ++other)
+    cloud.run.codecs().restore(rendezvous.membership().clouds().at(other).codecs());
   if (start.hasDiverged)
     logInfo("training blew up, so the run goes back to step {}", step);
   if (start.furthestStep > step)

@@ -97,12 +97,12 @@ void LinkWatch::compareWithJob(size_t link, CloudId peer, Arrivals arrivals) {
   if (count < kOddSteps)
     return;
   if (isSlow)
-    logWarning("the link from cloud \"{}\" carries about {}, and the job states {}; correct its "
-               "bandwidth, or give it adapt = true",
+    logWarning("the link from cloud \"{}\" carries about {}, and the plan is for {}; correct its "
+               "bandwidth in the job",
                cloud.nameOf(peer), formatBandwidth({bits / arrivals.busy.count()}),
                formatBandwidth(stated));
   else
-    logNote("the link from cloud \"{}\" is several times as fast as the {} that the job states; "
+    logNote("the link from cloud \"{}\" is several times as fast as the {} of the plan; "
             "with its true bandwidth, it might take a milder codec",
             cloud.nameOf(peer), formatBandwidth(stated));
 }

@@ -9,7 +9,7 @@ namespace neb {
 constexpr uint32_t kBundleVersion = 3;
 /// Later versions only add fields, whose defaults mean what version 1 did.
 constexpr uint32_t kOldestBundleVersion = 1;
-constexpr uint32_t kWireVersion = 2;
+constexpr uint32_t kWireVersion = 3;
 constexpr uint32_t kRunFolderVersion = 1;
 
 } // namespace neb

@@ -85,6 +85,21 @@ void reportProfile(Trace &trace, const std::filesystem::path &path) {
   logInfo("wrote {}, which ui.perfetto.dev opens", path.string());
 }
 
+/// Under another score the best weights so far would be no candidate, and so be deleted.
+Status checkKeptScore(RunFolder &run, const RunSettings &settings) {
+  int64_t step = run.milestones().finishedStep;
+  Standing saved = readStanding(run.checkpoints().pathOf(step));
+  if (settings.keepBest.empty() || saved.score == settings.keepBest)
+    return {};
+  if (saved.bestStep > 0)
+    return badInput(R"(train.keep_best is "{}", but this run has kept step {} for its {}. Put )"
+                    R"(back keep_best = "{}", or start a new run in another folder)",
+                    settings.keepBest, saved.bestStep, saved.score, saved.score);
+  if (step > 0 && step >= settings.evalEvery)
+    logWarning("train.keep_best is new to this run, so it chooses among the steps after {}", step);
+  return {};
+}
+
 /// Runs the engine, in a cloud's only process or its first.
 Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSettings &settings,
             const Process &process) {
@@ -92,6 +107,7 @@ Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSet
   if (options.reopens)
     awaitRunFolder(options.out, kHandOver);
   NEB_ASSIGN(std::unique_ptr<RunFolder> run, openRun(options.out, options.bundle, bundle));
+  NEB_TRY(checkKeptScore(*run, settings));
   if (options.profile) {
     NEB_ASSIGN(process.trace, Trace::create(options.out / kTraceFile, nameOf(bundle)));
   } else {
@@ -102,10 +118,11 @@ Status lead(const RunOptions &options, const proto::Bundle &bundle, const RunSet
   LocalCloud cloud(bundle, options.bundle, settings, *run, process.device, network.trace,
                    process.cluster);
   cloud.reopens = options.reopens;
-  if (options.replay && cloud.replayed.emplace(*options.replay, bundle).lastStep() < 0)
-    return badInput("--replay {}: lists no codecs for this bundle's links; name the {} of a run "
-                    "whose links adapt",
-                    options.replay->string(), kCodecsFile);
+  if (options.replay)
+    NEB_TRY(cloud.replayed.emplace(*options.replay, bundle).read(*options.replay));
+  if (options.replay && !cloud.owns(0))
+    logWarning("--replay has an effect only in cloud \"{}\", which chooses the codecs",
+               cloud.nameOf(bundle.data().owner()));
   NEB_TRY(openData(options, cloud));
   cloud.fetchedFolder = fetchOptionsOf(options).folder;
   NEB_TRY(fetchWeights(bundle, fetchOptionsOf(options), process.stop));

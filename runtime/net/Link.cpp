@@ -8,6 +8,10 @@ namespace {
 /// How soon the sender of a mirror hears how that arrives.
 constexpr Seconds kReportInterval{0.1};
 
+/// An eighth of the kernel's buffer, and a quarter of SSH's window for a forwarded connection.
+constexpr double kBytesInRoundTrip = 512 << 10;
+constexpr Seconds kLongRoundTrip{0.01};
+
 /// The longest frame that `peer` has reason to send.
 size_t longestFrameFrom(const proto::Bundle &bundle, CloudId peer) {
   size_t most = 0;
@@ -33,7 +37,6 @@ void Link::send(proto::Envelope envelope) {
   for (Packet &packet : session.send(std::move(envelope), now,
                                      further.empty() ? Connections::One : Connections::Several)) {
     pacer.book(packet->size(), now);
-    countMoved(packet->size());
     if (!connection)
       continue;
     // In turn, unless another has less waiting.
@@ -71,8 +74,10 @@ void Link::useIdleTime() {
 void Link::sendHeartbeat(bool goodbye) {
   lastHeartbeat = steadyNow();
   proto::Frame frame = session.heartbeat(lastHeartbeat, goodbye);
-  if (proto::Reception reception = gauge.takeReception(); reception.bytes() > 0)
+  if (proto::Reception reception = gauge.takeReception(); reception.bytes() > 0) {
+    noteRate(reception);
     *frame.mutable_reception() = std::move(reception);
+  }
   connection->send(toPacket(frame));
 }
 
@@ -82,7 +87,6 @@ Result<std::vector<proto::Envelope>> Link::receive(std::string_view bytes) {
     return systemFailure("it sent a malformed frame");
   Seconds now = steadyNow();
   gauge.note(frame, bytes.size(), now);
-  countMoved(bytes.size());
   std::optional report = frame.has_reception() ? std::optional(frame.reception()) : std::nullopt;
   bool isAlone = further.empty() && furtherDials.empty();
   Result<std::vector<proto::Envelope>> envelopes =
@@ -95,6 +99,7 @@ Result<std::vector<proto::Envelope>> Link::receive(std::string_view bytes) {
     size_t underWay = 0;
     for (const Packet &packet : session.unacknowledged())
       underWay += packet->size();
+    noteRate(*report);
     pacer.hear(*report, underWay, now);
     useIdleTime();
   }
@@ -134,20 +139,13 @@ void Link::dropConnections() {
   hasDialledFurther = false;
 }
 
-void Link::countMoved(size_t bytes) {
-  if (Seconds now = steadyNow(); now - countedSince > Seconds(1)) {
-    movedBytes = 0;
-    countedSince = now;
-  }
-  movedBytes += bytes;
+void Link::noteRate(const proto::Reception &reception) {
+  if (auto bytes = double(reception.bytes()); bytes >= kBytesInRoundTrip)
+    fastestRate = std::max(fastestRate, bytes / reception.busy_seconds());
 }
 
 bool Link::needsFurtherConnections() const {
-  // An eighth of the kernel's buffer, and a quarter of SSH's window for a forwarded connection.
-  constexpr double kBytesInRoundTrip = 512 << 10;
-  constexpr Seconds kLongRoundTrip{0.01};
-  return roundTrip >= kLongRoundTrip &&
-         double(movedBytes) * std::min(roundTrip->count(), 1.0) >= kBytesInRoundTrip;
+  return roundTrip >= kLongRoundTrip && fastestRate * roundTrip->count() >= kBytesInRoundTrip;
 }
 
 LinkFigures Link::figures() const {

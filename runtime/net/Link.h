@@ -57,16 +57,14 @@ public:
 
 private:
   void useIdleTime();
-  void countMoved(size_t bytes);
+  void noteRate(const proto::Reception &reception);
 
   std::deque<proto::Envelope> background; ///< For idle time, and not yet in the session.
   asio::steady_timer idleTimer;
   Pacer pacer;
   ArrivalGauge gauge;
   size_t turn = 0;
-  /// What has moved either way since `countedSince`, which is at most a second ago.
-  size_t movedBytes = 0;
-  Seconds countedSince{};
+  double fastestRate = 0; ///< In bytes a second, either way.
 
   mutable std::mutex mutex;
   LinkFigures published;

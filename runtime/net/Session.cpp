@@ -67,7 +67,8 @@ Result<std::vector<proto::Envelope>> Session::receive(proto::Frame frame, Connec
     farewell = frame.goodbye();
 
   size_t bytes = frame.ByteSizeLong();
-  if (sequence > received && early.try_emplace(sequence, std::move(frame)).second) {
+  if (sequence > received && !early.contains(sequence)) {
+    early[sequence] = std::move(frame);
     earlyBytes += bytes + kBytesForEntry;
     bytesSinceHeartbeat += bytes;
   }

@@ -82,12 +82,17 @@ def test_a_record_sets_each_steps_codec_and_a_resumed_run_keeps_to_it(mlp_job, t
     run(fixed, tmp_path / "plain", "--set=train.steps=2")
     plain = read_lines(tmp_path / "plain/home/metrics.jsonl")
     assert [it["loss"] for it in plain] == pytest.approx([it["loss"] for it in metrics[:2]], 1e-6)
-    assert "lists no codecs" in run(fixed, tmp_path / "refused", f"--replay={record}", status=2)
+    assert "no link of this job" in run(fixed, tmp_path / "refused", f"--replay={record}", status=2)
+    for wrong in ('"home/far": 8', '"home/rented": 16'):
+        bad = tmp_path / "bad.jsonl"
+        bad.write_text(record.read_text().replace('"home/rented": 8', wrong))
+        assert "bad.jsonl:2: should" in run(bundles, tmp_path / "no", f"--replay={bad}", status=2)
 
-    # The steps since the checkpoint are lost, and taken again by the run's own record.
+    # The steps since the checkpoint are lost, and so is one cloud's record of them.
     expected = state(tmp_path / "whole", 9)
     run(bundles, tmp_path / "parts", f"--replay={record}", "--set=train.steps=3")
-    (tmp_path / "parts/home/codecs.jsonl").write_bytes(record.read_bytes())
+    (tmp_path / "parts/rented/codecs.jsonl").write_bytes(record.read_bytes())
+    (tmp_path / "parts/home/codecs.jsonl").unlink()
     run(bundles, tmp_path / "parts")
     assert state(tmp_path / "parts", 9) == expected
 
@@ -149,5 +154,5 @@ def test_a_slow_link_is_found_out_and_the_run_replays(wide_job, tmp_path, slow_h
 def test_a_link_that_is_slower_than_stated_stays_and_is_named(wide_job, tmp_path, slow_hosts):
     values = {"link.0.bandwidth": "1Gbit/s", "link.0.forward": "none", "link.0.backward": "none"}
     said = run(compiled(wide_job, "stated", WIDE_STEPS | values), tmp_path, hosts=slow_hosts)
-    assert "and the job states 1 Gbit/s; correct its bandwidth" in said
+    assert "and the plan is for 1 Gbit/s; correct its bandwidth" in said
     assert not (tmp_path / "home/codecs.jsonl").exists()

@@ -8,7 +8,8 @@ import torch
 
 import text_jobs
 from harness import losses, nebula, topology
-from nebula.tasks import trained
+from nebula.errors import InputError
+from nebula.tasks import preparation, trained
 from text_tasks import random_records, write_records
 
 TRIPLETS = random_records("embedding", 35, seed=0)
@@ -78,6 +79,38 @@ def test_steps_are_those_of_sentence_transformers(tmp_path, records, clouds, mic
         )
         found = (scores.argmax(1) == torch.arange(len(anchors))).float().mean().item()
         assert reported["recall_at_1"] == pytest.approx(found)
+
+
+@pytest.mark.parametrize(
+    ("extra", "changes", "cause"),
+    [
+        ({}, ["data.negative=wrong"], 'has no column "wrong"'),
+        ({"negative_1": ["a"] * 3}, [], '"negative_1" would not be read'),
+        ({"label": [0, 1, 2]}, [], "look like classes"),
+    ],
+)
+def test_columns_that_would_be_misread_are_refused(tmp_path, extra, changes, cause):
+    records = [it | {key: extra[key][i % 3] for key in extra} for i, it in enumerate(PAIRS)]
+    job = text_jobs.write(tmp_path, "embedding", "bert", records).overridden(changes)
+    with pytest.raises(InputError, match=cause):
+        preparation.prepare_cached(job)
+
+
+def test_a_score_beside_a_negative_is_not_read(tmp_path):
+    def tensors(records):
+        job = text_jobs.write(tmp_path, "embedding", "bert", records)
+        return preparation.prepare_cached(job).splits
+
+    assert tensors([it | {"score": 0.5} for it in TRIPLETS]) == tensors(TRIPLETS)
+
+
+def test_documents_may_go_without_the_prefix(tmp_path):
+    def tensors(records, *changes):
+        job = text_jobs.write(tmp_path, "embedding", "bert", records).overridden(changes)
+        return preparation.prepare_cached(job).splits
+
+    written = [it | {"anchor": "who " + it["anchor"]} for it in PAIRS]
+    assert tensors(PAIRS, 'data.prefix="who "', 'data.document_prefix=""') == tensors(written)
 
 
 def test_replicas_share_one_batch(tmp_path):

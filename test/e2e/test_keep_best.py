@@ -68,6 +68,22 @@ def test_it_stops_and_exports_the_best_step_also_from_a_mirror(job, tmp_path):
     assert check(out, job, patience=15) == best
 
 
+def test_another_score_does_not_cost_the_best_weights(job, tmp_path):
+    out = tmp_path / "out"
+    nebula("train", *job, "--out", out)
+    best, other = check(out, job), ["--set=train.keep_best=accuracy", "--set=train.patience=20"]
+    refusal = nebula("train", *job, *other, "--out", out, status=2).stderr
+    assert f"has kept step {best['step']} for its loss" in refusal
+    nebula("train", *job, "--out", out)
+    assert check(out, job) == best
+
+
+def test_a_finished_run_claims_no_best_step_that_it_did_not_keep(job, tmp_path):
+    short = [*job, "--set=train.steps=9", "--set=train.patience=0", "--out", tmp_path / "out"]
+    nebula("train", *short, "--set=train.keep_best=")
+    assert "has the best" not in nebula("train", *short).stderr
+
+
 def test_a_kill_changes_nothing(job, tmp_path):
     nebula("train", *job, "--out", tmp_path / "whole")
     best, out = check(tmp_path / "whole", job), tmp_path / "out"
@@ -93,6 +109,7 @@ def test_the_best_step_moves_to_other_clouds(job, tmp_path):
     ("change", "cause"),
     [
         ("train.keep_best=bleu", "one of loss, accuracy, f1"),
+        ("train.keep_best=f1", 'try "macro_f1"'),
         ("train.keep_best=", "name that score"),
         ("train.eval_every=0", "set train.eval_every"),
         ("data.eval=", "needs rows to score on"),

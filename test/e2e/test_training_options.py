@@ -156,3 +156,6 @@ def test_added_tokens_are_whole_and_train_beside_lora(tmp_path, family):
     for folder in (out / "model", out / "adapter"):
         assert old in transformers.AutoTokenizer.from_pretrained(folder).encode("a <tool>")
         assert trained.evaluate(job, folder)["loss"] == pytest.approx(reported["loss"], rel=1e-4)
+
+    without = [f"--set=model.adapter={out / 'adapter'}", "--set=model.special_tokens=[]"]
+    assert '["<tool>", "<end>"]' in nebula("plan", job.path, *without, status=2).stderr

@@ -125,10 +125,11 @@ TEST(CodecChooser, FollowsALinkDownAndUpWithinThreeSteps) {
   EXPECT_EQ(follow(chooser, 1e10, 4), (std::vector{8, 8, 32, 32}));
 }
 
-TEST(CodecChooser, IgnoresOneSlowStep) {
+TEST(CodecChooser, IgnoresOneSlowStepUnlessItIsVerySlow) {
   CodecChooser chooser(32);
-  for (double rate : {1e10, 1e6, 1e10, 1e10, 1e6, 1e10})
+  for (double rate : {1e10, 2e7, 1e10, 1e10, 2e7, 1e10})
     EXPECT_EQ(follow(chooser, rate, 1)[0], 32);
+  EXPECT_EQ(follow(chooser, 1e6, 1)[0], 4);
 }
 
 TEST(CodecChooser, SettlesOnAnySteadyLinkThoughBurstsFlatterIt) {

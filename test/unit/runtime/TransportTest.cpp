@@ -55,7 +55,8 @@ TEST(Session, RestoresTheOrderOfWhatSeveralConnectionsCarry) {
     for (const Packet &packet : sender.send(numbered(1, bytes), {}, Connections::Several))
       frames.insert(frames.end(), 2, frameOf(packet));
   EXPECT_GT(frames.size(), 4 * sizes.size());
-  std::ranges::shuffle(frames, std::mt19937(1)); // NOLINT(cert-msc51-cpp): it is to repeat.
+  std::mt19937 random(1); // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  std::ranges::shuffle(frames, random);
   must(receiver.receive(sender.heartbeat({}, /*goodbye=*/true)));
   std::vector<size_t> received;
   for (const proto::Frame &frame : frames) {

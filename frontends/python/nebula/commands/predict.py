@@ -5,6 +5,7 @@ The text comes from files with the columns of the job's data (labels are not nee
 """
 
 import argparse
+import itertools
 import json
 import math
 import sys
@@ -38,10 +39,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--text", action="append", help="one row's text (twice for a pair)")
     source.add_argument(
         "--chat",
-        nargs="*",
-        action="extend",
+        nargs="?",
+        action="append",
         metavar="TEXT",
-        help="the messages of one conversation; without any, each line that you type",
+        help="a message of one conversation (repeatable); without TEXT, each line that you type",
     )
     parser.add_argument("--system", metavar="TEXT", help="a system message, for --chat")
     generation = parser.add_argument_group("generation (causal-lm, seq2seq and abnet-decoder)")
@@ -113,7 +114,8 @@ def _chat(job: Job, arguments: argparse.Namespace, decoding: "Decoding") -> Iter
     chatting = [name for name, task in TASKS.items() if task.takes_chat]
     if job.model.task not in chatting:
         raise InputError(f"--chat applies only to the task {' or '.join(chatting)}; use --text")
-    messages = arguments.chat or _typed_lines()
+    turns = (_typed_lines() if text is None else [text] for text in arguments.chat)
+    messages = itertools.chain.from_iterable(turns)
     return trained.converse(job, arguments.model, messages, arguments.system, decoding)
 
 

@@ -29,6 +29,7 @@ def add(job: Job, model: Any, fill: Callable[[Collection[str]], None]) -> Additi
     if ids := special_tokens.new_ids(job):
         additions.changed |= _add_tokens(model, ids, fill)
     if job.model.adapter:
+        special_tokens.check_adapter(job, Path(job.model.adapter))
         _add_adapter(job, Path(job.model.adapter), model, additions)
     return additions
 

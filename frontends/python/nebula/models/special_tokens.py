@@ -36,6 +36,20 @@ def new_ids(job: Job) -> range:
     )
 
 
+def check_adapter(job: Job, adapter: Path) -> None:
+    """The embeddings that an adapter learned are of use only to the same tokens."""
+    if not all((it / _TOKENIZER_FILE).is_file() for it in (adapter, folder_with(job))):
+        return
+    ours, theirs = _load(folder_with(job)), _load(adapter).get_added_tokens_decoder()
+    known = _load(hub.description_folder(job)).get_vocab_size()
+    added = {id_: token.content for id_, token in sorted(theirs.items()) if id_ >= known}
+    if any(ours.token_to_id(token) != id_ for id_, token in added.items()):
+        line = f"special_tokens = {json.dumps(list(added.values()), ensure_ascii=False)}"
+        raise job.error(
+            "model.adapter", f"the adapter was trained with added tokens; put {line} under [model]"
+        )
+
+
 def config_changes(source: Path, rows: int) -> dict[str, Any]:
     """What gives the source's config.json at least so many embeddings."""
     config = json.loads((source / "config.json").read_bytes())

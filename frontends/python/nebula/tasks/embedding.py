@@ -6,6 +6,7 @@ MultipleNegativesRankingLoss). The cosine of a scored pair is to equal its score
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from nebula import cache
 from nebula.data.columns import Columns, Row, RowReader
 from nebula.data.manifest import Manifest
-from nebula.data.records import Cell, parse_number
+from nebula.data.records import Cell, column_key, parse_number, quote, quote_all
 from nebula.data.tally import Event
 from nebula.data.tokenizer import Inputs
 from nebula.data.writer import TensorLayout
@@ -32,6 +33,7 @@ _SIDES = ("", "positive_", "negative_")  # what the names of each text's tensors
 _INPUTS = ("input_ids", "attention_mask")
 RETRIEVAL_PAIRS = (("anchor", "positive"), ("query", "positive"), ("query", "document"))
 _PAIRS = (*RETRIEVAL_PAIRS, *PAIRS, ("question", "answer"))
+_NEGATIVES = re.compile(r"(hard[_ ]?)?neg(ative)?s?([_ ]?\d+)?")
 
 
 class Embedding(OwnLoss):
@@ -105,9 +107,20 @@ class Embedding(OwnLoss):
         job = setup.job
         files = list(filter(Path.is_file, job.data.train)) or job.data.eval
         rows = RowReader(job, self.usual_columns).rows(files)
-        if not (first := next(rows)).has_label_column:
-            return {"texts": 2 if first.cell(job.task_key("data.negative")).is_empty() else 3}
-        scores = (parse_number(str(row.label.value)) or 0 for row in itertools.chain([first], rows))
+        first = next(rows)
+        _check_negatives(first, job)
+        if not first.cell(job.task_key("data.negative")).is_empty():
+            if job.data.label:
+                raise job.error("data.label", "rows with a negative are ranked, and take no score")
+            return {"texts": 3}
+        if not first.has_label_column:
+            return {"texts": 2}
+        scores = {parse_number(str(row.label.value)) or 0 for row in itertools.chain([first], rows)}
+        if scores - {-1} == {0, 1, 2} and first.label.column == "label" and not job.data.label:
+            raise first.label.error(
+                "has only 0, 1 and 2, which look like classes. If 2 does mean most alike, say "
+                'label = "label" under [data]; if not, keep the pairs that agree, with no label'
+            )
         if (top := max(map(abs, scores))) > 1:
             setup.tally.remark(f"the scores are divided by the highest, {top:g}, to suit a cosine")
         return {"texts": 2, "top_score": max(top, 1)}
@@ -121,8 +134,8 @@ class Embedding(OwnLoss):
             for row in rows:
                 with setup.tally.broken.catching():
                     cells = [*row.text, row.cell(negative)]
-                    if row.has_label_column != is_scored or (
-                        count == 2 and not cells[2].is_empty()
+                    if count == 2 and (
+                        row.has_label_column != is_scored or not cells[2].is_empty()
                     ):
                         raise row.place.error(
                             "the row has other columns than the first; "
@@ -181,11 +194,28 @@ def _is_scored(facts: Mapping[str, Any]) -> bool:
     return "top_score" in facts
 
 
+def _check_negatives(row: Row, job: Job) -> None:
+    name = job.task_key("data.negative")
+    if column_key(name) in row.fields:
+        return
+    if "negative" in job.data.task_keys:
+        raise job.error(
+            "data.negative",
+            f"{row.place.path} has no column {quote(name)}; it has {quote_all(list(row.fields))}",
+        )
+    if unread := [key for key in row.fields if _NEGATIVES.fullmatch(key)]:
+        raise row.place.error(
+            f"negatives in {quote_all(unread)} would not be read; a row has one, so name its "
+            "column as negative under [data]"
+        )
+
+
 def _tokens(
     cells: Sequence[Cell], is_document: bool, pooling: Pooling, setup: Setup
 ) -> list[Inputs]:
     own = setup.job.task_key("data.document_prefix") if is_document else None
-    texts = [(own or setup.prefix or pooling.prompt) + cell.text() for cell in cells]
+    prefix = (setup.prefix or pooling.prompt) if own is None else own
+    texts = [prefix + cell.text() for cell in cells]
     texts = [text.lower() if pooling.is_lowercase else text for text in texts]
     encoded = setup.tokenizer.encode([texts], setup.max_length)
     for cell, (_, is_cut) in zip(cells, encoded, strict=True):

@@ -95,7 +95,8 @@ class Preference(CausalLm, OwnLoss):
             next((i for i, it in enumerate(own) if it != IGNORED), len(own)) for _, own in pair
         ]
         start, longest = max(1, min(starts)), max(len(ids) for ids, _ in pair)
-        if start >= setup.max_length:
+        chosen, rejected = (ids[: setup.max_length] for ids, _ in pair)
+        if start >= setup.max_length or (longest > setup.max_length and chosen == rejected):
             setup.tally.count(Event.NO_LABELS, row.place)
             return
         if longest > setup.max_length:

@@ -126,7 +126,7 @@ def _evaluate_own_loss(task: OwnLoss, model: Model, setup: Setup, data: Manifest
 
 def _download(job: Job, name: str) -> Path:
     model = replace(job.model, source=name, revision=None)
-    other = replace(job, model=model, locations={"model.source": "MODEL is no folder here"})
+    other = replace(job, model=model, locations={"model.source": f"{name} is no folder here"})
     folder = hub.description_folder(other)
     hub.fetch_weights(other)
     if pooling.is_described(folder):

@@ -59,7 +59,7 @@ def conclude(
     )
     exported = disk.when_there_is_room(write, patience)
     summary = {"steps": last.step, **_summarize(inputs, folder, plan, history, exported)}
-    if job.train.keep_best:
+    if last.best_step:
         summary["best"] = {"step": exported, "score": job.train.keep_best, "misses": last.misses}
     disk.when_there_is_room(partial(write_json, folder.summary, summary), patience)
     return summary
@@ -81,7 +81,7 @@ def finished_summary(
     from nebula import export
 
     is_written = export.is_written(folder.path, plan["plan_hash"], best["step"])
-    return summary if is_written and best["score"] == job.train.keep_best else None
+    return summary if is_written and best["score"] in ("", job.train.keep_best) else None
 
 
 def _summarize(

@@ -29,6 +29,7 @@ class Saved:
     plan_hashes: frozenset[str] = frozenset()  # those that the folders were last run under
     shares: Sequence[Share] = ()  # of that step
     misses: int = 0  # the evaluations since the best, if the run keeps that
+    best_step: int = 0
 
     def is_last(self, steps: int, patience: int) -> bool:
         return self.step == steps or 0 < patience <= self.misses
@@ -42,7 +43,9 @@ def find(job: Clouds, runs: Sequence[Path]) -> Saved:
     found = json.loads(tools.run("neb-run", "--quick", *options, "--find-checkpoint", *folders))
     plan_hashes = frozenset(found["folder_plans"])
     shares = [Share(it["cloud"], Path(it["path"])) for it in found["checkpoints"]]
-    return Saved(found["step"], found["has_work"], plan_hashes, shares, found["misses"])
+    return Saved(
+        found["step"], found["has_work"], plan_hashes, shares, found["misses"], found["best_step"]
+    )
 
 
 def find_damage(run: Path, step: int) -> str | None:
