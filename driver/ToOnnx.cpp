@@ -1,6 +1,8 @@
 #include "backends/onnx/Export.h"
 #include "driver/Diagnostics.h"
 #include "driver/Translate.h"
+#include "ir/Builder.h"
+#include "support/Codec.h"
 #include "support/Files.h"
 
 #include <llvm/Support/MemoryBuffer.h>
@@ -20,7 +22,7 @@ static std::string asFileName(StringRef name) {
 }
 
 /// Release 0.1 called a device `neb.cloud`, and had links and `neb.*` attributes of other types.
-/// None of that bears on a stage's arithmetic.
+/// None of that bears on a stage's arithmetic. Its `neb.quantize` had `bits` in place of a step.
 static OwningOpRef<ModuleOp> parseStages(std::string text, MLIRContext &context, StringRef name) {
   constexpr StringLiteral kOldDevice = "\n  neb.cloud @";
   bool isOld = false;
@@ -31,6 +33,11 @@ static OwningOpRef<ModuleOp> parseStages(std::string text, MLIRContext &context,
   if (!module || !isOld)
     return module;
   module->walk([](Operation *op) {
+    if (auto bits = op->getAttrOfType<IntegerAttr>("bits"); bits && isa<QuantizeOp>(op)) {
+      OpBuilder ops(op);
+      Builder b(ops, op->getLoc());
+      op->insertOperands(1, b.splat({}, ops.getF32Type(), quantizerStep(int(bits.getInt()))));
+    }
     isa<LinkOp>(op) ? op->erase() : op->setDiscardableAttrs(ArrayRef<NamedAttribute>());
   });
   return succeeded(verify(*module)) ? std::move(module) : nullptr;

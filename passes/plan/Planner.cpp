@@ -14,6 +14,8 @@ constexpr double kHiddenShare = 0.025;
 constexpr double kCongestion = 2;
 /// Predictions that differ by less than this count as equal, and then the plainer choice stands.
 constexpr double kNoise = 0.005;
+/// What a plan may give up on a fast link, in case that is slow.
+constexpr double kHedge = 0.04;
 /// The batchings whose cuts are refined.
 constexpr size_t kLeaders = 3;
 /// How many narrow points a cut may move at once, either way: about a transformer's block.
@@ -113,6 +115,14 @@ std::vector<Plan> Planner::rankBatchings(const Candidate &start) {
     plan = refine(plan);
   llvm::stable_sort(plans, isBetter);
   otherBatchings = plans;
+  // A link of unknown speed may prove slow, and smaller micro-batches hide more of it.
+  auto isUnknown = [](LinkOp link) { return link.getAdapts() && !link.getBandwidth(); };
+  auto finer = llvm::find_if(plans, [&](const Plan &plan) {
+    return plan.candidate.batching->microBatches == 2 * plans[0].candidate.batching->microBatches;
+  });
+  if (llvm::any_of(estimator.topology.links, isUnknown) && finer != plans.end())
+    if (Plan plan = refine(*finer); !plans[0].outcome.beats(plan.outcome, kHedge))
+      return {plan};
   plans.resize(std::min(plans.size(), kLeaders));
   return plans;
 }

@@ -2,7 +2,8 @@
 
   unstated   10 Mbit/s between namespaces, with no bandwidth in the job, against the job that has it
   changing   the same on a link that goes from 100 to 10 Mbit/s and back
-  steps      steps alone at 10 and at 5 Mbit/s and 50 ms, against no limit and no codec
+  steps      steps alone at 10 and at 5 Mbit/s and 50 ms, and on links twice as good, against no
+             limit and no codec
   whole      a whole run at 10 Mbit/s and 50 ms, with a mirror and evaluations, and its prediction
   mirror     the last checkpoint's copy over an idle link of 50 Mbit/s and 150 ms
   long       what a link of 150 ms carries, beside one plain connection
@@ -58,20 +59,19 @@ def reference_job(folder, steps, **changes):
 
 
 @contextmanager
-def running(pair, hosts, *options):
-    """Yields the home cloud's run folder, and a list that gets what the clouds have printed."""
+def running(pair, hosts, option="--out"):
+    """Yields what the home cloud writes, and a list that gets what the clouds have printed."""
     runs, said = Path(tempfile.mkdtemp(dir=pair.folder)), []
     own = {"rented": f"--listen={ADDRESS}", "home": f"--peer=rented={ADDRESS}"}
     processes = [
         subprocess.Popen(
             [
                 *("ip", "netns", "exec", hosts[cloud], "neb-run", pair.folder / "bundles" / cloud),
-                *(own[cloud], *(options or [f"--out={runs / cloud}"])),
+                *(own[cloud], f"{option}={runs / cloud}"),
             ],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            cwd=runs,
         )
         for cloud in hosts
     ]
@@ -117,11 +117,12 @@ def changing(folder):
 def steps(folder):
     job = reference_job(folder, 8)
     pairs = {"unslowed": Pair(job, SHARED | WHOLE)}
-    pairs |= {f"{rate} Mbit/s": Pair(job, SHARED | link(rate, 50)) for rate in (10, 5)}
+    links = [(10, 50), (5, 50), (20, 25), (10, 25)]
+    pairs |= {"{} Mbit/s, {} ms".format(*it): Pair(job, SHARED | link(*it)) for it in links}
     rounds = [{name: run() for name, run in pairs.items()} for _ in range(3)]
     seconds = {name: statistics.median(each[name] for each in rounds) for name in pairs}
     for name, step in seconds.items():
-        print(f"  {name:10} {step:.3f} s {seconds['unslowed'] / step:5.0%}  {pairs[name]}")
+        print(f"  {name:17} {step:.3f} s {seconds['unslowed'] / step:5.0%}  {pairs[name]}")
 
 
 def whole(folder):
@@ -175,9 +176,9 @@ def long(folder):
         with subprocess.Popen(python("rented", PLAIN_SENDER), **quiet) as sender:
             sender.stdout.readline()
             plain = float(subprocess.check_output(python("home", PLAIN_RECEIVER)))
-        with running(pair, hosts, "--probe=measured.json") as (run, _):
+        with running(pair, hosts, "--probe") as (run, _):
             pass
-    (found,) = json.loads(run.with_name("measured.json").read_text())["links"]
+    (found,) = json.loads(run.read_text())["links"]
     ours = found["bandwidth"]
     print(f"  {ours / 1e6:.0f} Mbit/s, {ours / plain:.1f} times one connection's {plain / 1e6:.0f}")
 

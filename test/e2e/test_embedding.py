@@ -91,9 +91,10 @@ def test_steps_are_those_of_sentence_transformers(tmp_path, records, clouds, mic
 )
 def test_columns_that_would_be_misread_are_refused(tmp_path, extra, changes, cause):
     records = [it | {key: extra[key][i % 3] for key in extra} for i, it in enumerate(PAIRS)]
-    job = text_jobs.write(tmp_path, "embedding", "bert", records).overridden(changes)
     with pytest.raises(InputError, match=cause):
-        preparation.prepare_cached(job)
+        preparation.prepare_cached(
+            text_jobs.write(tmp_path, "embedding", "bert", records).overridden(changes)
+        )
 
 
 def test_a_score_beside_a_negative_is_not_read(tmp_path):

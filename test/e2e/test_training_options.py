@@ -158,4 +158,5 @@ def test_added_tokens_are_whole_and_train_beside_lora(tmp_path, family):
         assert trained.evaluate(job, folder)["loss"] == pytest.approx(reported["loss"], rel=1e-4)
 
     without = [f"--set=model.adapter={out / 'adapter'}", "--set=model.special_tokens=[]"]
+    without.append("--set=model.lora=")
     assert '["<tool>", "<end>"]' in nebula("plan", job.path, *without, status=2).stderr

@@ -19,7 +19,8 @@ neb.graph train @kinds attributes {rows = 2} {
   %w = neb.constant dense<1.0> : !w
   %up = neb.constant dense<1.0> : tensor<8x64xf32>
 
-  // CHECK: %[[STEP:.*]] = neb.constant {{.*}}dense<0.142{{.*}} : tensor<f32>
+  // Nine tenths of the step of four bits, as packing leaves room for that.
+  // CHECK: %[[STEP:.*]] = neb.constant {{.*}}dense<1.284{{.*}} : tensor<f32>
   // CHECK: neb.quantize %{{.*}}, %[[STEP]], %[[KEYS]] {{.*}} stream = [[STREAM:[0-9]+]] {{.*}} -> (tensor<2x10x2x32xi8>
   // CHECK: neb.dequantize %{{.*}}, %[[SENT_KEYS]] {{.*}} stream = [[STREAM]]
   %0 = neb.transfer %x from @a to @b {neb.place = #neb.place<1>, row_stride = 640} : !t

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _DECODING_FLAGS = ("max_new_tokens", "beams", "temperature", "rounds")
 
+_TYPED = object()  # --chat with no text
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     commands.add_job_arguments(parser)
@@ -40,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--chat",
         nargs="?",
+        const=_TYPED,
         action="append",
         metavar="TEXT",
         help="a message of one conversation (repeatable); without TEXT, each line that you type",
@@ -114,7 +117,7 @@ def _chat(job: Job, arguments: argparse.Namespace, decoding: "Decoding") -> Iter
     chatting = [name for name, task in TASKS.items() if task.takes_chat]
     if job.model.task not in chatting:
         raise InputError(f"--chat applies only to the task {' or '.join(chatting)}; use --text")
-    turns = (_typed_lines() if text is None else [text] for text in arguments.chat)
+    turns = (_typed_lines() if text is _TYPED else [text] for text in arguments.chat)
     messages = itertools.chain.from_iterable(turns)
     return trained.converse(job, arguments.model, messages, arguments.system, decoding)
 

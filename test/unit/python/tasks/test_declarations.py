@@ -31,7 +31,8 @@ def test_declarations_hold_only_what_the_compiler_understands():
         for task in DECLARATIONS.values():
             for name, form in getattr(task, section).items():
                 assert form["type"] in ("integer", "number", "text", "flag", "any")
-                assert form.keys() <= {"type", "least", "above", "most", "default", "hint"}
+                limits = {"least", "above", "most", "may_be_empty"}
+                assert form.keys() <= {"type", "default", "hint", *limits}
                 shared = form | {"default": None}
                 assert first.setdefault(name, shared) == shared
 
