@@ -86,10 +86,10 @@ void Sketch::sendNode(int node, int from, int to) {
     // Codes take a byte each until they are packed.
     double held = sent < whole ? std::max(sent, whole / 4)
                                : bytesOf(workload.skeleton.nodes[node].op->getResult(0));
-    // A link that adapts has room for the tensor as it is, and for its codes.
+    // A link that adapts has room for the tensor in `f32`, and for its codes.
     if (double least = workload.wireBytes(node, safeCodecs().back().forward);
         LinkOp(estimator.topology.links[*crossing.link]).getAdapts() && least < whole)
-      held = whole + whole / 4;
+      held = 5.0 * sizeOf(workload.skeleton.nodes[node].op->getResult(0));
     receiver.receivedBytes += held;
     auto room = crossing.isWithinCloud ? &Segment::copyBytes : &Segment::messageBytes;
     sender.*room += held;

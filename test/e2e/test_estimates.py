@@ -22,6 +22,7 @@ LENGTHS = [32, 128, 512]
 ESTIMATED_TOO_HIGH = {
     7: "a cut inside a feed-forward block, whose tensors recomputation needs only in part",
     9: "a checkpoint that is kept in bf16",
+    **dict.fromkeys([23, 24, 36], "recomputed LoRA blocks, in which the backend fuses more"),
     39: "a checkpoint that is kept in bf16",
 }
 

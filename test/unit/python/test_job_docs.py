@@ -8,6 +8,7 @@ import pytest
 
 from harness import write_job
 from nebula import tools
+from nebula.declarations import DECLARATIONS
 
 DOCS = Path(__file__).parents[3] / "docs"
 PAGE = (DOCS / "reference/job.md").read_text()
@@ -32,6 +33,9 @@ def tables(tmp_path_factory):
     job = json.loads(tools.run("neb-compile", file, "--print-job"))
     del job["locations"], job["traits"]
     tables = {name: table[0] if isinstance(table, list) else table for name, table in job.items()}
+    for name in ("model", "data"):
+        declared = (key for task in DECLARATIONS.values() for key in getattr(task, name))
+        tables[name] = dict.fromkeys(declared) | tables[name]
     return tables | {"model.lora": job["model"]["lora"]}
 
 
