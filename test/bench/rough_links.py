@@ -133,9 +133,10 @@ def whole(folder):
     common = SHARED | MIRRORED | {"train.eval_every": 50}
     common |= {"data.eval": job.with_name("eval.safetensors"), "data.trust": "rented"}
     # The plan is to know this machine's speed, as it would from `nebula probe`.
-    trial = Pair(job, SHARED | WHOLE | {"train.steps": 8})
+    speeds = [f"cloud.{cloud}.speed" for cloud in ("home", "rented")]
+    trial = Pair(job, SHARED | WHOLE | {"train.steps": 8} | dict.fromkeys(speeds, 1))
     speed = trial.plan["predicted_seconds_per_step"] / trial()
-    common |= {f"cloud.{cloud}.speed": speed for cloud in ("home", "rented")}
+    common |= dict.fromkeys(speeds, speed)
     times = []
     for values in (common | WHOLE, common | link(10, 50)):
         command = ["nebula", "plan", job, "--json", *settings(values)]
