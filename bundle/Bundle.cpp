@@ -95,6 +95,7 @@ proto::Bundle describeCloud(const Compilation &compilation, job::CloudId id) {
   bundle.set_plan_hash(compilation.plan.planHash);
   bundle.set_predicted_seconds_per_step(compilation.plan.secondsPerStep);
   bundle.set_is_confined(!compilation.plan.missingTrust.empty());
+  bundle.set_sites_may_leave(job.sitesMayLeave());
   bundle.set_cloud(id);
   bundle.set_device(own.device);
   bundle.set_threads(own.threads.value_or(0));

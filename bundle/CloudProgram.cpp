@@ -60,6 +60,7 @@ void describeVariable(VariableOp op, size_t device, proto::Variable &variable) {
   variable.set_name(op.getKey().str());
   variable.set_kind(kindOf(op));
   variable.set_device(device);
+  variable.set_is_dispensable(op.getDispensable());
   variable.set_model(op.getScope().str());
   if (op.getKind() == VariableKind::State)
     variable.set_of(op.getOf().value_or("").str());
@@ -96,6 +97,8 @@ public:
     result.set_last_step(graph.getLastStep().value_or(isOpen ? INT64_MAX : 0));
     result.set_data(graph.getData());
     result.set_period(graph.getPeriod());
+    result.set_offset(graph.getOffset());
+    result.set_delay(graph.getDelay());
     if (DictionaryAttr lengths = graph.getLengthsAttr())
       for (NamedAttribute axis : lengths)
         (*result.mutable_axis_sizes())[axis.getName().str()] =
@@ -159,6 +162,8 @@ private:
     transfer.set_id(transferId);
     transfer.set_value(indexOf(sends ? op.getInput() : op.getResult()));
     transfer.set_peer(indices.clouds.at(sends ? op.getTarget() : op.getSource()));
+    if (!op.getStandsInFor().empty())
+      transfer.set_stands_in_for(indices.clouds.at(op.getStandsInFor()));
   }
 
   /// All that one stage hands to another device of its cloud is copied at once.

@@ -87,7 +87,9 @@ struct Plan {
     std::vector<Exposure> learns;
     std::optional<std::string> mirrorTo;
     int64_t checkpointBytes = 0;
-    /// Of a data-parallel cloud.
+    /// Of a data-parallel cloud that has no data: the one whose model it shares.
+    std::optional<std::string> site;
+    /// Of one that has.
     std::optional<int64_t> trainRows;
     Rows rows;
 
@@ -133,6 +135,7 @@ struct Plan {
   std::string schedule;
   /// Set if the clouds are data-parallel.
   std::optional<int64_t> syncEvery;
+  int64_t fragments = 1, syncDelay = 0;
   std::vector<Segment> route;
   /// Empty for a job of one model.
   std::vector<Model> models;

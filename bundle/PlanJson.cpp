@@ -90,6 +90,8 @@ Json describe(const Plan::Cloud &cloud) {
                       {"mirror_to", orNull(cloud.mirrorTo)},
                       {"checkpoint_bytes", cloud.checkpointBytes}},
                      describe(cloud.utmost()));
+  if (cloud.site)
+    json["site"] = *cloud.site;
   if (cloud.trainRows)
     json.update(merged({{"train_rows", *cloud.trainRows}}, describe(cloud.rows)));
   return json;
@@ -187,7 +189,10 @@ std::string printJson(const Plan &plan) {
                       {"summary", printSummary(plan)}},
                      describe(plan.rows));
   if (plan.syncEvery)
-    json.update({{"strategy", "data"}, {"sync_every", *plan.syncEvery}});
+    json.update({{"strategy", "data"},
+                 {"sync_every", *plan.syncEvery},
+                 {"fragments", plan.fragments},
+                 {"sync_delay", plan.syncDelay}});
   if (!plan.models.empty())
     json["models"] = listOf(plan.models);
   // A compiled plan's steps, evaluations and mirrors may change after it is written.

@@ -47,8 +47,12 @@ std::string lines(std::string_view label, const Texts &texts) {
 std::string line(std::string_view label, const std::string &text) { return lines(label, {text}); }
 
 std::string printExchange(const Plan &plan) {
-  return plan.syncEvery == 1 ? "gradients every step"
-                             : fmt::format("weight changes every {} steps", *plan.syncEvery);
+  if (plan.syncEvery == 1)
+    return "gradients every step";
+  return fmt::format("weight changes every {} steps{}{}", *plan.syncEvery,
+                     plan.fragments > 1 ? ", in " + count(plan.fragments, "fragment") : "",
+                     plan.syncDelay > 0 ? ", merged " + count(plan.syncDelay, "step") + " later"
+                                        : "");
 }
 
 std::string printBuckets(const Plan::Rows &rows) {
@@ -84,7 +88,7 @@ std::string printTraining(const Plan &plan) {
       line("steps", fmt::format("{} of {}, out of {}; {} to evaluate on", plan.steps,
                                 count(plan.rows.batchSize, "row"), plan.trainRows, plan.evalRows));
   if (plan.syncEvery)
-    return head + line("strategy", "data: each cloud trains the whole model, and they exchange " +
+    return head + line("strategy", "data: each site trains the whole model, and they exchange " +
                                        printExchange(plan));
   if (!plan.models.empty())
     return head;
@@ -181,10 +185,10 @@ std::string printCloud(const Plan &plan, const Plan::Cloud &cloud) {
                      rights[static_cast<size_t>(cloud.access)]) +
          (cloud.trainRows ? printRows(cloud.rows, fmt::format(", out of {}", *cloud.trainRows))
                           : "") +
-         printVariables("trains", cloud.trained) + printVariables("frozen", cloud.frozen) +
-         printVariables("buffers", cloud.buffers) + printDelivery(cloud.delivery) +
-         lines("receives", received) + lines("learns", learned) + lines("on host", cloud.hostWork) +
-         lines("attention", cloud.attention) +
+         (cloud.site ? line("site", *cloud.site) : "") + printVariables("trains", cloud.trained) +
+         printVariables("frozen", cloud.frozen) + printVariables("buffers", cloud.buffers) +
+         printDelivery(cloud.delivery) + lines("receives", received) + lines("learns", learned) +
+         lines("on host", cloud.hostWork) + lines("attention", cloud.attention) +
          (cloud.mirrorTo
               ? line("mirrors", fmt::format("its weights and optimizer state, {}, to {}",
                                             formatBytes(cloud.checkpointBytes), *cloud.mirrorTo))

@@ -5,7 +5,7 @@
 #include "frontends/job/Parts.h"
 #include "frontends/job/TensorData.h"
 #include "passes/compress/Codecs.h"
-#include "passes/replicate/SumOverClouds.h"
+#include "passes/replicate/SumOverSites.h"
 
 using namespace mlir;
 
@@ -58,15 +58,23 @@ void shareBatch(const job::Job &job, const Manifests &manifests, MutableArrayRef
 
 /// A part is planned before the exchange is built, and must leave room for it.
 double estimateExchangeFactor(const job::Job &job) {
+  const job::DataParallel &strategy = *job.train.dataParallel;
   SmallVector<Codec> codecs;
+  bool mayHide = false;
   for (const job::Link &link : job.links) {
+    if (!job.joinsSites(link))
+      continue;
+    mayHide |= link.bandwidth && strategy.syncEvery > 1;
     codecs.push_back(unlessAutomatic(link.backward, link.bandwidth.has_value()));
     for (const job::CodecPhase &phase : link.phases)
       codecs.push_back(unlessAutomatic(phase.backward, link.bandwidth.has_value()));
+    if (mayHide && link.backward.automatic)
+      codecs.push_back(safeCodecs().back().backward);
   }
-  const job::DataParallel &strategy = *job.train.dataParallel;
   int anchors = strategy.syncEvery == 1 ? 0 : 1 + (strategy.outerMomentum > 0);
-  return anchors + estimateHeldBytes(codecs, job.clouds.size());
+  int inFlight =
+      strategy.delay.value_or(mayHide || (job.sitesMayLeave() && strategy.syncEvery > 1)) > 0;
+  return anchors + inFlight + estimateHeldBytes(codecs, job.dataSets.size(), job.sitesMayLeave());
 }
 
 /// Clouds that sync less often take steps of their own, each on its own batch.
@@ -97,8 +105,8 @@ Result<ImportedJob> importJob(MLIRContext &context, Diagnostics &diagnostics, Op
   std::vector<OwningOpRef<ModuleOp>> modules;
   for (Part &part : imported.parts) {
     const job::Job &own = part.source.job;
-    if (job.train.dataParallel)
-      part.source.job.clouds[0].exchangeFactor = estimateExchangeFactor(job);
+    for (job::Cloud &cloud : part.source.job.clouds)
+      cloud.exchangeFactor = job.train.dataParallel ? estimateExchangeFactor(job) : 0;
     part.firstDataSet = std::ssize(imported.data);
     std::vector<job::Manifest> sets;
     for (auto [data, folder] : llvm::zip(own.dataSets, part.source.dataFolders)) {

@@ -115,6 +115,8 @@ private:
     const job::Cloud &spec = job.clouds[id];
     Plan::Cloud cloud{spec.name,    spec.device,   traitsOf(job.targetOf(spec)).isHost,
                       spec.threads, spec.replicas, spec.speed.value_or(1)};
+    if (spec.site)
+      cloud.site = job.clouds[*spec.site].name;
     if (spec.mirror)
       cloud.mirrorTo = job.clouds[*spec.mirror].name;
     for (const job::Data &set : job.dataSets)
@@ -183,8 +185,11 @@ private:
   }
 
   void addParts() {
-    if (job.train.dataParallel)
-      plan.syncEvery = job.train.dataParallel->syncEvery;
+    if (auto exchange = findOp<ExchangeOp>(module)) {
+      plan.syncEvery = exchange.getSyncEvery();
+      plan.fragments = *exchange.getFragments();
+      plan.syncDelay = *exchange.getDelay();
+    }
     plan.models.resize(job.isEnsemble() ? job.models.size() : 0);
     for (const Part &part : parts) {
       const job::Job &own = part.source.job;

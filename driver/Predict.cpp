@@ -27,7 +27,8 @@ plan::Flow describeFlow(GraphOp graph, const Topology &topology) {
                       .priority = static_cast<int64_t>(stage.getPriority()),
                       .yields = stage.getYields(),
                       .needs = {needs.begin(), needs.end()}});
-    } else if (auto transfer = dyn_cast<TransferOp>(op)) {
+    } else if (auto transfer = dyn_cast<TransferOp>(op);
+               transfer && transfer.getStandsInFor().empty()) {
       int from = topology.indexOf(transfer.getSource()),
           to = topology.indexOf(transfer.getTarget());
       int source = positions.at(transfer.getInput().getDefiningOp());
@@ -106,7 +107,7 @@ StepPrediction predictStep(ModuleOp module) {
     for (TransferOp transfer : graph.getOps<TransferOp>())
       prediction.wireBytes[{deviceNamed(transfer.getSource()).getCloudName(),
                             deviceNamed(transfer.getTarget()).getCloudName()}] +=
-          runs * estimateBytes(transfer);
+          transfer.getStandsInFor().empty() ? runs * estimateBytes(transfer) : 0;
     if (!flows.contains(graph))
       flows[graph] = describeFlow(graph, topology);
     return &flows[graph];
@@ -124,16 +125,35 @@ StepPrediction predictStep(ModuleOp module) {
   // One step in each period also runs the graphs that have one.
   plan::Step full = usual;
   int64_t period = 1;
+  SmallVector<GraphOp> delayed;
   for (GraphOp graph : graphsOf(module, GraphMode::Update)) {
     if (graph.getFirstStep() > 0)
       continue;
-    full.updates.push_back(add(graph));
-    if (graph.getPeriod() == 0)
-      usual.updates.push_back(full.updates.back());
+    const plan::Flow *flow = add(graph);
     period = std::max(period, graph.getPeriod());
+    if (graph.getDelay() > 0)
+      delayed.push_back(graph);
+    else
+      full.updates.push_back(flow);
+    if (graph.getPeriod() == 0)
+      usual.updates.push_back(flow);
   }
-  prediction.seconds =
-      (plan::simulate(full) + (period > 1 ? (period - 1) * plan::simulate(usual) : 0)) / period;
+  double usualSeconds = period > 1 ? plan::simulate(usual) : 0;
+  double seconds = plan::simulate(full) + (period - 1) * usualSeconds;
+  std::map<int, double> lanes;
+  for (GraphOp graph : delayed) {
+    // It takes its stages' time, and whatever else of it the delay does not hide.
+    std::map<int, double> devices;
+    for (const plan::Activity &one : flows[graph])
+      (one.device ? devices[*one.device] : lanes[*one.lane]) += one.seconds;
+    plan::Step blocking = usual;
+    blocking.updates.push_back(&flows[graph]);
+    seconds += std::max(*llvm::max_element(llvm::make_second_range(devices)),
+                        plan::simulate(blocking) - (1 + graph.getDelay()) * usualSeconds);
+  }
+  for (const auto &[lane, busy] : lanes)
+    seconds = std::max(seconds, busy);
+  prediction.seconds = seconds / period;
   if (!survey.updates.empty())
     prediction.seconds += plan::simulate(survey);
   return prediction;

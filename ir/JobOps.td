@@ -9,6 +9,7 @@ def Neb_DeviceOp : Neb_Op<"device", [Neb_InModule, Symbol, Neb_UsesSymbols]> {
   let summary = "A processor or card that takes a share of the work";
   let description = [{
     A cloud's first device has the cloud's name, and each further one names that as its `cloud`.
+    Among data-parallel clouds, one that only takes a share of another's model names that as its `site`.
     `backend` and `target` are the job's `device` and `target`, and `variant` is the value of that
     backend's own key, such as `arch`.
     With `threads` at zero it uses every core. `memory` is in bytes. `speed` is a multiple of the
@@ -28,7 +29,7 @@ def Neb_DeviceOp : Neb_Op<"device", [Neb_InModule, Symbol, Neb_UsesSymbols]> {
                        DefaultValuedAttr<Neb_RealAttr, "0.0">:$exchange_factor,
                        OptionalAttr<Neb_CountAttr>:$in_flight, UnitAttr:$recompute,
                        Neb_ZeroOrMoreAttr:$searched_bytes,
-                       Neb_ZeroOrMoreAttr:$searched_bytes_in_flight);
+                       Neb_ZeroOrMoreAttr:$searched_bytes_in_flight, Neb_TextAttr:$site);
   let assemblyFormat = "$sym_name `data` `=` $access attr-dict";
   let skipDefaultBuilders = 1;
   let builders = [OpBuilder<(ins "::llvm::StringRef":$name, "DataAccess":$access)>];
@@ -175,10 +176,13 @@ def Neb_LowRankSplitOp : Neb_Op<"low_rank_split", [Neb_InModule]> {
 }
 
 def Neb_ExchangeOp : Neb_Op<"exchange", [Neb_InModule]> {
-  let summary = "Asks `neb-exchange-updates` to keep data-parallel clouds in step";
+  let summary = "Asks `neb-exchange-updates` to keep data-parallel sites in step";
+  let description = "That pass fills in `fragments` and `delay` if they are left open.";
   let arguments = (ins DefaultValuedAttr<Neb_CountAttr, "1">:$sync_every,
                        DefaultValuedAttr<Neb_RealAttr, "1.0">:$outer_learning_rate,
-                       DefaultValuedAttr<Neb_RealAttr, "0.0">:$outer_momentum);
+                       DefaultValuedAttr<Neb_RealAttr, "0.0">:$outer_momentum,
+                       OptionalAttr<Neb_CountAttr>:$fragments, OptionalAttr<Neb_NaturalAttr>:$delay,
+                       UnitAttr:$sites_may_leave);
   let assemblyFormat = "attr-dict";
 }
 

@@ -35,7 +35,7 @@ def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]>
     A weight that a rewrite added is a `factor` of one of the model's. It starts `uniform` between
     that bound and its negative, if it has one. A `fresh` weight was drawn at random or is the task's
     head, so it trains in full beside LoRA. `cut_here` marks the first weight after a narrow point
-    that was made for a cut.
+    that was made for a cut. `dispensable` state starts at zero if a run is carried on without it.
   }];
   let arguments = (ins Neb_VariableKind:$kind, SymbolNameAttr:$sym_name,
                        TypeAttrOf<Neb_Tensor>:$type, OptionalAttr<FlatSymbolRefAttr>:$device,
@@ -45,7 +45,8 @@ def Neb_VariableOp : Neb_Op<"variable", [Neb_InModule, Symbol, Neb_UsesSymbols]>
                        OptionalAttr<FlatSymbolRefAttr>:$slice_of, Neb_TextAttr:$scope,
                        OptionalAttr<StrAttr>:$stored_name, OptionalAttr<Neb_FactorAttr>:$factor,
                        OptionalAttr<Neb_RealAttr>:$uniform, UnitAttr:$fresh, UnitAttr:$cut_here,
-                       UnitAttr:$total, OptionalAttr<TypeAttr>:$file_type, UnitAttr:$per_block);
+                       UnitAttr:$total, OptionalAttr<TypeAttr>:$file_type, UnitAttr:$per_block,
+                       UnitAttr:$dispensable);
   let assemblyFormat = [{
     $kind $sym_name (`in` $device^)? (`storage` $storage^)? (`sharding` $sharding^)? attr-dict
     `:` $type
@@ -116,7 +117,9 @@ def Neb_GraphOp : Neb_Op<"graph",
     that this bucket is expected to run, and `fill` the part of its tokens that are not padding.
 
     An `update` graph runs once in each step from `first_step` to `last_step`. With a `period` it
-    runs only in the steps that this divides, and in the run's last.
+    runs only in the steps that leave the remainder `offset`, and in the run's last. With a `delay`,
+    training goes on beside it, and only its stages that yield wait for so many steps to end. Its
+    other stages may store nothing.
 
     A `survey` graph runs once for each micro-batch of the rows that its `survey` names, and notes
     something of each row in an accumulator. The `tally` graphs of that survey then run once.
@@ -128,7 +131,8 @@ def Neb_GraphOp : Neb_Op<"graph",
                        OptionalAttr<Neb_CountAttr>:$last_step, Neb_ZeroOrMoreAttr:$period,
                        Neb_ZeroOrMoreAttr:$data, OptionalAttr<Neb_RealAttr>:$share,
                        OptionalAttr<Neb_SurveyKind>:$survey,
-                       DefaultValuedAttr<Neb_RealAttr, "1.0">:$fill);
+                       DefaultValuedAttr<Neb_RealAttr, "1.0">:$fill, Neb_ZeroOrMoreAttr:$offset,
+                       Neb_ZeroOrMoreAttr:$delay);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = "$mode $sym_name (`of` $survey^)? attr-dict-with-keyword $region";
   let skipDefaultBuilders = 1;
@@ -215,11 +219,13 @@ def Neb_TransferOp : Neb_Op<"transfer",
   let description = [{
     An `exact` transfer takes no codec. Any other knows its `row_stride`, if it has rows; see
     `ir/RowAxes.h`. A transfer of a stream `carries` the consumer's input of that name, and has its
-    `limit`. `bits`, if not zero, is what each element is expected to take on the wire.
+    `limit`. `bits`, if not zero, is what each element is expected to take on the wire. One that
+    `stands_in_for` a cloud crosses only while that is away, and otherwise gives zeros.
   }];
   let arguments = (ins Neb_Tensor:$input, FlatSymbolRefAttr:$source, FlatSymbolRefAttr:$target,
                        UnitAttr:$exact, Neb_ZeroOrMoreAttr:$row_stride, Neb_TextAttr:$carries,
-                       Neb_ZeroOrMoreAttr:$limit, DefaultValuedAttr<Neb_RealAttr, "0.0">:$bits);
+                       Neb_ZeroOrMoreAttr:$limit, DefaultValuedAttr<Neb_RealAttr, "0.0">:$bits,
+                       Neb_TextAttr:$stands_in_for);
   let results = (outs Neb_Tensor:$result);
   let assemblyFormat = "$input `from` $source `to` $target attr-dict `:` type($result)";
   let hasVerifier = 1;

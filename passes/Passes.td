@@ -226,16 +226,18 @@ def LinkPartsPass : Neb_Pass<"neb-link-parts"> {
 }
 
 def ExchangeUpdatesPass : Neb_Pass<"neb-exchange-updates"> {
-  let summary = "Keeps clouds that each train the whole model in step";
+  let summary = "Keeps sites that each train the whole model in step";
   let description = [{
     Carries out the `neb.exchange` op.
-    Each cloud has its own copy of every variable, with the same `stored_name`, and its own update
-    graph. The links' `backward` codec compresses what crosses, and each of their phases has a graph.
+    Each site has its own copy of every variable, with the same `stored_name`, and its own update
+    graph. The `backward` codec of the links between sites compresses what crosses, and each of their
+    phases has graphs of its own.
 
     To sync every step, a graph before the updates replaces each accumulator by its sum over the
-    clouds. To sync less often, a graph after them, with a `period`, averages how far each
-    cloud's weights have moved from their *anchor*, the weights of the last sync. The anchor takes a
-    step of SGD with Nesterov momentum along that, and all clouds go on from there, as in DiLoCo.
+    sites. To sync less often, the weights are dealt into fragments. Each has a graph with a `period`,
+    which averages how far the sites' weights have moved from their *anchor*, the shared copy. The
+    anchor takes a step of SGD with Nesterov momentum along that, as in DiLoCo. With a delay, one
+    graph notes the moves in state, and another sends them while training goes on.
   }];
 }
 

@@ -19,6 +19,10 @@ constexpr std::string_view kRowNumbersInput = "row_numbers";
 constexpr std::string_view kLearningRateInput = "learning_rate";
 constexpr std::string_view kClipNormInput = "clip_norm";
 constexpr std::string_view kStepInput = "step";
+/// 1 in a run's last step, and else 0.
+constexpr std::string_view kIsLastStepInput = "is_last_step";
+/// With a cloud's name after it: 1 while training goes on without that cloud, and else 0.
+constexpr std::string_view kIsAwayPrefix = "is_away/";
 
 /// Starts the names of inputs that give the `quantizerStep` of a link whose codec adapts.
 constexpr std::string_view kCodecStepPrefix = "codec_step/";
@@ -41,8 +45,6 @@ constexpr std::string_view kScoreSumPrefix = "sum/";
 /// The rest of the name says whose bounds those are.
 constexpr std::string_view kBadIndexPrefix = "bad_index/";
 
-/// Starts the names of the state that both ends of a link keep of what crosses it.
-constexpr std::string_view kCodecStatisticsPrefix = "neb.channels.";
 /// An output `stream/x` is to become the input `x` of a model that returns no gradient.
 constexpr std::string_view kStreamPrefix = "stream/";
 

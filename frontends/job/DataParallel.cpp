@@ -22,15 +22,21 @@ void checkOwners(Table &root, const Job &job, const std::vector<Data> &sets) {
       root.fail(key("cloud"), fmt::format("cloud \"{}\" owns two data sets; give each [[data]] "
                                           "its own cloud, or list all files in one",
                                           job.clouds[sets[index].owner].name));
-    if (!sets[index].sharedWith.empty())
-      root.fail(key("share_with"), "with strategy = \"data\" no row leaves its owner; remove "
-                                   "share_with");
+    auto isOutside = [&](CloudId cloud) { return job.siteOf(cloud) != sets[index].owner; };
+    if (std::ranges::any_of(sets[index].sharedWith, isOutside))
+      root.fail(key("share_with"),
+                "with strategy = \"data\" no row leaves its owner's site; remove "
+                "the other clouds from share_with");
+    if (job.clouds[sets[index].owner].site)
+      root.fail(fmt::format("cloud.{}.site", sets[index].owner),
+                "a cloud that owns data is a site of its own; remove site");
   }
   for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
-    if (std::ranges::count(sets, cloud, &Data::owner) == 0)
+    if (std::ranges::count(sets, job.siteOf(cloud), &Data::owner) == 0)
       root.fail("train.strategy",
                 fmt::format("with strategy = \"data\" each cloud trains on its own rows; add a "
-                            "[[data]] with a name and cloud = \"{}\"",
+                            "[[data]] with a name and cloud = \"{}\", or let its site name a cloud "
+                            "that has one",
                             job.clouds[cloud].name));
   if (job.train.batchSize < std::ssize(sets))
     root.fail("train.batch_size", fmt::format("train.batch_size counts the rows of all clouds, so "
@@ -43,14 +49,34 @@ void checkLinks(Table &root, const Job &job) {
   auto isAlike = [](const CodecPhase &a, const CodecPhase &b) {
     return a.fromStep == b.fromStep && a.backward == b.backward;
   };
-  for (size_t index = 0; const Link &link : job.links) {
-    bool startsAlike = link.backward == job.links[0].backward;
-    if (!startsAlike || !std::ranges::equal(link.phases, job.links[0].phases, isAlike))
+  auto first = std::ranges::find_if(job.links, std::bind_front(&Job::joinsSites, &job));
+  for (size_t index = 0; index < job.links.size(); ++index) {
+    const Link &link = job.links[index];
+    if (!job.joinsSites(link))
+      continue;
+    bool startsAlike = link.backward == first->backward;
+    if (!startsAlike || !std::ranges::equal(link.phases, first->phases, isAlike))
       root.fail(fmt::format("link.{}.{}", index, startsAlike ? "phases" : "backward"),
                 "with strategy = \"data\" an update is compressed once for all links; give each "
                 "the same backward codec and phases");
-    ++index;
   }
+}
+
+/// A site's pipeline uses only its own links.
+void checkSites(Table &root, const Job &job) {
+  std::vector<CloudId> reached;
+  std::ranges::transform(job.dataSets, std::back_inserter(reached), &Data::owner);
+  for (size_t next = 0; next < reached.size(); ++next)
+    for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
+      if (job.siteOf(cloud) == job.siteOf(reached[next]) && job.findLink(cloud, reached[next]) &&
+          std::ranges::count(reached, cloud) == 0)
+        reached.push_back(cloud);
+  for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
+    if (job.clouds[cloud].site && std::ranges::count(reached, cloud) == 0)
+      root.fail(fmt::format("cloud.{}.site", cloud),
+                fmt::format("no links within its site lead to cloud \"{0}\"; add a [[link]] with "
+                            "between = [\"{1}\", \"{0}\"]",
+                            job.clouds[cloud].name, job.clouds[job.siteOf(cloud)].name));
 }
 
 } // namespace
@@ -60,10 +86,12 @@ std::optional<DataParallel> readStrategy(Table &table) {
   DataParallel strategy{.syncEvery = table.integerOr("sync_every", 1, 1),
                         .outerLearningRate = table.numberOr("outer_learning_rate", 0.7, kPositive),
                         .outerMomentum = table.numberOr("outer_momentum", 0.5, kBelowOne)};
+  strategy.fragments = table.integer("fragments", 1, std::min<int64_t>(strategy.syncEvery, 256));
+  strategy.delay = table.integer("sync_delay", 0, strategy.syncEvery - 1);
   if (!isData && strategy.syncEvery > 1)
     table.fail("sync_every", "train.sync_every is for strategy = \"data\"; a pipeline has nothing "
                              "to sync");
-  for (std::string_view name : {"outer_learning_rate", "outer_momentum"})
+  for (std::string_view name : {"outer_learning_rate", "outer_momentum", "fragments", "sync_delay"})
     if (!isData && table.has(name))
       table.fail(name, fmt::format("train.{} is for strategy = \"data\"; remove it", name));
   return isData ? std::optional(strategy) : std::nullopt;
@@ -77,6 +105,9 @@ void readDataSets(Table &root, const std::filesystem::path &folder, Job &job) {
   if (sets.empty())
     sets.push_back(readData(root.table("data"), folder, job));
   checkNames(root, sets);
+  for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
+    if (job.clouds[cloud].site && !job.train.dataParallel)
+      root.fail(fmt::format("cloud.{}.site", cloud), "site is for strategy = \"data\"; remove it");
   if (job.isEnsemble())
     return;
 
@@ -86,9 +117,10 @@ void readDataSets(Table &root, const std::filesystem::path &folder, Job &job) {
   if (!job.train.dataParallel || job.clouds.empty())
     return;
   checkOwners(root, job, sets);
+  checkSites(root, job);
   checkLinks(root, job);
   if (!job.partition.route.empty() || !job.partition.cuts.empty())
-    root.fail("partition", "with strategy = \"data\" each cloud has the whole model; remove "
+    root.fail("partition", "with strategy = \"data\" each site is planned by itself; remove "
                            "[partition]");
 }
 

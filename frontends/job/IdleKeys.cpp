@@ -78,9 +78,13 @@ private:
     const Cloud &cloud = job.clouds[id];
     note(traitsOf(job.targetOf(cloud)).hasOwnMemory, key + ".target",
          "this device runs no code that is built for the host");
-    if (job.isEnsemble())
+    if (job.isEnsemble() || job.sitesMayLeave())
       return;
-    if (!hasSsh(cloud))
+    if (!hasSsh(cloud) && job.train.dataParallel)
+      note(true, key + ".away_after",
+           "sites go on by themselves only if each is one cloud with links "
+           "to all others, and with no mirror_to or keep_best");
+    else if (!hasSsh(cloud))
       note(true, key + ".away_after", "`nebula run` goes on only without a cloud that has ssh");
     else
       note(!job.train.dataParallel && job.data().owner == id, key + ".away_after",
@@ -89,7 +93,7 @@ private:
 
   void checkLink(const Link &link, const std::string &key) {
     auto checkForward = [&](const Codec &forward, const Codec &backward, const std::string &table) {
-      note(job.train.dataParallel && forward != backward, table + ".forward",
+      note(job.joinsSites(link) && forward != backward, table + ".forward",
            "with strategy = \"data\" only updates cross, and they take the backward codec");
     };
     checkForward(link.forward, link.backward, key);

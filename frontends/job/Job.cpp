@@ -21,13 +21,18 @@ void readTables(Table root, const std::filesystem::path &folder, Job &job) {
   readDataSets(root, folder, job);
   checkEnsemble(root, job);
   checkKeepBest(root, job);
+  if (auto &strategy = job.train.dataParallel;
+      strategy && strategy->syncEvery > 1 && !job.train.settings.keepBest.empty()) {
+    root.record("train.fragments", *(strategy->fragments = 1));
+    root.record("train.sync_delay", *(strategy->delay = 0));
+  }
   if (!job.models.empty() && !job.model().takesDropout && !statesDropout) {
     job.train.dropout = false;
     root.record("train.dropout", false);
   }
-  // Only without a stream can the others go on under the same plan. Else `nebula run` makes
-  // another.
-  if (!job.isEnsemble())
+  // Only without a stream or a site can the others go on under the same plan. Else `nebula run`
+  // makes another.
+  if (!job.isEnsemble() && !job.sitesMayLeave())
     for (Cloud &cloud : job.clouds)
       cloud.awayAfter.reset();
   readPlanning(root, folder, job);
@@ -65,6 +70,9 @@ Json withoutRunTimeValues(Json resolved) {
       table.erase("decay_biases_and_norms");
   };
   dropUsualDecay(resolved["train"]);
+  dropUnset(resolved["train"], {"fragments", "sync_delay"});
+  for (Json &cloud : resolved["cloud"])
+    dropUnset(cloud, {"site"});
   for (Json &model : eachOf(resolved["model"])) {
     dropUnset(model, {"quantize", "adapter", "special_tokens"});
     if (model.contains("train"))
@@ -120,6 +128,15 @@ std::string Member::outputFor(const std::string &input) const {
 std::string Model::keyOf(std::string_view name) const {
   return member ? fmt::format("model.{}.{}", member->position, name)
                 : fmt::format("model.{}", name);
+}
+
+bool Job::sitesMayLeave() const {
+  auto isPlain = [](const Cloud &cloud) { return !cloud.site && !cloud.mirror; };
+  return train.dataParallel && train.settings.keepBest.empty() &&
+         2 * links.size() == clouds.size() * (clouds.size() - 1) &&
+         std::ranges::all_of(clouds, isPlain) &&
+         std::ranges::any_of(clouds,
+                             [](const Cloud &cloud) { return cloud.awayAfter.has_value(); });
 }
 
 const Model *Job::findModel(std::string_view name) const {

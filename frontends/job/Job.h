@@ -143,6 +143,8 @@ struct DataParallel {
   int64_t syncEvery = 1;
   double outerLearningRate = 0;
   double outerMomentum = 0;
+  /// Unset for the planner's choice.
+  std::optional<int64_t> fragments, delay;
 };
 
 struct Training {
@@ -193,6 +195,8 @@ struct Cloud {
   std::string publicKey;
   /// The cloud that keeps copies of this one's checkpoints.
   std::optional<CloudId> mirror;
+  /// With data parallelism: the cloud that owns the data, if this one only takes part of its model.
+  std::optional<CloudId> site;
   /// How long the others wait for it before they train on. Unset if they never do.
   std::optional<Seconds> awayAfter;
   std::optional<int64_t> memoryBytes;
@@ -266,6 +270,12 @@ struct Job {
   /// These are null if there is none.
   const Model *findModel(std::string_view name) const;
   const Data *findData(std::string_view name) const;
+  /// Whether data-parallel sites go on without each other under the same plan.
+  bool sitesMayLeave() const;
+  CloudId siteOf(CloudId cloud) const { return clouds[cloud].site.value_or(cloud); }
+  bool joinsSites(const Link &link) const {
+    return train.dataParallel && siteOf(link.first) != siteOf(link.second);
+  }
   const Link *findLink(CloudId first, CloudId second) const;
 };
 

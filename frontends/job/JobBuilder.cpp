@@ -31,6 +31,8 @@ void JobBuilder::addCloud(CloudId id, DataAccess access, int64_t devices) {
   first.setSpeedAttr(ops.getF64FloatAttr(cloud.speed.value_or(1)));
   first.setExchangeFactorAttr(ops.getF64FloatAttr(cloud.exchangeFactor));
   first.setReplicas(cloud.replicas);
+  if (cloud.site)
+    first.setSite(job.clouds[*cloud.site].name);
   for (int64_t index = 1; index < devices; ++index) {
     auto further = cast<DeviceOp>(ops.clone(*first));
     further.setSymName(fmt::format("{}.{}", cloud.name, index));
@@ -79,10 +81,16 @@ void JobBuilder::addSurroundings() {
     addCloud(id, DataAccess::None, /*devices=*/1);
   // Streams cross as they are. A link within a part takes that part's codecs when they are linked.
   for (auto [index, link] : llvm::enumerate(job.links))
-    addLink(index, strategy ? link : Link{link.first, link.second, link.bandwidth, link.roundTrip});
+    addLink(index, job.joinsSites(link)
+                       ? link
+                       : Link{link.first, link.second, link.bandwidth, link.roundTrip});
+  auto attributeOf = [&](std::optional<int64_t> value) {
+    return value ? ops.getI64IntegerAttr(*value) : IntegerAttr();
+  };
   if (strategy)
     ExchangeOp::create(ops, at("train.strategy"), strategy->syncEvery, strategy->outerLearningRate,
-                       strategy->outerMomentum);
+                       strategy->outerMomentum, attributeOf(strategy->fragments),
+                       attributeOf(strategy->delay), job.sitesMayLeave());
 }
 
 } // namespace neb::job

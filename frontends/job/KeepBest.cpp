@@ -45,6 +45,10 @@ void checkKeepBest(Table &root, const Job &job) {
   if (job.train.dataParallel && settings.evalEvery % job.train.dataParallel->syncEvery != 0)
     fail("the clouds have one model only after a sync, so with train.keep_best, train.eval_every "
          "must be a multiple of train.sync_every");
+  if (const auto &strategy = job.train.dataParallel;
+      strategy && (strategy->fragments > 1 || strategy->delay > 0))
+    fail("sites that sync in fragments or with a delay have one model only at the end; remove "
+         "train.keep_best, or train.fragments and train.sync_delay");
   if (job.isEnsemble() && std::ranges::any_of(job.clouds, [](const Cloud &cloud) {
         return cloud.awayAfter.has_value();
       }))

@@ -93,6 +93,9 @@ Status leaveCloudOut(Document &document, size_t index) {
   eraseEntry(document, "cloud", index);
   eraseEntriesIf(document, "link",
                  [&](const Json &link) { return mentions(valueOf(link, "between"), name); });
+  if (std::ranges::any_of(tablesOf(root, "cloud"),
+                          [&](const Json &cloud) { return valueOf(cloud, "site") == name; }))
+    return badInput("the job cannot do without this cloud, which other clouds have as their site");
   for (Json &cloud : tablesOf(root, "cloud"))
     eraseMention(cloud, "mirror_to", name);
   for (Json &data : tablesOf(root, "data"))

@@ -35,6 +35,7 @@ void keepClouds(Job &job, const std::vector<CloudId> &kept) {
   for (CloudId cloud : kept) {
     copyPlace("cloud", cloud, job.clouds.size());
     job.clouds.emplace_back(whole.clouds[cloud]).mirror.reset();
+    job.clouds.back().site.reset();
   }
   job.links.clear();
   for (size_t index = 0; index < whole.links.size(); ++index) {
@@ -113,13 +114,19 @@ Job withDataSet(const Job &job, size_t index) {
 Job asPipeline(const Job &job) {
   Job pipeline = withDataSet(job, 0);
   pipeline.train.dataParallel.reset();
+  for (Cloud &cloud : pipeline.clouds)
+    cloud.site.reset();
   return pipeline;
 }
 
-Job jobOfOneCloud(const Job &job, size_t index) {
+Job jobOfSite(const Job &job, size_t index) {
   Job alone = withDataSet(job, index);
   alone.train.dataParallel.reset();
-  keepClouds(alone, {alone.data().owner});
+  std::vector<CloudId> site{alone.data().owner};
+  for (CloudId cloud = 0; cloud < job.clouds.size(); ++cloud)
+    if (job.clouds[cloud].site == site[0])
+      site.push_back(cloud);
+  keepClouds(alone, site);
   return alone;
 }
 
@@ -139,7 +146,7 @@ std::vector<Job> splitIntoParts(const Job &job) {
   std::vector<Job> parts;
   parts.reserve(job.dataSets.size());
   for (size_t index = 0; index < job.dataSets.size(); ++index)
-    parts.push_back(jobOfOneCloud(job, index));
+    parts.push_back(jobOfSite(job, index));
   return parts;
 }
 

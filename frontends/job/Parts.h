@@ -13,7 +13,7 @@ Job withDataSet(const Job &job, size_t index);
 
 /// With `strategy = "data"`: the job of the cloud that owns data set `index`, were it alone. Its
 /// batch is still the whole.
-Job jobOfOneCloud(const Job &job, size_t index);
+Job jobOfSite(const Job &job, size_t index);
 
 /// The same clouds as a pipeline on the first data set, to compare with.
 Job asPipeline(const Job &job);

@@ -67,9 +67,12 @@ void checkAccess(Table &table) {
       table.reject("slurm", R"(true, false or options of sbatch, as in ["--partition=gpu"])");
 }
 
-/// A mirror may be a cloud that is listed later, so its name waits in `mirrorName`.
-Cloud readCloud(Table table, const Job &job, std::string_view usualTarget,
-                std::string &mirrorName) {
+/// The names of other clouds, which may be listed later.
+struct Mentions {
+  std::string site, mirror;
+};
+
+Cloud readCloud(Table table, const Job &job, std::string_view usualTarget, Mentions &mentions) {
   Cloud cloud;
   cloud.name = table.text("name").value_or("");
   if (!table.has("name"))
@@ -95,7 +98,8 @@ Cloud readCloud(Table table, const Job &job, std::string_view usualTarget,
   else if (!cloud.publicKey.empty() &&
            std::ranges::count(job.clouds, cloud.publicKey, &Cloud::publicKey) > 0)
     table.fail("public_key", "two clouds have this public_key; make a key for each");
-  mirrorName = table.text("mirror_to").value_or("");
+  mentions.site = table.text("site").value_or("");
+  mentions.mirror = table.text("mirror_to").value_or("");
   cloud.awayAfter = readQuantity(table, "away_after", parseSeconds, "a time such as \"30s\"");
   if (cloud.awayAfter && cloud.awayAfter->count() <= 0)
     table.reject("away_after", "longer than no time");
@@ -162,12 +166,13 @@ Link readLink(Table table, const Job &job) {
   for (size_t index = 0, count = table.entries("phases"); index < count; ++index)
     link.phases.push_back(phase = readPhase(table.entry("phases", index), phase));
 
+  bool joinsSites = !job.clouds.empty() && job.joinsSites(link);
   bool isOpen = link.forward.automatic && link.backward.automatic && link.phases.empty();
-  link.adapts = isOpen && !job.train.dataParallel && !link.bandwidth;
+  link.adapts = isOpen && !joinsSites && !link.bandwidth;
   if (table.raw("adapt"))
     link.adapts = table.flag("adapt", false);
-  if (link.adapts && job.train.dataParallel)
-    table.fail("adapt", "with strategy = \"data\" the codec is chosen once, from the link's "
+  if (link.adapts && joinsSites)
+    table.fail("adapt", "between data-parallel sites the codec is chosen once, from the link's "
                         "bandwidth; state that, and remove adapt");
   else if (link.adapts && !isOpen)
     table.fail("adapt", "a link that adapts chooses its own codecs; remove adapt, or else forward, "
@@ -210,22 +215,26 @@ CloudId resolveCloud(Table &table, std::string_view name, const std::string &clo
 }
 
 void readTopology(Table &root, Job &job) {
-  std::vector<std::string> mirrorNames(root.entries("cloud"));
+  std::vector<Mentions> mentions(root.entries("cloud"));
   // An address says that the bundles will travel, to processors that this one says nothing about.
-  bool travels = !mirrorNames.empty() &&
+  bool travels = !mentions.empty() &&
                  std::ranges::any_of(*root.raw("cloud"),
                                      [](const Json &cloud) { return cloud.contains("address"); });
-  for (CloudId cloud = 0; cloud < mirrorNames.size(); ++cloud)
+  for (CloudId cloud = 0; cloud < mentions.size(); ++cloud)
     job.clouds.push_back(readCloud(root.entry("cloud", cloud), job, travels ? "portable" : "native",
-                                   mirrorNames[cloud]));
+                                   mentions[cloud]));
+  for (CloudId cloud = 0; cloud < mentions.size(); ++cloud)
+    if (const std::string &name = mentions[cloud].site;
+        !name.empty() && name != job.clouds[cloud].name)
+      job.clouds[cloud].site = resolveCloud(root, fmt::format("cloud.{}.site", cloud), name, job);
   if (job.clouds.empty())
     root.fail("cloud", "the list of clouds is empty; remove it to train in one local cloud");
   for (size_t index = 0, count = root.entries("link"); index < count; ++index)
     job.links.push_back(readLink(root.entry("link", index), job));
   checkConnected(root, job);
-  for (CloudId cloud = 0; cloud < mirrorNames.size(); ++cloud)
-    if (!mirrorNames[cloud].empty())
-      job.clouds[cloud].mirror = resolveMirror(root, job, cloud, mirrorNames[cloud]);
+  for (CloudId cloud = 0; cloud < mentions.size(); ++cloud)
+    if (!mentions[cloud].mirror.empty())
+      job.clouds[cloud].mirror = resolveMirror(root, job, cloud, mentions[cloud].mirror);
 }
 
 Partition readPartition(Table table, const Job &job) {

@@ -1,7 +1,6 @@
 #include "passes/compress/Statistics.h"
 
 #include "passes/Stages.h"
-#include "support/TensorNames.h"
 
 #include <fmt/format.h>
 
@@ -45,10 +44,9 @@ void ChannelStatistics::declare(const CrossingId &id, TransferOp transfer) {
   // The name holds the cut, so that a run that is carried on to another one starts afresh there.
   ArrayAttr cuts = findOp<RouteOp>(module).getCutsAttr();
   size_t cut = std::max(id.from, id.to) - 1;
-  std::string name =
-      fmt::format("{}{}.{}.{}.{}.{}.{}", kCodecStatisticsPrefix,
-                  id.isForward ? "forward" : "backward", id.from, id.to, id.width, id.ordinal,
-                  cuts && cut < cuts.size() ? cast<StringAttr>(cuts[cut]).str() : "");
+  std::string name = fmt::format(
+      "neb.channels.{}.{}.{}.{}.{}.{}", id.isForward ? "forward" : "backward", id.from, id.to,
+      id.width, id.ordinal, cuts && cut < cuts.size() ? cast<StringAttr>(cuts[cut]).str() : "");
   OpBuilder ops(module->getContext());
   for (FlatSymbolRefAttr device : {transfer.getSourceAttr(), transfer.getTargetAttr()}) {
     auto make = [&](VariableKind kind, const std::string &key) {
@@ -56,6 +54,7 @@ void ChannelStatistics::declare(const CrossingId &id, TransferOp transfer) {
           ops, transfer.getLoc(), kind, key + "@" + device.getValue().str(),
           RankedTensorType::get({kRows, id.width}, ops.getF32Type()), device, nullptr);
       variable.setStoredName(key);
+      variable.setDispensable(kind == VariableKind::State);
       symbols.insert(variable, Block::iterator(*module.getOps<GraphOp>().begin()));
       return variable;
     };

@@ -62,6 +62,8 @@ private:
                       variable.getKind() == VariableKind::Buffer;
       if (!graph.runsOnce() && (isa<WriteOp>(op) || (isa<ReadOp>(op) && !isStored)))
         return op.emitOpError() << "of " << name << " belongs in the update";
+      if (graph.getDelay() > 0 && !stage.getYields() && !isa<ReadOp>(op))
+        return op.emitOpError() << "changes " << name << " before its graph's delay is over";
       if (!isa<AccumulateOp>(op))
         continue;
       StringRef adder = adders.try_emplace(name, stage.getName()).first->second;
@@ -89,8 +91,9 @@ private:
                << device(transfer.getTarget()).getCloudName()
                << "\" without passing through a weight; add that cloud to share_with to allow it";
     // Data may be summed into a variable, which this analysis does not follow. So from the update,
-    // where such sums are read, only a step's totals may leave.
-    if (graph.runsOnce() && sizeOf(transfer) != 1 && !device(transfer.getTarget()).mayHoldData())
+    // where such sums are read, only a step's totals may leave. An exchange needs the data's trust.
+    if (graph.runsOnce() && sizeOf(transfer) != 1 && !device(transfer.getTarget()).mayHoldData() &&
+        !findOp<ExchangeOp>(graph.getParentOp()))
       return transfer.emitOpError("in an update may send only single numbers");
     return success();
   }

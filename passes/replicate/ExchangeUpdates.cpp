@@ -1,7 +1,11 @@
 #include "passes/Passes.h"
 #include "passes/Stages.h"
 #include "passes/compress/Codecs.h"
-#include "passes/replicate/SumOverClouds.h"
+#include "passes/replicate/SumOverSites.h"
+#include "passes/replicate/SyncPlan.h"
+#include "support/TensorNames.h"
+
+#include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 
@@ -11,20 +15,23 @@ namespace neb {
 
 namespace {
 
-/// One cloud's copy of a trained weight, or of one of the loss's two sums.
+/// One site's copy of a trained weight, or of one of the loss's two sums.
 struct Copy {
   VariableOp weight, rounded;
   SmallVector<VariableOp> accumulators;
 };
 
-/// By stored name, and so in one order in all clouds.
+/// By stored name, and so in one order in all sites.
 using Copies = std::map<StringRef, Copy>;
 
-Copies findCopies(ModuleOp module, const SymbolTable &symbols, DeviceOp cloud) {
+Copies findCopies(ModuleOp module, DeviceOp site) {
+  llvm::StringSet<> devices;
+  for (DeviceOp device : module.getOps<DeviceOp>())
+    if (siteOf(device) == site.getName())
+      devices.insert(device.getName());
   Copies copies;
   for (VariableOp variable : module.getOps<VariableOp>()) {
-    if (!variable.getDevice() ||
-        symbols.lookup<DeviceOp>(*variable.getDevice()).getCloudName() != cloud.getName())
+    if (!devices.contains(variable.getDevice().value_or("")))
       continue;
     StringRef name = variable.getOf().value_or(variable.getKey());
     if (variable.getKind() == VariableKind::Weight)
@@ -39,26 +46,7 @@ Copies findCopies(ModuleOp module, const SymbolTable &symbols, DeviceOp cloud) {
   return copies;
 }
 
-/// A term is compressed once for all links, so they take the codec that sends least.
-std::map<int64_t, Codec> settleCodecsByStep(ModuleOp module) {
-  auto links =
-      llvm::filter_to_vector(module.getOps<LinkOp>(), [](LinkOp link) { return !link.isInner(); });
-  std::map<int64_t, Codec> codecs{{0, {}}};
-  for (int64_t step : phaseStepsOf(module))
-    codecs[step];
-  for (auto &[step, least] : codecs)
-    for (LinkOp link : links)
-      if (Codec codec = codecOf(link, Phase::WeightGradient, step);
-          estimateRatio(codec) < estimateRatio(least) || least.isNone())
-        least = codec;
-  for (LinkOp link : links)
-    settleCodecs(link, [&](Phase phase, int64_t step) {
-      return phase == Phase::Forward ? Codec() : codecs[step];
-    });
-  return codecs;
-}
-
-/// Leaves in the accumulators what they would hold had this cloud run all the batch's rows.
+/// Leaves in the accumulators what they would hold had this site run all the batch's rows.
 Term exchangeGradient(const Copy &copy) {
   auto give = [&](Builder &b) {
     Value sum;
@@ -73,13 +61,12 @@ Term exchangeGradient(const Copy &copy) {
   return {copy.accumulators[0], give, take};
 }
 
-/// Clouds that take each step together show each other what they found of their rows, exactly.
-void exchangeSurveys(ModuleOp module, SymbolTable &symbols, ArrayRef<DeviceOp> clouds,
-                     int64_t period) {
+/// Sites that take each step together show each other what they found of their rows, exactly.
+void exchangeSurveys(ModuleOp module, SymbolTable &symbols) {
   auto tallies = llvm::filter_to_vector(graphsOf(module, GraphMode::Tally), [](GraphOp graph) {
     return graph.getSurvey() == SurveyKind::Step;
   });
-  if (period > 1 || tallies.empty())
+  if (tallies.empty())
     return;
   std::vector<std::vector<Term>> terms;
   for (GraphOp tally : tallies) {
@@ -95,125 +82,212 @@ void exchangeSurveys(ModuleOp module, SymbolTable &symbols, ArrayRef<DeviceOp> c
   auto graph = GraphOp::create(ops, module.getLoc(), GraphMode::Tally, "exchange.survey");
   graph.setSurvey(SurveyKind::Step);
   symbols.insert(graph, Block::iterator(tallies[0]));
-  buildSumOverClouds(graph, symbols, clouds, terms, Codec(), /*feedsBack=*/false);
+  buildSumOverSites(graph, symbols, terms, Codec(), /*feedsBack=*/false);
 }
 
-class ExchangeUpdates : public impl::ExchangeUpdatesPassBase<ExchangeUpdates> {
+/// The graphs of one exchange between sites.
+class ExchangeBuilder {
 public:
-  void runOnOperation() override {
-    ModuleOp module = getOperation();
-    if (request = findOp<ExchangeOp>(module); !request)
-      return markAllAnalysesPreserved();
-    SymbolTable symbols(module);
-    auto clouds = llvm::filter_to_vector(module.getOps<DeviceOp>(),
-                                         [](DeviceOp device) { return !device.getCloud(); });
-    auto copies = llvm::map_to_vector(
-        clouds, [&](DeviceOp cloud) { return findCopies(module, symbols, cloud); });
-    SmallVector<GraphOp> updates = graphsOf(module, GraphMode::Update);
-    auto isAlike = [&](const Copies &other) {
-      return llvm::equal(llvm::make_first_range(other), llvm::make_first_range(copies[0]));
-    };
-    if (updates.empty() || !llvm::all_of(copies, isAlike)) {
-      emitError(module.getLoc(), "to exchange updates, all clouds must train the same weights");
-      return signalPassFailure();
-    }
+  ExchangeBuilder(ExchangeOp request, ArrayRef<DeviceOp> sites, ArrayRef<Copies> copies)
+      : request(request), module(request.getParentOp()), symbols(module), sites(sites),
+        copies(copies), firstUpdate(graphsOf(module, GraphMode::Update)[0]) {}
 
-    OpBuilder ops(&getContext());
-    auto addGraph = [&](const Twine &name, bool precedesUpdates) {
-      auto graph = GraphOp::create(ops, module.getLoc(), GraphMode::Update, name.str());
-      symbols.insert(graph,
-                     precedesUpdates ? Block::iterator(updates[0]) : module.getBody()->end());
-      return graph;
-    };
-    int64_t period = request.getSyncEvery();
-    std::vector<std::vector<Term>> terms(clouds.size());
-    if (period > 1) {
-      GraphOp start = addGraph("anchor", /*precedesUpdates=*/true);
-      start.setFirstStep(1);
-      start.setLastStep(1);
-      for (auto [cloud, own, ownTerms] : llvm::zip(clouds, copies, terms))
-        ownTerms = prepareOuterStep(start, symbols, batchShareOf(cloud, clouds.size()), own);
-    } else {
-      for (auto [own, ownTerms] : llvm::zip(copies, terms))
-        for (const Copy &copy : llvm::make_second_range(own))
-          ownTerms.push_back(exchangeGradient(copy));
-    }
-
-    exchangeSurveys(module, symbols, clouds, period);
-
-    GraphOp graph;
-    // Once a codec has dropped something, a milder one after it must still deliver that.
-    bool feedsBack = false;
-    for (const auto &[step, codec] : settleCodecsByStep(module)) {
-      if (graph)
-        graph.setLastStep(step - 1);
-      graph = addGraph(step == 0 ? "exchange" : "exchange.from_step_" + std::to_string(step),
-                       period == 1);
-      graph.setFirstStep(step);
-      graph.setPeriod(period > 1 ? period : 0);
-      feedsBack |= needsErrorFeedback(codec);
-      buildSumOverClouds(graph, symbols, clouds, terms, codec, feedsBack);
-    }
+  void build() {
+    SmallVector<int64_t> sizes;
+    for (const auto &[name, copy] : copies[0])
+      if (VariableOp weight = copy.weight) {
+        weights.push_back(name);
+        sizes.push_back(weight.getTensorType().getNumElements());
+      }
+    plan = planSync(request, sizes, sites.size());
+    if (request.getSyncEvery() == 1)
+      return exchangeGradients();
+    setAnchors();
+    for (size_t fragment = 0; fragment < plan.fragments.size(); ++fragment)
+      exchangeMoves(fragment);
   }
 
 private:
-  double batchShareOf(DeviceOp cloud, size_t cloudCount) {
-    double own = 0, all = 0;
-    for (DataSetOp data : getOperation().getOps<DataSetOp>()) {
-      all += data.getBatchSize();
-      own += data.getOwner() == cloud.getName() ? data.getBatchSize() : 0;
-    }
-    return all > 0 ? own / all : 1.0 / cloudCount;
+  /// What a graph does to each of some weights of each site, in a stage on the weight's device.
+  using Action = function_ref<void(Builder &, size_t site, VariableOp weight)>;
+
+  GraphOp addGraph(const Twine &name, bool precedesUpdates) {
+    OpBuilder ops(module.getContext());
+    auto graph = GraphOp::create(ops, module.getLoc(), GraphMode::Update, name.str());
+    symbols.insert(graph, precedesUpdates ? Block::iterator(firstUpdate) : module.getBody()->end());
+    return graph;
   }
 
-  /// Gives each weight an anchor, which `start` sets, and returns the terms of the outer step.
-  std::vector<Term> prepareOuterStep(GraphOp start, SymbolTable &symbols, double share,
-                                     const Copies &copies) {
-    std::vector<Term> terms;
-    llvm::StringMap<StageOp> stages;
-    for (const Copy &copy : llvm::make_second_range(copies)) {
-      VariableOp weight = copy.weight;
-      if (!weight)
-        continue;
-      auto ops = OpBuilder::atBlockEnd(start.getBody());
-      Builder b(ops, start.getLoc());
-      StringRef device = *weight.getDevice();
-      StageOp &stage = stages[device];
-      if (!stage)
-        stage = buildStage(b, Phase::Norm, "anchor." + device, device, {},
-                           [](ValueRange) { return Values(); });
-      weight.setSharding(Sharding::Replicated);
-      VariableOp anchor = addState(symbols, weight, "anchor");
-      ops.setInsertionPoint(stage.getBody()->getTerminator());
-      b.create<WriteOp>(b.read(weight), anchor.getName());
-
-      VariableOp momentum =
-          request.getOuterMomentum() > 0 ? addState(symbols, weight, "outer_momentum") : nullptr;
-      terms.push_back(
-          {weight,
-           [=](Builder &at) { return at.mul(at.sub(at.read(anchor), at.read(weight)), share); },
-           std::bind_front(&ExchangeUpdates::takeOuterStep, this, copy, anchor, momentum)});
+  void addStages(GraphOp graph, StringRef name, ArrayRef<StringRef> names, Action act) {
+    auto ops = OpBuilder::atBlockEnd(graph.getBody());
+    Builder b(ops, graph.getLoc());
+    for (size_t site = 0; site < sites.size(); ++site) {
+      llvm::MapVector<StringRef, SmallVector<VariableOp>> byDevice;
+      for (StringRef key : names)
+        if (VariableOp weight = copies[site].at(key).weight)
+          byDevice[*weight.getDevice()].push_back(weight);
+      for (const auto &[device, own] : byDevice)
+        buildStage(b, Phase::Norm, name + "." + device, device, {}, [&](ValueRange) {
+          for (VariableOp weight : own)
+            act(b, site, weight);
+          return Values();
+        });
     }
-    return terms;
+  }
+
+  /// Makes a graph for each phase of the codec, which sums the terms that `prepare` gives.
+  void forEachPhase(const std::string &name, bool precedesUpdates,
+                    function_ref<std::vector<std::vector<Term>>(GraphOp)> prepare) {
+    GraphOp graph;
+    // Once a codec has dropped something, a milder one after it must still deliver that.
+    bool feedsBack = false;
+    for (const auto &[step, codec] : plan.codecs) {
+      if (graph)
+        graph.setLastStep(step - 1);
+      graph =
+          addGraph(step == 0 ? name : name + ".from_step_" + std::to_string(step), precedesUpdates);
+      graph.setFirstStep(step);
+      feedsBack |= needsErrorFeedback(codec);
+      buildSumOverSites(graph, symbols, prepare(graph), codec, feedsBack);
+    }
+  }
+
+  void exchangeGradients() {
+    exchangeSurveys(module, symbols);
+    std::vector<std::vector<Term>> terms(sites.size());
+    for (auto [own, ownTerms] : llvm::zip(copies, terms))
+      for (const Copy &copy : llvm::make_second_range(own))
+        ownTerms.push_back(exchangeGradient(copy));
+    forEachPhase("exchange", /*precedesUpdates=*/true, [&](GraphOp) { return terms; });
+  }
+
+  void setAnchors() {
+    GraphOp start = addGraph("anchor", /*precedesUpdates=*/true);
+    start.setFirstStep(1);
+    start.setLastStep(1);
+    addStages(start, "anchor", weights, [&](Builder &b, size_t, VariableOp weight) {
+      weight.setSharding(Sharding::Replicated);
+      b.create<WriteOp>(b.read(weight), addState(symbols, weight, "anchor").getName());
+    });
+  }
+
+  /// Of a batch's rows.
+  double shareOf(size_t site) {
+    double own = 0, all = 0;
+    for (DataSetOp data : module.getOps<DataSetOp>()) {
+      all += data.getBatchSize();
+      own += data.getOwner() == DeviceOp(sites[site]).getName() ? data.getBatchSize() : 0;
+    }
+    return all > 0 ? own / all : 1.0 / sites.size();
+  }
+
+  /// How far the weight has moved from its anchor, times its site's share.
+  Value buildMove(Builder &b, size_t site, VariableOp weight) {
+    return b.mul(b.sub(b.read(addState(symbols, weight, "anchor")), b.read(weight)), shareOf(site));
+  }
+
+  /// Holds the move that is under way, and zeros at other times.
+  VariableOp inFlight(VariableOp weight) {
+    VariableOp state = addState(symbols, weight, "in_flight");
+    state.setDispensable(true);
+    return state;
+  }
+
+  void exchangeMoves(size_t fragment) {
+    int64_t period = request.getSyncEvery(), count = plan.fragments.size();
+    std::string name = count == 1 ? "exchange" : "exchange." + std::to_string(fragment);
+    auto names =
+        llvm::map_to_vector(plan.fragments[fragment], [&](size_t i) { return weights[i]; });
+    auto schedule = [&](GraphOp graph) {
+      graph.setPeriod(period);
+      graph.setOffset(period * (fragment + 1) / count % period);
+      return graph;
+    };
+    if (plan.delay > 0)
+      addStages(schedule(addGraph(name + ".start", /*precedesUpdates=*/false)), "note", names,
+                [&](Builder &b, size_t site, VariableOp weight) {
+                  b.create<WriteOp>(buildMove(b, site, weight), inFlight(weight).getName());
+                });
+    forEachPhase(name, /*precedesUpdates=*/false, [&](GraphOp graph) {
+      schedule(graph).setDelay(plan.delay);
+      std::vector<std::vector<Term>> terms(sites.size());
+      for (size_t site = 0; site < sites.size(); ++site)
+        for (StringRef key : names) {
+          Copy copy = copies[site].at(key);
+          auto give = [this, site, weight = copy.weight](Builder &b) {
+            return plan.delay > 0 ? b.read(inFlight(weight)) : buildMove(b, site, weight);
+          };
+          terms[site].push_back(
+              {copy.weight, give, std::bind_front(&ExchangeBuilder::takeOuterStep, this, copy)});
+        }
+      return terms;
+    });
+  }
+
+  /// The share of a batch's rows that the sites have which are not away.
+  Value buildPresentShare(Builder &b) {
+    Value share = b.splat({}, b.ops.getF32Type(), 1);
+    for (auto [index, site] : llvm::enumerate(sites))
+      share = b.sub(share, b.mul(takeSetting(b, Twine(kIsAwayPrefix) + DeviceOp(site).getName()),
+                                 shareOf(index)));
+    return share;
   }
 
   /// `torch.optim.SGD` with `nesterov=True`, on the anchor, with `change` as its gradient.
-  void takeOuterStep(Copy copy, VariableOp anchor, VariableOp momentum, Builder &b, Value change) {
+  void takeOuterStep(Copy copy, Builder &b, Value change) {
+    if (request.getSitesMayLeave())
+      change = b.div(change, buildPresentShare(b));
     double decay = request.getOuterMomentum(), rate = request.getOuterLearningRate();
-    if (momentum) {
+    VariableOp weight = copy.weight, anchor = addState(symbols, weight, "anchor");
+    if (decay > 0) {
+      VariableOp momentum = addState(symbols, weight, "outer_momentum");
       Value velocity = b.add(b.mul(b.read(momentum), decay), change);
       b.create<WriteOp>(velocity, momentum.getName());
       change = b.add(change, b.mul(velocity, decay));
     }
     Value synced = b.sub(b.read(anchor), b.mul(change, rate));
     b.create<WriteOp>(synced, anchor.getName());
-    b.create<WriteOp>(synced, copy.weight.getName());
+    // As in Streaming DiLoCo, a site keeps half of where it has got to meanwhile.
+    if (plan.delay > 0) {
+      synced = b.select(b.compare(Predicate::Gt, takeSetting(b, kIsLastStepInput), 0), synced,
+                        b.mul(b.add(synced, b.read(weight)), 0.5));
+      b.create<WriteOp>(b.splatLike(synced, 0), inFlight(weight).getName());
+    }
+    b.create<WriteOp>(synced, weight.getName());
     if (copy.rounded)
       b.create<WriteOp>(b.convert(synced, copy.rounded.getTensorType().getElementType()),
                         copy.rounded.getName());
   }
 
   ExchangeOp request;
+  ModuleOp module;
+  SymbolTable symbols;
+  ArrayRef<DeviceOp> sites;
+  ArrayRef<Copies> copies;
+  GraphOp firstUpdate;
+  SmallVector<StringRef> weights; ///< Their stored names.
+  SyncPlan plan;
+};
+
+struct ExchangeUpdates : impl::ExchangeUpdatesPassBase<ExchangeUpdates> {
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    auto request = findOp<ExchangeOp>(module);
+    if (!request)
+      return markAllAnalysesPreserved();
+    auto sites = llvm::filter_to_vector(module.getOps<DeviceOp>(), [](DeviceOp device) {
+      return siteOf(device) == device.getName();
+    });
+    auto copies = llvm::map_to_vector(sites, std::bind_front(findCopies, module));
+    auto isAlike = [&](const Copies &other) {
+      return llvm::equal(llvm::make_first_range(other), llvm::make_first_range(copies[0]));
+    };
+    if (graphsOf(module, GraphMode::Update).empty() || !llvm::all_of(copies, isAlike)) {
+      emitError(module.getLoc(), "to exchange updates, all clouds must train the same weights");
+      return signalPassFailure();
+    }
+    ExchangeBuilder(request, sites, copies).build();
+  }
 };
 
 } // namespace

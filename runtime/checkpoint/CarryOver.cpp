@@ -3,7 +3,6 @@
 #include "runtime/checkpoint/JsonFile.h"
 #include "runtime/format/BundleFile.h"
 #include "support/Sha256.h"
-#include "support/TensorNames.h"
 
 #include <algorithm>
 
@@ -114,9 +113,7 @@ Status EarlierRun::checkFits(const proto::Bundle &target, const proto::Variable 
                     variable.name());
   bool isSaved = variable.kind() == proto::Variable::WEIGHT ||
                  variable.kind() == proto::Variable::OPTIMIZER_STATE;
-  // A codec's statistics belong to a cut, and start afresh at a new one.
-  if (isSaved && !variable.name().starts_with(kCodecStatisticsPrefix) &&
-      (!tensor || tensor->spec != toSpec(variable.type())))
+  if (isSaved && !variable.is_dispensable() && (!tensor || tensor->spec != toSpec(variable.type())))
     return badInput("the earlier run has no {} \"{}\"; a run carries on only with the same model, "
                     "trained weights and optimizer",
                     describe(toSpec(variable.type())), variable.name());

@@ -277,6 +277,9 @@ Status CheckpointStore::completeCopy(int64_t step) {
     NEB_TRY(file.commit());
   copyFiles.clear();
   NEB_TRY(verifyCheckpoint(folder / kCopyFolder));
+  if (Json state = readJson(folder / kCopyFolder / kStateFile);
+      std::exchange(state["cloud"], cloudName) != cloudName)
+    NEB_TRY(writeJson(folder / kCopyFolder / kStateFile, state));
   NEB_TRY(removeAfter(step - 1));
   NEB_TRY(renameDurably(folder / kCopyFolder, pathOf(step)));
   for (int64_t held : stepsIn(folder))

@@ -74,7 +74,7 @@ public:
   Result<std::vector<MappedFile>> open(int64_t step) const;
   /// Takes those files' bytes, in order. The first file's first piece starts a copy.
   Status addPiece(size_t file, size_t offset, std::span<const std::byte> bytes);
-  /// Checks the copy, which then replaces all other checkpoints here.
+  /// Checks the copy, which then replaces all other checkpoints here. It may be another site's.
   Status adoptPieces(int64_t step);
 
   /// Hides a checkpoint from `list`, and keeps its files for the user in `<reason>-<step>`.

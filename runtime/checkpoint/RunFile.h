@@ -14,6 +14,7 @@ constexpr const char *kRunFile = "run.json";
 constexpr const char *kMetricsFile = "metrics.jsonl";
 constexpr const char *kEvalFile = "eval.jsonl";
 constexpr const char *kCodecsFile = "codecs.jsonl";
+constexpr const char *kSitesFile = "sites.jsonl";
 constexpr const char *kTraceFile = "trace.json";
 constexpr const char *kTimelineFile = "timeline.json";
 constexpr const char *kCheckpointsFolder = "checkpoints";

@@ -105,7 +105,8 @@ Status RunFolder::claim(Lineage lineage) {
     if (holdsWork())
       return refuse(fmt::format("results without a valid {}", kRunFile));
     std::error_code ignored;
-    for (const char *name : {kRunFile, kCodecsFile, kTimelineFile, kTraceFile, kWaitFile})
+    for (const char *name :
+         {kRunFile, kCodecsFile, kSitesFile, kTimelineFile, kTraceFile, kWaitFile})
       if (fs::exists(folder / name, ignored))
         return refuse(fmt::format("a {} that neb-run did not write, and would replace", name));
     return writeRunFile({});
@@ -132,6 +133,7 @@ Status RunFolder::claim(Lineage lineage) {
   // A run that never saved a step would itself start from nothing.
   NEB_TRY(rewind(0, /*repeatEvaluation=*/true));
   NEB_TRY(codecLog.clear());
+  NEB_TRY(removeAll(folder / kSitesFile));
   noteWait({});
   return writeRunFile({});
 }
@@ -258,6 +260,14 @@ std::vector<std::string> RunFolder::adopt(const RunSettings &now) {
         !before.empty() && before != texts[key])
       changes.push_back(fmt::format("train.{} was {}, and is now {}", key, before, texts[key]));
   return changes;
+}
+
+SiteLog RunFolder::sites() const { return {bundle, readFile(folder / kSitesFile).value_or("")}; }
+
+Status RunFolder::setSites(const SiteLog &log) {
+  if (log.text() == sites().text())
+    return {};
+  return writeFile(folder / kSitesFile, log.text());
 }
 
 fs::path RunFolder::predictionsPath(int64_t step) const {

@@ -4,6 +4,7 @@
 #include "runtime/checkpoint/CodecLog.h"
 #include "runtime/checkpoint/EventFile.h"
 #include "runtime/checkpoint/RunFile.h"
+#include "runtime/checkpoint/SiteLog.h"
 #include "runtime/checkpoint/Stash.h"
 #include "runtime/checkpoint/StepLog.h"
 #include "runtime/format/Settings.h"
@@ -74,6 +75,8 @@ public:
   CheckpointStore &checkpointsOf(uint32_t cloud) { return storeByCloud.at(cloud); }
   /// `rewind` leaves it alone, so that steps which are taken again choose as before.
   CodecLog &codecs() { return codecLog; }
+  SiteLog sites() const;
+  Status setSites(const SiteLog &log);
   std::filesystem::path predictionsPath(int64_t step) const;
 
   /// See `proto::Member::run`. Any thread may ask.

@@ -123,7 +123,8 @@ Result<CommonCheckpoint> SavedRun::gather(const SavedCheckpoint &like,
     } else if (query.mayBeAway.contains(cloud)) {
       auto newest = std::ranges::find_if(saved, [&](const SavedCheckpoint &held) {
         return held.cloud == cloud && held.planHash == like.planHash &&
-               (held.progress.step < like.progress.step || held.progress == like.progress) &&
+               ((held.progress.step < like.progress.step && !query.anyCloud) ||
+                held.progress == like.progress) &&
                (!query.checksDigests || verifyCheckpoint(held.path));
       });
       if (newest != saved.end())

@@ -51,6 +51,19 @@ Status Variables::reset() {
   return {};
 }
 
+Status Variables::clearDispensable() {
+  std::vector<std::byte> zeros(kPieceBytes);
+  for (int index = 0; index < bundle.variables_size(); ++index) {
+    const proto::Variable &variable = bundle.variables(index);
+    size_t bytes = variable.is_dispensable() ? toSpec(variable.type()).bytes() : 0;
+    for (size_t done = 0, count = 0; done < bytes; done += count) {
+      count = pieceAt(index, done, bytes);
+      NEB_TRY(store(index, done, std::span(zeros).first(count)));
+    }
+  }
+  return {};
+}
+
 DeviceRange Variables::range(size_t variable, size_t replica) const {
   assert(memory.size() == layout.ranks() && replica < layout.replicas);
   const Place &place = places[variable];

@@ -26,6 +26,8 @@ public:
 
   /// Sets all to zero. Addresses change.
   Status reset();
+  /// Sets those to zero that are marked `is_dispensable`.
+  Status clearDispensable();
 
   /// Reads the variables of one kind from a safetensors file. Weights also fill their rounded
   /// copies. For their starting values, `fetched` is the folder with those that have a source, and

@@ -13,9 +13,9 @@ constexpr Seconds kReportInterval{10};
 constexpr Seconds kRetryInterval{5};
 constexpr double kLargeCodecError = 0.25;
 
-/// A cloud that has been away may lack the others' checkpoint, and takes its newest before that.
+/// A sender that has been away may lack the others' checkpoint, and takes its newest before that.
 int64_t chooseCheckpoint(LocalCloud &cloud, Progress start) {
-  if (!cloud.mayBeAway(cloud.id()))
+  if (!cloud.mayBeAway(cloud.id()) || cloud.sitesMayLeave())
     return start.step;
   int64_t newest = 0;
   for (Progress held : cloud.run.checkpoints().list())
@@ -30,23 +30,30 @@ int64_t chooseCheckpoint(LocalCloud &cloud, Progress start) {
   return newest;
 }
 
-Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step) {
+Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step, const SiteLog &sites) {
+  if (cloud.sitesMayLeave())
+    NEB_TRY(cloud.run.setSites(sites));
   std::filesystem::path initial = cloud.bundleFolder / kBundleWeightsFile;
   NEB_TRY(cloud.variables.reset());
   NEB_TRY(cloud.variables.load(proto::Variable::BUFFER, initial, cloud.fetchedFolder));
   NEB_TRY(checkpoint == 0
               ? cloud.variables.load(proto::Variable::WEIGHT, initial, cloud.fetchedFolder)
               : cloud.run.checkpoints().load(checkpoint, cloud.variables));
+  // What the donor has yet to send must not be sent twice.
+  if (sites.isBorrowed(cloud.id(), step))
+    NEB_TRY(cloud.variables.clearDispensable());
   return cloud.run.rewind(checkpoint, checkpoint == step && cloud.evaluatesAt(step));
 }
 
 } // namespace
 
-Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
+Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start, SiteLog sites)
     : cloud(cloud), host(host), ownCheckpoint(chooseCheckpoint(cloud, start.progress)),
-      notices(cloud, host.transport, start.away),
+      sites(std::move(sites)), notices(cloud, host.transport, start.away),
       links(cloud, host.transport, notices, start.progress.step),
-      rounds(cloud, notices, links, start.progress), scheduler(cloud.program, cloud.devices),
+      rounds(cloud, notices, links, start.progress),
+      scheduler(cloud.program, cloud.devices, start.away), delayed(cloud, start.progress.step),
+      gate(cloud, notices),
       dispatcher(cloud, host, scheduler,
                  [this](const Result<StageRun *> &run) {
                    check(run.map(std::bind_front(&Attempt::takeResults, this)));
@@ -56,7 +63,15 @@ Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
             std::min(start.healthyStep, start.progress.step)),
       judge(cloud, notices) {
   prepareMirrors(start);
-  if (!start.lacking.contains(cloud.id()))
+  for (auto [site, donor] : start.donors)
+    if (donor == cloud.id())
+      borrowers.push_back(site);
+  if (start.donors.contains(cloud.id()))
+    jobs.submit(
+        host.disk,
+        [this] { return this->cloud.run.rewind(this->sites.lastStepOf(this->cloud.id()), false); },
+        std::bind_front(&Attempt::check, this));
+  else if (!start.lacking.contains(cloud.id()))
     restore();
 }
 
@@ -89,12 +104,16 @@ void Attempt::restore() {
   verifyThen(
       cloud.id(),
       [this, step = step()] {
-        return loadState(cloud, ownCheckpoint, step).map([this] { losses.recall(cloud.run); });
+        return loadState(cloud, ownCheckpoint, step, sites).map([this] {
+          losses.recall(cloud.run);
+        });
       },
       [this] {
         enter(Phase::Running);
         cloud.standing = cloud.run.checkpoints().standingAt(ownCheckpoint, cloud.settings.keepBest);
         mirroring.offer(step());
+        for (CloudId site : borrowers)
+          mirroring.lend(site, step());
         startMeasuring();
       });
 }
@@ -142,6 +161,8 @@ void Attempt::receive(CloudId peer, proto::Envelope envelope) {
     mirroring.receive(peer, envelope.receipt());
   else if (envelope.has_piece())
     status = mirroring.receive(peer, std::move(*envelope.mutable_piece()));
+  else if (envelope.tensors().has_delayed_graph())
+    status = delayed.deliver(peer, std::move(*envelope.mutable_tensors()));
   else
     status = scheduler.deliver(peer, std::move(*envelope.mutable_tensors()));
   if (!status)
@@ -156,6 +177,20 @@ void Attempt::requestPause() {
   proto::Notice notice;
   notice.set_wants_pause(true);
   notices.post(std::move(notice));
+}
+
+bool Attempt::settleWithout(const std::set<CloudId> &gone) {
+  if (busy() || isClosing())
+    return false;
+  if (currentPhase != Phase::Running)
+    return true;
+  if (std::ranges::none_of(awaited(), [&](CloudId site) { return gone.contains(site); }))
+    return false;
+  if (hasChangedState || step() <= std::max(saver.newestStep(), settledStep))
+    return true;
+  settledStep = step();
+  saver.save(rounds.progress());
+  return false;
 }
 
 void Attempt::advance() {
@@ -206,6 +241,8 @@ Status Attempt::readNotices() {
       rounds.receive(origin, notice->lengths());
     if (notice->has_load())
       links.note(notice->load());
+    if (notice->has_ready())
+      gate.note(origin, notice->ready());
     if (notice->has_scored())
       judge.note(origin, notice->scored());
     if (notice->has_saved())
@@ -228,7 +265,11 @@ Status Attempt::advanceRounds() {
     // A cloud with no update stage gets here without having waited for the checkpoint before.
     if (round && round->kind == proto::Round::TRAIN && saver.isReading())
       break;
-    if (round && round->kind == proto::Round::TRAIN)
+    bool isStep = round && round->kind == proto::Round::TRAIN;
+    NEB_ASSIGN(bool haveEnded, delayed.reach(step() + isStep));
+    if (!haveEnded)
+      break;
+    if (isStep)
       NEB_TRY(closeStep());
     else if (round && round->kind == proto::Round::SURVEY)
       closeSurveyRound();
@@ -239,8 +280,10 @@ Status Attempt::advanceRounds() {
       break;
     if (judge.isSitting())
       NEB_TRY(takeVerdict());
-    for (size_t rank = 0; size_t &peak : cloud.peakPoolBytes)
-      peak = std::max(peak, scheduler.poolBytes(rank++));
+    for (size_t rank = 0; size_t &peak : cloud.peakPoolBytes) {
+      peak = std::max(peak, scheduler.poolBytes(rank) + delayed.poolBytes(rank));
+      ++rank;
+    }
     NEB_ASSIGN(round, rounds.next(pause == Pause::Wanted));
     if (!round)
       break;
@@ -252,7 +295,16 @@ Status Attempt::advanceRounds() {
     for (CloudId sender : scheduler.senders())
       notices.send(sender, envelope);
   }
-  return dispatcher.fire(/*mayUpdate=*/!saver.isReading());
+  unready.clear();
+  if (currentPhase != Phase::Running)
+    return {};
+  // A step changes nothing until it is sure to end.
+  unready = delayed.poll(gate, step() + (round && round->kind == proto::Round::TRAIN));
+  bool mayUpdate = !saver.isReading() && (unready.empty() || hasChangedState);
+  std::set<CloudId> missing = gate.poll(scheduler);
+  scheduler.holdsBack = !missing.empty();
+  unready.merge(missing);
+  return dispatcher.fire(mayUpdate, delayed.running());
 }
 
 Status Attempt::openRound() {
@@ -300,6 +352,9 @@ Status Attempt::checkIndices(const StageRun &run) {
 void Attempt::takeResults(StageRun *run) {
   if (Status valid = checkIndices(*run); !valid)
     return check(std::move(valid));
+  const proto::Graph &graph = *run->firing.graph->graph;
+  hasChangedState |= graph.kind() == proto::Graph::UPDATE && graph.survey() == proto::NO_SURVEY &&
+                     (graph.receives().empty() || run->firing.stage->yields());
   for (auto &[peer, envelope] : run->messages)
     notices.send(peer, std::move(envelope));
   for (const OutputTensor &output : run->outputs) {
@@ -371,6 +426,7 @@ Status Attempt::closeStep() {
   }
 
   rounds.complete();
+  hasChangedState = false;
   if (cloud.savesAt(step()) && !judge.judgesAt(step()))
     saver.save(rounds.progress());
   return {};
@@ -493,8 +549,10 @@ void Attempt::saveMilestones(bool allFinished) {
 std::set<CloudId> Attempt::awaited() const {
   if (currentPhase == Phase::Running && !round)
     return judge.isSitting() ? judge.awaited() : rounds.awaited();
+  if (!unready.empty())
+    return unready;
   if (currentPhase != Phase::Finished)
-    return scheduler.awaited();
+    return scheduler.drained() ? delayed.awaited() : scheduler.awaited();
   std::set<CloudId> unfinished;
   for (CloudId other = 0; other < cloud.cloudCount(); ++other)
     if (!finishedClouds.contains(other) && notices.reaches(other))

@@ -2,6 +2,7 @@
 // or some cloud's restart.
 #pragma once
 
+#include "runtime/engine/DelayedUpdates.h"
 #include "runtime/engine/Dispatcher.h"
 #include "runtime/engine/Divergence.h"
 #include "runtime/engine/Evaluation.h"
@@ -15,7 +16,7 @@ class Attempt {
 public:
   /// In the order in which they can first come. `enter` lists the transitions.
   enum class Phase {
-    Fetching, ///< The checkpoint is on its way back from this cloud's mirror.
+    Fetching, ///< The checkpoint is on its way from this cloud's mirror, or from another site.
     Restoring,
     Running,
     Closing,     ///< The last round has come, and not all results are saved and mirrored.
@@ -28,13 +29,16 @@ public:
     Failed,
   };
 
-  Attempt(LocalCloud &cloud, Host &host, const Start &start);
+  /// `sites` says who takes part from `start` on.
+  Attempt(LocalCloud &cloud, Host &host, const Start &start, SiteLog sites);
 
   void receive(CloudId peer, proto::Envelope envelope);
   /// Asks all clouds to save at the end of the current round.
   void requestPause();
   /// Starts whatever can start.
   void advance();
+  /// Whether it has gone as far as it can without those sites, and has saved that step if it could.
+  bool settleWithout(const std::set<CloudId> &gone);
   /// After this the attempt is only asked questions, and may be destroyed once it is not `busy`.
   void abandon();
 
@@ -95,11 +99,15 @@ private:
   LocalCloud &cloud;
   Host &host;
   int64_t ownCheckpoint; ///< The step that this cloud's state comes from.
+  SiteLog sites;
+  std::vector<CloudId> borrowers; ///< The sites that are to get that checkpoint.
   Jobs jobs;
   Broadcaster notices;
   LinkWatch links;
   RoundPlanner rounds;
   Scheduler scheduler;
+  DelayedUpdates delayed;
+  MergeGate gate;
   Dispatcher dispatcher;
   Mirroring mirroring;
   Saver saver;
@@ -111,6 +119,9 @@ private:
   std::set<CloudId> finishedClouds;
 
   std::optional<Round> round;
+  std::set<CloudId> unready;    ///< The sites that hold up its merges.
+  bool hasChangedState = false; ///< So the variables are no longer those of `step()`.
+  int64_t settledStep = 0;
   std::optional<Evaluation> evaluation;
   StepRecord record;
   LossWatch losses;

@@ -7,7 +7,7 @@ namespace neb {
 
 Dispatcher::Dispatcher(const LocalCloud &cloud, Host &host, Scheduler &scheduler, Report report)
     : cloud(cloud), host(host), scheduler(scheduler), report(std::move(report)),
-      stages(cloud.layout.ranks()), collectives(cloud.layout.devices),
+      stages(cloud.layout.ranks()), collectives(cloud.layout.devices), computed(stages.size()),
       runsLeft(cloud.bundle.variables_size()) {}
 
 bool Dispatcher::busy() const {
@@ -43,31 +43,39 @@ Status Dispatcher::open(int64_t roundStep, const Round &opened, std::vector<uint
   return scheduler.open(std::move(graphs));
 }
 
-Status Dispatcher::fire(bool mayUpdate) {
+Status Dispatcher::fire(bool mayUpdate, std::span<Scheduler *const> delayed) {
   for (size_t rank = 0; rank < stages.size(); ++rank) {
-    if (stages[rank].busy())
-      continue;
-    bool isSharing = collectives[cloud.layout.deviceOf(rank)].busy();
-    NEB_ASSIGN(std::optional<Firing> firing, scheduler.next(rank, mayUpdate && !isSharing));
-    if (!firing)
-      continue;
-    size_t position = firing->position;
-    auto run = std::make_shared<StageRun>(StageRun{
-        std::move(*firing), step,
-        position < round->batches.size() ? &round->batches[position] : nullptr, round->codecBits});
-    stages[rank].submit(
-        cloud.cluster ? cloud.cluster->stageExecutor(rank) : host.compute,
-        [this, run] { return run->execute(cloud); },
-        [this, run, rank, start = host.clock.now()](const Status &status) {
-          computed[rank] += host.clock.now() - start;
-          if (!abandoned)
-            report(status.and_then([&] { return finish(*run); }).map([&] { return run.get(); }));
-        });
+    for (size_t index = 0; index <= delayed.size() && !stages[rank].busy(); ++index) {
+      bool isDelayed = index < delayed.size();
+      Scheduler &source = isDelayed ? *delayed[index] : scheduler;
+      bool isSharing = collectives[cloud.layout.deviceOf(rank)].busy();
+      NEB_ASSIGN(std::optional<Firing> firing,
+                 source.next(rank, isDelayed || (mayUpdate && !isSharing)));
+      if (firing)
+        start(rank, source, std::move(*firing));
+    }
   }
   return {};
 }
 
-Status Dispatcher::finish(StageRun &run) {
+void Dispatcher::start(size_t rank, Scheduler &source, Firing firing) {
+  auto run = std::make_shared<StageRun>(StageRun{std::move(firing), step});
+  if (run->firing.graph->graph->kind() != proto::Graph::UPDATE) {
+    run->batch = &round->batches[run->firing.position];
+    run->codecBits = round->codecBits;
+  }
+  stages[rank].submit(
+      cloud.cluster ? cloud.cluster->stageExecutor(rank) : host.compute,
+      [this, run] { return run->execute(cloud); },
+      [this, run, rank, &source, since = host.clock.now()](const Status &status) {
+        computed[rank] += host.clock.now() - since;
+        if (!abandoned)
+          report(
+              status.and_then([&] { return finish(source, *run); }).map([&] { return run.get(); }));
+      });
+}
+
+Status Dispatcher::finish(Scheduler &source, StageRun &run) {
   const Firing &firing = run.firing;
   const proto::Stage *stage = firing.stage->stage;
   if (stage && cloud.layout.replicas > 1) {
@@ -78,7 +86,7 @@ Status Dispatcher::finish(StageRun &run) {
     if (!complete.empty())
       share(firing, complete);
   }
-  return scheduler.finish(firing);
+  return source.finish(firing);
 }
 
 void Dispatcher::share(const Firing &firing, const std::vector<uint32_t> &variables) {

@@ -22,8 +22,9 @@ public:
   /// Gives the scheduler the round's micro-batches, and then the updates. `round` must outlive
   /// them.
   Status open(int64_t step, const Round &round, std::vector<uint32_t> updates);
-  /// Starts a stage on each idle rank that has one ready.
-  Status fire(bool mayUpdate);
+  /// Starts a stage on each idle rank that has one ready. Those of `delayed` go first, since other
+  /// clouds wait for them.
+  Status fire(bool mayUpdate, std::span<Scheduler *const> delayed);
   /// Starts and reports nothing more.
   void abandon() { abandoned = true; }
 
@@ -34,7 +35,8 @@ public:
 private:
   /// Whether a collective must follow the runs of this stage in a step, for this variable of its.
   bool isShared(const proto::Graph &graph, const proto::Stage &stage, uint32_t variable) const;
-  Status finish(StageRun &run);
+  void start(size_t rank, Scheduler &source, Firing firing);
+  Status finish(Scheduler &source, StageRun &run);
   void share(const Firing &firing, const std::vector<uint32_t> &variables);
 
   const LocalCloud &cloud;

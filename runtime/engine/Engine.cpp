@@ -27,7 +27,10 @@ constexpr Seconds kWaitNoteInterval{10};
 proto::Member describeMember(const LocalCloud &cloud, uint64_t process) {
   RunFolder &run = cloud.run;
   proto::Member member;
-  member.set_may_be_away(cloud.mayBeAway(cloud.id()));
+  if (cloud.sitesMayLeave())
+    member.set_sites(run.sites().text());
+  else
+    member.set_may_be_away(cloud.mayBeAway(cloud.id()));
   member.set_process(process);
   member.set_common_step(run.milestones().commonStep);
   member.set_run(run.id());
@@ -133,7 +136,12 @@ void Engine::onEnvelope(CloudId id, proto::Envelope envelope) {
     if (envelope.has_membership())
       peer.heldMembership = envelope.membership();
   } else if (envelope.has_membership()) {
-    receiveMembership(peer, envelope.membership());
+    peer.attempt = envelope.membership().attempt();
+    if (cloud.sitesMayLeave() && state == State::Training &&
+        peer.attempt > rendezvous.membership().attempt())
+      peer.heldMembership = envelope.membership();
+    else
+      receiveMembership(peer, envelope.membership());
   } else if (state == State::Training && peer.attempt == rendezvous.membership().attempt()) {
     attempt->receive(id, std::move(envelope));
   }
@@ -210,11 +218,39 @@ std::set<CloudId> Engine::overdue() const {
 }
 
 void Engine::considerGoingOn() {
-  bool isEnding = attempt && (attempt->isClosing() || attempt->phase() == Phase::Finished);
-  if (hasResult() || stopRequested || isEnding || !rendezvous.hasJoined())
+  if (hasResult() || stopRequested || !rendezvous.hasJoined())
     return;
-  if (!std::ranges::all_of(overdue(), std::bind_front(&Rendezvous::isAway, &rendezvous)))
+  std::set<CloudId> missing = overdue();
+  bool isNews = !std::ranges::all_of(missing, std::bind_front(&Rendezvous::isAway, &rendezvous));
+  if (!cloud.sitesMayLeave())
+    isNews &= !attempt || (!attempt->isClosing() && attempt->phase() != Phase::Finished);
+  else if (state == State::Training)
+    isNews = isNews && cloud.mayGoOnWithout(missing) && hasSettled();
+  else
+    isNews = missing != rendezvous.missed();
+  if (isNews)
     beginNextAttempt();
+}
+
+bool Engine::hasSettled() {
+  if (state != State::Training || !cloud.sitesMayLeave())
+    return true;
+  std::set<CloudId> gone = overdue();
+  for (const auto &[id, peer] : peers)
+    if (peer.heldMembership)
+      gone.insert(id);
+  return attempt->settleWithout(gone) ||
+         (!attempt->busy() && !wasBusy && host.clock.now() - lastProgress >= kFarewell);
+}
+
+bool Engine::isExcused(CloudId id) const {
+  return rendezvous.isAway(id) && cloud.mayGoOnWithout(rendezvous.missed());
+}
+
+bool Engine::canComeBack(CloudId id, const proto::Membership &said) const {
+  return !cloud.sitesMayLeave() ||
+         (peers.at(id).isConnected() && said.clouds().contains(id) &&
+          std::ranges::includes(rendezvous.missed(), missedBy(said.clouds().at(id))));
 }
 
 bool Engine::isLeftOut(CloudId id) const {
@@ -223,7 +259,9 @@ bool Engine::isLeftOut(CloudId id) const {
 
 void Engine::considerTakingBack() {
   for (auto &[id, peer] : peers) {
-    if (!peer.heldMembership || hasResult() || stopRequested)
+    if (!peer.heldMembership || hasResult())
+      continue;
+    if (isLeftOut(id) ? stopRequested || !canComeBack(id, *peer.heldMembership) : !hasSettled())
       continue;
     if (isLeftOut(id)) {
       attempt->requestPause();
@@ -241,15 +279,19 @@ void Engine::advanceRendezvous() {
     return;
   // A cloud joins once all its links stand. A complete membership then shows that every link does.
   std::set<CloudId> away = overdue();
-  if (!rendezvous.hasJoined() && std::ranges::all_of(peers, [&](const auto &peer) {
-        return peer.second.link != Peer::Link::Unmet || away.contains(peer.first);
-      })) {
-    rendezvous.join(describeMember(cloud, process));
+  auto isSettled = [&](const auto &entry) {
+    const auto &[id, peer] = entry;
+    return away.contains(id) ||
+           (cloud.sitesMayLeave() ? peer.isConnected() : peer.link != Peer::Link::Unmet);
+  };
+  if (!rendezvous.hasJoined() && std::ranges::all_of(peers, isSettled)) {
+    proto::Member member = describeMember(cloud, process);
     for (CloudId missing : away)
-      rendezvous.markAway(missing);
+      cloud.sitesMayLeave() ? member.add_missed(missing) : rendezvous.markAway(missing);
+    rendezvous.join(std::move(member));
     announceMembership();
   }
-  if (rendezvous.absent().empty())
+  if (rendezvous.absent().empty() && cloud.mayGoOnWithout(rendezvous.missed()))
     begin();
 }
 
@@ -270,10 +312,14 @@ void Engine::begin() {
       start.hasDiverged ? cloud.run.setDivergedAside(std::max(start.healthyStep, step)) : Status();
   if (joined)
     joined = cloud.run.join(start.run, start.progress, start.healthyStep);
+  SiteLog sites(cloud.bundle, start.sites);
+  if (cloud.sitesMayLeave())
+    sites.note({step, start.away, start.donors});
   if (!joined)
     return end(joined);
   for (CloudId other = 0; step > 0 && other < cloud.cloudCount(); ++other)
-    cloud.run.codecs().restore(rendezvous.membership().clouds().at(other).codecs());
+    if (!start.away.contains(other))
+      cloud.run.codecs().restore(rendezvous.membership().clouds().at(other).codecs());
   if (start.hasDiverged)
     logInfo("training blew up, so the run goes back to step {}", step);
   if (start.furthestStep > step)
@@ -289,8 +335,12 @@ void Engine::begin() {
                cloud.nameOf(lacking));
   for (CloudId away : start.away)
     logWarning("cloud \"{}\" is away, so training goes on without its data", cloud.nameOf(away));
+  for (auto [site, donor] : start.donors)
+    logInfo("cloud \"{}\" joins with the checkpoint of cloud \"{}\"", cloud.nameOf(site),
+            cloud.nameOf(donor));
   hasTrained = true;
-  attempt = std::make_unique<Attempt>(cloud, host, start);
+  cloud.away = start.away;
+  attempt = std::make_unique<Attempt>(cloud, host, start, std::move(sites));
   enter(State::Training);
 }
 
@@ -331,7 +381,7 @@ bool Engine::hasFinished() const {
 
 bool Engine::areAllConnected() const {
   return std::ranges::all_of(peers, [this](const auto &peer) {
-    return peer.second.isConnected() || rendezvous.isAway(peer.first);
+    return peer.second.isConnected() || isExcused(peer.first);
   });
 }
 
@@ -473,7 +523,7 @@ std::string Engine::describeWait() const {
     return fmt::format("the disk ({})", attempt->error()->message);
   std::vector<std::string> parts;
   for (const auto &[id, peer] : peers)
-    if (!peer.isConnected() && !rendezvous.isAway(id))
+    if (!peer.isConnected() && !isExcused(id))
       parts.push_back(fmt::format("cloud \"{}\" ({})", cloud.nameOf(id), peer.trouble));
   if (parts.empty()) {
     for (CloudId id : attempt ? attempt->awaited() : rendezvous.absent())

@@ -49,7 +49,8 @@ private:
     std::string lastRefusal; ///< Each dial meets it again, and the user is told once.
     /// The attempt that its envelopes belong to.
     std::optional<uint64_t> attempt;
-    /// If it is back from being away: what it has said while the others save.
+    /// What it has said while this cloud saves, if it is back from being away or has given up on a
+    /// site.
     std::optional<proto::Membership> heldMembership;
   };
 
@@ -68,7 +69,13 @@ private:
   void considerGoingOn();
   /// Whether training goes on without this neighbour.
   bool isLeftOut(CloudId id) const;
+  /// Whether this one, which has been left out, can work with all that have not.
+  bool canComeBack(CloudId id, const proto::Membership &said) const;
   void considerTakingBack();
+  /// Whether the attempt may be left with no loss. Sites that may leave first save all they can.
+  bool hasSettled();
+  /// Whether no one waits for this neighbour.
+  bool isExcused(CloudId id) const;
   void advanceRendezvous();
   void begin();
   void refuseToStartAfresh(int64_t lostStep);

@@ -1,5 +1,7 @@
 #include "runtime/engine/LocalCloud.h"
 
+#include "support/Sites.h"
+
 #include <algorithm>
 
 namespace neb {
@@ -40,13 +42,22 @@ Status LocalCloud::openData(const std::filesystem::path &folder) {
   return {};
 }
 
+bool LocalCloud::mayGoOnWithout(const std::set<CloudId> &sites) const {
+  size_t count = cloudCount();
+  for (CloudId site : sites)
+    if (!mayBeAway(site) || (sharesAdding(count) && sites.contains(standInOf(site, count))))
+      return false;
+  // A site that may not be away settles which group goes on. Else the larger does, or the first's.
+  for (CloudId site = 0; site < count; ++site)
+    if (!mayBeAway(site))
+      return true;
+  return 2 * sites.size() + sites.contains(0) <= count;
+}
+
 std::vector<uint32_t> LocalCloud::updatesAt(int64_t step) const {
   std::vector<uint32_t> updates;
   for (uint32_t index = 0; const proto::Graph &graph : bundle.graphs()) {
-    auto [first, last] = stepsOf(graph);
-    if (graph.kind() == proto::Graph::UPDATE && graph.survey() == proto::NO_SURVEY &&
-        first <= step && step <= last &&
-        isDue(step, std::max<int64_t>(graph.period(), 1), settings.steps))
+    if (graph.delay() == 0 && isUpdateDue(graph, step, settings.steps))
       updates.push_back(index);
     ++index;
   }
@@ -76,7 +87,9 @@ bool LocalCloud::evaluatesAt(int64_t step) const {
 }
 
 bool LocalCloud::savesAt(int64_t step) const {
-  return isDue(step, settings.checkpointEvery, lastStep()) || mirrorsAt(step);
+  // The last two steps wait for their own exchanges, so a site lost there undoes them.
+  return isDue(step, settings.checkpointEvery, lastStep()) || mirrorsAt(step) ||
+         (sitesMayLeave() && step > 0 && step == settings.steps - 2);
 }
 
 bool LocalCloud::mirrorsAt(int64_t step) const {

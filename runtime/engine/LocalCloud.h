@@ -11,6 +11,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 
 namespace neb {
 
@@ -29,6 +30,10 @@ struct LocalCloud {
   const std::string &nameOf(CloudId cloud) const { return bundle.clouds(int(cloud)).name(); }
   bool owns(size_t data) const { return dataSet(bundle, data).owner() == id(); }
   bool mayBeAway(CloudId cloud) const { return bundle.clouds(int(cloud)).away_after_seconds() > 0; }
+  bool sitesMayLeave() const { return bundle.sites_may_leave(); }
+  /// Whether the other sites may train on. Of two groups that cannot reach each other, at most one
+  /// may.
+  bool mayGoOnWithout(const std::set<CloudId> &sites) const;
   /// The graphs that follow the step's micro-batches.
   std::vector<uint32_t> updatesAt(int64_t step) const;
   /// And those that follow a survey's.
@@ -55,7 +60,8 @@ struct LocalCloud {
   /// A full disk may cost the last predictions. They are made again only once, as there may be
   /// room for the checkpoint and never for them.
   bool hasRepeatedEvaluation = false;
-  Standing standing; ///< As of the step that the cloud has reached.
+  Standing standing;      ///< As of the step that the cloud has reached.
+  std::set<CloudId> away; ///< Those that the present attempt goes on without.
   RunFolder &run;
   Trace *trace;
   Cluster *cluster;

@@ -25,7 +25,9 @@ Mirroring::Mirroring(LocalCloud &cloud, Host &host, Broadcaster &notices, const 
   for (CloudId owner = 0; owner < cloud.cloudCount(); ++owner)
     if (cloud.mirrorOf(owner))
       mirrored.try_emplace(owner, 0);
-  if (start.lacking.contains(cloud.id()))
+  bool borrows = start.donors.contains(cloud.id());
+  source = borrows ? start.donors.at(cloud.id()) : cloud.mirrorOf(cloud.id());
+  if (borrows || start.lacking.contains(cloud.id()))
     awaitedStep = start.progress.step;
 }
 
@@ -84,11 +86,18 @@ void Mirroring::giveBack(CloudId owner, int64_t step) {
   startUpload(owner, owner, step);
 }
 
+void Mirroring::lend(CloudId site, int64_t step) {
+  logInfo("sending the checkpoint of step {} to cloud \"{}\"", step, cloud.nameOf(site));
+  startUpload(site, site, step);
+}
+
 void Mirroring::startUpload(CloudId owner, CloudId peer, int64_t step) {
   assert(!uploads.contains(owner) && "receipts do not say which copy they answer");
-  assert(cloud.mirrorOf(owner) == (owner == cloud.id() ? peer : cloud.id()) &&
+  bool isLent = cloud.sitesMayLeave();
+  assert((isLent || cloud.mirrorOf(owner) == (owner == cloud.id() ? peer : cloud.id())) &&
          "a checkpoint goes only between its cloud and its mirror");
-  Result<std::vector<MappedFile>> files = cloud.run.checkpointsOf(owner).open(step);
+  Result<std::vector<MappedFile>> files =
+      cloud.run.checkpointsOf(isLent ? cloud.id() : owner).open(step);
   uploads[owner] = {peer, step, files.value_or(std::vector<MappedFile>()), host.clock.now()};
   if (!files) {
     logWarning("{}", files.error().message);
@@ -195,7 +204,7 @@ Status Mirroring::receive(CloudId peer, proto::Piece piece) {
     return {};
   CloudId owner = piece.cloud();
   int64_t step = piece.step();
-  bool isExpected = owner == cloud.id() ? cloud.mirrorOf(owner) == peer && awaitedStep == step
+  bool isExpected = owner == cloud.id() ? source == peer && awaitedStep == step
                                         : owner == peer && cloud.mirrorOf(owner) == cloud.id();
   if (!isExpected || step <= 0)
     return systemFailure("it sent a checkpoint that this cloud does not keep");

@@ -22,6 +22,9 @@ public:
   /// Returns `owner`'s checkpoint to it from its mirror here.
   void giveBack(CloudId owner, int64_t step);
 
+  /// Sends a site that has been away this one's checkpoint, to have as its own.
+  void lend(CloudId site, int64_t step);
+
   Status receive(CloudId peer, proto::Piece piece);
   void receive(CloudId peer, const proto::Receipt &receipt);
   void note(const proto::Mirrored &news);
@@ -80,6 +83,7 @@ private:
   Seconds nextUpload{};
   std::map<CloudId, Upload> uploads;  ///< By whose checkpoint it is.
   std::optional<int64_t> awaitedStep; ///< Of this cloud's own checkpoint, if it is coming back.
+  std::optional<CloudId> source;      ///< Where it then comes from.
   std::optional<Status> returnStatus;
 };
 

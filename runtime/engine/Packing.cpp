@@ -118,6 +118,62 @@ std::string widen(std::string packed, size_t count, uint64_t bits, uint64_t leas
   return bytes;
 }
 
+// Sparse masks.
+
+/// Nothing if more than one element in sixteen is set. Zstandard would take a bit for each byte.
+std::optional<proto::Tensor> packGaps(const std::string &mask) {
+  size_t ones = mask.size() - std::ranges::count(mask, '\0');
+  if (mask.size() < 8 * kLeastCompressed || ones == 0 || ones > mask.size() / 16)
+    return std::nullopt;
+  uint32_t bits = std::bit_width(mask.size() / ones * 7 / 10) - 1;
+  std::string codes;
+  size_t written = 0;
+  auto put = [&](bool bit) {
+    if (written % 8 == 0)
+      codes.push_back('\0');
+    codes.back() = char(codes.back() | bit << written++ % 8);
+  };
+  for (size_t next = 0, one = 0; (one = mask.find_first_not_of('\0', next)) != mask.npos;
+       next = one + 1) {
+    size_t gap = one - next;
+    for (size_t quotient = gap >> bits; quotient > 0; --quotient)
+      put(false);
+    put(true);
+    for (uint32_t bit = 0; bit < bits; ++bit)
+      put(gap >> bit & 1);
+  }
+  proto::Tensor tensor;
+  tensor.set_data(std::move(codes));
+  tensor.set_gap_bits(bits);
+  return tensor;
+}
+
+std::optional<std::string> unpackGaps(const std::string &codes, uint32_t bits, size_t count) {
+  std::string mask(count, '\0');
+  size_t read = 0, end = 8 * codes.size();
+  auto take = [&]() -> size_t {
+    size_t position = read++;
+    return position < end && codes[position / 8] >> position % 8 & 1;
+  };
+  for (size_t next = 0; read < end;) {
+    size_t quotient = 0;
+    while (read < end && !take())
+      ++quotient;
+    // Zeros fill the last byte.
+    if (read + bits > end)
+      break;
+    if (quotient > count >> bits)
+      return std::nullopt;
+    next += quotient << bits;
+    for (uint32_t bit = 0; bit < bits; ++bit)
+      next += take() << bit;
+    if (next >= count)
+      return std::nullopt;
+    mask[next++] = 1;
+  }
+  return mask;
+}
+
 // Zstandard.
 
 enum class Effort { RunsOnly, Frequencies };
@@ -238,6 +294,8 @@ bool isHalf(DType dtype) { return isFloat(dtype) && byteWidth(dtype) == 2; }
 } // namespace
 
 proto::Tensor pack(DType dtype, std::string bytes) {
+  if (std::optional sparse = dtype == DType::Bool ? packGaps(bytes) : std::nullopt)
+    return *sparse;
   proto::Tensor tensor;
   tensor.set_data(std::move(bytes));
   if (tensor.data().empty())
@@ -252,7 +310,10 @@ proto::Tensor pack(DType dtype, std::string bytes) {
 Result<std::string> unpack(const TensorSpec &spec, proto::Tensor tensor) {
   size_t received = tensor.data().size();
   std::optional<std::string> bytes;
-  if (!tensor.has_bits() || (!isFloat(spec.dtype) && tensor.bits() <= kMaxBits)) {
+  if (tensor.has_gap_bits()) {
+    if (spec.dtype == DType::Bool && !tensor.has_bits() && tensor.gap_bits() - 1 < kMaxBits)
+      bytes = unpackGaps(tensor.data(), tensor.gap_bits(), spec.bytes());
+  } else if (!tensor.has_bits() || (!isFloat(spec.dtype) && tensor.bits() <= kMaxBits)) {
     size_t size = tensor.has_bits() ? packedBytes(spec.elements(), tensor.bits()) : spec.bytes();
     if (tensor.compressed())
       bytes = decompress(tensor.data(), size);

@@ -18,7 +18,7 @@ void addOnce(std::vector<size_t> &list, size_t item) {
 struct Catalog {
   /// The device, the writer and the readers.
   using PoolKey = std::tuple<size_t, std::optional<size_t>, std::vector<size_t>>;
-  std::map<std::pair<int, std::optional<std::string>>, size_t> names;
+  std::map<std::tuple<int, const proto::Graph *, std::optional<std::string>>, size_t> names;
   std::map<PoolKey, size_t> poolIds;
   std::vector<PoolPlan> pools;
 };
@@ -49,7 +49,9 @@ public:
 
 private:
   size_t nameId(std::optional<std::string> name) {
-    return catalog.names.try_emplace({graph.kind(), std::move(name)}, catalog.names.size())
+    // A graph with a delay runs beside others, and so shares no memory with them.
+    const proto::Graph *owner = graph.delay() > 0 ? &graph : nullptr;
+    return catalog.names.try_emplace({graph.kind(), owner, std::move(name)}, catalog.names.size())
         .first->second;
   }
 
@@ -178,6 +180,8 @@ Program::Program(const proto::Bundle &bundle)
   Catalog catalog;
   for (const proto::Graph &graph : bundle.graphs())
     graphs.push_back(GraphPlanner(graph, catalog).run());
+  for (uint32_t index = 0; GraphPlan &graph : graphs)
+    graph.index = index++;
   stageNames = catalog.names.size();
   conflicts = findConflicts(bundle, *this);
   pools = std::move(catalog.pools);

@@ -60,6 +60,7 @@ struct StagePlan {
 
 struct GraphPlan {
   const proto::Graph *graph = nullptr;
+  uint32_t index = 0; ///< In the bundle.
   std::vector<ValuePlan> values;
   std::vector<BlockPlan> blocks;
   std::vector<StagePlan> stages;

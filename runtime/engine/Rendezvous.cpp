@@ -7,6 +7,10 @@
 
 namespace neb {
 
+std::set<CloudId> missedBy(const proto::Member &member) {
+  return {member.missed().begin(), member.missed().end()};
+}
+
 void Rendezvous::begin(uint64_t attempt) {
   current.Clear();
   current.set_attempt(attempt);
@@ -40,15 +44,42 @@ void Rendezvous::markAway(CloudId cloud) {
 }
 
 bool Rendezvous::isAway(CloudId cloud) const {
-  return current.clouds().contains(cloud) && current.clouds().at(cloud).is_away();
+  return missed().contains(cloud) ||
+         (current.clouds().contains(cloud) && current.clouds().at(cloud).is_away());
+}
+
+std::set<CloudId> Rendezvous::missed() const {
+  return hasJoined() ? missedBy(current.clouds().at(self)) : std::set<CloudId>();
 }
 
 std::set<CloudId> Rendezvous::absent() const {
-  std::set<CloudId> clouds;
+  std::set<CloudId> clouds, left = missed();
   for (CloudId cloud = 0; cloud < cloudCount; ++cloud)
-    if (!current.clouds().contains(cloud))
+    if (!left.contains(cloud) &&
+        (!current.clouds().contains(cloud) || missedBy(current.clouds().at(cloud)) != left))
       clouds.insert(cloud);
   return clouds;
+}
+
+std::set<CloudId> Rendezvous::findSitesBehind(std::string &log) const {
+  std::tuple<ptrdiff_t, int64_t, std::string> newest;
+  bool hasSaved = false;
+  for (const auto &[site, member] : current.clouds()) {
+    if (!member.has_sites() || isAway(site))
+      continue;
+    int64_t step = 0;
+    for (const proto::Checkpoint &held : member.checkpoints())
+      step = std::max(step, held.step());
+    newest = std::max(newest, {std::ranges::count(member.sites(), '\n'), step, member.sites()});
+    hasSaved |= member.common_step() > 0;
+  }
+  log = std::get<std::string>(newest);
+  std::set<CloudId> behind;
+  for (const auto &[site, member] : current.clouds())
+    if (member.has_sites() && !isAway(site) &&
+        (member.sites() != log || (hasSaved && member.checkpoints().empty())))
+      behind.insert(site);
+  return behind;
 }
 
 Start Rendezvous::decide() const {
@@ -59,9 +90,16 @@ Start Rendezvous::decide() const {
   CommonStep common;
   size_t needed = 0;
   uint64_t newRun = 0;
+  start.away = missed();
+  std::set<CloudId> behind = findSitesBehind(start.sites);
+  CloudId donor = cloudCount;
   for (const auto &[holder, member] : current.clouds()) {
+    if (start.away.contains(holder))
+      continue;
     start.run = std::max(start.run, member.run());
     newRun = std::max(newRun, member.process());
+    if (behind.contains(holder) && behind.size() + missed().size() < cloudCount)
+      continue;
     common.add({.commonStep = member.common_step(),
                 .healthyStep = member.healthy_step(),
                 .hasDiverged = member.has_diverged()});
@@ -70,6 +108,7 @@ Start Rendezvous::decide() const {
     if (member.is_away() || member.may_be_away())
       continue;
     ++needed;
+    donor = std::min(donor, holder);
     for (const proto::Checkpoint &held : member.checkpoints())
       if (held.cloud() < cloudCount && held.step() > 0)
         states[{held.step(), held.history()}][held.cloud()] |= held.cloud() == holder;
@@ -91,6 +130,8 @@ Start Rendezvous::decide() const {
   // A cloud that came back from its mirror may have nothing as old as the healthy checkpoint.
   else if (common.healthy > 0 && !heldByAll.empty())
     start.progress = heldByAll.begin()->second;
+  for (CloudId site : start.progress.step > 0 ? behind : std::set<CloudId>())
+    start.donors[site] = donor;
   for (auto [cloud, isOwn] : states[start.progress])
     if (!isOwn)
       start.lacking.insert(cloud);
@@ -105,9 +146,9 @@ Start Rendezvous::decide() const {
     const auto &[holder, member] = entry;
     bool isMirrored =
         start.mirrored.contains(holder) && start.mirrored.at(holder) == start.progress.step;
-    return member.is_away() ||
-           (member.has_finished() && member.common_step() <= start.progress.step &&
-            start.progress.step > 0 && (!member.has_mirror() || isMirrored));
+    return isAway(holder) || (member.has_finished() && !behind.contains(holder) &&
+                              member.common_step() <= start.progress.step &&
+                              start.progress.step > 0 && (!member.has_mirror() || isMirrored));
   });
   return start;
 }
@@ -117,7 +158,7 @@ Start Rendezvous::decide() const {
 bool Rendezvous::awaitsFirstMirror() const {
   bool isAnyEmpty = false;
   for (const auto &[holder, member] : current.clouds()) {
-    if (member.is_away() || member.may_be_away() || member.common_step() > 0 ||
+    if (isAway(holder) || member.may_be_away() || member.common_step() > 0 ||
         !member.checkpoints().empty())
       continue;
     if (!member.has_mirror())

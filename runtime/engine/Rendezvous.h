@@ -4,6 +4,9 @@
 // that it has heard of, and passes that on whenever it grows. All complete memberships of one
 // attempt are alike, so all clouds choose the same checkpoint. Two entries for one cloud show that
 // it has restarted, and whoever sees them begins the next attempt.
+//
+// Where data-parallel sites may leave, each also enters which others it misses. Its membership is
+// complete once all the rest miss just the same. So two such groups never share a site.
 #pragma once
 
 #include "runtime/checkpoint/CheckpointStore.h"
@@ -28,11 +31,15 @@ struct Start {
   int64_t furthestStep = 0;            ///< The newest checkpoint that all clouds once held.
   /// Set if all clouds once held a checkpoint, and now hold none in common.
   std::optional<int64_t> lostStep;
-  std::set<CloudId> away; ///< Those that the attempt goes on without.
+  std::set<CloudId> away;            ///< Those that the attempt goes on without.
+  std::string sites;                 ///< The newest of the sites' logs.
+  std::map<CloudId, CloudId> donors; ///< For each site that is behind: whose checkpoint it takes.
   int64_t healthyStep = 0;
   bool hasDiverged = false; ///< Then no checkpoint after `healthyStep` counts.
   bool isFinished = false;  ///< All clouds and mirrors have their results, and nothing is to do.
 };
+
+std::set<CloudId> missedBy(const proto::Member &member);
 
 class Rendezvous {
 public:
@@ -44,6 +51,8 @@ public:
   /// Enters a neighbour that the attempt is to go on without, unless it has joined by itself.
   void markAway(CloudId cloud);
   bool isAway(CloudId cloud) const;
+  /// The sites that this one has joined without.
+  std::set<CloudId> missed() const;
 
   /// Returns whether our membership changed.
   bool merge(const proto::Membership &other);
@@ -57,6 +66,9 @@ public:
 
 private:
   void begin(uint64_t attempt);
+  /// The sites that are present, and have had no part in the newest work or have lost it. Also
+  /// finds the log of that work.
+  std::set<CloudId> findSitesBehind(std::string &log) const;
   bool awaitsFirstMirror() const;
 
   size_t cloudCount;

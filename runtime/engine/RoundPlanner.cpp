@@ -45,6 +45,9 @@ RoundPlanner::RoundPlanner(LocalCloud &cloud, Broadcaster &notices, LinkWatch &l
     if (const proto::Data &data = dataSet(cloud.bundle, index);
         !data.has_paired_with() && notices.reaches(data.owner()))
       present.push_back(index);
+  // An announcement may wait behind a delayed update's tensors, on its way out and back.
+  for (const proto::Graph &graph : cloud.bundle.graphs())
+    roundsAhead = std::max(roundsAhead, kRoundsAhead + size_t(graph.delay()));
 }
 
 void RoundPlanner::receive(CloudId origin, proto::Round announcement) {
@@ -70,6 +73,8 @@ void RoundPlanner::complete() {
   reached = order.after(reached);
   for (uint32_t bits : isStep ? cloud.run.codecs().at(reached.progress.step) : CodecBits())
     reached.progress.history = extendHistory(reached.progress.history, bits);
+  for (CloudId site : isStep &&cloud.sitesMayLeave() ? cloud.away : std::set<CloudId>())
+    reached.progress.history = extendHistory(reached.progress.history, -1.0 - site);
   for (Lookahead &lookahead : lookaheads)
     lookahead.roundsMeasured -= lookahead.roundsMeasured > 0;
 }
@@ -159,7 +164,7 @@ std::optional<size_t> RoundPlanner::unmeasuredPartner(size_t data) const {
 Status RoundPlanner::planAhead(size_t data, bool wantsPause) {
   Lookahead &lookahead = lookaheads[data];
   bool leads = data == present[0];
-  while (lookahead.planned.size() < (leads ? 1 : kRoundsAhead)) {
+  while (lookahead.planned.size() < (leads ? 1 : roundsAhead)) {
     Round part{kindAt(lookahead.unplanned)};
     if (part.kind == proto::Round::FINISH && !leads)
       break;

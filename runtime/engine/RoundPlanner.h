@@ -63,6 +63,7 @@ private:
   Broadcaster &notices;
   LinkWatch &links;
   RoundOrder order;
+  size_t roundsAhead = 0;
   Position reached;
   std::vector<Lookahead> lookaheads; ///< By data set.
   /// The data sets that have graphs, and an owner that is not away. The first leads.

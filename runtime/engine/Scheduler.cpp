@@ -28,8 +28,10 @@ std::optional<size_t> streamCapacityOf(const Program &program) {
 
 } // namespace
 
-Scheduler::Scheduler(const Program &program, std::span<Device *const> devices)
-    : program(program), inFlight(program.layout.replicas * program.inFlightInCloud()),
+Scheduler::Scheduler(const Program &program, std::span<Device *const> devices,
+                     std::set<CloudId> away)
+    : program(program), away(std::move(away)),
+      inFlight(program.layout.replicas * program.inFlightInCloud()),
       granted(inFlight, streamCapacityOf(program)) {
   for (size_t rank = 0; rank < devices.size(); rank += program.layout.devices)
     pools.emplace_back(devices.subspan(rank, program.layout.devices), program);
@@ -63,6 +65,9 @@ Status Scheduler::admit() {
     for (size_t replica = 0; replica < pools.size(); ++replica)
       if (isUpdate(graph) || replica == position % pools.size())
         addTask(replica, graph);
+    for (const proto::Transfer &receive : graph.graph->receives())
+      if (isSilent(receive, away))
+        early[admitted].emplace_back(Arrival{receive.peer()}).tensor.set_transfer(receive.id());
     if (auto arrivals = early.extract(admitted++))
       for (Arrival &arrival : arrivals.mapped())
         NEB_TRY(accept(arrivals.key(), std::move(arrival)));
@@ -119,7 +124,7 @@ Status Scheduler::accept(uint64_t number, Arrival arrival) {
 
 bool Scheduler::hasCredit(CloudId peer, uint64_t task) const {
   auto limit = credit.find(peer);
-  return limit != credit.end() && task < limit->second;
+  return away.contains(peer) || (limit != credit.end() && task < limit->second);
 }
 
 bool Scheduler::canFire(const Task &task, size_t stage) const {
@@ -171,7 +176,7 @@ Result<std::optional<Firing>> Scheduler::next(size_t rank, bool mayUpdate) {
     }
     room -= isAliveHere || holdsBlockOn(*task, device);
   }
-  if (!best || (isOutranked && best->task->graph->stages[best->stage].yields()))
+  if (!best || ((isOutranked || holdsBack) && best->task->graph->stages[best->stage].yields()))
     return std::nullopt;
   return fire(*best->task, best->stage);
 }
@@ -229,6 +234,16 @@ Status Scheduler::finish(const Firing &firing) {
 
 std::optional<uint64_t> Scheduler::grantCredit() {
   return granted.extend(oldest(), tasksInStep) ? std::optional(granted.limit()) : std::nullopt;
+}
+
+std::optional<Scheduler::Exchange> Scheduler::exchange() const {
+  if (alive.empty())
+    return std::nullopt;
+  const Task &task = alive.front();
+  size_t expected = task.graph->receivedValues.size();
+  if (!isUpdate(*task.graph) || expected == 0)
+    return std::nullopt;
+  return Exchange{task.graph->index, task.number, task.received.size() == expected};
 }
 
 std::set<CloudId> Scheduler::awaited() const {

@@ -40,10 +40,16 @@ struct Firing {
   }
 };
 
+/// Whether nothing crosses for a transfer, which then counts as zeros.
+inline bool isSilent(const proto::Transfer &transfer, const std::set<CloudId> &away) {
+  return away.contains(transfer.peer()) ||
+         (transfer.has_stands_in_for() && !away.contains(transfer.stands_in_for()));
+}
+
 class Scheduler {
 public:
   /// Takes a device for each rank, in a list that outlives it.
-  Scheduler(const Program &program, std::span<Device *const> devices);
+  Scheduler(const Program &program, std::span<Device *const> devices, std::set<CloudId> away = {});
 
   /// Adds a task for each graph, once the earlier ones have ended. An update runs alone.
   Status open(std::vector<uint32_t> graphs);
@@ -56,6 +62,8 @@ public:
   /// oldest task.
   Result<std::optional<Firing>> next(size_t rank, bool mayUpdate);
   Status finish(const Firing &firing);
+  /// While this is set, no stage that yields runs.
+  bool holdsBack = false;
 
   void receiveCredit(CloudId peer, uint64_t limit) { credit[peer] = limit; }
   /// A new limit for `senders()`, when it is worth a message.
@@ -64,6 +72,15 @@ public:
 
   /// The clouds that owe the oldest task a tensor or credit.
   std::set<CloudId> awaited() const;
+
+  /// A task of an update that takes tensors from other clouds.
+  struct Exchange {
+    uint32_t graph = 0;
+    uint64_t task = 0;
+    bool hasAllTensors = false;
+  };
+  /// The oldest task, if it is one.
+  std::optional<Exchange> exchange() const;
 
   size_t poolBytes(size_t rank) const {
     return pools[program.layout.replicaOf(rank)].bytesOn(program.layout.deviceOf(rank));
@@ -101,6 +118,7 @@ private:
   uint64_t oldest() const { return alive.empty() ? admitted : alive.front().number; }
 
   const Program &program;
+  std::set<CloudId> away;
   std::vector<BlockPools> pools; ///< By replica.
   size_t inFlight;               ///< Over all ranks.
   size_t mostReceives = 0;

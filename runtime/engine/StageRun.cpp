@@ -12,6 +12,10 @@ namespace {
 float settingInput(const LocalCloud &cloud, const StageRun &run, std::string_view name) {
   if (std::optional<size_t> link = findAdaptiveLink(cloud.bundle, name))
     return quantizerStep(int(run.codecBits[*link]));
+  if (name.starts_with(kIsAwayPrefix))
+    return cloud.away.contains(*findCloud(cloud.bundle, name.substr(kIsAwayPrefix.size())));
+  if (name == kIsLastStepInput)
+    return run.step == cloud.settings.steps;
   if (name == kLearningRateInput)
     return float(cloud.settings.learningRateAt(run.step));
   return name == kClipNormInput ? float(cloud.settings.clipNorm) : float(run.step);
@@ -34,7 +38,10 @@ Status uploadOperands(const LocalCloud &cloud, Device &device, StageRun &run) {
     NEB_TRY(device.upload(bytes, firing.address(index)));
   }
   for (auto &[index, tensor] : firing.received) {
-    NEB_ASSIGN(std::string bytes, unpack(firing.graph->values[index].spec, std::move(tensor)));
+    const ValuePlan &value = firing.graph->values[index];
+    NEB_ASSIGN(std::string bytes, isSilent(*value.receive, cloud.away)
+                                      ? Result<std::string>(std::string(value.spec.bytes(), '\0'))
+                                      : unpack(value.spec, std::move(tensor)));
     NEB_TRY(device.upload(asBytes(bytes), firing.address(index)));
   }
   return {};
@@ -69,7 +76,7 @@ Status runOnDevice(const LocalCloud &cloud, Device &device, const Firing &firing
   return status;
 }
 
-Status downloadResults(Device &device, StageRun &run) {
+Status downloadResults(const LocalCloud &cloud, Device &device, StageRun &run) {
   const Firing &firing = run.firing;
   auto download = [&](uint32_t value) -> Result<std::string> {
     std::string bytes(firing.graph->values[value].spec.bytes(), '\0');
@@ -80,12 +87,18 @@ Status downloadResults(Device &device, StageRun &run) {
     proto::Tensors &message =
         *run.messages.emplace_back(peer, proto::Envelope()).second.mutable_tensors();
     message.set_task(firing.task);
+    if (firing.graph->graph->delay() > 0)
+      message.set_delayed_graph(firing.graph->index);
     for (const proto::Transfer *transfer : transfers) {
+      if (isSilent(*transfer, cloud.away))
+        continue;
       NEB_ASSIGN(std::string bytes, download(transfer->value()));
       proto::Tensor &tensor = *message.add_tensors();
       tensor = pack(firing.graph->values[transfer->value()].spec.dtype, std::move(bytes));
       tensor.set_transfer(transfer->id());
     }
+    if (message.tensors().empty())
+      run.messages.pop_back();
   }
   for (const proto::Output *output : firing.stage->outputs) {
     NEB_ASSIGN(std::string bytes, download(output->value()));
@@ -115,7 +128,7 @@ Status StageRun::execute(const LocalCloud &cloud) {
                                      : runOnDevice(cloud, device, firing));
   // The replicas' updates give the same results, and the first speaks for all.
   if (batch || firing.replica == 0)
-    NEB_TRY(downloadResults(device, *this));
+    NEB_TRY(downloadResults(cloud, device, *this));
   if (isTraced)
     cloud.trace->record({rank == 0 ? "compute" : fmt::format("rank {}", rank), "stage",
                          fmt::format("{} ({})", stage->name(), stage->phase()), start,

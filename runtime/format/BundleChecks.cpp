@@ -123,6 +123,8 @@ public:
     if (!Graph::Kind_IsValid(graph.kind()) || !proto::Survey_IsValid(graph.survey()) ||
         (graph.kind() != Graph::UPDATE && graph.rows() == 0))
       return badInput("is of an unknown kind or has no rows");
+    if (graph.delay() != 0 && (graph.kind() != Graph::UPDATE || graph.survey() != proto::NO_SURVEY))
+      return badInput("has a delay, and is no step's update");
     for (const proto::TensorType &type : graph.values())
       NEB_TRY(checkType(type));
     for (const proto::Input &input : graph.inputs())
@@ -164,9 +166,11 @@ private:
 
   bool suits(const proto::Input &input) const {
     const std::string &name = input.name();
+    if (graph.kind() == Graph::UPDATE && name.starts_with(kIsAwayPrefix))
+      return isScalar(input.value()) && findCloud(bundle, name.substr(kIsAwayPrefix.size()));
     if (graph.kind() == Graph::UPDATE)
-      return isScalar(input.value()) &&
-             (name == kLearningRateInput || name == kClipNormInput || name == kStepInput);
+      return isScalar(input.value()) && (name == kLearningRateInput || name == kClipNormInput ||
+                                         name == kStepInput || name == kIsLastStepInput);
     if (name.starts_with(kCodecStepPrefix))
       return isScalar(input.value()) && findAdaptiveLink(bundle, name);
     DataName source = resolveDataName(bundle, graph, name);
@@ -223,15 +227,21 @@ private:
   }
 
   Status checkTransfers(const google::protobuf::RepeatedPtrField<proto::Transfer> &transfers) {
-    std::map<CloudId, size_t> bytes;
+    // A message has all that one stage sends to one cloud. Its receiver knows only the tensors.
+    std::map<uint32_t, const proto::Stage *> writers;
+    for (const proto::Stage &stage : graph.stages())
+      for (uint32_t result : stage.results())
+        writers[result] = &stage;
+    std::map<std::pair<CloudId, const void *>, size_t> bytes;
     for (const proto::Transfer &transfer : transfers) {
       if (!transferIds.insert(transfer.id()).second ||
           !findLink(bundle, bundle.cloud(), transfer.peer()))
         return badInput("transfer {} is repeated or crosses no link", transfer.id());
-      bytes[transfer.peer()] += specOf(transfer.value()).bytes();
-      if (bytes[transfer.peer()] > kMaxTransferBytes)
+      const void *message = writers[transfer.value()];
+      if ((bytes[{transfer.peer(), message ? message : &transfer}] +=
+           specOf(transfer.value()).bytes()) > kMaxTransferBytes)
         return badInput("one message would carry more than {} bytes over a link; use a stronger "
-                        "codec or, in a pipeline, more micro-batches or another cut",
+                        "codec, more micro-batches or another cut",
                         kMaxTransferBytes);
     }
     return {};
@@ -271,6 +281,10 @@ Status checkUpdates(const proto::Bundle &bundle) {
     auto [first, last] = stepsOf(graph);
     if (last < first)
       return badInput("an update graph runs from step {} to step {}", first, last);
+    if (int64_t period = std::max<int64_t>(graph.period(), 1);
+        std::min(graph.offset(), graph.delay()) < 0 ||
+        std::max(graph.offset(), graph.delay()) >= period)
+      return badInput("an update graph's offset or delay is not within its period");
     if (graph.period() <= 1)
       ranges.emplace(first, last);
   }

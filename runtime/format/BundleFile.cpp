@@ -101,6 +101,12 @@ std::optional<size_t> findAdaptiveLink(const proto::Bundle &bundle, std::string_
   return std::nullopt;
 }
 
+std::optional<CloudId> findCloud(const proto::Bundle &bundle, std::string_view name) {
+  auto found = std::ranges::find(bundle.clouds(), name, &proto::Cloud::name);
+  return found == bundle.clouds().end() ? std::nullopt
+                                        : std::optional(CloudId(found - bundle.clouds().begin()));
+}
+
 TensorSpec toSpec(const proto::TensorType &type) {
   return {static_cast<DType>(type.dtype()), {type.shape().begin(), type.shape().end()}};
 }

@@ -28,6 +28,7 @@ const proto::Link *findLink(const proto::Bundle &bundle, CloudId a, CloudId b);
 std::string nameOf(const proto::Bundle &bundle, const proto::Link &link);
 /// The index of the link that adapts, and whose codec takes this input.
 std::optional<size_t> findAdaptiveLink(const proto::Bundle &bundle, std::string_view input);
+std::optional<CloudId> findCloud(const proto::Bundle &bundle, std::string_view name);
 
 TensorSpec toSpec(const proto::TensorType &type);
 proto::TensorType toProto(const TensorSpec &spec);

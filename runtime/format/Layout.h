@@ -82,6 +82,14 @@ inline std::pair<int64_t, int64_t> stepsOf(const proto::Graph &update) {
   return {std::max<int64_t>(first, 1), last != 0 ? last : first != 0 ? first : INT64_MAX};
 }
 
+/// Whether an UPDATE graph runs in `step`, or with a delay starts there.
+inline bool isUpdateDue(const proto::Graph &graph, int64_t step, int64_t lastStep) {
+  auto [first, last] = stepsOf(graph);
+  return graph.kind() == proto::Graph::UPDATE && graph.survey() == proto::NO_SURVEY &&
+         first <= step && step <= last &&
+         (step == lastStep || step % std::max<int64_t>(graph.period(), 1) == graph.offset());
+}
+
 /// Parts of `checkBundle`. The second needs graphs that have passed the rest.
 Status checkDataSets(const proto::Bundle &bundle);
 Status checkLayout(const proto::Bundle &bundle);

@@ -109,12 +109,26 @@ std::optional<std::string_view> findTie(const proto::Bundle &bundle, CloudId clo
   return std::nullopt;
 }
 
+/// As that, among data-parallel sites.
+std::optional<std::string_view> findTieOfSite(const proto::Bundle &bundle, CloudId site) {
+  for (CloudId other = 0; const proto::Cloud &entry : bundle.clouds()) {
+    if (entry.has_mirror() || dataSetsOwnedBy(bundle, other).size() != 1)
+      return "a cloud has a mirror, or not exactly one data set";
+    if (other != site && !findLink(bundle, site, other))
+      return "it is not linked to all others";
+    ++other;
+  }
+  return std::nullopt;
+}
+
 Status checkAbsences(const proto::Bundle &bundle) {
+  auto find = bundle.sites_may_leave() ? findTieOfSite : findTie;
   for (CloudId cloud = 0; const proto::Cloud &entry : bundle.clouds()) {
     double seconds = entry.away_after_seconds();
     if (!(seconds >= 0))
       return badInput("cloud \"{}\" may be away after {} s", entry.name(), seconds);
-    if (std::optional<std::string_view> tie = seconds > 0 ? findTie(bundle, cloud) : std::nullopt)
+    if (std::optional<std::string_view> tie =
+            seconds > 0 || bundle.sites_may_leave() ? find(bundle, cloud) : std::nullopt)
       return badInput("training cannot go on while cloud \"{}\" is away, as {}", entry.name(),
                       *tie);
     ++cloud;

@@ -17,7 +17,7 @@ constexpr size_t kMaxHandshakes = 64;
 constexpr size_t kMaxHelloBytes = size_t{16} << 10;
 /// Any later frame, beyond the tensors that the bundle says its link carries.
 constexpr size_t kMaxControlBytes = size_t{64} << 20;
-/// All tensors that one micro-batch sends over one link in one direction.
+/// All tensors that one run of a stage sends to one cloud.
 constexpr size_t kMaxTransferBytes = size_t{1} << 30;
 
 } // namespace neb

@@ -22,7 +22,7 @@ size_t longestFrameFrom(const proto::Bundle &bundle, CloudId peer) {
         bytes += toSpec(graph.values(int(receive.value()))).bytes();
     most = std::max(most, bytes);
   }
-  return most + kMaxControlBytes;
+  return std::min(most, kMaxTransferBytes) + kMaxControlBytes;
 }
 
 } // namespace

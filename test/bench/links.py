@@ -55,10 +55,12 @@ class Pair:
     def __init__(self, job: Path, settings: Mapping[str, Any]) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=job.parent))
         options = [f"--set={key}={value}" for key, value in settings.items()]
-        options.append("--set=data.trust=rented")
+        if "[[data]]" not in job.read_text():
+            options.append("--set=data.trust=rented")
         run_quietly("nebula", "compile", job, *options, "--out", self.folder / "bundles")
         self.plan = json.loads((self.folder / "bundles/plan.json").read_text())
         self.wire_bytes, self.step_seconds = 0, 0.0
+        self.steps, self.far_steps = [], []
 
     def __call__(self) -> float:
         with socket.create_server(("127.0.0.1", 0)) as port:
@@ -90,7 +92,8 @@ class Pair:
         logs = [process.communicate()[1] for process in processes]
         if any(process.returncode for process in processes):
             sys.exit("neb-run failed:\n" + "".join(logs))
-        steps = read_metrics(runs / "home")
+        steps = self.steps = read_metrics(runs / "home")
+        self.far_steps = read_metrics(runs / "rented")
         shutil.rmtree(runs)
         self.wire_bytes = sum(step["wire_bytes"] for step in steps)
         self.step_seconds = sum(step["seconds"] for step in steps)

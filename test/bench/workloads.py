@@ -96,13 +96,13 @@ def write_job(workload: Workload, folder: Path, threads: int, sst2: Path) -> Pat
         data["max_length"] = workload.tokens
     elif isinstance(workload.config, str):
         model["source"], data = workload.config, {"train": "train.safetensors"}
-        save_file(_random_rows(workload, _SMOLLM2["vocab_size"]), folder / data["train"])
+        save_file(random_rows(workload, _SMOLLM2["vocab_size"]), folder / data["train"])
     else:
         (folder / "model").mkdir(exist_ok=True)
         (folder / "model/config.json").write_text(json.dumps(workload.config))
         model |= {"source": "model", "init": "random"}
         data = {"train": "train.safetensors"}
-        save_file(_random_rows(workload, workload.config["vocab_size"]), folder / data["train"])
+        save_file(random_rows(workload, workload.config["vocab_size"]), folder / data["train"])
     train = {"steps": workload.steps, "batch_size": workload.rows, "shuffle": False}
     train["precision"] = workload.precision
     tables = {
@@ -120,7 +120,7 @@ def write_job(workload: Workload, folder: Path, threads: int, sst2: Path) -> Pat
     return job
 
 
-def _random_rows(workload: Workload, vocabulary: int) -> dict[str, Any]:
+def random_rows(workload: Workload, vocabulary: int) -> dict[str, Any]:
     random = np.random.default_rng(0)
     ids = random.integers(vocabulary, size=(workload.steps * workload.rows, workload.tokens))
     labels = ids if workload.task == "causal-lm" else random.integers(2, size=len(ids))

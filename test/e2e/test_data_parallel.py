@@ -1,5 +1,6 @@
 """Clouds that each train the whole model on rows of their own."""
 
+import itertools
 import json
 import shutil
 import socket
@@ -77,12 +78,14 @@ class Perceptron:
             first = step % 5 * SHARES[cloud]
             for name, tensor in load_file(self.folder / f"{cloud}.safetensors").items():
                 rows[name].append(torch.tensor(tensor[first : first + SHARES[cloud]]))
-        x = torch.cat(rows["x"])
+        labels = torch.cat(rows["labels"])
+        return self.loss_of(torch.cat(rows["x"]), labels), len(labels)
+
+    def loss_of(self, x, labels):
         for layer in range(4):
             weight, bias = (self.weights[f"layer{layer}.{part}"] for part in ("weight", "bias"))
             x = (x.tanh() if layer else x) @ weight + bias
-        labels = torch.cat(rows["labels"])
-        return torch.nn.functional.cross_entropy(x, labels, reduction="sum"), len(labels)
+        return torch.nn.functional.cross_entropy(x, labels, reduction="sum")
 
     def update(self):
         torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
@@ -158,6 +161,140 @@ def test_the_outer_step_is_nesterovs(values, job, tmp_path):
     assert_trained_as(out, anchor)
     traffic = [step["wire_bytes"] for step in read_lines(out / "metrics.jsonl")]
     assert traffic[7] > 10 * traffic[6]
+
+
+def train_in_fragments(folder, period, count, delay, steps=11):
+    """Streaming DiLoCo. Gives the losses and the shared model."""
+    shared, local = Perceptron(folder), {cloud: Perceptron(folder) for cloud in ROWS}
+    fragments = [[] for _ in range(count)]
+    for name in sorted(shared.weights, key=lambda it: (-shared.weights[it].numel(), it)):
+        min(fragments, key=lambda it: sum(shared.weights[n].numel() for n in it)).append(name)
+    outer = [
+        torch.optim.SGD([shared.weights[n] for n in names], lr=0.7, momentum=0.5, nesterov=True)
+        for names in fragments
+    ]
+    expected, merges_at = [], {}
+    for step in range(1, steps + 1):
+        expected.append(np.mean([local[cloud].step(step - 1, [cloud]) for cloud in ROWS]))
+        for index, names in enumerate(fragments):
+            if step == steps or (step - period * (index + 1) // count) % period == 0:
+                merges_at[index] = steps if step == steps else min(step + delay, steps - 1)
+                for name in names:
+                    moves = (shared.weights[name] - local[it].weights[name] for it in ROWS)
+                    weighted = map(torch.mul, moves, SHARES.values())
+                    shared.weights[name].grad = sum(weighted).detach() / 20
+            if merges_at.get(index) == step:
+                outer[index].step()
+                for model, name in itertools.product(local.values(), names):
+                    own = model.weights[name].detach()
+                    own.lerp_(shared.weights[name].detach(), 0.5 if delay and step < steps else 1)
+    return expected, shared
+
+
+SOAK = pytest.mark.soak
+
+
+@pytest.mark.parametrize(
+    ("count", "delay", "values"),
+    [
+        (3, 0, {}),
+        (3, 2, {}),
+        *(pytest.param(count, 0, {}, marks=SOAK) for count in (1, 2, 4)),
+        *(pytest.param(count, delay, {}, marks=SOAK) for count, delay in [(1, 1), (4, 3)]),
+        pytest.param(2, 1, *MANY_RANKS.values, marks=MANY_RANKS.marks),
+    ],
+    ids=str,
+)
+def test_fragments_and_their_delay_are_streaming_dilocos(count, delay, values, job, tmp_path):
+    out = tmp_path / "out"
+    given = {"train.sync_every": 4, "train.fragments": count, "train.sync_delay": delay}
+    nebula("train", job, "--out", out, *settings(given | values))
+    expected, shared = train_in_fragments(tmp_path, 4, count, delay)
+    np.testing.assert_allclose(losses(out), expected, rtol=TOLERANCE)
+    assert_trained_as(out, shared)
+
+    # A checkpoint holds what is under way.
+    final = (out / "clouds/east/checkpoints/step-11/weights.safetensors").read_bytes()
+    for folder in out.glob("clouds/*/checkpoints/step-11"):
+        shutil.rmtree(folder)
+    (out / "summary.json").unlink()
+    assert "after step 8" in nebula("train", job, "--out", out, *settings(given | values)).stderr
+    assert (out / "clouds/east/checkpoints/step-11/weights.safetensors").read_bytes() == final
+
+
+def write_sites(job, names, *, helpers=(), rows=None, **link):
+    """Sites that are all linked, with a share of the rows each, and with a cloud for each helper."""
+    tensors = load_file(job.with_name("train.safetensors"))
+    for index, name in enumerate(names):
+        own = {key: tensor[index : rows : len(names)].copy() for key, tensor in tensors.items()}
+        save_file(own, job.with_name(f"{name}.safetensors"))
+    exact = {"forward": "none", "backward": "none"}
+    return write_job(
+        job,
+        model={"source": "model.onnx", "loss": "cross_entropy"},
+        data=[
+            {
+                "name": name,
+                "cloud": name,
+                "train": f"{name}.safetensors",
+                "eval": "eval.safetensors",
+            }
+            for name in names
+        ],
+        train=TRAIN | {"batch_size": 32},
+        cloud=[{"name": name, "threads": 1} for name in names]
+        + [{"name": f"{name}-2", "site": name, "threads": 1} for name in helpers],
+        link=[{"between": pair, **link} for pair in itertools.combinations(names, 2)]
+        + [{"between": [name, f"{name}-2"], **exact} for name in helpers],
+    )
+
+
+@pytest.mark.parametrize(
+    "values", [{}, {"train.sync_every": 3, "train.fragments": 2, "train.sync_delay": 1}], ids=str
+)
+def test_a_site_may_be_a_pipeline(values, mlp_job, tmp_path):
+    models = []
+    for helpers in ([], ["a", "b"]):
+        out = tmp_path / f"out{len(helpers)}"
+        job = write_sites(mlp_job, ["a", "b"], helpers=helpers)
+        nebula("train", job, "--out", out, *settings(values))
+        trained = onnx.load(out / "model/model.onnx").graph.initializer
+        scores = [line["loss"] for line in read_lines(out / "eval.jsonl")]
+        models.append([losses(out), scores, *map(onnx.numpy_helper.to_array, trained)])
+    assert load_file(out / "clouds/b-2/checkpoints/step-11/weights.safetensors")
+    for single, split in zip(*models, strict=True):
+        np.testing.assert_allclose(split, single, rtol=TOLERANCE, atol=TOLERANCE)
+
+
+def test_five_sites_share_out_the_adding(mlp_job, tmp_path):
+    """Uncompressed they are one process. Compressed they agree to the bit, and learn."""
+    job = write_sites(mlp_job, list("abcde"))
+    whole = {"train.batch_size": 200, "train.steps": 3}
+    nebula("train", job, "--out", tmp_path / "exact", *settings(whole))
+    model, rows = Perceptron(tmp_path), load_file(tmp_path / "train.safetensors")
+    for loss in losses(tmp_path / "exact"):
+        expected = model.loss_of(*(torch.tensor(rows[key]) for key in ("x", "labels"))) / 200
+        assert loss == pytest.approx(expected.item(), rel=TOLERANCE)
+        expected.backward()
+        model.update()
+
+    out, job = tmp_path / "coded", write_sites(mlp_job, list("abcde"), backward="int3")
+    given = {"train.steps": 60, "train.sync_every": 3, "train.sync_delay": 1, "train.fragments": 2}
+    nebula("train", job, "--out", out, *settings(given))
+    files = list(out.glob("clouds/*/checkpoints/step-60/weights.safetensors"))
+    assert (len(files), len({file.read_bytes() for file in files})) == (5, 1)
+    assert mlp.score(out / "model/model.onnx", tmp_path / "eval.safetensors")["accuracy"] > 0.8
+
+
+def test_the_planner_hides_a_slow_link(job):
+    def plan(bandwidth):
+        values = {f"link.{index}.bandwidth": bandwidth for index in (0, 1)}
+        values |= {f"cloud.{name}.speed": 1e-4 for name in ROWS} | {"train.sync_every": 20}
+        found = json.loads(nebula("plan", job, "--json", *settings(values)).stdout)
+        return found["fragments"], found["sync_delay"], found["links"][0]["backward"]
+
+    assert plan("10Gbit/s") == (1, 0, "int8")
+    assert plan("10bit/s") == (8, 10, "int4(topk(0.03125))")
 
 
 @pytest.mark.parametrize("name", ["int4", pytest.param("svd(0.25)", marks=pytest.mark.soak)])
@@ -253,6 +390,8 @@ def test_bad_jobs(job):
         ({"data.at-west.cloud": "east"}, 'cloud "east" owns two data sets'),
         ({"data.at-west.share_with": "east"}, "no row leaves its owner"),
         ({"link.1.backward": "int8"}, "give each the same backward codec"),
+        ({"cloud.west.site": "home"}, "a cloud that owns data is a site of its own"),
+        ({"train.sync_delay": 1}, "train.sync_delay"),
         ({"train.batch_size": 2}, "must be at least 3"),
         ({"data.at-west.train": "absent.safetensors"}, "absent.safetensors"),
     ]:

@@ -7,5 +7,5 @@ target_compile_options(NebToyJob PRIVATE -O1)
 
 neb_test(SimTests
   SOURCES CarryOverTest.cpp DivergenceTest.cpp EngineTest.cpp FaultTest.cpp PredictionTest.cpp
-          SourcesTest.cpp
+          SitesTest.cpp SourcesTest.cpp
   LINK NebSimulation NebToyJob)

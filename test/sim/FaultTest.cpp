@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kSchedules = 1000;
 
-int64_t codecSwitches = 0;
+int64_t codecSwitches = 0, sitesReturned = 0;
 
 bool mayBeAway(const ToyJob &job, CloudId cloud) {
   return job.bundles[0].clouds(int(cloud)).away_after_seconds() > 0;
@@ -43,7 +43,8 @@ public:
 
   bool isDone() const {
     for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud)
-      if (!mayBeAway(job, cloud) && !(world.exits[cloud] && *world.exits[cloud]))
+      if ((!mayBeAway(job, cloud) || job.bundles[0].sites_may_leave()) &&
+          !(world.exits[cloud] && *world.exits[cloud]))
         return false;
     return true;
   }
@@ -106,6 +107,9 @@ private:
       startLater(cloud);
     } else if (fault < 5) {
       world.terminate(cloud);
+    } else if (fault < 8 && job.bundles[0].sites_may_leave()) {
+      world.partition({cloud, CloudId(world.dice.between(0, int(job.bundles.size()) - 1))},
+                      10 * outage());
     } else if (fault < 9 && links > 0) {
       world.cut(world.dice.between(0, links - 1), outage());
     } else {
@@ -130,6 +134,20 @@ void expectSoundResults(const ToyJob &job) {
     if (cloud > 0 && std::filesystem::exists(job.runFolder(cloud) / "summary.json"))
       EXPECT_EQ(readResults(job).weights[cloud], computeAlone(job).weights[cloud]);
   }
+}
+
+/// All sites tell one story of who took part, and it gives their weights.
+void expectOneStory(const ToyJob &job) {
+  std::string log = readFile(job.runFolder(0) / kSitesFile).value_or("");
+  for (CloudId site = 0; site < job.bundles.size(); ++site) {
+    EXPECT_EQ(readFile(job.runFolder(site) / kSitesFile).value_or(""), log);
+    std::vector<int64_t> steps = readSteps(job, site);
+    EXPECT_EQ(std::ranges::adjacent_find(steps, std::greater_equal()), steps.end());
+  }
+  EXPECT_EQ(readResults(job).weights, computeAlone(job).weights) << log;
+  SiteLog sites(job.bundles[0], log);
+  for (const SiteChange &change : sites.changes())
+    sitesReturned += std::ssize(change.donors);
 }
 
 /// Each link's bandwidth leaps up or down every few steps.
@@ -163,8 +181,9 @@ void runSchedule(uint64_t seed, Shape shape, Twist twist) {
   bool allowsAbsence = twist == Twist::Absences, adapts = twist == Twist::ChangingRates;
   SCOPED_TRACE(fmt::format("NEBULA_SIM_SEED={}", seed));
   Dice dice(~seed);
-  ToyJob job(seed, seed % 50 == 0 ? 8 : dice.between(shape == Shape::Streams || adapts ? 2 : 1, 4),
-             shape);
+  bool sitesLeave = allowsAbsence && shape == Shape::Fragments;
+  int least = shape == Shape::Streams || twist != Twist::None ? 2 : 1;
+  ToyJob job(seed, seed % 50 == 0 ? 8 : dice.between(least, 4 + sitesLeave), shape);
   for (proto::Link &link : *job.bundles[0].mutable_links()) {
     link.set_bits_per_second(1e4 * std::pow(1e3, dice.fraction()));
     link.set_rtt_seconds(0.3 * dice.fraction());
@@ -174,7 +193,7 @@ void runSchedule(uint64_t seed, Shape shape, Twist twist) {
   job.settings.mirrorEvery = dice.between(0, 3);
   for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
     std::vector peers = peersOf(job.bundles[cloud]);
-    if (allowsAbsence && cloud > 0 && dice.chance(0.8))
+    if (allowsAbsence && (cloud > 0 || sitesLeave) && dice.chance(0.8))
       job.allowAway(cloud, Seconds(dice.chance(0.7) ? 0.1 : 10));
     if (twist == Twist::None && !peers.empty() && dice.chance(0.4))
       job.mirror(cloud, peers.back());
@@ -191,7 +210,9 @@ void runSchedule(uint64_t seed, Shape shape, Twist twist) {
   Operator staff(job, world);
   ASSERT_TRUE(world.runUntil([&] { return staff.isDone() || testing::Test::HasFailure(); }))
       << "the run did not end";
-  if (allowsAbsence)
+  if (sitesLeave)
+    expectOneStory(job);
+  else if (allowsAbsence)
     expectSoundResults(job);
   else if (staff.hasLostDisk) // A mirror holds checkpoints, so a lost disk's metrics stay lost.
     EXPECT_EQ(readResults(job).weights, computeAlone(job).weights);
@@ -218,8 +239,15 @@ TEST(Faults, NeverLoseOrDoubleAStep) { runSchedules(1, Shape::Pipeline); }
 TEST(Faults, WithSeveralDataSets) { runSchedules(20, Shape::SeveralDataSets); }
 TEST(Faults, WithPairedData) { runSchedules(20, Shape::Paired); }
 TEST(Faults, WithPhasesOfAnExchange) { runSchedules(20, Shape::DataParallel); }
+TEST(Faults, WithUpdatesUnderWay) { runSchedules(10, Shape::Fragments); }
 TEST(Faults, WithStreams) { runSchedules(20, Shape::Streams); }
 TEST(Faults, WithCloudsThatMayBeAway) { runSchedules(20, Shape::Streams, Twist::Absences); }
+
+TEST(Faults, WithSitesThatLeaveReturnAndAreCutOff) {
+  runSchedules(20, Shape::Fragments, Twist::Absences);
+  // A few schedules may all be calm.
+  EXPECT_TRUE(sitesReturned > 0 || std::getenv("NEBULA_SIM_SCHEDULES"));
+}
 
 TEST(Faults, WithRatesThatChangeAndCodecsThatFollow) {
   runSchedules(20, Shape::Pipeline, Twist::ChangingRates);

@@ -96,7 +96,8 @@ Status HashDevice::run(size_t entry, const StageBindings &bindings) {
     TensorSpec spec = toSpec(variable.type());
     bool accumulates = variable.kind() == proto::Variable::ACCUMULATOR;
     bool isState = variable.kind() == proto::Variable::OPTIMIZER_STATE;
-    bool changes = applies ? variable.kind() != proto::Variable::BUFFER
+    bool changes = applies ? variable.kind() != proto::Variable::BUFFER &&
+                                 !variable.name().starts_with("noted")
                            : isState && stage->phase() == kExchangePhase;
     if (accumulates && applies)
       std::memset(bindings.variables[i], 0, spec.bytes());

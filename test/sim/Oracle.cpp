@@ -3,6 +3,7 @@
 #include "runtime/checkpoint/CheckpointStore.h"
 #include "runtime/checkpoint/CodecLog.h"
 #include "runtime/checkpoint/RunFile.h"
+#include "runtime/checkpoint/SiteLog.h"
 #include "runtime/data/Dataset.h"
 #include "runtime/data/RowOrder.h"
 #include "support/Codec.h"
@@ -58,6 +59,8 @@ public:
       }
     Outputs outputs;
     for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
+      if (leftSites.contains(cloud))
+        continue;
       for (const proto::Stage &stage : part(cloud).stages())
         demand(cloud, stage.results(0));
       for (const proto::Output &output : part(cloud).outputs())
@@ -71,7 +74,25 @@ public:
     return std::string(asText({variables[cloud].range(kWeight, 0).start, kVariableSpec.bytes()}));
   }
 
+  void regroup(const SiteChange &change) {
+    leftSites = change.away;
+    for (auto [site, donor] : change.donors) {
+      const auto &theirs = job.bundles[donor].variables();
+      for (int index = 0; const proto::Variable &variable : job.bundles[site].variables()) {
+        DeviceRange own = variables[site].range(index++, 0);
+        auto source = std::ranges::find(theirs, variable.name(), &proto::Variable::name);
+        if (variable.is_dispensable())
+          std::memset(own.start, 0, own.bytes);
+        else if (variable.kind() == proto::Variable::WEIGHT ||
+                 variable.kind() == proto::Variable::OPTIMIZER_STATE)
+          std::memcpy(own.start, variables[donor].range(source - theirs.begin(), 0).start,
+                      own.bytes);
+      }
+    }
+  }
+
   CodecBits codecBits;
+  std::set<CloudId> leftSites;
 
 private:
   const Graph &part(CloudId cloud) const { return job.bundles[cloud].graphs(graph); }
@@ -91,7 +112,8 @@ private:
       if (receive.value() == value)
         for (const proto::Transfer &send : part(receive.peer()).sends())
           if (send.id() == receive.id())
-            return demand(receive.peer(), send.value());
+            return leftSites.contains(receive.peer()) ? create(cloud, value).data()
+                                                      : demand(receive.peer(), send.value());
     for (const proto::Stage &stage : part(cloud).stages())
       if (std::ranges::count(stage.results(), value) > 0)
         runStage(cloud, stage);
@@ -194,7 +216,7 @@ void evaluate(const ToyJob &job, Machine &machine, std::span<const size_t> dataS
 
 bool isDue(const Graph &graph, int64_t step, int64_t lastStep) {
   if (graph.kind() != Graph::UPDATE ||
-      (graph.period() > 0 && step % graph.period() != 0 && step != lastStep))
+      (graph.period() > 0 && step % graph.period() != graph.offset() && step != lastStep))
     return false;
   if (graph.last_step() == 0)
     return graph.first_step() == 0 || graph.first_step() == step;
@@ -211,13 +233,27 @@ void update(const ToyJob &job, Machine &machine, const std::set<CloudId> &away, 
       return job.bundles[cloud].graphs(graph).stages_size() > 0;
     };
     if (!isDue(job.bundles[0].graphs(graph), step, job.settings.steps) ||
-        std::ranges::any_of(away, hasPart))
+        job.bundles[0].graphs(graph).delay() > 0 ||
+        (machine.leftSites.empty() && std::ranges::any_of(away, hasPart)))
       continue;
     Outputs outputs = machine.run(graph, [&](auto &name, auto &, auto target) {
       std::memcpy(target.data(), &inputs.at(name), sizeof(float));
     });
     if (outputs.contains("loss"))
       results.losses.emplace_back(step, elementsOf<float>(outputs["loss"])[0]);
+  }
+}
+
+/// `ends` has the step with which each update that is under way ends. Here all of it runs then.
+void updateWithDelay(const ToyJob &job, Machine &machine, int64_t step,
+                     std::map<int, int64_t> &ends) {
+  int64_t last = job.settings.steps;
+  for (int index = 0; const Graph &graph : job.bundles[0].graphs()) {
+    if (graph.delay() > 0 && isDue(graph, step, last))
+      ends[index] = step == last ? last : std::min(step + graph.delay(), last - 1);
+    if (ends[index] == step)
+      machine.run(index, nullptr);
+    ++index;
   }
 }
 
@@ -249,13 +285,21 @@ Results computeAlone(const ToyJob &job) {
   const RunSettings &settings = job.settings;
   Feeder feeder(job, Graph::TRAIN);
   Machine machine(job);
+  std::map<int, int64_t> ends;
   CodecLog codecs(job.runFolder(job.owner()) / kCodecsFile, common);
   Results results;
   results.stepsRecorded.assign(job.bundles.size(), settings.steps);
-  for (int64_t step = 1; step <= settings.steps; ++step) {
+  SiteLog sites(common, readFile(job.runFolder(0) / kSitesFile).value_or(""));
+  auto regroupAfter = [&](int64_t step) {
+    for (const SiteChange &change : sites.changes())
+      if (change.step == step)
+        machine.regroup(change);
+  };
+  regroupAfter(0);
+  for (int64_t step = 1; step <= settings.steps; regroupAfter(step++)) {
     machine.codecBits = codecs.at(step);
-    std::set<CloudId> away;
-    for (CloudId cloud = 0; cloud < job.bundles.size(); ++cloud) {
+    std::set<CloudId> away = machine.leftSites;
+    for (CloudId cloud = 0; !common.sites_may_leave() && cloud < job.bundles.size(); ++cloud) {
       if (common.clouds(int(cloud)).away_after_seconds() > 0 &&
           std::ranges::count(readSteps(job, cloud), step) == 0) {
         away.insert(cloud);
@@ -273,6 +317,7 @@ Results computeAlone(const ToyJob &job) {
            feeder.cut(data, rowsOfStep(dataSet(common, data), step), step))
         feeder.feed(machine, batch);
     update(job, machine, away, step, results);
+    updateWithDelay(job, machine, step, ends);
     if (step == settings.steps || (settings.evalEvery > 0 && step % settings.evalEvery == 0))
       evaluate(job, machine, dataSets, step, results);
   }

@@ -18,8 +18,9 @@ struct Results {
 /// The steps in a cloud's metrics.jsonl.
 std::vector<int64_t> readSteps(const ToyJob &job, CloudId cloud);
 
-/// A cloud that may be away takes part in only the steps that its run folder lists, and links that
-/// adapt take the codecs that the first data set's owner lists.
+/// A sender that may be away takes part in only the steps that its run folder lists, sites come and
+/// go as the first one's log says, and links that adapt take the codecs that the first data set's
+/// owner lists.
 Results computeAlone(const ToyJob &job);
 
 /// Reads the run folders of a finished job.

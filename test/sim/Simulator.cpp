@@ -302,6 +302,12 @@ void Simulator::cut(size_t link, Seconds outage) {
   disconnect(wires[link]);
 }
 
+void Simulator::partition(const std::set<CloudId> &clouds, Seconds outage) {
+  for (size_t link = 0; link < wires.size(); ++link)
+    if (clouds.contains(wires[link].ends[0]) != clouds.contains(wires[link].ends[1]))
+      cut(link, outage);
+}
+
 void Simulator::setBandwidth(size_t link, double bitsPerSecond) {
   for (Shaper &shaper : wires[link].shapers)
     shaper.setBandwidth(bitsPerSecond);

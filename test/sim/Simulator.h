@@ -33,6 +33,8 @@ public:
   void terminate(CloudId cloud);
   /// Drops what is on the link, which then carries nothing for `outage`.
   void cut(size_t link, Seconds outage);
+  /// Cuts all links between those clouds and the others.
+  void partition(const std::set<CloudId> &clouds, Seconds outage);
   void setBandwidth(size_t link, double bitsPerSecond);
   /// Every write to a file fails for this long.
   void fillDisk(CloudId cloud, Seconds duration);

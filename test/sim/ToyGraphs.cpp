@@ -201,7 +201,7 @@ void addBatchGraph(std::vector<proto::Bundle> &bundles, uint64_t seed, const Buc
   std::vector<Value> scores = builder.stage(cloud, stageNamed("score"), operands,
                                             {kScalar, kScalar, {DType::I32, {rows, width}}});
   std::vector<CloudId> near = peersOf(bundles[cloud]);
-  CloudId reporter = near.empty() || dice.chance(0.5) ? cloud : near[0];
+  CloudId reporter = near.empty() || dice.chance(0.5) || isLocal ? cloud : near[0];
   // One cloud knows an evaluation's scores, and they are the first data set's.
   for (size_t i = 0; const char *name : {"loss_sum", "targets", "predictions"})
     if (data == 0)
@@ -245,6 +245,46 @@ void addExchangeGraph(std::vector<proto::Bundle> &bundles, const std::vector<Ten
     for (CloudId peer : peersOf(bundles[cloud]))
       std::ranges::copy(encoded[peer], std::back_inserter(operands));
     builder.stage(cloud, exchanging("decode"), operands, {kScalar});
+  }
+  for (proto::Bundle &bundle : bundles)
+    bundle.mutable_graphs()->rbegin()->MergeFrom(when);
+}
+
+void addDelayedExchange(std::vector<proto::Bundle> &bundles, const TensorSpec &tensor,
+                        const Graph &when) {
+  std::vector<uint32_t> noted;
+  auto storing = [&](const char *name, CloudId cloud) {
+    proto::Stage stage = stageNamed(name, {noted[cloud]});
+    stage.set_phase(kExchangePhase);
+    return stage;
+  };
+  GraphBuilder start(bundles, {});
+  for (proto::Bundle &bundle : bundles) {
+    noted.push_back(bundle.variables_size());
+    addVariable(bundle, fmt::format("noted{}", bundle.graphs_size()),
+                proto::Variable::OPTIMIZER_STATE);
+    bundle.mutable_variables()->rbegin()->set_is_dispensable(true);
+    proto::Stage stage = storing("note", bundle.cloud());
+    stage.add_variables(kWeight);
+    start.stage(bundle.cloud(), stage, {}, {kScalar});
+    bundle.mutable_graphs()->rbegin()->MergeFrom(when);
+    bundle.mutable_graphs()->rbegin()->clear_delay();
+  }
+
+  // Two hops, so that a cloud has work in the midst of other steps.
+  GraphBuilder builder(bundles, {});
+  std::vector<Value> last(bundles.size());
+  for (std::string name : {"send", "add", "merge"}) {
+    std::vector<Value> before = last;
+    for (CloudId cloud = 0; cloud < bundles.size(); ++cloud) {
+      proto::Stage stage =
+          name == "merge" ? storing("merge", cloud) : stageNamed(name, {noted[cloud]});
+      stage.set_yields(name == "merge");
+      std::vector<Value> operands;
+      for (CloudId peer : name == "send" ? std::vector<CloudId>() : peersOf(bundles[cloud]))
+        operands.push_back(before[peer]);
+      last[cloud] = builder.stage(cloud, stage, operands, {tensor})[0];
+    }
   }
   for (proto::Bundle &bundle : bundles)
     bundle.mutable_graphs()->rbegin()->MergeFrom(when);

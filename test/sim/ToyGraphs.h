@@ -37,6 +37,11 @@ void addUpdateGraph(std::vector<proto::Bundle> &bundles, bool exchangesNorms);
 void addExchangeGraph(std::vector<proto::Bundle> &bundles, const std::vector<TensorSpec> &tensors,
                       const proto::Graph &when = {});
 
+/// As that, with a delay. An update notes each cloud's weight in a new variable, and what crosses
+/// follows from that alone.
+void addDelayedExchange(std::vector<proto::Bundle> &bundles, const TensorSpec &tensor,
+                        const proto::Graph &when);
+
 struct Place {
   CloudId cloud = 0;
   uint32_t device = 0;

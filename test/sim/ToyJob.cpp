@@ -34,13 +34,15 @@ proto::Split writeSplit(const fs::path &path, int64_t rows, Dice &dice) {
   return split;
 }
 
-/// A tree, and at times more links; or a star round cloud 0.
-proto::Bundle drawClouds(Dice &dice, int cloudCount, bool isStar) {
+/// A tree, and at times more links; or a star round cloud 0; or all links.
+proto::Bundle drawClouds(Dice &dice, int cloudCount, Shape shape) {
   proto::Bundle common;
   for (int cloud = 0; cloud < cloudCount; ++cloud) {
     common.add_clouds()->set_name(fmt::format("cloud{}", cloud));
     for (int other = 0, parent = dice.between(0, std::max(cloud - 1, 0)); other < cloud; ++other) {
-      if (isStar ? other > 0 : other != parent && !dice.chance(0.3))
+      if (shape == Shape::Streams
+              ? other > 0
+              : shape != Shape::Fragments && other != parent && !dice.chance(0.3))
         continue;
       proto::Link &link = *common.add_links();
       link.set_first(other);
@@ -62,7 +64,7 @@ std::vector<CloudId> drawOwners(Dice &dice, proto::Bundle common, Shape shape) {
     return {first, near.empty() ? first : near.back()};
   if (shape == Shape::Pipeline)
     return {first};
-  if (shape == Shape::DataParallel) {
+  if (shape >= Shape::DataParallel) {
     std::vector<CloudId> all(common.clouds_size());
     std::iota(all.begin(), all.end(), 0);
     return all;
@@ -119,6 +121,24 @@ void addExchanges(Dice &dice, std::vector<proto::Bundle> &bundles) {
   add(third, INT64_MAX, period);
 }
 
+void addFragments(Dice &dice, std::vector<proto::Bundle> &bundles) {
+  Graph when;
+  when.set_period(dice.between(2, 6));
+  when.set_delay(dice.between(dice.chance(0.8), int(when.period()) - 1));
+  int first = bundles[0].graphs_size(), count = dice.between(1, 3);
+  for (int fragment = 0; fragment < count; ++fragment) {
+    when.set_offset(dice.between(0, int(when.period()) - 1));
+    addDelayedExchange(bundles, {DType::I16, {dice.between(1, 400)}}, when);
+  }
+  // What has merged goes into the weights with the next update.
+  for (proto::Bundle &bundle : bundles) {
+    Graph &update = *bundle.mutable_graphs(first - 1);
+    proto::Stage &apply = *update.mutable_stages(update.stages_size() - 1);
+    for (int fragment = count; fragment > 0; --fragment)
+      apply.add_variables(bundle.variables_size() - fragment);
+  }
+}
+
 void addGraphs(Dice &dice, std::vector<proto::Bundle> &bundles, Shape shape) {
   bool isPaired = shape == Shape::Paired;
   for (size_t data = 0; data < (isPaired ? 1 : dataSetCount(bundles[0])); ++data) {
@@ -131,7 +151,7 @@ void addGraphs(Dice &dice, std::vector<proto::Bundle> &bundles, Shape shape) {
         else
           addBatchGraph(
               bundles, structure,
-              {kind, data, rows, width, isPaired ? kWidth / 2 : 0, shape == Shape::DataParallel});
+              {kind, data, rows, width, isPaired ? kWidth / 2 : 0, shape >= Shape::DataParallel});
         if (isPaired)
           addBatchGraph(bundles, structure, {kind, data, rows, width, kWidth});
       }
@@ -140,9 +160,11 @@ void addGraphs(Dice &dice, std::vector<proto::Bundle> &bundles, Shape shape) {
   if (shape == Shape::DataParallel)
     addExchanges(dice, bundles);
   if (shape != Shape::Streams)
-    return addUpdateGraph(bundles, /*exchangesNorms=*/dice.chance(0.8));
-  for (CloudId cloud = 0; cloud < bundles.size(); ++cloud)
+    addUpdateGraph(bundles, /*exchangesNorms=*/dice.chance(0.8) && shape != Shape::Fragments);
+  for (CloudId cloud = 0; shape == Shape::Streams && cloud < bundles.size(); ++cloud)
     addOwnUpdateGraph(bundles, cloud);
+  if (shape == Shape::Fragments)
+    addFragments(dice, bundles);
 }
 
 } // namespace
@@ -161,12 +183,12 @@ std::string writeTensors(const fs::path &path, const std::vector<IntegerTensor> 
   return must(sha256OfFile(path));
 }
 
-ToyJob::ToyJob(uint64_t seed, int cloudCount, Shape shape) {
+ToyJob::ToyJob(uint64_t seed, int cloudCount, Shape shape) : shape(shape) {
   Dice dice(seed);
   settings = {.steps = dice.between(4, 12),
               .checkpointEvery = dice.between(1, 4),
               .evalEvery = dice.between(0, 5)};
-  proto::Bundle common = drawClouds(dice, cloudCount, /*isStar=*/shape == Shape::Streams);
+  proto::Bundle common = drawClouds(dice, cloudCount, shape);
   common.set_plan_hash(sha256(std::to_string(seed)));
   addDataSets(dice, common, shape, seed, folder);
   std::optional<CloudId> frozen;
@@ -233,8 +255,10 @@ void ToyJob::adapt() {
 }
 
 void ToyJob::allowAway(CloudId cloud, Seconds patience) {
-  for (proto::Bundle &bundle : bundles)
+  for (proto::Bundle &bundle : bundles) {
     bundle.mutable_clouds(int(cloud))->set_away_after_seconds(patience.count());
+    bundle.set_sites_may_leave(shape == Shape::Fragments);
+  }
 }
 
 void ToyJob::writeBundles() {

@@ -25,6 +25,7 @@ enum class Shape {
   Streams, ///< Each other cloud has data and a model of its own, and only sends to cloud 0.
   /// Each cloud trains on data of its own. Their exchange changes its form twice in the run.
   DataParallel,
+  Fragments, ///< As `DataParallel`, with all links, and exchanges that run beside the steps.
 };
 
 /// Writes each cloud's weights, key and data under `folder/<cloud>/`.
@@ -50,6 +51,7 @@ struct ToyJob {
   /// Completes the bundles on disk, with keys and the present `settings`, as `neb-run` takes them.
   void writeBundles();
 
+  Shape shape;
   ScratchFolder folder;
   std::vector<proto::Bundle> bundles;
   RunSettings settings;

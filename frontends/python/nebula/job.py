@@ -79,7 +79,8 @@ class Cloud:
     devices: int = 1
     replicas: int = 1
     away_after: float | None = None  # seconds
-    may_be_away: bool = False  # it only streams, so the others go on without it under the same plan
+    site: str | None = None
+    may_be_away: bool = False  # the others go on without it under the same plan
     stated_device: str | None = None  # as `neb-run --describe-machine` takes it
     address: str | None = None
     public_key: str | None = None

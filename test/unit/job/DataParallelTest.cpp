@@ -17,7 +17,7 @@ data = [{{ name = "a", cloud = "rented", train = "a.safetensors" }},
 {})",
                                      kTwoClouds));
   ASSERT_TRUE(job) << job.error().message;
-  Job first = jobOfOneCloud(*job, 0), second = jobOfOneCloud(*job, 1);
+  Job first = jobOfSite(*job, 0), second = jobOfSite(*job, 1);
   EXPECT_EQ(first.clouds[0].name, "rented");
   EXPECT_THAT(first.where("cloud.0.name"), testing::EndsWith("job.toml:8"));
   EXPECT_EQ(second.data().train[0].filename(), "b.safetensors");

@@ -73,12 +73,25 @@ def find(job: Job, runs: Sequence[Path], step: int | None) -> Checkpoint:
         Share(it["cloud"], it["step"], Path(it["path"]), frozenset(it["later_steps"]))
         for it in found["checkpoints"]
     ]
-    # Each data-parallel cloud has the whole model.
-    shares = shares[:1] if job.is_data_parallel else shares
+    shares = _of_one_site(job, shares) if job.is_data_parallel else shares
     checkpoint = Checkpoint(found["step"], found["plan_hash"], shares, found["best_step"])
     if step is None:
         _check_is_newest(checkpoint, found["passed_over"])
     return checkpoint
+
+
+def _of_one_site(job: Job, shares: Sequence[Share]) -> list[Share]:
+    """Each data-parallel site has the whole model."""
+    sites = {cloud.name: cloud.site or cloud.name for cloud in job.clouds}
+    lacking: list[str] = []
+    for site in (sites.get(share.cloud, share.cloud) for share in shares):
+        own = [share for share in shares if sites.get(share.cloud, share.cloud) == site]
+        found = {share.cloud for share in own}
+        if not (lacking := [name for name in sites if sites[name] == site and name not in found]):
+            return own
+    raise InputError(
+        f'the weights of cloud "{lacking[0]}" are missing; name its run folder as well'
+    )
 
 
 def _ask(runs: Sequence[Path], *options: str) -> dict[str, Any]:

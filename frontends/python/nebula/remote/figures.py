@@ -100,7 +100,10 @@ def mirror_keepers(job: Job) -> dict[str, str] | None:
     """For each far cloud, a cloud on this machine that it can send its checkpoints to.
 
     None unless all have one. Of several models, that cloud need not be trusted with the others'.
+    Sites that may leave get their state from each other.
     """
+    if job.is_data_parallel and job.may_be_away:
+        return None
     here = {cloud.name for cloud in job.clouds if not cloud.ssh}
     keepers = {}
     for cloud in (cloud for cloud in job.clouds if cloud.ssh):

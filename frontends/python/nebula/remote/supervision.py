@@ -23,6 +23,8 @@ _POLL_SECONDS = 0.1
 # Clouds that finish together leave within this time.
 _SECONDS_TO_FOLLOW = 30
 _SECONDS_TO_REPORT = 5
+# Sites that have not gone on by themselves so long after `away_after` are too few to.
+_SECONDS_TO_REGROUP = 120
 _SECONDS_BETWEEN_COPIES = (0.5, 10)  # after one that brought a new step, and at most
 
 
@@ -110,8 +112,10 @@ class Supervision:
                 return Outcome(failure=failure)
             if fault:
                 raise fault
-        needed = [watch for watch in self.watches if not watch.launch.may_be_away]
-        finished = [it for it in needed if it.report and it.report.status == Status.OK]
+        ended = [it for it in self.watches if it.report and it.report.status == Status.OK]
+        # If any may be away, each is a site with the whole model.
+        needed = [it for it in self.watches if not it.launch.may_be_away] or ended or self.watches
+        finished = [watch for watch in needed if watch in ended]
         if finished == needed and all(it.report and it.report.is_sound for it in needed):
             return Outcome(has_finished=True)
         if is_told_to_stop:
@@ -140,6 +144,8 @@ class Supervision:
         moved_at = max(other.moved_at for other in self.watches)
         seconds = time.monotonic() - max(watch.seen_running_at, moved_at)
         limit = watch.launch.away_after
+        if limit and watch.launch.may_be_away:
+            limit += _SECONDS_TO_REGROUP
         # If none can be reached, it is this machine that is away.
         is_alone = len(self.unreachable) == len(self.watches)
         if limit and seconds >= limit and not is_alone and watch.cloud not in self._indispensable:
