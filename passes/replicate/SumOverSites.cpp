@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kLeastWidth = 16;
 /// Few values are best chosen from many, so a sparse codec sees a matrix in rows of this length.
 constexpr int64_t kSparseWidth = 4096;
-constexpr double kMostSparseShare = 1.0 / 16;
+constexpr double kMostSparseShare = 1.0 / 8;
 /// What one stage sends. Uncompressed, it is half of what a message may hold.
 constexpr int64_t kMostStageValues = int64_t{1} << 27;
 

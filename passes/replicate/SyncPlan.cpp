@@ -19,13 +19,11 @@ constexpr double kMostBusyShare = 0.5;
 /// More fragments would add little, since the largest weight is one.
 constexpr int64_t kMostFragments = 10;
 
-/// What `auto` chooses from. `docs/reference/benchmarks.md` has the runs that show the last to be
-/// safe.
+/// What `auto` chooses from. By the runs of `docs/reference/benchmarks.md`, sparser ones cost
+/// quality.
 constexpr std::array kLadder = {Codec{.format = NumberFormat::Int8},
                                 Codec{.format = NumberFormat::Int4},
-                                Codec{Reduction::TopK, 1.0 / 8, NumberFormat::Int4},
-                                Codec{Reduction::TopK, 1.0 / 16, NumberFormat::Int4},
-                                Codec{Reduction::TopK, 1.0 / 32, NumberFormat::Int4}};
+                                Codec{Reduction::TopK, 1.0 / 8, NumberFormat::Int4}};
 
 /// The computing of the busiest device in a step.
 double estimateStepSeconds(ModuleOp module) {

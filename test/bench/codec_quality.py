@@ -7,7 +7,8 @@ gradient  The error of the whole gradient: SmolLM2-135M with LoRA, 4 rows of 128
 large     The same for SmolLM2-1.7B, cut before layer 10.
 bert      The same for all of all-MiniLM-L6-v2 on SST-2, cut in its middle.
 lora      Perplexity after 500 LoRA steps of SmolLM2-135M on four clouds, for two seeds.
-scratch   The same after 2,000 steps of a small decoder that reads bytes, from random weights.
+scratch   The same after 2,000 steps of a small decoder that reads bytes, from random weights, and
+          with `int5` and `int8` too.
 
 All text is WikiText-2's. Nothing is timed, and finished runs in DIR are not run again.
 """
@@ -144,14 +145,14 @@ def bert(out):
     )
 
 
-def compare_perplexities(job, links):
+def compare_perplexities(job, links, codec="int4"):
     costs = []
     for seed in (0, 1):
-        summaries = (run(job, links, codec, seed) / "summary.json" for codec in ("none", "int4"))
+        summaries = (run(job, links, it, seed) / "summary.json" for it in ("none", codec))
         exact, coded = (math.exp(json.loads(it.read_text())["eval"]["loss"]) for it in summaries)
         costs.append(coded / exact - 1)
-        print(f"{job.parent.name}, seed {seed}: {exact:.4f}, with int4 {coded:.4f}", flush=True)
-    print(f"{job.parent.name}: {statistics.mean(costs):+.2%} of perplexity", flush=True)
+        print(f"{job.parent.name}, seed {seed}: {exact:.4f}, with {codec} {coded:.4f}", flush=True)
+    print(f"{job.parent.name}, {codec}: {statistics.mean(costs):+.2%} of perplexity", flush=True)
 
 
 def lora(out):
@@ -180,7 +181,8 @@ def scratch(out):
         data=write_rows(folder, None, 64, [16000, 1024]),
         train=train | {"warmup_steps": 100, "checkpoint_every": 0},
     )
-    compare_perplexities(*pipeline)
+    for codec in ("int4", "int5", "int8"):
+        compare_perplexities(*pipeline, codec)
 
 
 def main():

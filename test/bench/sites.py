@@ -3,7 +3,7 @@
     NEBULA_DATA_DIR=... tools/dev bench sites PART... --out DIR
 
 hidden   The reference workload on two sites that sync every 30 steps, at 2 Mbit/s and 100 ms,
-         against the same with no limit
+         against the same with no limit; then with a sparser codec than `auto` takes
 scratch  A small decoder that reads bytes, from random weights, for 600 steps on an English and a
          Spanish site: each of --runs against syncing every step uncompressed, for two seeds
 tuning   The same for a fine-tune of all of BERT-Tiny as a masked language model
@@ -158,7 +158,7 @@ def hidden(folder, _):
     workload = replace(WORKLOADS["reference"], timed_steps=120)
     job = random_job(folder, workload, PAIR, {"steps": 95, "sync_every": 30})
     seconds = []
-    for values in ({}, link(2, 100)):
+    for values in ({}, link(2, 100), link(2, 100) | {"link.0.backward": "int4(topk(0.0625))"}):
         pair = Pair(job, values)
         pair()
         seconds.append(statistics.mean(step["seconds"] for step in pair.steps[30:90]))
@@ -265,7 +265,7 @@ def main():
     parser.add_argument(
         "--runs",
         nargs="+",
-        default=["30:auto"],
+        default=["30:none:0.7:0.5:0", "30:auto:0.7:0.5:3", "30:auto"],
         help="SYNC_EVERY:CODEC[:OUTER_LEARNING_RATE:OUTER_MOMENTUM[:SYNC_DELAY]]",
     )
     options = parser.parse_args()

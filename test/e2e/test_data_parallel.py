@@ -294,7 +294,7 @@ def test_the_planner_hides_a_slow_link(job):
         return found["fragments"], found["sync_delay"], found["links"][0]["backward"]
 
     assert plan("10Gbit/s") == (1, 0, "int8")
-    assert plan("10bit/s") == (8, 10, "int4(topk(0.03125))")
+    assert plan("10bit/s") == (8, 10, "int4(topk(0.125))")
 
 
 @pytest.mark.parametrize("name", ["int4", pytest.param("svd(0.25)", marks=pytest.mark.soak)])
