@@ -79,7 +79,7 @@ Result<EarlierRun> openEarlierRun(const job::Job &job, std::span<const fs::path>
   for (const fs::path &folder : runFolders)
     if (std::error_code ignored; !fs::is_directory(folder, ignored))
       return badInput("--from {}: there is no such folder", folder.string());
-  CheckpointQuery query{.anyCloud = job.sitesMayLeave()};
+  CheckpointQuery query;
   for (const job::Cloud &cloud : job.clouds)
     if (cloud.awayAfter)
       query.mayBeAway.insert(cloud.name);

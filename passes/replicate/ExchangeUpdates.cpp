@@ -239,18 +239,24 @@ private:
       change = b.div(change, buildPresentShare(b));
     double decay = request.getOuterMomentum(), rate = request.getOuterLearningRate();
     VariableOp weight = copy.weight, anchor = addState(symbols, weight, "anchor");
+    // A run that goes on from its last step, or from another plan, has merges that nothing started.
+    Value isEmpty =
+        plan.delay > 0 ? b.compare(Predicate::Eq, b.sumTo(b.mul(change, change), {}), 0) : Value();
+    auto unlessEmpty = [&](Value value, VariableOp kept) {
+      return isEmpty ? b.select(isEmpty, b.read(kept), value) : value;
+    };
     if (decay > 0) {
       VariableOp momentum = addState(symbols, weight, "outer_momentum");
       Value velocity = b.add(b.mul(b.read(momentum), decay), change);
-      b.create<WriteOp>(velocity, momentum.getName());
+      b.create<WriteOp>(unlessEmpty(velocity, momentum), momentum.getName());
       change = b.add(change, b.mul(velocity, decay));
     }
-    Value synced = b.sub(b.read(anchor), b.mul(change, rate));
+    Value synced = unlessEmpty(b.sub(b.read(anchor), b.mul(change, rate)), anchor);
     b.create<WriteOp>(synced, anchor.getName());
     // As in Streaming DiLoCo, a site keeps half of where it has got to meanwhile.
     if (plan.delay > 0) {
       synced = b.select(b.compare(Predicate::Gt, takeSetting(b, kIsLastStepInput), 0), synced,
-                        b.mul(b.add(synced, b.read(weight)), 0.5));
+                        unlessEmpty(b.mul(b.add(synced, b.read(weight)), 0.5), weight));
       b.create<WriteOp>(b.splatLike(synced, 0), inFlight(weight).getName());
     }
     b.create<WriteOp>(synced, weight.getName());

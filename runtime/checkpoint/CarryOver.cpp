@@ -85,14 +85,20 @@ std::vector<fs::path> EarlierRun::checkpoints() const {
   return paths;
 }
 
-/// Data-parallel clouds all have a tensor of each name, and theirs differ between syncs.
+/// Data-parallel sites all have a tensor of each name, and theirs differ between syncs. Each keeps
+/// its own only if they are to sync their weights again. What one has yet to send is for no other.
 const TensorView *EarlierRun::find(const Files &files, const proto::Bundle &target,
-                                   std::string_view name) {
+                                   const proto::Variable &variable) {
+  bool keepsOwn = variable.is_dispensable() ||
+                  std::ranges::any_of(target.graphs(),
+                                      [](const proto::Graph &graph) { return graph.period() > 1; });
   const TensorView *found = nullptr;
-  for (const auto &[cloud, file] : files)
-    if (const TensorView *tensor = file.find(name);
-        tensor && (!found || cloud == target.clouds(int(target.cloud())).name()))
+  for (const auto &[cloud, file] : files) {
+    bool isOwn = cloud == target.clouds(int(target.cloud())).name();
+    if (const TensorView *tensor = file.find(variable.name());
+        tensor && ((isOwn && keepsOwn) || (!found && !variable.is_dispensable())))
       found = tensor;
+  }
   return found;
 }
 
@@ -106,7 +112,7 @@ Status EarlierRun::checkNoneDropped(const std::function<bool(const std::string &
 }
 
 Status EarlierRun::checkFits(const proto::Bundle &target, const proto::Variable &variable) const {
-  const TensorView *tensor = find(files, target, variable.name());
+  const TensorView *tensor = find(files, target, variable);
   if (variable.kind() == proto::Variable::BUFFER && tensor)
     return badInput("the earlier run trained \"{}\", which this job freezes, so its training would "
                     "be lost; export that run, and make the result this job's model",
@@ -127,11 +133,13 @@ Result<SafetensorsWriter> EarlierRun::write(const Files &files, const proto::Bun
     if (variable.kind() == kind)
       tensors.push_back({variable.name(), toSpec(variable.type())});
   NEB_ASSIGN(SafetensorsWriter writer, SafetensorsWriter::create(path, tensors));
-  for (const NamedSpec &tensor : tensors) {
-    const TensorView *found = find(files, bundle, tensor.name);
-    NEB_TRY(found && found->spec == tensor.spec
-                ? writer.append(found->bytes)
-                : writer.append(std::vector<std::byte>(tensor.spec.bytes())));
+  for (const proto::Variable &variable : bundle.variables()) {
+    if (variable.kind() != kind)
+      continue;
+    const TensorView *found = find(files, bundle, variable);
+    TensorSpec spec = toSpec(variable.type());
+    NEB_TRY(found && found->spec == spec ? writer.append(found->bytes)
+                                         : writer.append(std::vector<std::byte>(spec.bytes())));
     for (const auto &[cloud, file] : files)
       file.evict();
   }

@@ -46,7 +46,7 @@ private:
   using Files = std::vector<std::pair<std::string, SafetensorsFile>>; ///< With their clouds' names.
 
   static const TensorView *find(const Files &files, const proto::Bundle &target,
-                                std::string_view name);
+                                const proto::Variable &variable);
   Status checkFits(const proto::Bundle &target, const proto::Variable &variable) const;
   static Result<SafetensorsWriter> write(const Files &files, const proto::Bundle &bundle,
                                          Variables::Kind kind, const std::filesystem::path &path);

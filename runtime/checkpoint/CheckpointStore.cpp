@@ -99,6 +99,7 @@ std::vector<SavedCheckpoint> listCheckpoints(const fs::path &folder) {
                                {step, *history},
                                member<std::string>(state, "plan_hash").value_or(""),
                                member<std::string>(state, "cloud").value_or("")};
+    checkpoint.isEnough = member<bool>(state, "sites_may_leave").value_or(false);
     for (const Json &cloud : state["clouds"])
       if (cloud.is_string())
         checkpoint.clouds.push_back(cloud.get<std::string>());
@@ -227,6 +228,8 @@ Status CheckpointStore::completeDraft() {
     state["clouds"].push_back(cloud.name());
   state["model"] = std::map<std::string, std::string>(bundle.model().begin(), bundle.model().end());
   state["tensors"] = describeTensors(bundle);
+  if (bundle.sites_may_leave())
+    state["sites_may_leave"] = true;
   for (auto [kind, name] : kTensorFiles) {
     NEB_ASSIGN(state["sha256"][name], sha256OfFile(folder / kScratchFolder / name));
   }

@@ -25,6 +25,7 @@ struct SavedCheckpoint {
   std::string planHash;
   std::string cloud;
   std::vector<std::string> clouds; ///< All of the job's.
+  bool isEnough = false;           ///< It is of a site, and the others may have been away.
 };
 
 /// The numbers of the folders `step-<N>` in `folder`, in order, whatever they hold.

@@ -18,6 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr const char *kSummaryFile = "summary.json";
 constexpr const char *kWaitFile = "waiting.json";
+constexpr const char *kPromiseFile = "joining.json";
 constexpr std::array kRememberedSettings{"steps", "learning_rate", "lr_schedule", "warmup_steps",
                                          "clip_norm"};
 
@@ -106,7 +107,7 @@ Status RunFolder::claim(Lineage lineage) {
       return refuse(fmt::format("results without a valid {}", kRunFile));
     std::error_code ignored;
     for (const char *name :
-         {kRunFile, kCodecsFile, kSitesFile, kTimelineFile, kTraceFile, kWaitFile})
+         {kRunFile, kCodecsFile, kSitesFile, kPromiseFile, kTimelineFile, kTraceFile, kWaitFile})
       if (fs::exists(folder / name, ignored))
         return refuse(fmt::format("a {} that neb-run did not write, and would replace", name));
     return writeRunFile({});
@@ -134,6 +135,7 @@ Status RunFolder::claim(Lineage lineage) {
   NEB_TRY(rewind(0, /*repeatEvaluation=*/true));
   NEB_TRY(codecLog.clear());
   NEB_TRY(removeAll(folder / kSitesFile));
+  NEB_TRY(removeAll(folder / kPromiseFile));
   noteWait({});
   return writeRunFile({});
 }
@@ -265,9 +267,20 @@ std::vector<std::string> RunFolder::adopt(const RunSettings &now) {
 SiteLog RunFolder::sites() const { return {bundle, readFile(folder / kSitesFile).value_or("")}; }
 
 Status RunFolder::setSites(const SiteLog &log) {
-  if (log.text() == sites().text())
-    return {};
-  return writeFile(folder / kSitesFile, log.text());
+  if (log.text() != sites().text())
+    NEB_TRY(writeFile(folder / kSitesFile, log.text()));
+  return removeAll(folder / kPromiseFile);
+}
+
+SitePromise RunFolder::promise() const {
+  Json json = readJson(folder / kPromiseFile);
+  return {member<int64_t>(json, "term").value_or(0), member<bool>(json, "copies").value_or(false),
+          member<bool>(json, "is_new").value_or(false)};
+}
+
+Status RunFolder::setPromise(SitePromise promise) {
+  return writeJson(folder / kPromiseFile,
+                   {{"term", promise.term}, {"copies", promise.copies}, {"is_new", promise.isNew}});
 }
 
 fs::path RunFolder::predictionsPath(int64_t step) const {

@@ -76,7 +76,10 @@ public:
   /// `rewind` leaves it alone, so that steps which are taken again choose as before.
   CodecLog &codecs() { return codecLog; }
   SiteLog sites() const;
+  /// This ends the promise.
   Status setSites(const SiteLog &log);
+  SitePromise promise() const;
+  Status setPromise(SitePromise promise);
   std::filesystem::path predictionsPath(int64_t step) const;
 
   /// See `proto::Member::run`. Any thread may ask.

@@ -85,7 +85,8 @@ std::vector<std::string> SavedRun::neededClouds(const SavedCheckpoint &like,
                                                 const CheckpointQuery &query) const {
   std::vector<std::string> needed = like.clouds;
   std::erase_if(needed, [&](const std::string &cloud) {
-    return query.mayBeAway.contains(cloud) || (query.anyCloud && !namedClouds.contains(cloud));
+    return like.isEnough || query.mayBeAway.contains(cloud) ||
+           (query.anyCloud && !namedClouds.contains(cloud));
   });
   return needed.empty() ? std::vector{like.cloud} : needed;
 }
@@ -120,10 +121,10 @@ Result<CommonCheckpoint> SavedRun::gather(const SavedCheckpoint &like,
   for (const std::string &cloud : like.clouds) {
     if (std::ranges::count(needed, cloud) > 0) {
       NEB_ASSIGN(common.checkpoints.emplace_back(), findCopy(cloud, like, query));
-    } else if (query.mayBeAway.contains(cloud)) {
+    } else if (like.isEnough || query.mayBeAway.contains(cloud)) {
       auto newest = std::ranges::find_if(saved, [&](const SavedCheckpoint &held) {
         return held.cloud == cloud && held.planHash == like.planHash &&
-               ((held.progress.step < like.progress.step && !query.anyCloud) ||
+               ((held.progress.step < like.progress.step && !like.isEnough) ||
                 held.progress == like.progress) &&
                (!query.checksDigests || verifyCheckpoint(held.path));
       });

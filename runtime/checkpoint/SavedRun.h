@@ -18,8 +18,7 @@ struct CheckpointQuery {
   std::optional<int64_t> step; ///< The newest, if not set.
   /// Each of these clouds gives its newest checkpoint up to the step, or none.
   std::set<std::string> mayBeAway;
-  /// Each cloud trains the whole model, so those whose folders were not named are not needed, and
-  /// one that has been away gives nothing older.
+  /// Each cloud trains the whole model, so those whose folders were not named are not needed.
   bool anyCloud = false;
   bool checksDigests = true;
 };

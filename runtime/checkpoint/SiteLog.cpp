@@ -18,7 +18,7 @@ SiteLog::SiteLog(const proto::Bundle &bundle, std::string text)
     std::optional step = member<int64_t>(line, "after_step");
     if (!step)
       continue;
-    SiteChange change{*step};
+    SiteChange change{.step = *step, .term = member<int64_t>(line, "term").value_or(0)};
     for (const Json &name : line["away"])
       if (std::optional site = find(name))
         change.away.insert(*site);
@@ -34,12 +34,17 @@ void SiteLog::add(SiteChange change) {
   standing.push_back(std::move(change));
 }
 
-void SiteLog::note(const SiteChange &change) {
+bool SiteLog::isNews(const SiteChange &change) const {
   SiteChange last = standing.empty() ? SiteChange() : standing.back();
-  if (change.step >= last.step && change.away == last.away && change.donors.empty())
-    return;
+  return change.step < last.step || change.away != last.away || !change.donors.empty();
+}
+
+void SiteLog::note(const SiteChange &change) {
   auto nameOf = [&](CloudId site) { return bundle.clouds(int(site)).name(); };
-  Json line = {{"after_step", change.step}, {"away", Json::array()}, {"copied", Json::object()}};
+  Json line = {{"after_step", change.step},
+               {"away", Json::array()},
+               {"copied", Json::object()},
+               {"term", change.term}};
   for (CloudId site : change.away)
     line["away"].push_back(nameOf(site));
   for (auto [site, donor] : change.donors)

@@ -1,5 +1,5 @@
-// sites.jsonl: which data-parallel sites took part in which steps. It only grows, so the longer of
-// two is the newer. With it, all that a run computes follows from its job.
+// sites.jsonl: which data-parallel sites took part in which steps. With it, all that a run computes
+// follows from its job.
 #pragma once
 
 #include "runtime/format/BundleFile.h"
@@ -14,6 +14,14 @@ struct SiteChange {
   int64_t step = 0;
   std::set<CloudId> away;
   std::map<CloudId, CloudId> donors; ///< Each site that took another's checkpoint of that step.
+  int64_t term = 0;                  ///< Of two logs, the one whose last is greater is the newer.
+};
+
+/// What a site has agreed to, and has yet to hear that all others have. Until then it is in no log.
+struct SitePromise {
+  int64_t term = 0;
+  bool copies = false; ///< It is to take another's checkpoint.
+  bool isNew = false;  ///< It came with an empty folder, and knows nothing of the run until then.
 };
 
 class SiteLog {
@@ -24,7 +32,9 @@ public:
   const std::string &text() const { return lines; }
   /// Those that no later line has overruled, in order.
   const std::vector<SiteChange> &changes() const { return standing; }
-  /// Adds a line, unless the log says as much already.
+  int64_t term() const { return standing.empty() ? 0 : standing.back().term; }
+  /// Whether the log does not say as much already.
+  bool isNews(const SiteChange &change) const;
   void note(const SiteChange &change);
 
   /// Whether the checkpoint that `site` has of `step` is another's.

@@ -31,8 +31,6 @@ int64_t chooseCheckpoint(LocalCloud &cloud, Progress start) {
 }
 
 Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step, const SiteLog &sites) {
-  if (cloud.sitesMayLeave())
-    NEB_TRY(cloud.run.setSites(sites));
   std::filesystem::path initial = cloud.bundleFolder / kBundleWeightsFile;
   NEB_TRY(cloud.variables.reset());
   NEB_TRY(cloud.variables.load(proto::Variable::BUFFER, initial, cloud.fetchedFolder));
@@ -47,9 +45,9 @@ Status loadState(LocalCloud &cloud, int64_t checkpoint, int64_t step, const Site
 
 } // namespace
 
-Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start, SiteLog sites)
+Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start)
     : cloud(cloud), host(host), ownCheckpoint(chooseCheckpoint(cloud, start.progress)),
-      sites(std::move(sites)), notices(cloud, host.transport, start.away),
+      regrouping(cloud, start), notices(cloud, host.transport, start.away),
       links(cloud, host.transport, notices, start.progress.step),
       rounds(cloud, notices, links, start.progress),
       scheduler(cloud.program, cloud.devices, start.away), delayed(cloud, start.progress.step),
@@ -63,15 +61,10 @@ Attempt::Attempt(LocalCloud &cloud, Host &host, const Start &start, SiteLog site
             std::min(start.healthyStep, start.progress.step)),
       judge(cloud, notices) {
   prepareMirrors(start);
-  for (auto [site, donor] : start.donors)
-    if (donor == cloud.id())
-      borrowers.push_back(site);
-  if (start.donors.contains(cloud.id()))
+  if (cloud.sitesMayLeave())
     jobs.submit(
-        host.disk,
-        [this] { return this->cloud.run.rewind(this->sites.lastStepOf(this->cloud.id()), false); },
-        std::bind_front(&Attempt::check, this));
-  else if (!start.lacking.contains(cloud.id()))
+        host.disk, [this] { return regrouping.promise(); }, std::bind_front(&Attempt::check, this));
+  if (!start.lacking.contains(cloud.id()) && !start.donors.contains(cloud.id()))
     restore();
 }
 
@@ -104,7 +97,7 @@ void Attempt::restore() {
   verifyThen(
       cloud.id(),
       [this, step = step()] {
-        return loadState(cloud, ownCheckpoint, step, sites).map([this] {
+        return loadState(cloud, ownCheckpoint, step, regrouping.log()).map([this] {
           losses.recall(cloud.run);
         });
       },
@@ -112,8 +105,9 @@ void Attempt::restore() {
         enter(Phase::Running);
         cloud.standing = cloud.run.checkpoints().standingAt(ownCheckpoint, cloud.settings.keepBest);
         mirroring.offer(step());
-        for (CloudId site : borrowers)
+        for (CloudId site : regrouping.borrowers())
           mirroring.lend(site, step());
+        regrouping.announce(notices);
         startMeasuring();
       });
 }
@@ -212,7 +206,11 @@ void Attempt::advance() {
         "step {} is the best so far, and could not be saved: {}; the same command resumes",
         cloud.standing.bestStep, saver.status().error().message));
   check(readNotices());
-  if (currentPhase == Phase::Running && !jobs.busy())
+  if (regrouping.takeAgreement())
+    jobs.submit(
+        host.disk, [this] { return cloud.run.setSites(regrouping.log()); },
+        std::bind_front(&Attempt::check, this));
+  if (currentPhase == Phase::Running && !jobs.busy() && !isCopying())
     check(advanceRounds());
   if (isClosing() && !jobs.busy() && !saver.busy())
     advanceClosing();
@@ -241,6 +239,8 @@ Status Attempt::readNotices() {
       rounds.receive(origin, notice->lengths());
     if (notice->has_load())
       links.note(notice->load());
+    if (notice->promised())
+      regrouping.note(origin);
     if (notice->has_ready())
       gate.note(origin, notice->ready());
     if (notice->has_scored())
@@ -547,6 +547,8 @@ void Attempt::saveMilestones(bool allFinished) {
 }
 
 std::set<CloudId> Attempt::awaited() const {
+  if (!regrouping.awaited().empty())
+    return regrouping.awaited();
   if (currentPhase == Phase::Running && !round)
     return judge.isSitting() ? judge.awaited() : rounds.awaited();
   if (!unready.empty())

@@ -7,6 +7,7 @@
 #include "runtime/engine/Divergence.h"
 #include "runtime/engine/Evaluation.h"
 #include "runtime/engine/Judge.h"
+#include "runtime/engine/Regrouping.h"
 #include "runtime/engine/RoundPlanner.h"
 #include "runtime/engine/Saver.h"
 
@@ -29,8 +30,7 @@ public:
     Failed,
   };
 
-  /// `sites` says who takes part from `start` on.
-  Attempt(LocalCloud &cloud, Host &host, const Start &start, SiteLog sites);
+  Attempt(LocalCloud &cloud, Host &host, const Start &start);
 
   void receive(CloudId peer, proto::Envelope envelope);
   /// Asks all clouds to save at the end of the current round.
@@ -43,6 +43,10 @@ public:
   void abandon();
 
   Phase phase() const { return currentPhase; }
+  /// Whether this cloud, or another site, still lacks the checkpoint to start from.
+  bool isCopying() const {
+    return currentPhase == Phase::Fetching || !regrouping.awaited().empty();
+  }
   bool isClosing() const {
     return currentPhase == Phase::Closing || currentPhase == Phase::SavingLast;
   }
@@ -99,8 +103,7 @@ private:
   LocalCloud &cloud;
   Host &host;
   int64_t ownCheckpoint; ///< The step that this cloud's state comes from.
-  SiteLog sites;
-  std::vector<CloudId> borrowers; ///< The sites that are to get that checkpoint.
+  Regrouping regrouping;
   Jobs jobs;
   Broadcaster notices;
   LinkWatch links;

@@ -27,10 +27,15 @@ constexpr Seconds kWaitNoteInterval{10};
 proto::Member describeMember(const LocalCloud &cloud, uint64_t process) {
   RunFolder &run = cloud.run;
   proto::Member member;
-  if (cloud.sitesMayLeave())
+  if (cloud.sitesMayLeave()) {
     member.set_sites(run.sites().text());
-  else
+    member.set_term(run.sites().term());
+    member.set_promised_term(run.promise().term);
+    member.set_is_copying(run.promise().copies);
+    member.set_is_new(run.id() == 0 || run.promise().isNew);
+  } else {
     member.set_may_be_away(cloud.mayBeAway(cloud.id()));
+  }
   member.set_process(process);
   member.set_common_step(run.milestones().commonStep);
   member.set_run(run.id());
@@ -243,9 +248,11 @@ bool Engine::hasSettled() {
          (!attempt->busy() && !wasBusy && host.clock.now() - lastProgress >= kFarewell);
 }
 
-bool Engine::isExcused(CloudId id) const {
-  return rendezvous.isAway(id) && cloud.mayGoOnWithout(rendezvous.missed());
+bool Engine::hasQuorum() const {
+  return cloud.mayGoOnWithout(rendezvous.missed(), rendezvous.blank());
 }
+
+bool Engine::isExcused(CloudId id) const { return rendezvous.isAway(id) && hasQuorum(); }
 
 bool Engine::canComeBack(CloudId id, const proto::Membership &said) const {
   return !cloud.sitesMayLeave() ||
@@ -291,7 +298,7 @@ void Engine::advanceRendezvous() {
     rendezvous.join(std::move(member));
     announceMembership();
   }
-  if (rendezvous.absent().empty() && cloud.mayGoOnWithout(rendezvous.missed()))
+  if (rendezvous.absent().empty() && hasQuorum())
     begin();
 }
 
@@ -312,9 +319,6 @@ void Engine::begin() {
       start.hasDiverged ? cloud.run.setDivergedAside(std::max(start.healthyStep, step)) : Status();
   if (joined)
     joined = cloud.run.join(start.run, start.progress, start.healthyStep);
-  SiteLog sites(cloud.bundle, start.sites);
-  if (cloud.sitesMayLeave())
-    sites.note({step, start.away, start.donors});
   if (!joined)
     return end(joined);
   for (CloudId other = 0; step > 0 && other < cloud.cloudCount(); ++other)
@@ -340,7 +344,7 @@ void Engine::begin() {
             cloud.nameOf(donor));
   hasTrained = true;
   cloud.away = start.away;
-  attempt = std::make_unique<Attempt>(cloud, host, start, std::move(sites));
+  attempt = std::make_unique<Attempt>(cloud, host, start);
   enter(State::Training);
 }
 
@@ -416,7 +420,7 @@ void Engine::considerStopping(Seconds idle) {
   }
   if (!attempt)
     return stop("stopped while waiting for the other clouds");
-  if (attempt->phase() == Phase::Fetching)
+  if (attempt->isCopying())
     return stop("stopped while a checkpoint was being copied");
   if (attempt->phase() == Phase::Paused || attempt->awaitsMirror()) {
     // The others may still need what is queued for them, and run.json must note the common step.

@@ -74,6 +74,7 @@ private:
   void considerTakingBack();
   /// Whether the attempt may be left with no loss. Sites that may leave first save all they can.
   bool hasSettled();
+  bool hasQuorum() const;
   /// Whether no one waits for this neighbour.
   bool isExcused(CloudId id) const;
   void advanceRendezvous();

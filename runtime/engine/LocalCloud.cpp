@@ -42,16 +42,22 @@ Status LocalCloud::openData(const std::filesystem::path &folder) {
   return {};
 }
 
-bool LocalCloud::mayGoOnWithout(const std::set<CloudId> &sites) const {
+bool LocalCloud::mayGoOnWithout(const std::set<CloudId> &sites, std::set<CloudId> blank) const {
   size_t count = cloudCount();
   for (CloudId site : sites)
     if (!mayBeAway(site) || (sharesAdding(count) && sites.contains(standInOf(site, count))))
       return false;
+  if (sites.empty())
+    return true;
   // A site that may not be away settles which group goes on. Else the larger does, or the first's.
-  for (CloudId site = 0; site < count; ++site)
-    if (!mayBeAway(site))
+  bool mayAllLeave = true;
+  for (CloudId site = 0; site < count; ++site) {
+    if (!mayBeAway(site) && !blank.contains(site))
       return true;
-  return 2 * sites.size() + sites.contains(0) <= count;
+    mayAllLeave &= mayBeAway(site);
+  }
+  blank.insert(sites.begin(), sites.end());
+  return mayAllLeave && 2 * blank.size() + blank.contains(0) <= count;
 }
 
 std::vector<uint32_t> LocalCloud::updatesAt(int64_t step) const {

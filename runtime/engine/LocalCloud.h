@@ -33,7 +33,8 @@ struct LocalCloud {
   bool sitesMayLeave() const { return bundle.sites_may_leave(); }
   /// Whether the other sites may train on. Of two groups that cannot reach each other, at most one
   /// may.
-  bool mayGoOnWithout(const std::set<CloudId> &sites) const;
+  /// Those that are `blank` have no vote.
+  bool mayGoOnWithout(const std::set<CloudId> &sites, std::set<CloudId> blank = {}) const;
   /// The graphs that follow the step's micro-batches.
   std::vector<uint32_t> updatesAt(int64_t step) const;
   /// And those that follow a survey's.

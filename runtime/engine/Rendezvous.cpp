@@ -61,24 +61,33 @@ std::set<CloudId> Rendezvous::absent() const {
   return clouds;
 }
 
+std::set<CloudId> Rendezvous::blank() const {
+  std::set<CloudId> sites;
+  for (const auto &[site, member] : current.clouds())
+    if (member.is_new())
+      sites.insert(site);
+  return sites;
+}
+
 std::set<CloudId> Rendezvous::findSitesBehind(std::string &log) const {
-  std::tuple<ptrdiff_t, int64_t, std::string> newest;
-  bool hasSaved = false;
+  std::tuple<int64_t, std::string> newest;
+  int64_t furthest = 0;
   for (const auto &[site, member] : current.clouds()) {
     if (!member.has_sites() || isAway(site))
       continue;
-    int64_t step = 0;
-    for (const proto::Checkpoint &held : member.checkpoints())
-      step = std::max(step, held.step());
-    newest = std::max(newest, {std::ranges::count(member.sites(), '\n'), step, member.sites()});
-    hasSaved |= member.common_step() > 0;
+    newest = std::max(newest, {member.term(), member.sites()});
+    furthest = std::max(furthest, member.common_step());
   }
   log = std::get<std::string>(newest);
   std::set<CloudId> behind;
-  for (const auto &[site, member] : current.clouds())
+  for (const auto &[site, member] : current.clouds()) {
+    bool hasLostWork = member.checkpoints().empty()
+                           ? furthest > 0
+                           : member.is_new() && member.common_step() < furthest;
     if (member.has_sites() && !isAway(site) &&
-        (member.sites() != log || (hasSaved && member.checkpoints().empty())))
+        (member.sites() != log || member.is_copying() || hasLostWork))
       behind.insert(site);
+  }
   return behind;
 }
 
@@ -91,6 +100,7 @@ Start Rendezvous::decide() const {
   size_t needed = 0;
   uint64_t newRun = 0;
   start.away = missed();
+  start.blank = blank();
   std::set<CloudId> behind = findSitesBehind(start.sites);
   CloudId donor = cloudCount;
   for (const auto &[holder, member] : current.clouds()) {
@@ -98,6 +108,8 @@ Start Rendezvous::decide() const {
       continue;
     start.run = std::max(start.run, member.run());
     newRun = std::max(newRun, member.process());
+    start.promisedTerm = std::max(start.promisedTerm, member.promised_term());
+    common.furthest = std::max(common.furthest, member.common_step());
     if (behind.contains(holder) && behind.size() + missed().size() < cloudCount)
       continue;
     common.add({.commonStep = member.common_step(),
@@ -131,7 +143,8 @@ Start Rendezvous::decide() const {
   else if (common.healthy > 0 && !heldByAll.empty())
     start.progress = heldByAll.begin()->second;
   for (CloudId site : start.progress.step > 0 ? behind : std::set<CloudId>())
-    start.donors[site] = donor;
+    if (site != donor)
+      start.donors[site] = donor;
   for (auto [cloud, isOwn] : states[start.progress])
     if (!isOwn)
       start.lacking.insert(cloud);

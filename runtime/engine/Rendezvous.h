@@ -33,6 +33,8 @@ struct Start {
   std::optional<int64_t> lostStep;
   std::set<CloudId> away;            ///< Those that the attempt goes on without.
   std::string sites;                 ///< The newest of the sites' logs.
+  int64_t promisedTerm = 0;          ///< The greatest that any of them has agreed to.
+  std::set<CloudId> blank;           ///< See `Rendezvous::blank`.
   std::map<CloudId, CloudId> donors; ///< For each site that is behind: whose checkpoint it takes.
   int64_t healthyStep = 0;
   bool hasDiverged = false; ///< Then no checkpoint after `healthyStep` counts.
@@ -53,6 +55,8 @@ public:
   bool isAway(CloudId cloud) const;
   /// The sites that this one has joined without.
   std::set<CloudId> missed() const;
+  /// Those that have joined with a new folder, and so cannot say what the run has done.
+  std::set<CloudId> blank() const;
 
   /// Returns whether our membership changed.
   bool merge(const proto::Membership &other);

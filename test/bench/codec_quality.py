@@ -7,8 +7,8 @@ gradient  The error of the whole gradient: SmolLM2-135M with LoRA, 4 rows of 128
 large     The same for SmolLM2-1.7B, cut before layer 10.
 bert      The same for all of all-MiniLM-L6-v2 on SST-2, cut in its middle.
 lora      Perplexity after 500 LoRA steps of SmolLM2-135M on four clouds, for two seeds.
-scratch   The same after 2,000 steps of a small decoder that reads bytes, from random weights, and
-          with `int5` and `int8` too.
+scratch   The same after 2,000 steps of a small decoder that reads bytes, from random weights. Such
+          runs scatter, so it takes eight seeds, and two with `int5` and `int8`.
 
 All text is WikiText-2's. Nothing is timed, and finished runs in DIR are not run again.
 """
@@ -145,9 +145,9 @@ def bert(out):
     )
 
 
-def compare_perplexities(job, links, codec="int4"):
+def compare_perplexities(job, links, codec="int4", seeds=2):
     costs = []
-    for seed in (0, 1):
+    for seed in range(seeds):
         summaries = (run(job, links, it, seed) / "summary.json" for it in ("none", codec))
         exact, coded = (math.exp(json.loads(it.read_text())["eval"]["loss"]) for it in summaries)
         costs.append(coded / exact - 1)
@@ -181,8 +181,8 @@ def scratch(out):
         data=write_rows(folder, None, 64, [16000, 1024]),
         train=train | {"warmup_steps": 100, "checkpoint_every": 0},
     )
-    for codec in ("int4", "int5", "int8"):
-        compare_perplexities(*pipeline, codec)
+    for codec, seeds in {"int5": 2, "int8": 2, "int4": 8}.items():
+        compare_perplexities(*pipeline, codec, seeds)
 
 
 def main():

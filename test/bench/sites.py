@@ -10,7 +10,8 @@ tuning   The same for a fine-tune of all of BERT-Tiny as a masked language model
 torchft  The time to a loss beside torchft's Streaming DiLoCo, between namespaces at 10 Mbit/s;
          needs root
 lost     What it costs three sites when a fourth is killed for a third of the run
-scale    What each of 2 and of 16 sites sends under int4, and a plan for a billion trained weights
+scale    What each of 2 and of 16 sites sends of the reference workload under int4,
+         and a plan for a billion trained weights
 
 `scratch` and `tuning` time nothing, and do not run again what has finished in DIR.
 """
@@ -232,11 +233,11 @@ def lost(folder, _):
 
 
 def scale(folder, _):
-    small = replace(WORKLOADS["reference"], config=FROM_SCRATCH, task="causal-lm")
+    workload = replace(WORKLOADS["reference"], timed_steps=29)
     sent = []
     for count in (2, 16):
         sites, own = [f"s{index}" for index in range(count)], folder / str(count)
-        job = random_job(own, small, sites, {"steps": 20, "sync_every": 10}, backward="int4")
+        job = random_job(own, workload, sites, {"steps": 30, "sync_every": 30}, backward="int4")
         tasks.nebula("train", job, "--out", own / "run")
         lines = [read_lines(own / f"run/clouds/{site}/metrics.jsonl") for site in sites]
         sent.append(max(sum(step["sent_bytes"] for step in site) for site in lines))
@@ -245,7 +246,8 @@ def scale(folder, _):
         )
 
     config = FROM_SCRATCH | {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 32000}
-    large = replace(small, config=config | {"num_hidden_layers": 14, "num_attention_heads": 16})
+    config |= {"num_hidden_layers": 14, "num_attention_heads": 16}
+    large = replace(workload, config=config, task="causal-lm")
     job = random_job(folder / "large", large, PAIR, {"steps": 100, "sync_every": 30})
     start = time.perf_counter()
     tasks.nebula("compile", job, "--fetch-weights", "--out", folder / "large/bundles")

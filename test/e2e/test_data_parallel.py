@@ -286,6 +286,35 @@ def test_five_sites_share_out_the_adding(mlp_job, tmp_path):
     assert mlp.score(out / "model/model.onnx", tmp_path / "eval.safetensors")["accuracy"] > 0.8
 
 
+def test_a_run_with_merges_under_way_moves_to_other_sites(mlp_job, tmp_path):
+    out, given = tmp_path / "out", {"train.sync_every": 4, "train.sync_delay": 2}
+    nebula("train", write_sites(mlp_job, "ab"), "--out", out, *settings(given))
+    for folder in out.glob("clouds/*/checkpoints/step-11"):
+        shutil.rmtree(folder)
+
+    def start_of(site, kind):
+        return load_file(tmp_path / f"bundles/{site}/start/step-8/{kind}.safetensors")
+
+    move = ["compile", write_sites(mlp_job, "abc"), "--out", tmp_path / "bundles", "--from", out]
+    nebula(*move, *settings(given))
+    in_flight = [start_of(site, "optimizer")["layer1.weight.in_flight"].any() for site in "abc"]
+    assert in_flight == [True, True, False]
+    # Only gradients cross from now on, so the sites must start alike.
+    shutil.rmtree(tmp_path / "bundles")
+    nebula(*move)
+    assert len({start_of(site, "weights")["layer1.weight"].tobytes() for site in "abc"}) == 1
+
+
+def test_a_finished_run_goes_on_with_nothing_under_way(job, tmp_path):
+    out = tmp_path / "out"
+    given = {"train.sync_every": 4, "train.sync_delay": 1, "train.checkpoint_every": 1}
+    for steps in (8, 11):
+        values = given | {"train.steps": steps, "train.keep_checkpoints": 0}
+        nebula("train", job, "--out", out, *settings(values))
+    anchors = (checkpoint(out, step, "optimizer")["layer1.weight.anchor"] for step in (8, 10))
+    np.testing.assert_array_equal(*anchors)
+
+
 def test_the_planner_hides_a_slow_link(job):
     def plan(bandwidth):
         values = {f"link.{index}.bandwidth": bandwidth for index in (0, 1)}

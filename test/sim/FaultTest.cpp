@@ -138,15 +138,22 @@ void expectSoundResults(const ToyJob &job) {
 
 /// All sites tell one story of who took part, and it gives their weights.
 void expectOneStory(const ToyJob &job) {
-  std::string log = readFile(job.runFolder(0) / kSitesFile).value_or("");
+  SiteLog newest = readNewestSiteLog(job);
+  // A site that has finished does not hear of those that fetch the result later.
+  auto storyOf = [&](const SiteLog &log) {
+    std::vector<std::tuple<int64_t, std::set<CloudId>, std::map<CloudId, CloudId>>> story;
+    for (const SiteChange &change : log.changes())
+      if (change.step < job.settings.steps)
+        story.emplace_back(change.step, change.away, change.donors);
+    return story;
+  };
   for (CloudId site = 0; site < job.bundles.size(); ++site) {
-    EXPECT_EQ(readFile(job.runFolder(site) / kSitesFile).value_or(""), log);
+    EXPECT_EQ(storyOf(readSiteLog(job, site)), storyOf(newest));
     std::vector<int64_t> steps = readSteps(job, site);
     EXPECT_EQ(std::ranges::adjacent_find(steps, std::greater_equal()), steps.end());
   }
-  EXPECT_EQ(readResults(job).weights, computeAlone(job).weights) << log;
-  SiteLog sites(job.bundles[0], log);
-  for (const SiteChange &change : sites.changes())
+  EXPECT_EQ(readResults(job).weights, computeAlone(job).weights) << newest.text();
+  for (const SiteChange &change : newest.changes())
     sitesReturned += std::ssize(change.donors);
 }
 

@@ -3,7 +3,6 @@
 #include "runtime/checkpoint/CheckpointStore.h"
 #include "runtime/checkpoint/CodecLog.h"
 #include "runtime/checkpoint/RunFile.h"
-#include "runtime/checkpoint/SiteLog.h"
 #include "runtime/data/Dataset.h"
 #include "runtime/data/RowOrder.h"
 #include "support/Codec.h"
@@ -16,6 +15,7 @@
 #include <deque>
 #include <fstream>
 #include <numeric>
+#include <ranges>
 #include <set>
 
 namespace neb::sim {
@@ -280,6 +280,16 @@ std::vector<int64_t> readSteps(const ToyJob &job, CloudId cloud) {
   return steps;
 }
 
+SiteLog readSiteLog(const ToyJob &job, CloudId site) {
+  return {job.bundles[0], readFile(job.runFolder(site) / kSitesFile).value_or("")};
+}
+
+SiteLog readNewestSiteLog(const ToyJob &job) {
+  auto termOf = [&](CloudId site) { return readSiteLog(job, site).term(); };
+  return readSiteLog(
+      job, std::ranges::max(std::views::iota(CloudId(0), CloudId(job.bundles.size())), {}, termOf));
+}
+
 Results computeAlone(const ToyJob &job) {
   const proto::Bundle &common = job.bundles[0];
   const RunSettings &settings = job.settings;
@@ -289,7 +299,7 @@ Results computeAlone(const ToyJob &job) {
   CodecLog codecs(job.runFolder(job.owner()) / kCodecsFile, common);
   Results results;
   results.stepsRecorded.assign(job.bundles.size(), settings.steps);
-  SiteLog sites(common, readFile(job.runFolder(0) / kSitesFile).value_or(""));
+  SiteLog sites = readNewestSiteLog(job);
   auto regroupAfter = [&](int64_t step) {
     for (const SiteChange &change : sites.changes())
       if (change.step == step)

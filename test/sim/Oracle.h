@@ -2,6 +2,7 @@
 // each value in memory of its own.
 #pragma once
 
+#include "runtime/checkpoint/SiteLog.h"
 #include "test/sim/ToyJob.h"
 
 namespace neb::sim {
@@ -18,8 +19,11 @@ struct Results {
 /// The steps in a cloud's metrics.jsonl.
 std::vector<int64_t> readSteps(const ToyJob &job, CloudId cloud);
 
+SiteLog readSiteLog(const ToyJob &job, CloudId site);
+SiteLog readNewestSiteLog(const ToyJob &job);
+
 /// A sender that may be away takes part in only the steps that its run folder lists, sites come and
-/// go as the first one's log says, and links that adapt take the codecs that the first data set's
+/// go as the newest log says, and links that adapt take the codecs that the first data set's
 /// owner lists.
 Results computeAlone(const ToyJob &job);
 

@@ -29,9 +29,7 @@ struct Sites {
     ASSERT_TRUE(world.runUntil([&] { return world.stepsRecorded(site) >= step; }));
   }
 
-  std::vector<SiteChange> changes() const {
-    return SiteLog(job.bundles[0], readFile(job.runFolder(0) / kSitesFile).value_or("")).changes();
-  }
+  std::vector<SiteChange> changes() const { return readNewestSiteLog(job).changes(); }
 
   void expectToFinishAsLogged() {
     ASSERT_TRUE(world.runToEnd());
@@ -72,6 +70,50 @@ TEST(Sites, AreUnchangedByAKillThatIsMendedInTime) {
   sites.world.start(2);
   sites.expectToFinishAsLogged();
   EXPECT_TRUE(sites.changes().empty());
+}
+
+TEST(Sites, KeepTheWorkOfTheLastGroupThatTrained) {
+  Sites sites(1, 3);
+  Simulator &world = sites.world;
+  sites.runTo(0, 5);
+  world.kill(2);
+  sites.runTo(0, 15);
+  world.kill(1);
+  // The first site agrees to new groups, whose other member never gets its checkpoint.
+  world.setBandwidth(1, 2000);
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    world.start(2);
+    ASSERT_TRUE(world.runUntil([&] {
+      return RunFolder(sites.job.runFolder(2), sites.job.bundles[2]).promise().term == attempt + 2;
+    }));
+    world.kill(2);
+  }
+  world.kill(0);
+  world.setBandwidth(1, 1e9);
+  world.start(1);
+  world.start(2);
+  sites.runTo(1, 40);
+  world.start(0);
+  sites.expectToFinishAsLogged();
+  EXPECT_GE(sites.changes().back().step, 40);
+}
+
+TEST(Sites, DoNotCountOneWhoseFolderIsNew) {
+  Sites sites(2, 3);
+  Simulator &world = sites.world;
+  sites.runTo(1, 5);
+  world.kill(0);
+  sites.runTo(1, 30);
+  world.kill(1);
+  world.kill(2);
+  std::filesystem::remove_all(sites.job.runFolder(1));
+  world.start(0);
+  world.start(1);
+  world.runUntil([] { return false; }, 5 * kPatience);
+  EXPECT_EQ(world.stepsRecorded(1), 0);
+  world.start(2);
+  sites.expectToFinishAsLogged();
+  EXPECT_GE(sites.changes().back().step, 25);
 }
 
 TEST(Sites, GoOnInOnlyOneHalfOfAPartition) {

@@ -23,8 +23,6 @@ _POLL_SECONDS = 0.1
 # Clouds that finish together leave within this time.
 _SECONDS_TO_FOLLOW = 30
 _SECONDS_TO_REPORT = 5
-# Sites that have not gone on by themselves so long after `away_after` are too few to.
-_SECONDS_TO_REGROUP = 120
 _SECONDS_BETWEEN_COPIES = (0.5, 10)  # after one that brought a new step, and at most
 
 
@@ -143,9 +141,8 @@ class Supervision:
         # Clouds that reach each other go on, whether or not this machine reaches them.
         moved_at = max(other.moved_at for other in self.watches)
         seconds = time.monotonic() - max(watch.seen_running_at, moved_at)
-        limit = watch.launch.away_after
-        if limit and watch.launch.may_be_away:
-            limit += _SECONDS_TO_REGROUP
+        # Sites that may be away could be training on where this machine cannot see them.
+        limit = None if watch.launch.may_be_away else watch.launch.away_after
         # If none can be reached, it is this machine that is away.
         is_alone = len(self.unreachable) == len(self.watches)
         if limit and seconds >= limit and not is_alone and watch.cloud not in self._indispensable:
