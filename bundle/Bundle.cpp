@@ -109,8 +109,10 @@ proto::Bundle describeCloud(const Compilation &compilation, job::CloudId id) {
     entry.set_rtt_seconds(link.roundTrip.value_or(Seconds()).count());
     if (LinkOp planned = findLink(*compilation.module, job.clouds[link.first].name,
                                   job.clouds[link.second].name);
-        planned && planned.getAdapts())
+        planned && planned.getAdapts()) {
       entry.set_adaptive_bits(bitsOf(planned.getAllCodecs()[0].getForward().format));
+      entry.set_least_bits(planned.getLeastBits());
+    }
   }
 
   describeData(job, compilation.data, bundle);

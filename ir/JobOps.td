@@ -45,13 +45,13 @@ def Neb_LinkOp : Neb_Op<"link", [Neb_InModule, Neb_UsesSymbols]> {
     `bandwidth` is in bits a second each way and `rtt` in seconds. Activations take the `forward`
     codec and gradients the `backward` one, whichever way they travel. Each of `phases` takes the
     place of `codecs` from its step on. One that `adapts` only starts with its codecs, and the runtime
-    then chooses their bits. A link from a cloud to itself joins that cloud's devices.
+    then chooses their bits. `auto` takes no fewer than `least_bits`. A link from a cloud to itself joins that cloud's devices.
   }];
   let arguments = (ins FlatSymbolRefAttr:$first, FlatSymbolRefAttr:$second,
                        OptionalAttr<Neb_RealAttr>:$bandwidth, OptionalAttr<Neb_RealAttr>:$rtt,
                        OptionalAttr<Neb_CodecsAttr>:$codecs,
                        OptionalAttr<TypedArrayAttrBase<Neb_CodecsAttr, "codecs by step">>:$phases,
-                       UnitAttr:$adapts);
+                       UnitAttr:$adapts, DefaultValuedAttr<Neb_CountAttr, "4">:$least_bits);
   let assemblyFormat = "$first `,` $second attr-dict";
   let hasVerifier = 1;
   let extraClassDeclaration = [{

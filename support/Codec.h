@@ -26,6 +26,8 @@ constexpr float quantizerStep(int bits) {
 /// What a link that adapts moves between, mildest first. `docs/reference/benchmarks.md` has the
 /// runs that show the last to be safe.
 constexpr std::array<int, 5> kAdaptiveBits = {32, 8, 6, 5, 4};
+/// A model that starts from random weights needs one bit more.
+constexpr int kLeastBitsFromScratch = 5;
 /// The format of one of those.
 NumberFormat formatWithBits(int bits);
 

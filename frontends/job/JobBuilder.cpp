@@ -51,12 +51,14 @@ void JobBuilder::addLink(size_t index, const Link &link) {
         CodecsAttr::get(ops.getContext(), phase.forward, phase.backward, phase.fromStep));
   // A rehearsal's link is as fast as the machine, unless the job states its bandwidth.
   bool adapts = link.adapts && (link.bandwidth || !job.isRehearsal);
-  LinkOp::create(ops, at(fmt::format("link.{}", index)), symbolOf(link.first),
-                 symbolOf(link.second),
-                 link.bandwidth ? ops.getF64FloatAttr(link.bandwidth->bitsPerSecond) : FloatAttr(),
-                 link.roundTrip ? ops.getF64FloatAttr(link.roundTrip->count()) : FloatAttr(),
-                 nullptr, nullptr, adapts ? ops.getUnitAttr() : UnitAttr())
-      .setAllCodecs(codecs);
+  auto op = LinkOp::create(
+      ops, at(fmt::format("link.{}", index)), symbolOf(link.first), symbolOf(link.second),
+      link.bandwidth ? ops.getF64FloatAttr(link.bandwidth->bitsPerSecond) : FloatAttr(),
+      link.roundTrip ? ops.getF64FloatAttr(link.roundTrip->count()) : FloatAttr(), nullptr, nullptr,
+      adapts ? ops.getUnitAttr() : UnitAttr());
+  op.setAllCodecs(codecs);
+  if (std::ranges::any_of(job.models, &Model::startsAtRandom))
+    op.setLeastBits(kLeastBitsFromScratch);
 }
 
 void JobBuilder::addDataSet(const Data &data, int64_t batchSize) {

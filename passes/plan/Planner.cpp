@@ -41,7 +41,9 @@ SmallVector<CodecPair> Planner::codecsFor(int link) const {
   Codec forward = op.getAllCodecs()[0].getForward(), backward = op.getAllCodecs()[0].getBackward();
   SmallVector<CodecPair> pairs;
   for (const CodecPair &safe : safeCodecs()) {
-    if (op.getAdapts() && !llvm::is_contained(kAdaptiveBits, bitsOf(safe.forward.format)))
+    if (int bits = bitsOf(safe.forward.format);
+        bits < int(op.getLeastBits()) ||
+        (op.getAdapts() && !llvm::is_contained(kAdaptiveBits, bits)))
       continue;
     pairs.push_back({forward.automatic ? safe.forward : forward,
                      backward.automatic ? safe.backward : backward});

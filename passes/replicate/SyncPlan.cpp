@@ -19,11 +19,15 @@ constexpr double kMostBusyShare = 0.5;
 /// More fragments would add little, since the largest weight is one.
 constexpr int64_t kMostFragments = 10;
 
-/// What `auto` chooses from. By the runs of `docs/reference/benchmarks.md`, sparser ones cost
-/// quality.
-constexpr std::array kLadder = {Codec{.format = NumberFormat::Int8},
-                                Codec{.format = NumberFormat::Int4},
-                                Codec{Reduction::TopK, 1.0 / 8, NumberFormat::Int4}};
+/// What `auto` chooses from. By the runs of `docs/reference/benchmarks.md`, sparser codecs cost a
+/// fine-tune quality, and any sparse one a run from scratch.
+SmallVector<Codec> ladderOf(LinkOp link) {
+  SmallVector<Codec> ladder = {{.format = NumberFormat::Int8},
+                               {.format = formatWithBits(int(link.getLeastBits()))}};
+  if (link.getLeastBits() < kLeastBitsFromScratch)
+    ladder.push_back({Reduction::TopK, 1.0 / 8, NumberFormat::Int4});
+  return ladder;
+}
 
 /// The computing of the busiest device in a step.
 double estimateStepSeconds(ModuleOp module) {
@@ -117,10 +121,10 @@ private:
         llvm::find_if(llvm::reverse(all), [&](CodecsAttr it) { return it.getFromStep() <= step; });
     if (period == 1 || !phase->getBackward().automatic || codec.isNone())
       return codec;
-    for (const Codec &rung : kLadder)
+    for (const Codec &rung : ladderOf(link))
       if (secondsFor(llvm::sum_of(sizes), rung) <= kMostBusyShare * period * stepSeconds)
         return rung;
-    return kLadder.back();
+    return ladderOf(link).back();
   }
 
   /// A term is compressed once for all links, so they take the codec that sends least.

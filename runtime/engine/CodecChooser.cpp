@@ -29,9 +29,9 @@ Seconds allowedBusyTime(const LinkLoad &load) {
 
 } // namespace
 
-int CodecChooser::mildestFor(double loadPerBit) {
+int CodecChooser::mildestFor(double loadPerBit) const {
   return *std::find_if(kAdaptiveBits.begin(), kAdaptiveBits.end() - 1,
-                       [&](int bits) { return bits * loadPerBit <= 1; });
+                       [&](int bits) { return bits * loadPerBit <= 1 || bits <= leastBits; });
 }
 
 void CodecChooser::note(const LinkLoad &load) {

@@ -19,7 +19,7 @@ struct LinkLoad {
 /// three with room to spare.
 class CodecChooser {
 public:
-  explicit CodecChooser(int bits) : chosen(bits) {}
+  explicit CodecChooser(int bits, int leastBits = 0) : chosen(bits), leastBits(leastBits) {}
 
   int bits() const { return chosen; }
   /// Takes a step that had `bits()`.
@@ -27,10 +27,10 @@ public:
 
 private:
   /// The mildest codec with which the link would be busy for no longer than it may.
-  static int mildestFor(double loadPerBit);
+  int mildestFor(double loadPerBit) const;
   void change(int bits);
 
-  int chosen;
+  int chosen, leastBits;
   /// Of the last steps: the time that the link was busy over the time that it may be, for each bit.
   std::deque<double> loads;
   bool wasTooSlow = false; ///< That is why it last changed.

@@ -127,7 +127,10 @@ void LinkWatch::weigh(int64_t step, const std::vector<proto::Load> &loads) {
   for (const auto &[link, load] : busiest) {
     if (link >= now.size() || now[link] == 0)
       continue;
-    if (CodecChooser &chooser = choosers.try_emplace(link, int(now[link])).first->second;
+    if (CodecChooser &chooser =
+            choosers
+                .try_emplace(link, int(now[link]), int(cloud.bundle.links(int(link)).least_bits()))
+                .first->second;
         chooser.bits() == int(then[link]))
       chooser.note(load);
   }

@@ -8,7 +8,7 @@ large     The same for SmolLM2-1.7B, cut before layer 10.
 bert      The same for all of all-MiniLM-L6-v2 on SST-2, cut in its middle.
 lora      Perplexity after 500 LoRA steps of SmolLM2-135M on four clouds, for two seeds.
 scratch   The same after 2,000 steps of a small decoder that reads bytes, from random weights. Such
-          runs scatter, so it takes eight seeds, and two with `int5` and `int8`.
+          runs scatter, so it takes six seeds, with `int5` too, and two with `int8`.
 
 All text is WikiText-2's. Nothing is timed, and finished runs in DIR are not run again.
 """
@@ -181,7 +181,7 @@ def scratch(out):
         data=write_rows(folder, None, 64, [16000, 1024]),
         train=train | {"warmup_steps": 100, "checkpoint_every": 0},
     )
-    for codec, seeds in {"int5": 2, "int8": 2, "int4": 8}.items():
+    for codec, seeds in {"int4": 6, "int5": 6, "int8": 2}.items():
         compare_perplexities(*pipeline, codec, seeds)
 
 

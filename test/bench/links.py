@@ -32,7 +32,7 @@ from typing import Any
 
 import namespaces
 from reference import read_metrics, run_quietly
-from workloads import WARMUP_STEPS, WORKLOADS, write_job
+from workloads import PRETRAINED_REFERENCE, WARMUP_STEPS, write_job
 
 SECOND_CLOUD = """
 [[cloud]]
@@ -111,7 +111,7 @@ class Pair:
 class Bench:
     def __init__(self, folder: Path, rounds: int, steps: int) -> None:
         self.rounds = rounds
-        self.job = write_job(replace(WORKLOADS["reference"], timed_steps=steps), folder, 1, Path())
+        self.job = write_job(replace(PRETRAINED_REFERENCE, timed_steps=steps), folder, 1, Path())
         self.job.write_text(self.job.read_text().replace('"local"', '"home"') + SECOND_CLOUD)
 
     def medians(self, sides: Mapping[str, Callable[[], float]]) -> dict[str, float]:

@@ -29,7 +29,7 @@ import namespaces
 from harness import read_lines, settings
 from links import SECOND_CLOUD, SHARED, WHOLE, Pair, link
 from reference import read_metrics
-from workloads import WORKLOADS, write_job
+from workloads import PRETRAINED_REFERENCE, write_job
 
 ADDRESS = f"{namespaces.ADDRESSES['rented']}:7400"
 MIRRORED = {"cloud.rented.mirror_to": "home"}
@@ -52,7 +52,7 @@ print(8 * counted / 4)
 
 
 def reference_job(folder, steps, **changes):
-    workload = replace(WORKLOADS["reference"], timed_steps=steps - 1, **changes)
+    workload = replace(PRETRAINED_REFERENCE, timed_steps=steps - 1, **changes)
     job = write_job(workload, Path(tempfile.mkdtemp(dir=folder)), 1, Path())
     job.write_text(job.read_text().replace('"local"', '"home"') + SECOND_CLOUD)
     return job

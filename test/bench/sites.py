@@ -38,12 +38,13 @@ from bare_clouds import Run
 from codec_quality import FROM_SCRATCH
 from harness import read_lines, settings, wait_until, write_job
 from links import Pair, link
-from workloads import WORKLOADS, random_rows
+from workloads import PRETRAINED_REFERENCE, WORKLOADS, random_rows
 
 PAIR = ("home", "rented")
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 # So slow that `auto` takes its strongest codec. The runs of quality are not held to it.
 CRAWL = {"link.0.bandwidth": "10kbit/s"}
+RUNS, SPARSE = ["30:none:0.7:0.5:0", "30:auto:0.7:0.5:3", "30:auto"], "30:int4(topk({})):0.7:0.5:3"
 SCRATCH = {"steps": 600, "batch_size": 16, "learning_rate": 2e-3, "warmup_steps": 50}
 
 
@@ -67,8 +68,12 @@ def random_model(folder, config, task):
 
 
 def random_job(folder, workload, sites, train, **keys):
-    model = random_model(folder, workload.config, workload.task)
-    save_file(random_rows(workload, workload.config["vocab_size"]), folder / "rows.safetensors")
+    folder.mkdir(parents=True, exist_ok=True)
+    model, vocabulary = {"source": workload.config, "task": workload.task}, workload.vocabulary
+    if not isinstance(workload.config, str):
+        model = random_model(folder, workload.config, workload.task)
+        vocabulary = workload.config["vocab_size"]
+    save_file(random_rows(workload, vocabulary), folder / "rows.safetensors")
     data = {site: {"train": "rows.safetensors"} for site in sites}
     return write_sites(folder, model, data, {"batch_size": workload.rows, **train}, **keys)
 
@@ -126,15 +131,15 @@ def train_unslowed(job, out, values):
     return json.loads((out / "result.json").read_text())
 
 
-def compare_quality(job, options):
+def compare_quality(job, variants, seeds):
     keys = ("train.sync_every", "link.0.backward", "train.outer_learning_rate")
     keys += ("train.outer_momentum", "train.sync_delay")
     exact = []
-    for variant in ("1:none", *options.runs):
+    for variant in ("1:none", *variants):
         values = CRAWL | dict(zip(keys, variant.split(":"), strict=False))
         runs = [
             train_unslowed(job, job.parent / f"{variant}-{seed}", values | {"train.seed": seed})
-            for seed in range(options.seeds)
+            for seed in range(seeds)
         ]
         exact = exact or runs
         costs = [run[0] / base[0] - 1 for run, base in zip(runs, exact, strict=True)]
@@ -147,16 +152,20 @@ def compare_quality(job, options):
 
 
 def scratch(folder, options):
-    compare_quality(scratch_job(folder), options)
+    compare_quality(
+        scratch_job(folder), options.runs or [*RUNS, SPARSE.format(1 / 8)], options.seeds
+    )
 
 
 def tuning(folder, options):
-    compare_quality(tuning_job(folder), options)
+    compare_quality(
+        tuning_job(folder), options.runs or [*RUNS, SPARSE.format(1 / 16)], options.seeds
+    )
 
 
 def hidden(folder, _):
     """Steps 31 to 90 count, in which all fragments cross twice."""
-    workload = replace(WORKLOADS["reference"], timed_steps=120)
+    workload = replace(PRETRAINED_REFERENCE, timed_steps=120)
     job = random_job(folder, workload, PAIR, {"steps": 95, "sync_every": 30})
     seconds = []
     for values in ({}, link(2, 100), link(2, 100) | {"link.0.backward": "int4(topk(0.0625))"}):
@@ -226,7 +235,7 @@ def lost(folder, _):
         gaps = np.diff(ends)
         usual, leaving, back = np.median(gaps[:28]), gaps[28:58].max(), gaps[58:].max()
         print(
-            f"  without {victim}: away_after and {(leaving - usual - patience) / usual:+.1f} steps; "
+            f"  without {victim}: away_after and {(leaving - patience) / usual - 1:+.1f} steps; "
             f"its return {back / usual - 1:.1f} steps; a step takes {usual:.2f} s",
             flush=True,
         )
@@ -267,7 +276,6 @@ def main():
     parser.add_argument(
         "--runs",
         nargs="+",
-        default=["30:none:0.7:0.5:0", "30:auto:0.7:0.5:3", "30:auto"],
         help="SYNC_EVERY:CODEC[:OUTER_LEARNING_RATE:OUTER_MOMENTUM[:SYNC_DELAY]]",
     )
     options = parser.parse_args()

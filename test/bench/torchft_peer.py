@@ -1,7 +1,7 @@
 """One site of torchft's Streaming DiLoCo, in its namespace: `torchft_peer.py JOB SITE`.
 
-It prints each step's loss and seconds. The namespace has no address but the test's own. Each of five
-fragments has five steps to cross, the most that torchft allows. It quantizes only on GPUs.
+It prints each step's loss and seconds. The namespace has no address but the test's own. Each of
+five fragments has five steps to cross, the most that torchft allows. It quantizes only on GPUs.
 """
 
 import json

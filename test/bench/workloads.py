@@ -29,6 +29,7 @@ class Workload:
     timed_steps: int
     lora: bool = False
     precision: str = "fp32"
+    vocabulary: int = 49152  # of a model from the hub
 
     @property
     def steps(self) -> int:
@@ -60,6 +61,12 @@ WORKLOADS = {
         "HuggingFaceTB/SmolLM2-1.7B-Instruct", "causal-lm", 2, 128, timed_steps=2, lora=True
     ),
 }
+
+
+# For links, since `auto` compresses a pretrained model further.
+PRETRAINED_REFERENCE = replace(
+    WORKLOADS["reference"], config="sentence-transformers/all-MiniLM-L6-v2", vocabulary=30522
+)
 
 
 def long_rows(tokens: int) -> Workload:
@@ -96,7 +103,7 @@ def write_job(workload: Workload, folder: Path, threads: int, sst2: Path) -> Pat
         data["max_length"] = workload.tokens
     elif isinstance(workload.config, str):
         model["source"], data = workload.config, {"train": "train.safetensors"}
-        save_file(random_rows(workload, _SMOLLM2["vocab_size"]), folder / data["train"])
+        save_file(random_rows(workload, workload.vocabulary), folder / data["train"])
     else:
         (folder / "model").mkdir(exist_ok=True)
         (folder / "model/config.json").write_text(json.dumps(workload.config))

@@ -223,7 +223,7 @@ def test_fragments_and_their_delay_are_streaming_dilocos(count, delay, values, j
 
 
 def write_sites(job, names, *, helpers=(), rows=None, **link):
-    """Sites that are all linked, with a share of the rows each, and with a cloud for each helper."""
+    """Sites that are all linked, and share the rows. `helpers` get a second cloud."""
     tensors = load_file(job.with_name("train.safetensors"))
     for index, name in enumerate(names):
         own = {key: tensor[index : rows : len(names)].copy() for key, tensor in tensors.items()}

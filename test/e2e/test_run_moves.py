@@ -145,7 +145,12 @@ def test_the_others_go_on_without_a_cloud_that_stays_away_if_they_can(run, hosts
     assert_matches_pytorch(run, out)
 
 
-def test_a_data_parallel_cloud_leaves_with_its_rows(mlp_job, hosts, tmp_path):
+@pytest.mark.parametrize(
+    ("home", "rented"),
+    [({}, {"mirror_to": "home"}), ({}, {}), ({"away_after": "1s"}, {})],
+    ids=["new plan", "same plan", "same plan, and either may leave"],
+)
+def test_a_data_parallel_cloud_leaves_with_its_rows(home, rented, mlp_job, hosts, tmp_path):
     gpu, out = hosts.add("gpu"), tmp_path / "out"
     job = write_job(
         mlp_job,
@@ -155,7 +160,10 @@ def test_a_data_parallel_cloud_leaves_with_its_rows(mlp_job, hosts, tmp_path):
             {"name": "theirs", "train": "eval.safetensors", "cloud": "rented"},
         ],
         train={"steps": STEPS, "strategy": "data", "learning_rate": 0.01, "mirror_every": 10},
-        cloud=[{"name": "home"}, {"name": "rented", "ssh": "gpu", "away_after": "1s"}],
+        cloud=[
+            {"name": "home", **home},
+            {"name": "rented", "ssh": "gpu", "away_after": "1s", **rented},
+        ],
         link=[{"between": ["home", "rented"]}],
     )
     command = start(hosts, job, out)
@@ -164,7 +172,10 @@ def test_a_data_parallel_cloud_leaves_with_its_rows(mlp_job, hosts, tmp_path):
     command.finish()
     steps = read_lines(out / "metrics.jsonl")
     assert [step["step"] for step in steps] == list(range(1, STEPS + 1))
-    assert 10 <= step_gone_on_from(command) == sum(step["wire_bytes"] > 0 for step in steps)
+    log = read_lines(out / "clouds/home/sites.jsonl")
+    left_after = step_gone_on_from(command) if rented else log[-1]["after_step"]
+    assert 10 <= left_after == sum(step["wire_bytes"] > 0 for step in steps)
+    assert command.said.count("Compiling") == 1 + bool(rented)
     assert json.loads((out / "summary.json").read_text())["eval"]["accuracy"] > 0.8
 
 

@@ -125,6 +125,11 @@ TEST(CodecChooser, FollowsALinkDownAndUpWithinThreeSteps) {
   EXPECT_EQ(follow(chooser, 1e10, 4), (std::vector{8, 8, 32, 32}));
 }
 
+TEST(CodecChooser, TakesNoFewerBitsThanItMay) {
+  CodecChooser chooser(32, 5);
+  EXPECT_EQ(follow(chooser, 1e6, 3), (std::vector{5, 5, 5}));
+}
+
 TEST(CodecChooser, IgnoresOneSlowStepUnlessItIsVerySlow) {
   CodecChooser chooser(32);
   for (double rate : {1e10, 2e7, 1e10, 1e10, 2e7, 1e10})

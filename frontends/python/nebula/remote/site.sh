@@ -260,7 +260,7 @@ timeline() {
 # results RUN
 results() {
   cd "$1" 2>/dev/null || return 0
-  pack -czf summary.json events.out.tfevents.*
+  pack -czf summary.json codecs.jsonl sites.jsonl events.out.tfevents.*
 }
 
 BOOT_ID=/proc/sys/kernel/random/boot_id
