@@ -4,8 +4,6 @@
 
 speed   Bytes and step time of every codec, on the reference workload at 10 Mbit/s and 50 ms.
 screen  Measured error and scores of every codec, after a short SST-2 run with one seed.
-sst2    One pair of codecs against none, on SST-2 with three paired seeds.
-lm      The same pair against none, in a fine-tune of DistilGPT2 on WikiText-2.
 split   SST-2 with the low-rank split at block 3 and rank 8.
 
 The model is cut in its middle and the data is shared. Only `speed` slows the link and needs a quiet
@@ -27,7 +25,6 @@ CODECS = (
     *("none", "fp16", "bf16", "int8", "int6", "int5", "int4", "int3", "int2"),
     *("topk(0.2)", "int8(topk(0.2))", "fp16(svd(0.6))", "int4(svd(0.6))"),
 )
-SEEDS = (0, 1, 2)
 SCREEN = ("train.steps=30", "train.batch_size=16", "train.micro_batches=2", "data.buckets=2")
 # A codec's first step touches fresh memory, and is not timed.
 STEPS_PER_CODEC = 4
@@ -57,8 +54,6 @@ name = "local"
 threads = 1
 """
 MIDDLE_OF_BERT = ("partition.clouds=['local', 'rented']", "partition.cuts=['layer.3']")
-# The head is tied to the embedding, so the route comes back and a second tensor crosses.
-MIDDLE_OF_GPT2 = ("partition.clouds=['local', 'rented', 'local']", "partition.cuts=['h.3', 'ln_f']")
 
 
 @dataclass(frozen=True)
@@ -147,38 +142,6 @@ def screen(arguments: argparse.Namespace) -> None:
         show(codec, train(job, f"screen {codec}", *short, *using(codec, codec)))
 
 
-def sst2(arguments: argparse.Namespace) -> None:
-    job, means = sst2_job(arguments), []
-    for pair in (("none", "none"), arguments.pair):
-        runs = []
-        for seed in SEEDS:
-            name = f"{'/'.join(pair)} seed {seed}"
-            settings = (f"train.seed={seed}", *MIDDLE_OF_BERT, *using(*pair))
-            runs.append(train(job, f"{name} for {arguments.steps}", *settings))
-            show(name, runs[-1])
-        means.append([statistics.mean(run.scores[s] for run in runs) for s in ("accuracy", "loss")])
-    (accuracy, loss), (coded_accuracy, coded_loss) = means
-    print(f"{100 * (coded_accuracy - accuracy):+.2f} points, {coded_loss / loss - 1:+.2%} of loss")
-
-
-def lm(arguments: argparse.Namespace) -> None:
-    folder = arguments.out / "lm"
-    job = write_job(
-        folder,
-        model={"source": "distilbert/distilgpt2", "task": "causal-lm"},
-        data={"train": "train.jsonl", "eval": "eval.jsonl", "max_length": 128},
-        train={"steps": 40, "batch_size": 4, "micro_batches": 2, "learning_rate": 1e-4},
-    )
-    for split, rows in zip(("train", "eval"), tasks.wikitext(arguments.data), strict=True):
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    perplexities = []
-    for pair in (("none", "none"), arguments.pair):
-        run = train(job, "/".join(pair), *MIDDLE_OF_GPT2, *using(*pair))
-        show("/".join(pair), run)
-        perplexities.append(run.scores["perplexity"])
-    print(f"{perplexities[1] / perplexities[0] - 1:+.2%} of perplexity")
-
-
 def split(arguments: argparse.Namespace) -> None:
     settings = ("model.low_rank_split={ block = 3, rank = 8 }", *using("int8", "int8"))
     show("block 3, rank 8", train(sst2_job(arguments), f"split for {arguments.steps}", *settings))
@@ -196,19 +159,16 @@ def show(label: str, run: Run) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, screen, sst2, lm, split)}
+    parts = {part.__name__: part for part in (speed, screen, split)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="+", choices=parts, metavar="PART")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument(
-        "--pair", nargs=2, default=["int4", "int4"], metavar=("FORWARD", "BACKWARD")
-    )
-    parser.add_argument("--steps", type=int, default=120, help="of `sst2` and `split`")
+    parser.add_argument("--steps", type=int, default=120, help="of `split`")
     arguments = parser.parse_args()
     if not (data := os.environ.get("NEBULA_DATA_DIR")):
-        parser.error("set NEBULA_DATA_DIR to a folder with sst2/ and mono/")
+        parser.error("set NEBULA_DATA_DIR to a folder with sst2/")
     arguments.data = Path(data).resolve()
     for name in arguments.parts:
         parts[name](arguments)
