@@ -238,8 +238,9 @@ private:
           !findLink(bundle, bundle.cloud(), transfer.peer()))
         return badInput("transfer {} is repeated or crosses no link", transfer.id());
       const void *message = writers[transfer.value()];
-      if ((bytes[{transfer.peer(), message ? message : &transfer}] +=
-           specOf(transfer.value()).bytes()) > kMaxTransferBytes)
+      size_t &total = bytes[{transfer.peer(), message ? message : &transfer}];
+      total += specOf(transfer.value()).bytes();
+      if (total > kMaxTransferBytes)
         return badInput("one message would carry more than {} bytes over a link; use a stronger "
                         "codec, more micro-batches or another cut",
                         kMaxTransferBytes);

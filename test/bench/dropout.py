@@ -138,7 +138,8 @@ def main() -> int:
 
     subprocess.run(["nebula", "train", *job.arguments(), "--out", run], check=True)
     model, streams = starting_model(job), dropout_streams(run)
-    _print_masks(job, model.config, streams)
+    if streams:
+        _print_masks(job, model.config, streams)
     ours, theirs = np.array(harness.losses(run)), np.array(replay(job, model, streams))
     (arguments.out / "pytorch-losses.json").write_text(json.dumps(theirs.tolist()))
     pytorch_training.save_model(job, model, arguments.out / "pytorch")

@@ -117,7 +117,7 @@ TEST(Sites, DoNotCountOneWhoseFolderIsNew) {
 }
 
 TEST(Sites, GoOnInOnlyOneHalfOfAPartition) {
-  for (auto [count, cutOff] :
+  for (const auto &[count, cutOff] :
        {std::pair(2, std::set<CloudId>{1}), {3, {0}}, {4, {1, 3}}, {5, {0, 2}}}) {
     SCOPED_TRACE(count);
     Sites sites(count, count);
