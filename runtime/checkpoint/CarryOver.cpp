@@ -86,10 +86,10 @@ std::vector<fs::path> EarlierRun::checkpoints() const {
 }
 
 /// Data-parallel sites all have a tensor of each name, and theirs differ between syncs. Each keeps
-/// its own only if they are to sync their weights again. What one has yet to send is for no other.
+/// its own, unless they are to exchange only gradients. What one has yet to send is for no other.
 const TensorView *EarlierRun::find(const Files &files, const proto::Bundle &target,
                                    const proto::Variable &variable) {
-  bool keepsOwn = variable.is_dispensable() ||
+  bool keepsOwn = variable.is_dispensable() || dataSetCount(target) == 1 ||
                   std::ranges::any_of(target.graphs(),
                                       [](const proto::Graph &graph) { return graph.period() > 1; });
   const TensorView *found = nullptr;
