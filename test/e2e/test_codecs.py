@@ -9,11 +9,9 @@ from safetensors.torch import save_file
 
 import families
 import pytorch_reference as pytorch
-import text_jobs
 from harness import losses, nebula, read_lines, settings, topology, write_job
 from nebula import job as jobs
 from nebula.inputs import Inputs
-from text_tasks import random_records
 
 
 def test_phases_change_the_codec_and_its_recorded_error(mlp_job, tmp_path):
@@ -118,8 +116,9 @@ def test_padding_with_labels_crosses(tmp_path):
 
 
 def test_auto_is_milder_for_a_model_that_starts_at_random(tmp_path):
-    job = text_jobs.write(tmp_path, "regression", "bert", random_records("regression", 26, seed=0))
+    rows = {name: tensor for name, tensor in families.LLAMA.rows().items() if "." not in name}
+    job = train_llama(tmp_path / "llama", rows)
     slow = {"link.0.forward": "auto", "link.0.backward": "auto", "link.0.bandwidth": "1kbit/s"}
     for init, codec in {"pretrained": "int4", "random": "int5"}.items():
-        plan = nebula("plan", job.path, "--json", *settings(slow | {"model.init": init})).stdout
+        plan = nebula("plan", job, "--json", *settings(slow | {"model.init": init})).stdout
         assert json.loads(plan)["links"][0]["forward"] == codec

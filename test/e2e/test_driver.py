@@ -110,11 +110,11 @@ def test_data_that_is_only_scaled_is_called_data(mlp_job, tmp_path):
     assert "activations" not in {tensor["what"] for tensor in received}
 
 
-def test_a_plan_is_refused_if_its_bundles_would_be(mlp_job, tmp_path):
-    """The update of a weight of 17,000 x 17,000 is too large for one message."""
-    model, width = mlp.build(), 17_000
-    sizes = {"layer0.weight": [mlp.FEATURES, width], "layer1.weight": [width, width]}
-    sizes |= {"layer0.bias": [width], "layer1.bias": [width], "layer2.weight": [width, 16]}
+def widen(tmp_path, first, second):
+    """Gives the model's first two layers those widths, with weights that take no room on disk."""
+    model = mlp.build()
+    sizes = {"layer0.weight": [mlp.FEATURES, first], "layer1.weight": [first, second]}
+    sizes |= {"layer0.bias": [first], "layer1.bias": [second], "layer2.weight": [second, 16]}
     for weight in model.graph.initializer:
         if weight.name in sizes:
             weight.dims[:] = sizes[weight.name]
@@ -123,13 +123,29 @@ def test_a_plan_is_refused_if_its_bundles_would_be(mlp_job, tmp_path):
             )
             weight.ClearField("raw_data")
     with (tmp_path / "hollow").open("wb") as file:
-        file.truncate(4 * width * width)
+        file.truncate(4 * first * max(second, mlp.FEATURES))
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-    job = data_parallel(mlp_job)
-    planned = run("neb-compile", job, "--plan", status=2).stderr
+
+
+def test_a_plan_is_refused_if_its_bundles_would_be(mlp_job, tmp_path):
+    """200 rows of two million values are too much for one message."""
+    widen(tmp_path, 2**21, 16)
+    values = {
+        "train.batch_size": 200,
+        "train.micro_batches": 1,
+        "partition.cuts": "[layer1,layer3]",
+    }
+    given = [mlp_job, *settings(values)]
+    planned = run("neb-compile", *given, "--plan", status=2).stderr
     assert "one message would carry more than" in planned
-    assert run("neb-compile", job, "--out", tmp_path / "out", status=2).stderr == planned
-    run("neb-compile", job, "--plan", "--set=link.0.backward=int8")
+    assert run("neb-compile", *given, "--out", tmp_path / "out", status=2).stderr == planned
+    run("neb-compile", *given, "--plan", "--set=link.0.forward=int8", "--set=link.0.backward=int8")
+
+
+def test_an_update_may_be_larger_than_one_message(mlp_job, tmp_path):
+    widen(tmp_path, 17_000, 17_000)
+    plan = json.loads(run("neb-compile", data_parallel(mlp_job), "--plan", "--json").stdout)
+    assert plan["wire_bytes_per_step"] > 2 * 2**30
 
 
 @pytest.mark.parametrize("highest", [1, 9])
