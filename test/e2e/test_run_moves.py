@@ -67,7 +67,7 @@ def assert_matches_pytorch(run, out):
     print("largest difference from PyTorch:", np.abs(np.subtract(losses(out), expected)).max())
     np.testing.assert_allclose(losses(out), expected, rtol=0, atol=1e-4)
     evaluations = read_lines(out / "eval.jsonl")
-    assert [line["step"] for line in evaluations] == list(range(20, STEPS + 1, 20))
+    assert [line["step"] for line in evaluations] == list(range(0, STEPS + 1, 20))
     assert evaluations[-1]["loss"] == pytest.approx(run.loss_of(run.evaluation).item(), abs=1e-4)
 
 

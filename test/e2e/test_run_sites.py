@@ -110,7 +110,8 @@ def test_two_machines_behind_nat_meet_at_a_third(network, mlp_job, hosts, tmp_pa
     assert 'cloud "home" cannot reach cloud "rented" at 198.51.100.2:7400' in said
     assert "open that TCP port" in said.partition("Compiling")[0]
     assert not list(meeting.home.iterdir())
-    nebula("train", job, "--out", tmp_path / "calm")
+    # With an address, a rehearsal would be built for another processor than the run was.
+    nebula("train", job, "--out", tmp_path / "calm", "--set=cloud.rented.address=")
     assert_same_run(tmp_path / "out", tmp_path / "calm")
 
 
